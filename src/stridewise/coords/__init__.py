@@ -1,0 +1,33 @@
+"""All reasoning about indices: expressions and their ranges, transform chains, strides, diffs."""
+
+from stridewise.coords.expr import (
+    MAX_SIZE,
+    Expr,
+    Index,
+    Shape,
+    Symbol,
+    Var,
+    at_most,
+    atoms,
+    axis,
+    bounds,
+    ceil_div,
+    clamp,
+    evaluate,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    substitute,
+    variables,
+    within,
+)
+from stridewise.coords.strides import stride, vector_length
+from stridewise.coords.transforms import Chain, Check, Map, dims, flatten, unflatten, unproved
+
+__all__ = [
+    "MAX_SIZE", "Chain", "Check", "Expr", "Index", "Map", "Shape", "Symbol", "Var", "at_most",
+    "atoms", "axis", "bounds", "ceil_div", "clamp", "dims", "evaluate", "flatten", "maximum",
+    "minimum", "product", "round_up", "stride", "substitute", "unflatten", "unproved", "variables",
+    "vector_length", "within",
+]  # fmt: skip

@@ -1,0 +1,32 @@
+"""The errors that users can cause. A fault of the compiler's own is an `AssertionError`."""
+
+
+class Error(Exception):
+    """The base of every error that Stridewise raises on purpose."""
+
+
+class UnsupportedError(Error):
+    """The program or an option asks for something that cannot be compiled."""
+
+
+class InputError(Error):
+    """An argument does not fit the compiled program."""
+
+    @classmethod
+    def for_range(cls, message: str, value: int, low: int, high: int) -> "InputError":
+        """The error of a failed assertion that values lie in `[low, high)`."""
+        if (low, high) == (1, 2):  # A plain condition: its value says nothing.
+            return cls(message)
+        return cls(f"{message}: found {value}, but the valid range is {low} to {high - 1}.")
+
+
+class BadIndexError(InputError, IndexError):
+    """An index that depends on an argument is out of range."""
+
+
+class DivisionError(InputError, ZeroDivisionError, RuntimeError):
+    """An integer was divided by zero. Eager raises a `RuntimeError` for this."""
+
+
+class VerificationError(Error):
+    """A program breaks a rule of the IR."""

@@ -1,0 +1,154 @@
+"""Programs: immutable SSA over tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from stridewise.coords import Chain, Index, Shape, Var, product
+from stridewise.dtypes import Array, DType
+from stridewise.errors import InputError
+from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Node, Op, walk
+from stridewise.signature import Input, Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor. Compared by identity."""
+
+    dtype: DType
+    shape: Shape
+    name: str = ""
+    """For an input, what its caller knows it by."""
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.name or hex(id(self))[-5:]}:{self.dtype}{list(self.shape)}"
+
+
+class Origin(NamedTuple):
+    """The source op that an operation came from, and the line that called it."""
+
+    op: str = ""
+    line: str = ""
+
+    def __str__(self) -> str:
+        return " at ".join(filter(None, self))
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    origin: Origin = field(default=Origin(), kw_only=True)
+
+    def reading(self, values: Mapping[Value, Value]) -> Self:
+        """This operation with some operands replaced."""
+        return replace(self, operands=tuple(values.get(x, x) for x in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Operation):
+    data: Array
+
+
+@dataclass(frozen=True, eq=False)
+class View(Operation):
+    """The operand seen through a chain, with `fill` at the invalid points. Never a copy."""
+
+    chain: Chain
+    fill: Const
+
+
+@dataclass(frozen=True, eq=False)
+class Structured(Operation):
+    """A loop nest around a scalar body: one of linalg's ops, in any of its three forms.
+
+    Every form carries its generic meaning, so only morphs and printers look at `name`.
+    """
+
+    loops: tuple[Var, ...]
+    """Always `coords.dims` of the extents."""
+    reduced: frozenset[Var]
+    maps: tuple[tuple[Index, ...] | None, ...]
+    """The coordinates of each operand, or None for one that only `Extract` nodes read."""
+    result_maps: tuple[tuple[Index, ...], ...]
+    body: tuple[Node, ...]
+    """One node for each result."""
+    accumulates: bool = False
+    """Whether the last operands are the results' initial values, whose `Arg`s are the values so
+    far. An op with reduction loops always accumulates."""
+    name: str = "generic"
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.operands[: len(self.operands) - len(self.results) * self.accumulates]
+
+    def reduction(self, result: int) -> tuple[Op, Node] | None:
+        """The combiner and the term, if `result` is updated as `combiner(so_far, term)`."""
+        so_far = Arg(self.results[result].dtype, len(self.inputs) + result)
+        match self.body[result]:
+            case Apply(_, op, (a, b)) if op in COMBINERS and so_far in (a, b):
+                term = b if a is so_far else a
+                args = (node for node in walk(term) if isinstance(node, Arg))
+                if all(arg.position < len(self.inputs) for arg in args):
+                    return op, term
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Operation):
+    """The inclusive running reduction along `dim`."""
+
+    combiner: Op
+    dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Operation):
+    """Fails the call unless every element of an integer or bool operand is in `[low, high)`."""
+
+    low: Index
+    high: Index
+    message: str
+    error: type[InputError] = InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Operation):
+    """A fallback: code that the compiler cannot see into."""
+
+    name: str
+    function: Callable[[Sequence[Array], Mapping[Var, int]], Sequence[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function of tensors, with its weights. Made by `capture`; run by `compile`."""
+
+    inputs: tuple[Value, ...]
+    operations: tuple[Operation, ...]
+    results: tuple[Value, ...]
+    signature: Signature
+
+    @property
+    def parameters(self) -> tuple[Input, ...]:
+        return tuple(Input(x.name, x.dtype, x.shape) for x in self.inputs)
+
+    def with_operations(self, operations: Iterable[Operation]) -> Program:
+        """This program with another body, less what neither a result nor an effect needs."""
+        live, kept = set(self.results), []
+        for operation in reversed(list(operations)):
+            if isinstance(operation, Assert | Call) or not live.isdisjoint(operation.results):
+                live.update(operation.operands)
+                kept.append(operation)
+        return replace(self, operations=tuple(reversed(kept)))
+
+    def __repr__(self) -> str:
+        types = [f"{x.dtype}{list(x.shape)}" for x in self.results]
+        return f"<Program {list(self.inputs)} -> {types}, {len(self.operations)} operations>"

@@ -1,0 +1,424 @@
+"""Scalar expressions: the bodies of structured ops and, once fused, of whole kernels.
+
+Nodes are interned, so common subexpressions are shared by construction. The classes build exactly
+what they are given; `apply` and the operators also simplify, by laws that hold for every value.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stridewise import coords
+from stridewise.coords import Index, Var
+from stridewise.dtypes import Array, DType, Kind, Number, boolean, i64
+from stridewise.interning import Interned
+
+Operand: TypeAlias = "Node | Number"
+
+
+def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *xs: function(*(x.astype(np.float64) for x in xs))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
+
+
+def _round_away(x: Array) -> Any:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _maximum(a: Array, b: Array) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _minimum(a: Array, b: Array) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+class Op(enum.Enum):
+    """A scalar operation: its arity, the kinds it takes (bool, integer, float), and its meaning.
+
+    Every op is total. Integers wrap, and take their signedness from the dtype. Integer division
+    truncates, and gives 0 for a zero divisor. A shift by more than the width shifts all bits out.
+    """
+
+    def __init__(self, arity: int, kinds: str, reference: Callable[..., Any]) -> None:
+        self.arity, self.kinds, self.reference = arity, kinds, reference
+
+    NEG = 1, "if", np.negative
+    ABS = 1, "if", np.abs
+    FLOOR = 1, "f", np.floor
+    CEIL = 1, "f", np.ceil
+    TRUNC = 1, "f", np.trunc
+    ROUND = 1, "f", _round_away
+    ROUNDEVEN = 1, "f", np.rint
+    SQRT = 1, "f", np.sqrt
+    RSQRT = 1, "f", lambda x: 1 / np.sqrt(x)
+    EXP = 1, "f", _in_f64(np.exp)
+    EXP2 = 1, "f", _in_f64(np.exp2)
+    EXPM1 = 1, "f", _in_f64(np.expm1)
+    LOG = 1, "f", _in_f64(np.log)
+    LOG2 = 1, "f", _in_f64(np.log2)
+    LOG10 = 1, "f", _in_f64(np.log10)
+    LOG1P = 1, "f", _in_f64(np.log1p)
+    SIN = 1, "f", _in_f64(np.sin)
+    COS = 1, "f", _in_f64(np.cos)
+    TAN = 1, "f", _in_f64(np.tan)
+    ASIN = 1, "f", _in_f64(np.arcsin)
+    ACOS = 1, "f", _in_f64(np.arccos)
+    ATAN = 1, "f", _in_f64(np.arctan)
+    SINH = 1, "f", _in_f64(np.sinh)
+    COSH = 1, "f", _in_f64(np.cosh)
+    TANH = 1, "f", _in_f64(np.tanh)
+    ASINH = 1, "f", _in_f64(np.arcsinh)
+    ACOSH = 1, "f", _in_f64(np.arccosh)
+    ATANH = 1, "f", _in_f64(np.arctanh)
+    ERF = 1, "f", _in_f64(np.vectorize(math.erf, otypes="d"))
+    ERFC = 1, "f", _in_f64(np.vectorize(math.erfc, otypes="d"))
+    ADD = 2, "if", np.add
+    SUB = 2, "if", np.subtract
+    MUL = 2, "if", np.multiply
+    DIV = 2, "if", _divide
+    REM = 2, "if", np.fmod
+    POW = 2, "f", _in_f64(np.power)
+    ATAN2 = 2, "f", _in_f64(np.arctan2)
+    COPYSIGN = 2, "f", np.copysign
+    MAX = 2, "bif", _maximum  # Both propagate NaN, and order -0 below +0.
+    MIN = 2, "bif", _minimum
+    AND = 2, "bi", np.bitwise_and
+    OR = 2, "bi", np.bitwise_or
+    XOR = 2, "bi", np.bitwise_xor
+    SHL = 2, "i", np.left_shift
+    SHR = 2, "i", np.right_shift
+    EQ = 2, "bif", np.equal
+    NE = 2, "bif", np.not_equal  # The one comparison that is true of NaN.
+    LT = 2, "bif", np.less
+    LE = 2, "bif", np.less_equal
+    FMA = 3, "f", _in_f64(lambda a, b, c: a * b + c)  # May round once or twice.
+    SELECT = 3, "bif", np.where
+    CAST = 1, "bif", np.asarray  # To bool it tests for nonzero; to an integer it truncates.
+    BITCAST = 1, "if", np.ndarray.view
+
+    def takes(self, dtype: DType) -> bool:
+        return ("f" if dtype.is_float else "i" if dtype.is_integer else "b") in self.kinds
+
+    def compute(self, dtype: DType, *operands: Any) -> Array:
+        """The reference result, of type `dtype`, for NumPy operands."""
+        arrays = [np.asarray(x) for x in operands]
+        if self is Op.BITCAST:
+            return arrays[0].view(dtype.numpy)
+        if self is not Op.SELECT:
+            narrow = [x.dtype.kind not in "biu" and x.itemsize < 4 for x in arrays]
+            arrays = [x.astype(np.float32) if widen else x for x, widen in zip(arrays, narrow)]
+        with np.errstate(all="ignore"):
+            result = np.asarray(self.reference(*arrays))
+            # Like eager, reach a narrow float by way of f32.
+            return result.astype(dtype.arithmetic.numpy, copy=False).astype(dtype.numpy, copy=False)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return getattr, (Op, self.name)
+
+
+COMPARISONS = frozenset([Op.EQ, Op.NE, Op.LT, Op.LE])
+COMBINERS = frozenset([Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR])
+"""The ops that a reduction may apply in any order."""
+
+
+class Node(Interned):
+    """A scalar value. Python numbers beside a node take its dtype."""
+
+    dtype: DType
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        """The index expressions that this node holds itself."""
+        return ()
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        """The variables that exist only inside this node."""
+        return ()
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        """This node over other children, with `values` substituted in its own indices."""
+        return self
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        """The free variables."""
+        inner = (child.variables for child in self.children)
+        return frozenset().union(*inner, *map(coords.variables, self.indices)) - set(self.binds)
+
+    def to(self, dtype: DType) -> Node:
+        return _simplified(Apply(dtype, Op.CAST, (self,)))
+
+    def bitcast(self, dtype: DType) -> Node:
+        return _simplified(Apply(dtype, Op.BITCAST, (self,)))
+
+    def eq(self, other: Operand) -> Node:
+        return apply(Op.EQ, self, other)
+
+    def ne(self, other: Operand) -> Node:
+        return apply(Op.NE, self, other)
+
+    def __lt__(self, other: Operand) -> Node:
+        return apply(Op.LT, self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return apply(Op.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return apply(Op.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return apply(Op.LE, other, self)
+
+    def __neg__(self) -> Node:
+        return apply(Op.NEG, self)
+
+    def __abs__(self) -> Node:
+        return apply(Op.ABS, self)
+
+    def __invert__(self) -> Node:
+        return self ^ -1
+
+    def __add__(self, other: Operand) -> Node:
+        return apply(Op.OR if self.dtype == boolean else Op.ADD, self, other)
+
+    def __mul__(self, other: Operand) -> Node:
+        return apply(Op.AND if self.dtype == boolean else Op.MUL, self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return apply(Op.SUB, self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return apply(Op.DIV, self, other)
+
+    def __radd__(self, other: Number) -> Node:
+        return self + other
+
+    def __rmul__(self, other: Number) -> Node:
+        return self * other
+
+    def __rsub__(self, other: Number) -> Node:
+        return apply(Op.SUB, other, self)
+
+    def __rtruediv__(self, other: Number) -> Node:
+        return apply(Op.DIV, other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return apply(Op.AND, self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return apply(Op.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Node:
+        return apply(Op.XOR, self, other)
+
+    def __lshift__(self, other: Operand) -> Node:
+        return apply(Op.SHL, self, other)
+
+    def __rshift__(self, other: Operand) -> Node:
+        return apply(Op.SHR, self, other)
+
+
+class Const(Node):
+    """Held as bits, so that -0 differs from 0 and a NaN equals itself."""
+
+    bits: int
+
+    @cached_property
+    def array(self) -> Array:
+        return np.array(self.bits, f"u{self.dtype.itemsize}").view(self.dtype.numpy)
+
+    @property
+    def value(self) -> Number:
+        return float(self.array) if self.dtype.is_float else int(self.array)
+
+    def __repr__(self) -> str:
+        return f"{self.value}:{self.dtype}"
+
+
+class Arg(Node):
+    """The current element of a structured op's operand."""
+
+    position: int
+
+
+class IndexValue(Node):
+    """An index as an i64: a loop's position, a size, or arithmetic on them."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return index_value(coords.substitute(self.index, values))
+
+
+class Extract(Node):
+    """An element of a structured op's operand, at computed i64 coordinates: a gather.
+
+    Coordinates are clamped into the operand. Reporting a bad one is the job of an `Assert` op.
+    """
+
+    position: int
+    at: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.at
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return Extract(self.dtype, self.position, tuple(children))
+
+
+class Apply(Node):
+    op: Op
+    operands: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.operands
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return _simplified(Apply(self.dtype, self.op, tuple(children)))
+
+
+def const(value: Any, dtype: DType) -> Const:
+    """`value` as a `dtype`: rounded if that is a float, wrapped if it is an integer."""
+    if isinstance(value, int) and dtype.is_integer:
+        return Const(dtype, value % (1 << dtype.bits))
+    array = np.asarray(value)
+    if array.dtype != dtype.numpy:
+        array = Op.CAST.compute(dtype, array.astype(float) if array.dtype == object else array)
+    return Const(dtype, int(array.view(f"u{dtype.itemsize}")))
+
+
+def index_value(index: Index) -> Node:
+    return const(index, i64) if isinstance(index, int) else IndexValue(i64, index)
+
+
+def as_index(node: Node) -> Index | None:
+    """The index expression that `node` computes, if it is one."""
+    if isinstance(node, Const) and node.dtype == i64:
+        return int(node.value)
+    return node.index if isinstance(node, IndexValue) else None
+
+
+def identity(combiner: Op, dtype: DType) -> Const:
+    """What reducing no elements gives."""
+    least, greatest = dtype.extremes
+    return const({Op.MUL: 1, Op.AND: -1, Op.MAX: least, Op.MIN: greatest}.get(combiner, 0), dtype)
+
+
+def apply(op: Op, *operands: Operand) -> Node:
+    typed = operands[1:] if op is Op.SELECT else operands
+    dtype = next(x.dtype for x in typed if isinstance(x, Node))
+    nodes = tuple(x if isinstance(x, Node) else const(x, dtype) for x in operands)
+    return _simplified(Apply(boolean if op in COMPARISONS else dtype, op, nodes))
+
+
+def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
+    return apply(Op.SELECT, condition, if_true, if_false)
+
+
+def fma(a: Operand, b: Operand, c: Node) -> Node:
+    """`a*b + c`, in one rounding where the type and the chip allow."""
+    return apply(Op.FMA, a, b, c) if c.dtype.is_float else apply(Op.MUL, a, b) + c
+
+
+def _simplified(node: Apply) -> Node:
+    op, operands = node.op, node.operands
+    constants = [x.array for x in operands if isinstance(x, Const)]
+    if len(constants) == len(operands):
+        return const(op.compute(node.dtype, *constants), node.dtype)
+    match op, operands:
+        case Op.CAST | Op.BITCAST, [x] if x.dtype == node.dtype:
+            return x
+        case Op.SELECT, [Const() as condition, if_true, if_false]:
+            return if_true if condition.bits else if_false
+        case Op.SELECT, [_, if_true, if_false] if if_true is if_false:
+            return if_true
+        case Op.DIV, [x, Const(value=1)]:
+            return x
+        case _, [Const() as c, x] | [x, Const() as c] if op in COMBINERS:
+            # Adding +0 to a float is no identity: it turns -0 into +0.
+            if c is (const(-0.0, c.dtype) if op is Op.ADD else identity(op, c.dtype)):
+                return x
+            if c.dtype.kind is Kind.BOOL and op in (Op.AND, Op.OR):
+                return c
+    if len(operands) == 2:
+        a, b = map(as_index, operands)
+        if a is not None and b is not None:
+            return _on_indices(op, a, b) or node
+    return node
+
+
+def _on_indices(op: Op, a: Index, b: Index) -> Node | None:
+    """Keep arithmetic on indices symbolic, so that ranges go on proving things about it."""
+    if op in (Op.LT, Op.LE):
+        a += op is Op.LT
+        holds, fails = coords.at_most(a, b), coords.at_most(b + 1, a)
+        return const(holds, boolean) if holds or fails else None
+    rules = {Op.ADD: lambda: a + b, Op.SUB: lambda: a - b, Op.MUL: lambda: a * b}
+    if op not in rules:
+        return None
+    result = rules[op]()
+    # Tensors wrap around where indices do not.
+    return index_value(result) if max(map(abs, coords.bounds(result))) < 1 << 62 else None
+
+
+def walk(*roots: Node) -> Iterator[Node]:
+    """Each distinct node under `roots`, after its children."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((child, False) for child in reversed(node.children))]
+
+
+def rewrite(root: Node, rule: Callable[[Node], Node | None]) -> Node:
+    """Rebuild `root` from the leaves up, offering each node to `rule`, which may decline."""
+    done: dict[Node, Node] = {}
+    for node in walk(root):
+        children = tuple(done[child] for child in node.children)
+        current = node if children == node.children else node.rebuilt(children, {})
+        done[node] = rule(current) or current
+    return done[root]
+
+
+def substitute(root: Node, replacements: Mapping[Any, Any]) -> Node:
+    """Replace variables by indices and nodes by nodes, all at once."""
+    values = {key: value for key, value in replacements.items() if isinstance(key, Var)}
+    done: dict[Node, Node] = {}
+    for node in walk(root):
+        children = tuple(done[child] for child in node.children)
+        if node in replacements:
+            done[node] = replacements[node]
+        elif children == node.children and node.variables.isdisjoint(values):
+            done[node] = node
+        else:
+            done[node] = node.rebuilt(children, values)
+    return done[root]

@@ -1,0 +1,206 @@
+"""How a caller's arguments and results relate to a program's flat lists of tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from stridewise.coords import MAX_SIZE, Index, Shape, Var, evaluate, stride, substitute, variables
+from stridewise.dtypes import DType
+from stridewise.errors import InputError
+
+Tree: TypeAlias = "Leaf | Size | Fixed | Branch"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The program's input or result at `position`."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Size:
+    """A Python integer that gives, or follows from, the size symbols."""
+
+    value: Index
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A Python value that capture baked into the program."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A container. One that is not a plain tuple, list or dict brings its own two functions."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    children: tuple[Tree, ...]
+    join: Callable[[list[Any]], Any] | None = None
+    split: Callable[[Any], Sequence[Any] | None] | None = None
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[tuple[str, Tree], ...]
+    """The arguments by name. The first `positional` of them may also be given by position."""
+    positional: int
+    returns: Tree
+    writes: tuple[tuple[int, int], ...] = ()
+    """Pairs of a result and the input that it overwrites."""
+    state: tuple[Any, ...] = ()
+    """Live tensors that follow the caller's as inputs: the buffers that the model writes."""
+    conditions: tuple[tuple[Index, str], ...] = ()
+    """Indices that capture took to be nonnegative, each with what that means."""
+
+    @staticmethod
+    def plain(names: Sequence[str], result_count: int) -> Signature:
+        """Tensors in; one tensor or a tuple out."""
+        leaves = tuple(Leaf(i) for i in range(result_count))
+        returns = leaves[0] if result_count == 1 else Branch(tuple, (*range(result_count),), leaves)
+        return Signature(
+            tuple((name, Leaf(i)) for i, name in enumerate(names)), len(names), returns
+        )
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return all(tree == Leaf(i) for i, (_, tree) in enumerate(self.parameters))
+
+    def flatten(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], list[tuple[str, Index, int]]]:
+        """The input tensors of a call, and its size arguments as (name, expression, value)."""
+        if self._is_flat and not kwargs and len(args) == self.positional == len(self.parameters):
+            return args + self.state, []
+        names = [name for name, _ in self.parameters]
+        expected = f"The compiled model takes ({', '.join(names)})."
+        if len(args) > self.positional:
+            raise InputError(f"Got {len(args)} positional arguments. {expected}")
+        given = dict(zip(names, args))
+        for name in kwargs:
+            if name in given or name not in names:
+                problem = "was given twice" if name in given else "was not among the examples"
+                raise InputError(f"Argument '{name}' {problem}. {expected}")
+        given |= kwargs
+        tensors: dict[int, Any] = {}
+        sizes: list[tuple[str, Index, int]] = []
+        for name, tree in self.parameters:
+            if name not in given:
+                raise InputError(f"Argument '{name}' is missing. {expected}")
+            _match(tree, given[name], name, tensors, sizes)
+        return [*(tensors[i] for i in range(len(tensors))), *self.state], sizes
+
+    def solve(
+        self,
+        inputs: Sequence[Input],
+        shapes: Sequence[tuple[int, ...]],
+        size_arguments: Sequence[tuple[str, Index, int]],
+    ) -> dict[Var, int]:
+        """The value of each size symbol in a call, once every size has been checked."""
+        facts = [(f"Argument '{name}'", size, actual) for name, size, actual in size_arguments]
+        for (name, _, shape), actual in zip(inputs, shapes):
+            fixed = (a == b for a, b in zip(shape, actual) if isinstance(a, int))
+            if len(shape) != len(actual) or not all(fixed):
+                raise InputError(
+                    f"Argument '{name}' has shape {list(actual)}, but the model was compiled for "
+                    f"{list(shape)}. Compile it for this shape, or pass dynamic_shapes."
+                )
+            facts += [(f"Dimension {i} of argument '{name}'", *pair)
+                      for i, pair in enumerate(zip(shape, actual))]  # fmt: skip
+        sizes: dict[Var, int] = {}
+        origins: dict[Var, str] = {}
+        for where, size, value in sorted(facts, key=lambda fact: len(variables(fact[1]))):
+            if unknown := variables(size) - sizes.keys():
+                symbol = min(unknown, key=lambda symbol: symbol.name)
+                known = substitute(size, sizes)
+                sizes[symbol], origins[symbol] = _solve_for(symbol, known, value, where), where
+            elif (wanted := evaluate(size, sizes)) != value:
+                others = " and ".join(origins[symbol].lower() for symbol in variables(size))
+                raise InputError(
+                    f"{where} is {value}, but must be {wanted} to agree with {others}."
+                )
+        for condition, meaning in self.conditions:
+            if evaluate(condition, sizes) < 0:
+                found = "; ".join(
+                    f"{s} = {sizes[s]}: {origins[s].lower()}" for s in variables(condition)
+                )
+                raise InputError(f"The model was captured for sizes where {meaning}, but {found}.")
+        return sizes
+
+    def unflatten(self, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
+        def build(tree: Tree) -> Any:
+            match tree:
+                case Leaf(position):
+                    return results[position]
+                case Size(value):
+                    return evaluate(value, sizes)
+                case Fixed(value):
+                    return copy.copy(value)
+            children = [build(child) for child in tree.children]
+            if tree.join:
+                return tree.join(children)
+            return tree.kind(zip(tree.keys, children) if tree.kind is dict else children)
+
+        return build(self.returns)
+
+
+def _solve_for(symbol: Var, size: Index, value: int, where: str) -> int:
+    slope = stride(size, symbol)
+    if not isinstance(slope, int) or slope == 0:
+        raise InputError(f"{where} has the size {size}, which no other argument determines.")
+    solution, misfit = divmod(value - evaluate(size, {symbol: 0}), slope)
+    if misfit:
+        raise InputError(f"{where} is {value}, but must have the form {size}.")
+    if not symbol.bounds[0] <= solution <= symbol.bounds[1]:
+        low, high = sorted(evaluate(size, {symbol: end}) for end in symbol.bounds)
+        allowed = f"from {low} to {high}" if symbol.high != MAX_SIZE else f"at least {low}"
+        raise InputError(f"{where} is {value}, but the model was compiled for sizes {allowed}.")
+    return int(solution)
+
+
+def _match(
+    tree: Tree, given: Any, name: str, tensors: dict[int, Any], sizes: list[tuple[str, Index, int]]
+) -> None:
+    match tree:
+        case Leaf(position):
+            tensors[position] = given
+        case Size(value):
+            if type(given) is not int:
+                raise InputError(f"Argument '{name}' must be an int, not {type(given).__name__}.")
+            sizes.append((name, value, given))
+        case Fixed(value):
+            # Text tells 0.0 from -0.0, and finds NaN equal to itself.
+            if type(given) is not type(value) or repr(given) != repr(value):
+                raise InputError(
+                    f"Argument '{name}' is {given!r}, but capture fixed it at {value!r}. "
+                    "Compile again for this value, or make it a tensor."
+                )
+        case Branch(kind, keys, children, _, split):
+            items: Sequence[Any] | None = None
+            if split:
+                items = split(given) if type(given) is kind else None
+            elif kind is dict:
+                if isinstance(given, Mapping) and given.keys() == set(keys):
+                    items = [given[key] for key in keys]
+            elif isinstance(given, tuple | list):
+                items = given
+            if items is None or len(items) != len(keys):
+                raise InputError(
+                    f"Argument '{name}' must be a {kind.__name__} with the entries {list(keys)}, "
+                    "as in the example."
+                )
+            for key, child, item in zip(keys, children, items):
+                _match(child, item, f"{name}[{key!r}]", tensors, sizes)
