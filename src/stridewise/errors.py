@@ -28,5 +28,13 @@ class DivisionError(InputError, ZeroDivisionError, RuntimeError):
     """An integer was divided by zero. Eager raises a `RuntimeError` for this."""
 
 
+class ParseError(Error):
+    """Text that is not MLIR, or that Stridewise cannot read. Lines and columns count from one."""
+
+    def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(message)
+        self.line, self.column = line, column
+
+
 class VerificationError(Error):
     """A program breaks a rule of the IR."""

@@ -12,7 +12,19 @@ import numpy as np
 from stridewise.coords import Var, evaluate
 from stridewise.coords.arrays import Sizes, concrete, grid, on_grid, view
 from stridewise.dtypes import Array, DType
-from stridewise.ir.program import Assert, Call, Constant, Operation, Program, Scan, Structured, View
+from stridewise.ir.program import (
+    Assert,
+    Call,
+    Cond,
+    Constant,
+    Operation,
+    Program,
+    Scan,
+    Scatter,
+    Sort,
+    Structured,
+    View,
+)
 from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, identity, walk
 
 _UFUNCS: dict[Op, np.ufunc] = {
@@ -52,6 +64,12 @@ def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Se
             with np.errstate(all="ignore"):
                 running = _UFUNCS[operation.combiner].accumulate(wide, operation.dim, wide.dtype)
             return [Op.CAST.compute(result.dtype, running)]
+        case Sort():
+            return [_sort(operation, operands[0])]
+        case Scatter():
+            return [_scatter(operation, *operands)]
+        case Cond():
+            return run(operation.branches[not operands[0]], operands[1:], sizes)
         case Assert():
             low, high = concrete((operation.low, operation.high), sizes)
             values = operands[0].astype(np.int64)
@@ -65,6 +83,24 @@ def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Se
 def _exact(dtype: DType) -> np.dtype[Any]:
     """The type to accumulate in, so that the order of a sum does not show."""
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+def _sort(op: Sort, keys: Array) -> Array:
+    keys = keys.astype(_exact(op.operands[0].dtype))
+    if not op.descending:
+        return np.argsort(keys, op.dim, stable=True).astype(np.int64)
+    backward = np.flip(np.argsort(np.flip(keys, op.dim), op.dim, stable=True), op.dim)
+    return np.asarray(keys.shape[op.dim] - 1 - backward, np.int64)
+
+
+def _scatter(op: Scatter, base: Array, updates: Array, *coordinates: Array) -> Array:
+    result = np.array(base)
+    for point in np.ndindex(updates.shape):
+        at = tuple(int(coordinate[point]) for coordinate in coordinates)
+        if all(0 <= i < size for i, size in zip(at, base.shape)):
+            new, dtype = updates[point], op.results[0].dtype
+            result[at] = op.combiner.compute(dtype, result[at], new) if op.combiner else new
+    return result
 
 
 def _structured(op: Structured, operands: Sequence[Array], sizes: Sizes) -> list[Array]:

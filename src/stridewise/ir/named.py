@@ -7,51 +7,18 @@ come first and the rest are reduced; `oh+kh` is a window, which strides and dila
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stridewise.coords import Index, Shape, Var, dims
-from stridewise.dtypes import DType
+from stridewise.dtypes import DType, Kind, f64, i32
 from stridewise.errors import VerificationError
 from stridewise.ir.program import Origin, Structured, Value
-from stridewise.ir.scalar import Arg, Node, Op, apply
+from stridewise.ir.scalar import Arg, Node, Op, apply, index_value
+from stridewise.ir.signless import convert, read_as, with_sign
 
 Body = Callable[..., Node]
-
-
-def _op(op: Op) -> Body:
-    return lambda *operands: apply(op, *operands)
-
-
-KINDS: dict[str, Body] = {
-    "exp": _op(Op.EXP),
-    "log": _op(Op.LOG),
-    "abs": _op(Op.ABS),
-    "ceil": _op(Op.CEIL),
-    "floor": _op(Op.FLOOR),
-    "negf": _op(Op.NEG),
-    "reciprocal": lambda x: 1 / x,
-    "round": _op(Op.ROUND),
-    "sqrt": _op(Op.SQRT),
-    "rsqrt": _op(Op.RSQRT),
-    "square": lambda x: x * x,
-    "tanh": _op(Op.TANH),
-    "erf": _op(Op.ERF),
-    "add": lambda a, b: a + b,
-    "sub": _op(Op.SUB),
-    "mul": lambda a, b: a * b,
-    "div": _op(Op.DIV),
-    "max": _op(Op.MAX),
-    "min": _op(Op.MIN),
-    "powf": _op(Op.POW),
-    "select": _op(Op.SELECT),
-}
-"""The kinds of `elementwise`. Each is a named op too."""
-
-
-def multiply_add(a: Node, b: Node, total: Node) -> Node:
-    return total + a.to(total.dtype) * b.to(total.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,30 +29,151 @@ class Row:
     """None: the op has a `pattern` attribute, or else maps all operands alike."""
     accumulates: bool = False
     form: str = "named"
+    inputs: int = 2
+    kinds: str = "bif"
+    """Which of bools, integers and floats linalg lets the result be."""
+    casts: bool = False
+    """Whether the inputs are first cast to the result's type."""
+    options: tuple[str, ...] = ()
+    """The attributes by which linalg lets the op be varied."""
+    indexed: bool = False
+    """Whether the body is also given the loops' positions."""
 
 
-def _contraction(pattern: str) -> Row:
-    return Row(multiply_add, pattern, accumulates=True)
+def multiply_add(a: Node, b: Node, total: Node) -> Node:
+    return total + a.to(total.dtype) * b.to(total.dtype)
 
 
-def _elementwise(kind: str) -> Body:
-    return lambda *elements: KINDS[kind](*elements[:-1])
+def _quantized(a: Node, b: Node, a_zero: Node, b_zero: Node, total: Node) -> Node:
+    return multiply_add(a - a_zero, b - b_zero, total)
+
+
+def _copy(x: Node, result: Node) -> Node:
+    return x.to(result.dtype)
+
+
+def _random(low: Node, high: Node, seed: Node, result: Node, *position: Node) -> Node:
+    """Linalg's linear congruential generator."""
+    state = seed.to(i32)
+    for coordinate in position:
+        state = (coordinate.to(i32) + state) * 1103515245 + 12345
+    low, high = low.to(f64), high.to(f64)
+    return ((state.to(f64) + 2147483647) * ((high - low) * 2.3283064e-10) + low).to(result.dtype)
+
+
+def _op(op: Op, sign: Kind | None = None) -> Body:
+    if sign:
+        return lambda *operands: read_as(apply(op, *(read_as(x, sign) for x in operands)))
+    return lambda *operands: apply(op, *operands)
+
+
+def _kind(function: Body, inputs: int = 1, kinds: str = "f") -> Row:
+    return Row(lambda *elements: function(*elements[:-1]), inputs=inputs, kinds=kinds)
+
+
+KINDS: dict[str, Row] = {
+    "exp": _kind(_op(Op.EXP)),
+    "log": _kind(_op(Op.LOG)),
+    "abs": _kind(_op(Op.ABS)),
+    "ceil": _kind(_op(Op.CEIL)),
+    "floor": _kind(_op(Op.FLOOR)),
+    "negf": _kind(_op(Op.NEG)),
+    "reciprocal": _kind(lambda x: 1 / x),
+    "round": _kind(_op(Op.ROUND)),
+    "sqrt": _kind(_op(Op.SQRT)),
+    "rsqrt": _kind(_op(Op.RSQRT)),
+    "square": _kind(lambda x: x * x),
+    "tanh": _kind(_op(Op.TANH)),
+    "erf": _kind(_op(Op.ERF)),
+    "add": _kind(lambda a, b: a + b, 2, "bif"),
+    "sub": _kind(_op(Op.SUB), 2, "if"),
+    "mul": _kind(lambda a, b: a * b, 2, "bif"),
+    "div": _kind(_op(Op.DIV), 2, "if"),
+    "div_unsigned": _kind(_op(Op.DIV, Kind.UINT), 2, "i"),
+    "max": _kind(_op(Op.MAX), 2, "if"),
+    "min": _kind(_op(Op.MIN), 2, "if"),
+    "max_unsigned": _kind(_op(Op.MAX, Kind.UINT), 2, "if"),
+    "min_unsigned": _kind(_op(Op.MIN, Kind.UINT), 2, "if"),
+    "powf": _kind(_op(Op.POW), 2),
+    "select": _kind(_op(Op.SELECT), 3, "bif"),
+}
+"""The kinds of `elementwise`. All but the unsigned extrema are named ops too."""
+
+
+def _contraction(pattern: str | None, *options: str) -> Row:
+    return Row(multiply_add, pattern, accumulates=True, casts=True, options=options)
+
+
+def _with_zero_points(row: Row) -> Row:
+    pattern = (row.pattern or "").replace(" ->", ", , ->")
+    return replace(row, body=_quantized, pattern=pattern, inputs=4, kinds="if")
+
+
+def _windowed(image: str, window: str, result: str) -> str:
+    """A pattern from layouts such as "nchw", whose letters d, h and w are spatial."""
+
+    def spelled(layout: str, spatial: str) -> str:
+        return " ".join(spatial.format(x) if x in "dhw" else x for x in layout)
+
+    return f"{spelled(image, 'o{0}+k{0}')}, {spelled(window, 'k{}')} -> {spelled(result, 'o{}')}"
+
+
+def _convolutions(prefix: str, layouts: str) -> Iterator[tuple[str, Row]]:
+    """Rows for layouts such as "nhwc_hwcf". A star says that there is a quantized op too."""
+    for layout in layouts.split():
+        image, window = layout.rstrip("*").split("_")
+        result = image.replace("c", "f") if "f" in window else image + "m" * ("m" in window)
+        name = f"{prefix}_{sum(x in 'dhw' for x in image)}d_{image}_{window}"
+        row = _contraction(_windowed(image, window, result), "strides", "dilations")
+        yield name, row
+        if layout.endswith("*"):
+            yield f"{name}_q", _with_zero_points(row)
+
+
+def _poolings(layouts: str, kinds: str) -> Iterator[tuple[str, Row]]:
+    def pool(kind: str) -> Body:
+        combine = KINDS["add" if kind == "sum" else kind].body
+        assert combine
+        return lambda x, window, total: combine(total, x.to(total.dtype), total)
+
+    for layout in layouts.split():
+        row = _contraction(_windowed(layout, re.sub("[nc]", "", layout), layout))
+        for kind in kinds.split():
+            pooling = replace(row, body=pool(kind), kinds="if", options=("strides", "dilations"))
+            yield f"pooling_{layout}_{kind}", pooling
 
 
 TABLE: dict[str, Row] = {
-    "elementwise": Row(None, form="category"),
-    "contract": Row(multiply_add, accumulates=True, form="category"),
-    **{kind: Row(_elementwise(kind)) for kind in KINDS},
-    "copy": Row(lambda x, result: x.to(result.dtype)),
+    "elementwise": Row(None, form="category", options=("kind", "pattern")),
+    "contract": replace(_contraction(None, "pattern", "cast"), form="category"),
+    **{kind: row for kind, row in KINDS.items() if kind not in ("max_unsigned", "min_unsigned")},
+    "copy": Row(_copy, inputs=1, casts=True, options=("cast",)),
+    "fill": Row(_copy, inputs=1, casts=True),
+    "transpose": Row(_copy, inputs=1, options=("permutation",)),
+    "broadcast": Row(_copy, inputs=1, options=("dimensions",)),
+    "reduce": Row(None, accumulates=True, inputs=1, options=("dimensions",)),
+    "fill_rng_2d": Row(_random, ", , -> m n", inputs=3, indexed=True),
     "dot": _contraction("k, k ->"),
     "matvec": _contraction("m k, k -> m"),
     "vecmat": _contraction("k, k n -> n"),
-    "matmul": _contraction("m k, k n -> m n"),
-    "batch_matmul": _contraction("b m k, b k n -> b m n"),
-    "conv_1d_ncw_fcw": _contraction("n c ow+kw, f c kw -> n f ow"),
-    "conv_2d_nchw_fchw": _contraction("n c oh+kh ow+kw, f c kh kw -> n f oh ow"),
-    "conv_3d_ncdhw_fcdhw": _contraction("n c od+kd oh+kh ow+kw, f c kd kh kw -> n f od oh ow"),
-    "conv_2d_ngchw_gfchw": _contraction("n g c oh+kh ow+kw, g f c kh kw -> n g f oh ow"),
+    "matmul": _contraction("m k, k n -> m n", "pattern", "cast"),
+    "batch_matvec": _contraction("b m k, b k -> b m"),
+    "batch_vecmat": _contraction("b k, b k n -> b n"),
+    "batch_matmul": _contraction("b m k, b k n -> b m n", "pattern", "cast"),
+    "batch_reduce_matmul": _contraction("b m k, b k n -> m n", "pattern", "cast"),
+    "mmt4d": _contraction("m k m0 k0, n k n0 k0 -> m n m0 n0"),
+    "batch_mmt4d": _contraction("b m k m0 k0, b n k n0 k0 -> b m n m0 n0"),
+    "quantized_matmul": _with_zero_points(_contraction("m k, k n -> m n")),
+    "quantized_batch_matmul": _with_zero_points(_contraction("b m k, b k n -> b m n")),
+    **{f"conv_{len(x)}d": _contraction(_windowed(x, x, x)) for x in ("w", "hw", "dhw")},
+    **dict(_convolutions("conv", "ncw_fcw nwc_wcf ncdhw_fcdhw ndhwc_dhwcf*")),
+    **dict(_convolutions("conv", "nchw_fchw* nhwc_fhwc* nhwc_hwcf*")),
+    **dict(_convolutions("conv", "ngchw_fgchw ngchw_gfchw* nhwgc_gfhwc*")),
+    **dict(_convolutions("depthwise_conv", "ncw_cw nwc_wc nwc_wcm nchw_chw nhwc_hwc* nhwc_hwcm*")),
+    **dict(_convolutions("depthwise_conv", "ncdhw_cdhw ndhwc_dhwc ndhwc_dhwcm")),
+    **dict(_poolings("ncw nchw", "sum max")),
+    **dict(_poolings("nwc nhwc ndhwc", "sum max min")),
+    **dict(_poolings("nwc nhwc", "max_unsigned min_unsigned")),
 }
 
 
@@ -102,19 +190,29 @@ def instantiate(
     origin: Origin = Origin(),  # noqa: B008
     **attributes: Any,
 ) -> Structured:
-    """The op `name` with a result of `dtype` and `shape`. Its initial value is the last operand."""
+    """The op `name` with a result of `dtype` and `shape`. Its initial value is the last operand.
+
+    Integers are read as their dtypes say. Given a `cast` attribute, a `Kind`, they are signless
+    as in linalg instead: the op's name says how it computes, and `cast` how it converts.
+    """
     row = TABLE[name]
     inputs = operands[: len(operands) - row.accumulates]
-    same = " ".join(f"i{i}" for i in range(len(shape)))
-    pattern = (
-        attributes.get("pattern") or row.pattern or f"{','.join([same] * len(inputs))}->{same}"
-    )
+    pattern = _pattern(name, inputs, len(shape), attributes)
     shapes = [*(x.shape for x in inputs), shape]
     loops, maps = read_pattern(
         pattern, shapes, attributes.get("strides", ()), attributes.get("dilations", ())
     )
-    elements = [Arg(x.dtype, i) for i, x in enumerate(inputs)]
-    body = (row.body or _elementwise(attributes["kind"]))(*elements, Arg(dtype, len(inputs)))
+    elements: list[Node] = [Arg(x.dtype, i) for i, x in enumerate(inputs)]
+    result: Node = Arg(dtype, len(inputs))
+    if cast := attributes.get("cast"):
+        elements, result = [read_as(x) for x in elements], read_as(result)
+        if row.casts:
+            elements = [convert(x, result.dtype, cast) for x in elements]
+    body = row.body or KINDS[attributes["kind"]].body
+    assert body
+    if name == "reduce":
+        elements.insert(0, result)
+    node = body(*elements, result, *(map(index_value, loops) if row.indexed else ()))
     return Structured(
         tuple(operands),
         (Value(dtype, shape),),
@@ -122,7 +220,7 @@ def instantiate(
         frozenset(loops[len(shape) :]),
         tuple(maps[: len(operands)]),
         (maps[-1],),
-        (body,),
+        (read_as(node, dtype.kind) if cast and with_sign(dtype) == node.dtype else node,),
         row.accumulates,
         name,
         tuple(sorted(attributes.items())),
@@ -130,13 +228,40 @@ def instantiate(
     )
 
 
+def _pattern(name: str, inputs: Sequence[Value], rank: int, attributes: dict[str, Any]) -> str:
+    if given := attributes.get("pattern") or TABLE[name].pattern:
+        return str(given)
+    chosen = attributes.get("dimensions", ())
+    loops = [f"i{i}" for i in range(rank + len(chosen) * (name == "reduce"))]
+    others = [loop for i, loop in enumerate(loops) if i not in chosen]
+    match name:
+        case "fill":
+            source, result = [], loops
+        case "transpose":
+            source, result = loops, [f"i{i}" for i in attributes["permutation"]]
+        case "reduce":
+            source, result = loops, others
+        case _:
+            source, result = others, loops
+    return f"{', '.join([' '.join(source)] * len(inputs))} -> {' '.join(result)}"
+
+
+def split_pattern(pattern: str) -> list[list[str]]:
+    """The entries of each input, and then of the result."""
+    return [part.split() for part in re.split(",|->", pattern)]
+
+
+def join_pattern(tensors: Sequence[Sequence[str]]) -> str:
+    return f"{', '.join(map(' '.join, tensors[:-1]))} -> {' '.join(tensors[-1])}"
+
+
 def read_pattern(
     pattern: str, shapes: Sequence[Shape], strides: Sequence[int], dilations: Sequence[int]
 ) -> tuple[tuple[Var, ...], list[tuple[Index, ...]]]:
     """The loops of a pattern, and a map for each of `shapes`: the inputs', then the result's."""
-    tensors = [part.split() for part in re.split(",|->", pattern)]
+    tensors = split_pattern(pattern)
     if [len(tensor) for tensor in tensors] != [len(shape) for shape in shapes]:
-        raise VerificationError(f"The shapes {list(shapes)} do not have the ranks of '{pattern}'.")
+        raise VerificationError(f"the shapes {list(shapes)} do not have the ranks of '{pattern}'")
     pairs = [pair for tensor, shape in zip(tensors, shapes) for pair in zip(tensor, shape)]
     extents = dict(pairs)
     mentioned = [loop for entry, _ in pairs for loop in entry.split("+") if loop != "0"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -45,6 +46,13 @@ class Operation:
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
     origin: Origin = field(default=Origin(), kw_only=True)
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run even if nothing uses its results."""
+        if isinstance(self, Cond):
+            return any(op.has_effects for branch in self.branches for op in branch.operations)
+        return isinstance(self, Assert | Call)
 
     def reading(self, values: Mapping[Value, Value]) -> Self:
         """This operation with some operands replaced."""
@@ -110,6 +118,40 @@ class Scan(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Sort(Operation):
+    """The i64 positions that put the operand in order along `dim`. Gather to get the values.
+
+    Equal keys keep their order, also when descending. NaN is greater than every number.
+    """
+
+    dim: int
+    descending: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Operation):
+    """A base tensor with updates written into it, one at a time in row-major order.
+
+    The operands are the base, the updates, and for each dimension of the base an i64 tensor in
+    the shape of the updates, which says where they go. An update that falls outside is dropped:
+    reporting it is the job of an `Assert`.
+    """
+
+    combiner: Op | None
+    """Joins an update to the element that is there. With None, it replaces the element."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cond(Operation):
+    """The first branch if the first operand, a bool of rank 0, is true; else the second.
+
+    Each branch takes the remaining operands as its inputs.
+    """
+
+    branches: tuple[Program, Program]
+
+
+@dataclass(frozen=True, eq=False)
 class Assert(Operation):
     """Fails the call unless every element of an integer or bool operand is in `[low, high)`."""
 
@@ -144,10 +186,14 @@ class Program:
         """This program with another body, less what neither a result nor an effect needs."""
         live, kept = set(self.results), []
         for operation in reversed(list(operations)):
-            if isinstance(operation, Assert | Call) or not live.isdisjoint(operation.results):
+            if operation.has_effects or not live.isdisjoint(operation.results):
                 live.update(operation.operands)
                 kept.append(operation)
         return replace(self, operations=tuple(reversed(kept)))
+
+    def __str__(self) -> str:
+        """MLIR. The printer is built on the IR, so the IR knows it only by name."""
+        return str(pkgutil.resolve_name("stridewise.mlir:to_text")(self))
 
     def __repr__(self) -> str:
         types = [f"{x.dtype}{list(x.shape)}" for x in self.results]

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stridewise import dtypes
 from stridewise.coords import Index, Shape, Symbol, Var, bounds, dims, variables
 from stridewise.errors import VerificationError
 from stridewise.ir import named
 from stridewise.ir.program import (
     Assert,
+    Cond,
     Constant,
     Operation,
     Program,
     Scan,
+    Scatter,
+    Sort,
     Structured,
     Value,
     View,
@@ -37,7 +42,7 @@ def verify(program: Program) -> Program:
         try:
             _require(defined.issuperset(operation.operands), "an operand is not defined before it")
             _require(defined.isdisjoint(operation.results), "a result is defined twice")
-            _verify(operation)
+            verify_operation(operation)
         except VerificationError as error:
             name = operation.origin if any(operation.origin) else type(operation).__name__
             raise VerificationError(f"Operation {number} ({name}): {error}.") from None
@@ -56,7 +61,13 @@ def _agree(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(bounds(m - n)[0] <= 0 <= bounds(m - n)[1] for m, n in zip(a, b))
 
 
-def _verify(operation: Operation) -> None:
+def _alike(values: Sequence[Value], others: Sequence[Value]) -> bool:
+    return len(values) == len(others) and all(
+        a.dtype == b.dtype and _agree(a.shape, b.shape) for a, b in zip(values, others)
+    )
+
+
+def verify_operation(operation: Operation) -> None:
     for result in operation.results:
         _require(all(bounds(size)[1] >= 0 for size in result.shape), "a size is negative")
     match operation:
@@ -75,6 +86,20 @@ def _verify(operation: Operation) -> None:
             _require((source.dtype, source.shape) == (result.dtype, result.shape), "types differ")
             _require(combiner in COMBINERS and combiner.takes(source.dtype), "bad combiner")
             _require(0 <= dim < len(source.shape), "the dimension is out of range")
+        case Sort((keys,), results, dim):
+            _require(_alike(results, [Value(dtypes.i64, keys.shape)]), "it must yield positions")
+            _require(0 <= dim < len(keys.shape), "the dimension is out of range")
+        case Scatter((base, updates, *coordinates), results, combiner):
+            _require(_alike(results, [base]) and updates.dtype == base.dtype, "types differ")
+            wanted = [Value(dtypes.i64, updates.shape)] * len(base.shape)
+            _require(_alike(coordinates, wanted), "each update needs an i64 for each dimension")
+            if combiner:
+                _require(combiner in COMBINERS and combiner.takes(base.dtype), "bad combiner")
+        case Cond((condition, *arguments), results, branches):
+            _require(_alike([condition], [Value(dtypes.boolean, ())]), "a condition is one bool")
+            for branch in map(verify, branches):
+                fits = _alike(branch.inputs, arguments) and _alike(branch.results, results)
+                _require(fits, "a branch has other types than the op")
         case Assert((source,)):
             _require(not source.dtype.is_float, "only integers and bools can be asserted on")
         case Structured():
@@ -110,10 +135,7 @@ def _verify_structured(op: Structured) -> None:
         _require(once and _agree(sizes, value.shape), "a result's map must cover it exactly once")
         _require(node.dtype == value.dtype, f"the body yields {node.dtype} for {value.dtype}")
     if op.accumulates:
-        initial = op.operands[len(op.inputs) :]
-        same = all(
-            a.dtype == b.dtype and _agree(a.shape, b.shape) for a, b in zip(initial, op.results)
-        )
+        same = _alike(op.operands[len(op.inputs) :], op.results)
         _require(same and op.maps[len(op.inputs) :] == op.result_maps, "initial values must match")
     for node in walk(*op.body):
         _verify_node(node, op)
