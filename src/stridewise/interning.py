@@ -33,7 +33,8 @@ class Interned(metaclass=_Interning):
 
     @property
     def fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self.__match_args__)
+        names: tuple[str, ...] = self.__match_args__
+        return tuple(getattr(self, name) for name in names)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def on_grid(index: Index, points: Mapping[Var, Any]) -> Any:
     return evaluate(index, points, np.minimum)
 
 
-def view(array: Array, chain: Chain, fill: Any = 0, sizes: Sizes = {}) -> Array:
+def view(array: Array, chain: Chain, fill: Any = 0, sizes: Sizes = MappingProxyType({})) -> Array:
     """What `chain` shows of `array`. It shares the array's memory where strides allow."""
     for step in chain.maps:
         array = _apply(array, step, fill, sizes)
@@ -54,7 +55,8 @@ def _apply(array: Array, step: Map, fill: Any, sizes: Sizes) -> Array:
         reach = matrix * (np.array(shape, np.int64) - 1)
         first, last = (origin + side(reach, 0).sum(1) for side in (np.minimum, np.maximum))
         if (first >= 0).all() and (last < array.shape).all():
-            start = array[(*(slice(at, None) for at in origin), ...)].view(f"u{array.itemsize}")
+            corner: tuple[Any, ...] = (*(slice(at, None) for at in origin), ...)
+            start = array[corner].view(f"u{array.itemsize}")
             strides = (np.array(array.strides, np.int64) @ matrix).tolist()
             return np.lib.stride_tricks.as_strided(start, shape, strides).view(array.dtype)
     points = grid(upper, sizes)

@@ -2,7 +2,8 @@
 
 Sizes, coordinates and addresses are all an `Index`. Constants stay Python integers, and every
 variable carries its range, so the operators simplify as they build: `(4*i + j) // 4` is `i` when
-`j < 4`. Division rounds down. Divisors are sizes; one that is zero at run time counts as one.
+`j < 4`. Division rounds down. Divisors are sizes; one that is zero at run time counts as one, so
+nothing traps and ranges still hold, but `n*i // n` has by then become `i`.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class Expr(Interned):
     @cached_property
     def rank(self) -> tuple[int, int]:
         """A total order, the same in every process, that puts an expression after its parts."""
-        parts = [x.rank if isinstance(x, Expr) else (0, x) for x in self.operands]
+        parts = [_rank(x) for x in self.operands]
         label = zlib.crc32(self._label().encode())
         return 1 + max(depth for depth, _ in parts), hash((label, *parts))
 
@@ -114,7 +115,7 @@ class Var(Atom):
         return frozenset([self])
 
     def _label(self) -> str:
-        return self.name
+        return f"{type(self).__name__} {self.name}"
 
     def _interval(self) -> tuple[int, int]:
         low = bounds(self.low)[0]
@@ -174,7 +175,8 @@ class Sum(Expr):
 
     @property
     def operands(self) -> tuple[Index, ...]:
-        return tuple(x for monomial, factor in self.summands for x in (factor, *monomial))
+        parts: Iterator[tuple[Index, ...]] = ((c, *m) for m, c in self.summands)
+        return tuple(itertools.chain.from_iterable(parts))
 
     def _interval(self) -> tuple[int, int]:
         low = high = 0
@@ -188,10 +190,15 @@ class Sum(Expr):
 
     def __repr__(self) -> str:
         texts = (
-            "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
+            "*".join([str(factor), *map(str, monomial)]).removeprefix("1*")
             for monomial, factor in reversed(self.summands)
         )
         return " + ".join(texts).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+def _rank(x: Index) -> tuple[int, int]:
+    # Doubled because Python hashes -1 like -2, which would tie `min(x, -1)` with `min(x, -2)`.
+    return (0, 2 * x) if isinstance(x, int) else x.rank
 
 
 def _grouped(x: Index) -> str:
@@ -252,7 +259,7 @@ def minimum(a: Index, b: Index) -> Index:
         return a
     if at_most(b, a):
         return b
-    return Min(*sorted((a, b), key=lambda x: x.rank if isinstance(x, Expr) else (0, x)))
+    return Min(*sorted((a, b), key=_rank))
 
 
 def maximum(a: Index, b: Index) -> Index:
@@ -363,7 +370,7 @@ def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def digits(x: Index, size: Index) -> Iterator[tuple[int, Index, Index]]:
-    """Ways to write `x = factor*high + low` where `factor` divides `size` and `0 <= low < factor`."""
+    """Ways to write `x = factor*high + low`, with `factor` dividing `size`, `0 <= low < factor`."""
     common = math.gcd(*terms(size).values())
     factors = {math.gcd(common, c) for monomial, c in terms(x).items() if monomial}
     for factor in sorted(factors - {1}, reverse=True):
@@ -435,7 +442,7 @@ _PROOF_DEPTH = 10
 
 @functools.lru_cache(maxsize=1 << 14)
 def _nonnegative(x: Index, depth: int) -> bool:
-    """Intervals first; then eliminate the outermost atom, by putting its worst case in its place."""
+    """Intervals first; then eliminate the outermost atom, putting its worst case in its place."""
     low, high = bounds(x)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0

@@ -22,13 +22,13 @@ def stride(offset: Index, dim: Var) -> Index | None:
 def vector_length(offset: Index, checks: Sequence[Check], dim: Var, limit: int) -> int:
     """The longest power of two, up to `limit`, by which `dim` can be accessed in plain vectors.
 
-    Each aligned group of that many steps is at consecutive addresses, and all valid or all
-    invalid. A last group that overhangs the dimension's extent is the caller's to mask.
+    Each group of that many steps, counted from where `dim` starts, is at consecutive addresses,
+    and all valid or all invalid. A last group that overhangs the extent is the caller's to mask.
     """
     length = 1 << limit.bit_length() - 1
     while length > 1:
         lane = axis(length)
-        split = {dim: axis(ceil_div(dim.extent, length)) * length + lane}
+        split = {dim: dim.low + axis(ceil_div(dim.extent, length)) * length + lane}
         uniform = all(lane not in check.variables for check in unproved(checks, split))
         if uniform and stride(substitute(offset, split), lane) == 1:
             break
