@@ -1,0 +1,77 @@
+"""The process that one engine runs in, on one workload.
+
+It receives a `Job`, answers with a `Start`, then answers each duration with that many seconds'
+worth of latencies. The runner ends it.
+"""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from benchmarks import workloads
+from benchmarks.engines import ENGINES, Settings
+
+FEWEST_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    engine: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Start:
+    first_call_seconds: float
+    """From a loaded model to its first result: the engine's imports, export and compilation."""
+    peak_bytes: int
+    """The process's greatest resident size, with PyTorch and the original model in it."""
+    outputs: list[npt.NDArray[np.float32]]
+    """For the example, and for an input that the engine had not seen."""
+    kernels: int | None
+
+
+@torch.no_grad()
+def serve(runner: Connection) -> None:
+    job: Job = runner.recv()
+    engine = ENGINES[job.engine]
+    torch.set_num_threads(job.settings.threads)
+    model, example = workloads.load(job.workload)
+    unseen = workloads.WORKLOADS[job.workload].draw(1)
+    arguments, other_arguments = ([*map(engine.convert, args)] for args in (example, unseen))
+
+    began = time.perf_counter()
+    run = engine.prepare(model, example, job.settings)
+    first = run(*arguments)
+    elapsed = time.perf_counter() - began
+
+    outputs = [np.asarray(first).copy(), np.asarray(run(*other_arguments)).copy()]
+    runner.send(Start(elapsed, _peak_bytes(), outputs, engine.count_kernels(run)))
+    while True:
+        runner.send(_latencies(lambda: run(*arguments), seconds=runner.recv()))
+
+
+def _latencies(call: Callable[[], Any], seconds: float) -> list[float]:
+    call()  # The other engines have had the caches since the last round.
+    latencies: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < deadline or len(latencies) < FEWEST_CALLS:
+        call()
+        latencies.append(time.perf_counter() - began)
+    return latencies
+
+
+def _peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
