@@ -1,0 +1,107 @@
+"""`stridewise demo`: compile a sentence encoder, use it, and compare it with eager PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.console import Console
+
+import stridewise as sw
+from stridewise.cli.progress import stages_shown
+from stridewise.dtypes import Array
+from stridewise.errors import Error
+
+if TYPE_CHECKING:
+    from stridewise.cli.encoders import Encoder
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+QUERY = "How can I make my neural network run faster?"
+SENTENCES = (
+    "The bakery on the corner sells out of rye bread by noon.",
+    "She trained all winter to run a faster marathon.",
+    "Compiling a deep learning model cuts its inference time.",
+    "The office network was down for most of Tuesday.",
+    "Fusing operators saves trips to memory and speeds up a program.",
+)
+
+ROUNDS, SECONDS_PER_TURN = 3, 0.3
+SECONDS_TO_SETTLE = 0.3
+"""An idle thread pool spins for a while before it sleeps, which would slow the next contender."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
+    parser.add_argument("--query", default=QUERY, help="the sentence to rank the others against")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise Error("The demo needs two more packages: pip install torch transformers")
+    console = Console(highlight=False, markup=False)
+    model, inputs = _load(arguments.model, [arguments.query, *SENTENCES], console)
+    model.requires_grad_(False)
+
+    began = time.perf_counter()
+    with stages_shown(console):
+        compiled = sw.compile(model, kwargs=inputs)
+    seconds = time.perf_counter() - began
+    console.print(f"Compiled to {len(compiled.report.kernels)} kernels in {seconds:.1f} s.\n")
+
+    ours, eager = (f(**inputs).last_hidden_state.numpy() for f in (compiled, model))
+    scores = _similarities(ours, inputs["attention_mask"].numpy())
+    console.print(f"Closest to: {arguments.query}", style="bold")
+    for score, sentence in sorted(zip(scores, SENTENCES), reverse=True):
+        console.print(f"  {score:5.2f}  {sentence}")
+
+    with console.status("Timing"):
+        our_time, eager_time = _race([lambda: compiled(**inputs), lambda: model(**inputs)])
+    error = np.linalg.norm(ours - eager) / np.linalg.norm(eager)
+    console.print(f"\nError against eager  {error:.1e} (relative L2)")
+    console.print(f"Eager PyTorch        {eager_time * 1e3:.2f} ms")
+    console.print(
+        f"Stridewise           {our_time * 1e3:.2f} ms, {eager_time / our_time:.2f}x eager's speed",
+        style="bold",
+    )
+
+
+def _load(name: str, sentences: Sequence[str], console: Console) -> Encoder:
+    try:
+        with console.status("Loading the model"):
+            from stridewise.cli import encoders  # Takes seconds, which --help should not.
+
+            encoder = encoders.pretrained(name, sentences)
+    except OSError:
+        console.print(
+            f"{name} could not be downloaded, so this uses a small built-in model. "
+            "It is untrained, and ranks by shared words alone.",
+            style="yellow",
+        )
+        return encoders.built_in(sentences)
+    console.print(f"Compiling {name}", style="bold")
+    return encoder
+
+
+def _similarities(states: Array, mask: Array) -> list[float]:
+    """The cosine between the first sentence's mean token and each other sentence's."""
+    pooled = (states * mask[..., None]).sum(axis=1)
+    pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
+    return [float(row @ pooled[0]) for row in pooled[1:]]
+
+
+def _race(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """The median seconds of each call, measured in alternating turns."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, latencies in zip(calls, samples):
+            time.sleep(SECONDS_TO_SETTLE)
+            deadline = time.perf_counter() + SECONDS_PER_TURN
+            while (began := time.perf_counter()) < deadline:
+                call()
+                latencies.append(time.perf_counter() - began)
+    return [statistics.median(latencies) for latencies in samples]
