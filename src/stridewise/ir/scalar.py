@@ -422,3 +422,14 @@ def substitute(root: Node, replacements: Mapping[Any, Any]) -> Node:
         else:
             done[node] = node.rebuilt(children, values)
     return done[root]
+
+
+def renumber(root: Node, positions: Mapping[int, int]) -> Node:
+    """`root` for a structured op whose operands have moved to new `positions`."""
+
+    def move(node: Node) -> Node | None:
+        if isinstance(node, Arg | Extract):
+            return type(node)(node.dtype, positions[node.position], *node.fields[2:])
+        return None
+
+    return rewrite(root, move)
