@@ -1,0 +1,24 @@
+"""Stridewise: a PyTorch compiler in pure Python.
+
+```
+fast = stridewise.compile(model, args)
+out = fast(*args)
+```
+"""
+
+from stridewise.api import capture, compile, interpret
+from stridewise.errors import Error, InputError, ParseError, UnsupportedError
+from stridewise.ir.program import Program
+from stridewise.runtime.compiled import Compiled
+
+__all__ = [
+    "Compiled",
+    "Error",
+    "InputError",
+    "ParseError",
+    "Program",
+    "UnsupportedError",
+    "capture",
+    "compile",
+    "interpret",
+]

@@ -65,6 +65,8 @@ class Signature:
     """Live tensors that follow the caller's as inputs: the buffers that the model writes."""
     conditions: tuple[tuple[Index, str], ...] = ()
     """Indices that capture took to be nonnegative, each with what that means."""
+    is_from_torch: bool = False
+    """Whether a call with no tensor to go by returns torch tensors."""
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:

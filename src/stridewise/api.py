@@ -1,0 +1,108 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stridewise import pipeline
+from stridewise.coords import Var
+from stridewise.errors import Error, InputError, UnsupportedError
+from stridewise.ir import interpret as reference
+from stridewise.ir.program import Call, Program
+from stridewise.runtime.calling import Caller
+from stridewise.runtime.compiled import Compiled, check_threads
+from stridewise.runtime.tensors import Framework, to_array
+
+
+def capture(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+) -> Program:
+    """Trace a module, a function or an `ExportedProgram` into a `Program`.
+
+    The arguments mean what they mean to `torch.export.export`. The weights are copied.
+    """
+    return _trace(model, args, kwargs, dynamic_shapes, copy_weights=True)
+
+
+def compile(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str = "cpu",
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    threads: int | None = None,
+    fast_algorithms: bool = True,
+) -> Compiled:
+    """Compile `model` ahead of time, with a snapshot of its weights.
+
+    Args:
+        model: A module, a function, an `ExportedProgram` or a `Program`.
+        args, kwargs, dynamic_shapes: Example inputs, as for `torch.export.export`.
+        target: "cpu" for this machine, or with a chip, such as "cpu:haswell".
+        strict: Refuse ops that cannot be compiled, instead of running them in PyTorch.
+        threads: The initial `Compiled.threads`. It changes neither the code nor the results.
+        fast_algorithms: Allow algorithms that round differently from the plain sum of products.
+    """
+    cpu = pipeline.find_target(target)
+    check_threads(threads)
+    if isinstance(model, Program):
+        program = model
+    else:  # Packing copies the weights, so tracing need not.
+        program = _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
+    _report_fallbacks(program, strict)
+    compiled = pipeline.compile_program(program, cpu)
+    compiled.threads = threads
+    return compiled
+
+
+def interpret(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `program` with the slow NumPy reference. Returns what its compiled form would."""
+    if not isinstance(program, Program):
+        raise InputError(
+            f"interpret takes a Program, not {type(program).__name__}: capture it first."
+        )
+
+    def run(tensors: list[Any], sizes: dict[Var, int], framework: Framework) -> list[Any]:
+        results = reference.run(program, [to_array(x) for x in tensors], sizes)
+        return [framework.from_array(array) for array in results]
+
+    return Caller(program.signature, program.parameters)(run, args, kwargs)
+
+
+def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool) -> Program:
+    try:
+        from stridewise.frontend.capture import trace  # Only this needs torch.
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise Error(
+            "Capturing a model needs PyTorch. Install the extra: stridewise[torch]."
+        ) from None
+    pipeline.log.info("tracing")
+    return trace(model, args, kwargs, dynamic_shapes, copy_weights)
+
+
+def _report_fallbacks(program: Program, strict: bool) -> None:
+    calls = [op for op in program.operations if isinstance(op, Call)]
+    if calls and strict:
+        places = dict.fromkeys(f"  {call.origin._replace(op=call.name)}" for call in calls)
+        raise UnsupportedError(
+            "\n".join(
+                [
+                    "These ops cannot be compiled:",
+                    *places,
+                    "Pass strict=False to run them in PyTorch.",
+                ]
+            )
+        )
+    if calls:
+        names = ", ".join(dict.fromkeys(call.name for call in calls))
+        warnings.warn(f"Stridewise cannot compile {names}: PyTorch will run them.", stacklevel=3)

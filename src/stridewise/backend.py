@@ -1,0 +1,84 @@
+"""The `torch.compile` backend, which PyTorch finds through the package's entry point."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.utils.weak import WeakIdRef
+
+from stridewise import api
+from stridewise.errors import InputError
+from stridewise.frontend.aot import import_graph
+
+_OPTIONS = {
+    name
+    for name, parameter in inspect.signature(api.compile).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "dynamic_shapes"
+}
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. `mode` is accepted and has no effect."""
+    settings = dict(options or {})
+    freeze = settings.pop("freeze", False)
+    if unknown := settings.keys() - _OPTIONS:
+        raise InputError(
+            f"Unknown options {sorted(unknown)}. Choose from {sorted({*_OPTIONS, 'freeze'})}."
+        )
+    sources = [node.name for node in module.graph.find_nodes(op="placeholder")]
+
+    def compile_graph(graph: torch.fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Any:
+        names = sources if len(graph.graph.find_nodes(op="placeholder")) == len(sources) else ()
+        imported = import_graph(graph, names, frozen)
+        return imported.adapt(api.compile(imported.program, **settings))
+
+    def for_training(graph: torch.fx.GraphModule, _: Any) -> Any:
+        return _boxed(compile_graph(graph, {}))
+
+    def for_inference(graph: torch.fx.GraphModule, _: Any) -> Any:
+        if not freeze:
+            return for_training(graph, _)
+        metadata = TracingContext.get().fw_metadata
+        assert metadata
+        weights = [
+            i for i in metadata.static_input_indices if not metadata.input_info[i].mutates_data
+        ]
+        return _boxed(_frozen(lambda frozen: compile_graph(graph, frozen), weights))
+
+    compiler = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
+    return compiler(module, examples)  # type: ignore[no-any-return]
+
+
+def _boxed(function: Any) -> Any:
+    """Tell AOTAutograd to pass the arguments as one list."""
+    function._boxed_call = True
+    return function
+
+
+def _frozen(
+    compile_with: Callable[[Mapping[int, torch.Tensor]], Any], weights: Sequence[int]
+) -> Any:
+    """Dynamo gives modules of one class the same graph, so each set of weights has its snapshot."""
+    snapshots: dict[tuple[int, ...], tuple[Any, list[WeakIdRef]]] = {}
+    positions = frozenset(weights)
+
+    def call(arguments: list[Any]) -> Any:
+        key = tuple(id(arguments[i]) for i in weights)
+        if key not in snapshots:
+            watchers = [
+                WeakIdRef(arguments[i], lambda _: snapshots.pop(key, None)) for i in weights
+            ]
+            snapshots[key] = compile_with({i: arguments[i] for i in weights}), watchers
+        return snapshots[key][0]([x for i, x in enumerate(arguments) if i not in positions])
+
+    return call

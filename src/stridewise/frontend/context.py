@@ -1,0 +1,114 @@
+"""What the rule for an ATen op has to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from stridewise import dtypes
+from stridewise.coords import Expr, Index, Shape
+from stridewise.dtypes import DType, Number
+from stridewise.errors import BadIndexError, InputError, UnsupportedError
+from stridewise.ir.builder import Builder
+from stridewise.ir.program import Assert, Value
+from stridewise.ir.scalar import Node, const, index_value
+
+Scalar: TypeAlias = Number | Expr | Node
+"""A Python number: a constant, a size, or a float computed from sizes."""
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class Declined(Exception):
+    """A rule does not cover these arguments."""
+
+
+class Rules(dict[str, Callable[..., Any]]):
+    """Rules by overload, such as `"add.Tensor"`; a bare name is the default overload.
+
+    A rule takes a `Context`, then the op's arguments with their defaults filled in.
+    """
+
+    def __call__(self, overloads: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(overloads.split(), rule))
+            return rule
+
+        return register
+
+
+def to_dtype(dtype: torch.dtype) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in dtypes.BY_NAME:
+        raise UnsupportedError(f"Tensors of type {name} cannot be compiled.")
+    return dtypes.BY_NAME[name]
+
+
+def scalar(number: Scalar, dtype: DType) -> Node:
+    if isinstance(number, Expr):
+        return index_value(number).to(dtype)
+    if isinstance(number, complex):
+        raise Declined
+    return number.to(dtype) if isinstance(number, Node) else const(number, dtype)
+
+
+def wrap(dim: int, x: Value | Sequence[Any]) -> int:
+    """A dimension counted from the front. A tensor of rank 0 accepts 0 and -1."""
+    return dim % max(len(x.shape if isinstance(x, Value) else x), 1)
+
+
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
+    """A setting that may be given once for all of `count` dimensions."""
+    listed = [values] if isinstance(values, int) else list(values)
+    if not all(isinstance(value, int) for value in listed):
+        raise Declined
+    return listed * count if len(listed) == 1 else listed
+
+
+class Context(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Value] = []
+        self.results: list[Value] = []
+        """The types that PyTorch gives the current op's results."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.results[0].dtype
+
+    def wide(self, x: Value) -> Value:
+        """`x` in the type that its arithmetic is done in."""
+        return self.cast(x, x.dtype.arithmetic)
+
+    def tensor(self, x: Value | Scalar, dtype: DType) -> Value:
+        return (
+            self.cast(x, dtype)
+            if isinstance(x, Value)
+            else self.generate((), lambda _: scalar(x, dtype))
+        )
+
+    def require(
+        self,
+        x: Value,
+        low: Index,
+        high: Index,
+        problem: str,
+        error: type[InputError] = BadIndexError,
+    ) -> None:
+        """Fail the call, naming the arguments behind `x`, unless it lies in `[low, high)`."""
+        names = " or ".join(f"'{source.name}'" for source in self._sources(x))
+        cause = f", from argument {names}" if names else ""
+        self.add(Assert((x,), (), low, high, f"{problem} in {self.origin.op}{cause}", error))
+
+    def _sources(self, x: Value) -> Iterable[Value]:
+        needed = {x}
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.results):
+                needed.update(operation.operands)
+        sources = [source for source in self.inputs if source in needed]
+        return ([source for source in sources if not source.dtype.is_float] or sources)[:4]

@@ -1,0 +1,15 @@
+"""The rules that lower ATen ops. Ops without one are decomposed by PyTorch, or fall back to it."""
+
+from stridewise.frontend.ops import (
+    contractions,
+    creation,
+    elementwise,
+    indexing,
+    norms,
+    pools,
+    reductions,
+    views,
+)
+
+_MODULES = (contractions, creation, elementwise, indexing, norms, pools, reductions, views)
+RULES = {name: rule for module in _MODULES for name, rule in module.rule.items()}

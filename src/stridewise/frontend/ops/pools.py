@@ -1,0 +1,109 @@
+"""Pooling: a reduction over a view of padded, overlapping windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.coords import Chain, Index, Shape, flatten, maximum, product
+from stridewise.dtypes import Number, i64
+from stridewise.frontend.context import Context, Declined, Rules, per_dim, scalar
+from stridewise.frontend.ops.reductions import average
+from stridewise.ir.program import Value
+from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select
+
+rule = Rules()
+
+
+class _Windows:
+    """The windows of a pool over the last `count` dimensions."""
+
+    def __init__(
+        self, b: Context, count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1
+    ) -> None:
+        self.b, self.count = b, count
+        self.sizes, self.strides, self.paddings, self.dilations = (
+            per_dim(setting, count) for setting in (size, stride or size, padding, dilation)
+        )
+        self.positions = b.shape[-count:]
+
+    def of(self, x: Value, fill: Number) -> Value:
+        """`x` with the positions of the windows as its last dimensions, and then their taps."""
+        chain, first = Chain(x.shape), len(x.shape) - self.count
+        for i in reversed(range(self.count)):
+            steps = self.strides[i], self.dilations[i]
+            reach = (self.positions[i] - 1) * steps[0] + (self.sizes[i] - 1) * steps[1] + 1
+            right = maximum(reach - self.paddings[i] - x.shape[first + i], 0)
+            chain = chain.pad(first + i, self.paddings[i], right)
+            chain = chain.embed(first + i, (self.positions[i], self.sizes[i]), steps)
+        pairs = range(first, len(chain.shape))
+        return self.b.view(x, chain.pass_through([*range(first), *pairs[::2], *pairs[1::2]]), fill)
+
+    def reduce(self, combiner: Op, windows: Value) -> Value:
+        rank = len(windows.shape)
+        return self.b.reduce(combiner, windows, range(rank - self.count, rank), keep=False)
+
+    def maxima(self, x: Value) -> Value:
+        return self.reduce(Op.MAX, self.of(x, identity(Op.MAX, x.dtype).value))
+
+
+def _max_pool(count: int, b: Context, x: Value, *settings: Any) -> Value:
+    return _Windows(b, count, *settings[:4]).maxima(x)
+
+
+def _max_pool_with_indices(count: int, b: Context, x: Value, *settings: Any) -> list[Value]:
+    """The index is that of the first maximum in the window, or of its last NaN."""
+    windows, plane = _Windows(b, count, *settings[:4]), x.shape[-count:]
+    best = windows.maxima(x)
+    offsets = b.reshape(b.generate((product(plane),), lambda at: at[0]), plane)
+    nowhere = identity(Op.MIN, i64)
+
+    def rank(value: Node, target: Node, offset: Node) -> Node:
+        found = select(value.ne(value), ~offset, select(value.eq(target), offset, nowhere))
+        return select(offset < 0, nowhere, found)
+
+    targets = b.reshape(best, best.shape + (1,) * count)
+    first = windows.reduce(Op.MIN, b.map(rank, windows.of(x, 0), targets, windows.of(offsets, -1)))
+    return [best, b.map(lambda i: select(i < 0, ~i, i), first)]
+
+
+def _avg_pool(
+    count: int, b: Context, x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool,
+    counts_padding: bool, divisor: int | None = None,
+) -> Value:  # fmt: skip
+    windows, x = _Windows(b, count, size, stride, padding), b.wide(x)
+
+    def covered(at: Node, i: int) -> Node:
+        """How many taps count. What `ceil_mode` hangs over the padding never does."""
+        start = at * windows.strides[i] - windows.paddings[i]
+        margin = windows.paddings[i] if counts_padding else 0
+        end = apply(Op.MIN, start + windows.sizes[i], index_value(x.shape[i - count] + margin))
+        return end - apply(Op.MAX, start, -margin)
+
+    def divisors(at: list[Node]) -> Node:
+        taps = functools.reduce(Node.__mul__, map(covered, at, range(count)))
+        return (scalar(divisor, i64) if divisor else taps).to(x.dtype)
+
+    totals = windows.reduce(Op.ADD, windows.of(x, 0))
+    return b.map(Node.__truediv__, totals, b.generate(windows.positions, divisors))
+
+
+def _adaptive_avg_pool(count: int, b: Context, x: Value, _: Any) -> Value:
+    chain, first = Chain(x.shape), len(x.shape) - count
+    for dim in reversed(range(first, len(x.shape))):
+        if b.shape[dim] == 0 or x.shape[dim] % b.shape[dim] != 0:
+            raise Declined
+        chain = chain.unmerge(dim, (b.shape[dim], x.shape[dim] // b.shape[dim]))
+    taps = set(range(first + 1, len(chain.shape), 2))
+    return b.reshape(average(b, b.view(b.wide(x), chain), taps), b.shape)
+
+
+for _n in (1, 2, 3):
+    rule(f"max_pool{_n}d")(functools.partial(_max_pool, _n))
+    rule(f"max_pool{_n}d_with_indices")(functools.partial(_max_pool_with_indices, _n))
+    rule(f"avg_pool{_n}d")(functools.partial(_avg_pool, _n))
+    rule(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(
+        functools.partial(_adaptive_avg_pool, _n)
+    )

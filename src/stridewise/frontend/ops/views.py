@@ -1,0 +1,197 @@
+"""Ops that only rearrange elements. Each is a chain of coordinate transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise.coords import Chain, Expr, Index, at_most, bounds, clamp
+from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
+from stridewise.ir.program import Value
+from stridewise.ir.scalar import Node, index_value, select
+
+rule = Rules()
+
+
+@rule("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive")
+@rule("_to_copy to.dtype to.device to.dtype_layout to.other type_as")
+def same(b: Context, x: Value, *_: Any, **__: Any) -> Value:
+    return x  # The importer converts every result to its dtype.
+
+
+@rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def dropout(b: Context, x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise Declined
+    return x
+
+
+@rule("view _unsafe_view reshape view_as reshape_as flatten.using_ints unflatten.int")
+@rule("squeeze squeeze.dim squeeze.dims unsqueeze")
+def reshape(b: Context, x: Value, *_: Any) -> Value:
+    return b.reshape(x, b.shape)
+
+
+@rule("expand expand_as broadcast_to")
+def expand(b: Context, x: Value, *_: Any, **__: Any) -> Value:
+    return b.expand(x, b.shape)
+
+
+@rule("copy")
+def copy(b: Context, x: Value, source: Value, *_: Any) -> Value:
+    return b.expand(
+        b.reshape(source, source.shape[max(len(source.shape) - len(x.shape), 0) :]), x.shape
+    )
+
+
+@rule("permute")
+def permute(b: Context, x: Value, order: Sequence[int]) -> Value:
+    return b.permute(x, [wrap(dim, x) for dim in order])
+
+
+@rule("transpose.int t")
+def transpose(b: Context, x: Value, first: int = 0, second: int = -1) -> Value:
+    swapped = {wrap(first, x): wrap(second, x), wrap(second, x): wrap(first, x)}
+    return b.permute(x, [swapped.get(dim, dim) for dim in range(len(x.shape))])
+
+
+def _position(index: Index, size: Index) -> Index:
+    """A Python index, which counts from the end if it is negative."""
+    low, high = bounds(index)
+    if low < 0 <= high:
+        raise Declined
+    return index + size if low < 0 else index
+
+
+def _start(start: Index | None, size: Index) -> Index:
+    return clamp(_position(start or 0, size), 0, size)
+
+
+def strided(chain: Chain, dim: int, start: Index, count: Index, step: Index = 1) -> Chain:
+    span = (count - 1) * step + 1 if count != 0 else 0
+    return chain.slice(dim, start, start + span).embed(dim, (count,), [step])
+
+
+@rule("slice.Tensor")
+def slice_(b: Context, x: Value, dim: int, start: Index | None, end: Any, step: Index) -> Value:
+    dim = wrap(dim, x)
+    return b.view(x, strided(Chain(x.shape), dim, _start(start, x.shape[dim]), b.shape[dim], step))
+
+
+@rule("select.int")
+def select_(b: Context, x: Value, dim: int, index: Index) -> Value:
+    dim = wrap(dim, x)
+    return b.view(x, Chain(x.shape).const_dim(dim, _position(index, x.shape[dim])))
+
+
+@rule("split.Tensor split.sizes split_with_sizes chunk")
+def split(b: Context, x: Value, _: Any, dim: int) -> list[Value]:
+    dim, pieces = wrap(dim, x), []
+    start: Index = 0
+    for result in b.results:
+        pieces.append(b.view(x, Chain(x.shape).slice(dim, start, start + result.shape[dim])))
+        start += result.shape[dim]
+    return pieces
+
+
+@rule("unbind.int")
+def unbind(b: Context, x: Value, dim: int) -> list[Value]:
+    return [select_(b, x, dim, i) for i in range(len(b.results))]
+
+
+@rule("flip")
+def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
+    chain = Chain(x.shape)
+    for dim in (wrap(dim, x) for dim in dims if x.shape):
+        size = x.shape[dim]
+        chain = chain.embed(dim, (2, size), [size - 1, -1]).const_dim(dim, 1)
+    return b.view(x, chain)
+
+
+@rule("repeat")
+def repeat(b: Context, x: Value, _: Any) -> Value:
+    chain = Chain(x.shape).reshape((1,) * (len(b.shape) - len(x.shape)) + x.shape)
+    for dim, size in enumerate(b.shape):
+        chain = chain.broadcast(dim, size)
+    return b.view(x, chain)
+
+
+@rule("unfold")
+def unfold(b: Context, x: Value, dim: int, size: Index, step: Index) -> Value:
+    if not x.shape:
+        return b.expand(x, b.shape)
+    dim, rank = wrap(dim, x), len(b.shape)
+    windows = Chain(x.shape).embed(dim, (b.shape[dim], size), [step, 1])
+    return b.view(x, windows.pass_through([*(d for d in range(rank) if d != dim + 1), dim + 1]))
+
+
+@rule("constant_pad_nd")
+def constant_pad(b: Context, x: Value, widths: Sequence[Index], fill: Scalar) -> Value:
+    if isinstance(fill, Expr | Node):
+        raise Declined
+    chain = Chain(x.shape)
+    for dim, left, right in zip(reversed(range(len(x.shape))), widths[::2], widths[1::2]):
+        chain = chain.pad(dim, left, right)
+    return b.view(x, chain, fill)
+
+
+@rule("pad")
+def pad(b: Context, x: Value, widths: Sequence[Index], mode: str, fill: Scalar | None) -> Value:
+    if mode != "constant":
+        raise Declined
+    return constant_pad(b, x, widths, 0 if fill is None else fill)
+
+
+@rule("cat concat")
+def cat(b: Context, pieces: Sequence[Value], dim: int) -> Value:
+    dim = wrap(dim, b.shape)
+    padded, ends = [], []
+    end: Index = 0
+    for x in (x for x in pieces if x.size != 0):
+        start, end = end, end + x.shape[dim]
+        padded.append(
+            b.view(b.cast(x, b.dtype), Chain(x.shape).pad(dim, start, b.shape[dim] - end))
+        )
+        ends.append(index_value(end))
+    if not padded:
+        return b.full(b.shape, 0, b.dtype)
+
+    def element(position: list[Node], *candidates: Node) -> Node:
+        chosen = candidates[-1]
+        for candidate, limit in reversed(list(zip(candidates[:-1], ends))):
+            chosen = select(position[dim] < limit, candidate, chosen)
+        return chosen
+
+    return b.generate(b.shape, element, padded)
+
+
+@rule("stack")
+def stack(b: Context, pieces: Sequence[Value], dim: int) -> Value:
+    dim = wrap(dim, b.shape)
+    return cat(b, [b.view(x, Chain(x.shape).add_dim(dim, 1)) for x in pieces], dim)
+
+
+@rule("slice_scatter")
+def slice_scatter(
+    b: Context, x: Value, source: Value, dim: int, start: Index | None, end: Any, step: int
+) -> Value:
+    dim = wrap(dim, x)
+    start, span = _start(start, x.shape[dim]), source.shape[dim] * step
+    chain = Chain(source.shape).add_dim(dim + 1, step).merge(dim, 2)
+    placed = b.view(b.cast(source, x.dtype), chain.pad(dim, start, x.shape[dim] - start - span))
+
+    def element(position: list[Node], old: Node, new: Node) -> Node:
+        offset = position[dim] - index_value(start)
+        is_written = (offset >= 0) & (offset < index_value(span))
+        if step != 1:
+            is_written &= (offset / step * step).eq(offset)
+        return select(is_written, new, old)
+
+    return b.generate(x.shape, element, [x, placed])
+
+
+@rule("select_scatter")
+def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Index) -> Value:
+    dim = wrap(dim, x)
+    layer = b.view(source, Chain(source.shape).add_dim(dim, 1))
+    return slice_scatter(b, x, layer, dim, index, None, 1)

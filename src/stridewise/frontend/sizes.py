@@ -1,0 +1,146 @@
+"""PyTorch's symbolic numbers as indices and scalar nodes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import sympy
+import torch
+
+from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, ceil_div, maximum, minimum, product
+from stridewise.dtypes import f64
+from stridewise.errors import UnsupportedError
+from stridewise.ir.scalar import Node, Op, apply, const, index_value
+
+
+class Sizes:
+    """Translates the expressions of one shape environment."""
+
+    def __init__(self, ranges: dict[Any, tuple[Any, Any]] | None = None) -> None:
+        self._ranges = ranges or {}
+        self._environment: Any = None
+        self.symbols: dict[Any, Symbol] = {}
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def size(self, size: int | torch.SymInt) -> Index:
+        if isinstance(size, int):
+            return size
+        self._environment = size.node.shape_env
+        return self._index(size.node.expr)
+
+    def real(self, number: torch.SymFloat) -> Node:
+        self._environment = number.node.shape_env
+        return self._real(number.node.expr)
+
+    def conditions(self) -> tuple[tuple[Index, str], ...]:
+        """What tracing assumed of the sizes beyond their ranges, as nonnegative indices."""
+        if not self._environment:
+            return ()
+        facts = [guard.expr for guard in self._environment.guards]
+        facts += [
+            a.expr for group in self._environment.deferred_runtime_asserts.values() for a in group
+        ]
+        facts = [self._environment.replace(fact) for fact in facts]
+        known = (
+            f
+            for f in dict.fromkeys(facts)
+            if f.free_symbols and f.free_symbols <= self.symbols.keys()
+        )
+        return tuple((self._margin(f), str(f.xreplace(self._names()))) for f in known)
+
+    def _names(self) -> dict[Any, Any]:
+        return {theirs: sympy.Symbol(ours.name) for theirs, ours in self.symbols.items()}
+
+    def _symbol(self, symbol: Any) -> Symbol:
+        if symbol not in self.symbols:
+            known = self._environment.var_to_range[symbol]
+            low, high = self._ranges.get(symbol, (known.lower, known.upper))
+            low, high = int(max(low, -MAX_SIZE)), int(min(high, MAX_SIZE))
+            self.symbols[symbol] = Symbol(f"s{len(self.symbols)}", low, high)
+        return self.symbols[symbol]
+
+    def _index(self, expr: Any) -> Index:
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Symbol:
+            return self._symbol(expr)
+        name = type(expr).__name__
+        if name in ("CeilToInt", "FloorToInt") and type(expr.args[0]).__name__ == "IntTrueDiv":
+            a, b = map(self._index, expr.args[0].args)
+            return ceil_div(a, b) if name == "CeilToInt" else a // b
+        if name not in _INTEGER_RULES:
+            raise UnsupportedError(
+                f"The size {expr} is not a polynomial, quotient or extremum of sizes."
+            )
+        return functools.reduce(_INTEGER_RULES[name], map(self._index, expr.args))
+
+    def _real(self, expr: Any) -> Node:
+        if expr.is_Number:
+            return const(float(expr), f64)
+        if expr.is_integer:
+            return index_value(self._index(expr)).to(f64)
+        name, operands = type(expr).__name__, [self._real(x) for x in expr.args]
+        if name == "ToFloat":
+            return operands[0]
+        if name not in _REAL_RULES:
+            raise UnsupportedError(f"The number {expr} cannot be computed from the sizes.")
+        op = _REAL_RULES[name]
+        return (
+            apply(op, *operands)
+            if op.arity == 1
+            else functools.reduce(functools.partial(apply, op), operands)
+        )
+
+    def _margin(self, fact: Any) -> Index:
+        """An index that is nonnegative exactly where `fact` holds."""
+        if isinstance(fact, sympy.Not):
+            return -1 - self._margin(fact.args[0])
+        if isinstance(fact, sympy.And | sympy.Or):
+            join = minimum if isinstance(fact, sympy.And) else maximum
+            return functools.reduce(join, map(self._margin, fact.args))
+        lead = self._index(fact.lhs) - self._index(fact.rhs)
+        distance = maximum(lead, -lead)
+        margins = {
+            ">=": lead,
+            ">": lead - 1,
+            "<=": -lead,
+            "<": -lead - 1,
+            "==": -distance,
+            "!=": distance - 1,
+        }
+        return margins[fact.rel_op]
+
+
+def _power(base: Index, exponent: Index) -> Index:
+    if not isinstance(exponent, int) or exponent < 0:
+        raise UnsupportedError(f"The size {base} ** {exponent} needs a constant, natural exponent.")
+    return product([base] * exponent)
+
+
+_INTEGER_RULES: dict[str, Any] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Min": minimum,
+    "Max": maximum,
+    "Pow": _power,
+    "PowByNatural": _power,
+}
+_REAL_RULES = {
+    "Add": Op.ADD,
+    "Mul": Op.MUL,
+    "IntTrueDiv": Op.DIV,
+    "FloatTrueDiv": Op.DIV,
+    "Pow": Op.POW,
+    "FloatPow": Op.POW,
+    "OpaqueUnaryFn_sqrt": Op.SQRT,
+    "OpaqueUnaryFn_log": Op.LOG,
+    "OpaqueUnaryFn_log2": Op.LOG2,
+}

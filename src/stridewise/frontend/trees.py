@@ -1,0 +1,96 @@
+"""The structure of arguments and results, as the trees that a signature holds."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stridewise.signature import Branch, Fixed, Leaf, Tree
+
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def from_spec(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
+    """The tree for one of PyTorch's own descriptions of a structure."""
+    if spec.is_leaf():
+        return next(leaves)
+    children = tuple(from_spec(spec.child(i), leaves) for i in range(spec.num_children))
+    return _branch(spec.type, spec.context, children)
+
+
+def from_value(value: Any, traced: list[Any], enclosing: tuple[int, ...] = ()) -> Tree:
+    """The tree for a model's result, whose tensors are appended to `traced`.
+
+    An object that PyTorch cannot flatten, such as a key-value cache, is taken apart by its
+    attributes and rebuilt from them on each call.
+    """
+    if isinstance(value, _TRACED):
+        traced.append(value)
+        return Leaf(len(traced) - 1)
+
+    def subtrees(items: Any) -> tuple[Tree, ...]:
+        return tuple(from_value(item, traced, (*enclosing, id(value))) for item in items)
+
+    kind = pytree._get_node_type(value)
+    if kind in pytree.SUPPORTED_NODES:
+        items, context = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
+        return _branch(kind, context, subtrees(items))
+    if isinstance(value, torch.Size):
+        return Branch(tuple, tuple(range(len(value))), subtrees(value), join=torch.Size)
+    is_code = callable(value) or isinstance(value, enum.Enum) or id(value) in enclosing
+    if is_code or not hasattr(value, "__dict__"):
+        return Fixed(value)
+    names = tuple(vars(value))
+    restore = functools.partial(_restore, type(value), names)
+    return Branch(type(value), names, subtrees(vars(value).values()), join=restore)
+
+
+def _restore(kind: type, names: tuple[str, ...], items: list[Any]) -> Any:
+    value: Any = object.__new__(kind)
+    vars(value).update(zip(names, items))
+    return value
+
+
+def _branch(kind: Any, context: Any, children: tuple[Tree, ...]) -> Branch:
+    has_names = isinstance(context, list) and len(context) == len(children)
+    keys = tuple(context) if has_names else tuple(range(len(children)))
+    if kind in (tuple, list, dict):
+        return Branch(kind, keys, children)
+    join, split = (functools.partial(f, kind, context) for f in (_join, _split))
+    return Branch(kind if isinstance(kind, type) else context, keys, children, join, split)
+
+
+def _join(kind: Any, context: Any, items: list[Any]) -> Any:
+    return pytree.SUPPORTED_NODES[kind].unflatten_fn(items, context)
+
+
+def _split(kind: Any, context: Any, value: Any) -> list[Any] | None:
+    items, found = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
+    return items if found == context else None
+
+
+def with_leaves(tree: Tree, leaves: list[Tree]) -> Tree:
+    """`tree` with each leaf replaced by the entry of `leaves` at its position."""
+    if isinstance(tree, Branch):
+        children = tuple(with_leaves(child, leaves) for child in tree.children)
+        return Branch(tree.kind, tree.keys, children, tree.join, tree.split)
+    return leaves[tree.position] if isinstance(tree, Leaf) else tree
+
+
+def leaf_names(name: str, spec: pytree.TreeSpec) -> list[str]:
+    """What a caller would call each leaf of the argument `name`."""
+    tree = from_spec(spec, iter([Fixed(None)] * spec.num_leaves))
+
+    def visit(path: str, tree: Tree) -> Iterator[str]:
+        if not isinstance(tree, Branch):
+            yield path
+            return
+        for key, child in zip(tree.keys, tree.children):
+            yield from visit(f"{path}[{key!r}]", child)
+
+    return list(visit(name, tree))

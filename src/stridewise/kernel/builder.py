@@ -1,0 +1,296 @@
+"""Writes kernel statements. Schedules lay out the loops; scalar expressions fill them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from stridewise.coords import Chain, Index, Symbol, Var, at_most, bounds, stride, substitute
+from stridewise.coords import variables as variables_of
+from stridewise.dtypes import DType, boolean
+from stridewise.interning import Interned
+from stridewise.ir import scalar
+from stridewise.ir.fused import Buffer, Inside, Load, Lookup, inside
+from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
+from stridewise.kernel import ir
+from stridewise.kernel.elementary import Rarely, expand
+from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
+
+
+class Held(Node):
+    """A value that is already in a register."""
+
+    register: Register
+    lane: Lane | None
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.lane,) if self.lane else ()
+
+
+class KernelBuilder:
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._parameters = [ir.Parameter(buffer, i) for i, buffer in enumerate(buffers)]
+        self._scratch: list[tuple[Buffer, Index]] = []
+        self._body: list[ir.Statement] = []
+        self._known: ChainMap[Interned, Operand] = ChainMap()
+        self._defined: set[Var] = {ir.THREAD, ir.THREADS}
+        self._names = (f"k{i}" for i in itertools.count())
+
+    def finish(self, kind: str, schedule: str) -> ir.Kernel:
+        used = {getattr(statement, "buffer", None) for statement in ir.statements(self._body)}
+        parameters = tuple(p for p in self._parameters if p.buffer in used)
+        return ir.Kernel(kind, schedule, parameters, tuple(self._scratch), self._body)
+
+    # Buffers and variables
+
+    def scratch(self, dtype: DType, size: Index) -> Buffer:
+        buffer = Buffer(next(self._names), dtype)
+        self._scratch.append((buffer, size))
+        return buffer
+
+    def packed(self, weights: Buffer, packing: Chain) -> Buffer:
+        """The contents of a constant buffer as seen through `packing`, made contiguous."""
+        source = next(p.source for p in self._parameters if p.buffer == weights)
+        buffer = Buffer(next(self._names), weights.dtype, is_constant=True)
+        self._parameters.append(ir.Parameter(buffer, source, packing))
+        return buffer
+
+    def placeholder(self, extent: Index) -> Var:
+        """A variable for a template, to be substituted before anything is emitted."""
+        return Var(next(self._names), 0, extent - 1)
+
+    def bind(self, index: Index, low: Index | None = None, high: Index | None = None) -> Index:
+        """Compute `index` here, once. Bounds that its form does not show may be promised."""
+        if isinstance(index, int | Var):
+            return index
+        least, most = bounds(index)
+        variable = Var(
+            next(self._names), least if low is None else low, most if high is None else high
+        )
+        self._define(variable, index_value(index))
+        return variable
+
+    def can_emit(self, node: Node) -> bool:
+        return all(v in self._defined or isinstance(v, Symbol) for v in node.variables)
+
+    def _define(self, variable: Var, value: Node) -> None:
+        self._body.append(ir.Bind(variable, self._emit(value)))
+        self._defined.add(variable)
+
+    # Control flow
+
+    @contextmanager
+    def _inside(self, body: list[ir.Statement]) -> Iterator[None]:
+        outer = self._body, self._known
+        self._body, self._known = body, self._known.new_child()
+        yield
+        self._body, self._known = outer
+
+    @contextmanager
+    def loop(self, end: Index, begin: Index = 0) -> Iterator[Index]:
+        if end - begin == 1:
+            with self._inside(self._body):
+                yield begin
+            return
+        statement = ir.Loop(Var(next(self._names), begin, end - 1))
+        self._defined.add(statement.variable)
+        if not at_most(end, begin):
+            self._body.append(statement)
+        with self._inside(statement.body):
+            yield statement.variable
+
+    @contextmanager
+    def when(self, condition: Node) -> Iterator[None]:
+        held = self._emit(condition)
+        if isinstance(held, Const):
+            body = self._body if held.bits else []
+        else:
+            self._body.append(ir.If(held, body=(body := [])))
+        with self._inside(body):
+            yield
+
+    @contextmanager
+    def vector(self, start: Index, width: int, end: Index) -> Iterator[Index]:
+        """The positions from `start` on, of which those before `end` count. At least one does."""
+        lane = Lane(next(self._names), 0, width - 1, start, end)
+        self._defined.add(lane)
+        with self.when(index_value(start) < index_value(end)):
+            yield lane.position if width > 1 else start
+
+    def vectors(self, extent: Index, width: int) -> Iterator[Index]:
+        """Walk `extent` in vectors: the caller's loop body runs for the whole ones and the tail."""
+        whole = extent // width
+        if whole != 0:
+            with self.loop(whole) as i, self.vector(i * width, width, i * width + width) as at:
+                yield at
+        if extent % width != 0:
+            with self.vector(whole * width, width, extent) as at:
+                yield at
+
+    def share(self, total: Index) -> tuple[Index, Index]:
+        """This thread's part of `total` units of work: its first, and the one after its last."""
+        begin, end = ((ir.THREAD + i) * total // ir.THREADS for i in (0, 1))
+        return self.bind(begin, 0, total), self.bind(end, 0, total)
+
+    @contextmanager
+    def parallel(self, total: Index) -> Iterator[Index]:
+        begin, end = self.share(total)
+        with self.loop(end, begin) as task:
+            yield task
+
+    # Values
+
+    def hold(self, node: Node) -> Node:
+        """Evaluate `node` here and now."""
+        held = self._emit(node)
+        return held if isinstance(held, Const) else Held(node.dtype, held, lane_of(node.variables))
+
+    def cell(self, initial: Node, lanes: int = 1) -> Cell:
+        cell = Cell(initial.dtype, lanes)
+        self.set(cell, initial)
+        return cell
+
+    def set(self, cell: Cell, value: Node) -> None:
+        self._body.append(ir.Set(cell, self._emit(value)))
+
+    def get(self, cell: Cell, at: Index = 0) -> Node:
+        """The cell's value, whose lanes stand for the positions `at`."""
+        register = Register(cell.dtype, cell.lanes)
+        self._body.append(ir.Get(register, cell))
+        return Held(cell.dtype, register, lane_of(variables_of(at)))
+
+    def shuffle(self, first: Node, second: Node, picks: Sequence[int]) -> Node:
+        a, b = self._emit(first), self._emit(second)
+        assert isinstance(a, Register) and isinstance(b, Register)
+        register = Register(first.dtype, len(picks))
+        self._body.append(ir.Shuffle(register, a, b, tuple(picks)))
+        return Held(first.dtype, register, None)
+
+    def across_lanes(self, combine: Callable[[Node, Node], Node], cell: Cell) -> Node:
+        """Combine the lanes of a cell, pairwise."""
+        value, count = self.get(cell), cell.lanes
+        while count > 1:
+            count //= 2
+            low, high = (self.shuffle(value, value, range(i, i + count)) for i in (0, count))
+            value = self.hold(combine(low, high))
+        return value
+
+    def store(self, buffer: Buffer, offset: Index, value: Node) -> None:
+        held = self._emit(value)
+        lane = lane_of(variables_of(offset))
+        tail = inside(lane.tail if lane else ())
+        varies = lane in tail.variables
+        with self.when(inside(()) if varies else tail):
+            mask = self._register(tail) if varies else None
+            self._body.append(
+                ir.Write(_first(offset), buffer, mask, held, lane.count if lane else 1)
+            )
+
+    def store_whole(self, buffer: Buffer, offset: Index, value: Node, lanes: int) -> None:
+        """Store a vector at consecutive addresses, with no regard for a tail."""
+        self._body.append(ir.Write(offset, buffer, None, self._emit(value), lanes))
+
+    def load_whole(self, buffer: Buffer, offset: Index, lanes: int, at: Index = 0) -> Node:
+        """Load a vector here and now. Its lanes stand for the positions `at`."""
+        register = Register(buffer.dtype, lanes)
+        self._body.append(ir.Read(offset, buffer, None, register))
+        return Held(buffer.dtype, register, lane_of(variables_of(at)))
+
+    def window(self, read: Load, span: int) -> Buffer:
+        """`span` elements from `read` on, all under its checks."""
+        result = Buffer(next(self._names), read.dtype)
+        valid = self._register(inside(read.checks))
+        self._body.append(ir.Window(read.offset, read.buffer, valid, span, result))
+        return result
+
+    def prefetch(self, buffer: Buffer, offset: Index) -> None:
+        self._body.append(ir.Prefetch(offset, buffer))
+
+    def _register(self, node: Node) -> Register:
+        held = self._emit(node)
+        assert isinstance(held, Register)
+        return held
+
+    def _emit(self, root: Node) -> Operand:
+        """Vectorize `root`: whatever depends on a lane gets that many, and the rest stays scalar.
+
+        Results are reused for as long as their block lasts, loads included. So a schedule that
+        reads a buffer, writes it and reads it again does so in separate blocks.
+        """
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            eager = node.operands if isinstance(node, Apply) else ()
+            if node in self._known:
+                stack.pop()
+            elif missing := [x for x in eager if x not in self._known]:
+                stack += reversed(missing)
+            else:
+                self._known[node] = self._instruction(node)
+        return self._known[root]
+
+    def _instruction(self, node: Node) -> Operand:
+        lane = lane_of(node.variables)
+        result = Register(node.dtype, lane.count if lane else 1)
+        match node:
+            case Const():
+                return node
+            case Held(_, register, _):
+                return register
+            case Apply(dtype, op, operands):
+                if expansion := expand(node):
+                    return self._emit(expansion)
+                held = tuple(self._known[x] for x in operands)
+                lanes = max(x.lanes if isinstance(x, Register) else 1 for x in held)
+                result = Register(dtype, lanes)
+                self._body.append(ir.Compute(result, op, held))
+            case IndexValue(_, index):
+                self._body.append(ir.Locate(index, result))
+            case Inside(_, (check,)):
+                self._body.append(ir.Test(*check, result))
+            case Inside(_, (first, *rest)):
+                return self._emit(Inside(boolean, (first,)) & Inside(boolean, tuple(rest)))
+            case Load(_, buffer, offset, checks):
+                if lane and not lane_of(variables_of(offset)):
+                    return self._broadcast_load(node, lane)
+                checks += lane.tail if lane and lane in variables_of(offset) else ()
+                valid = self._emit(inside(checks))
+                if isinstance(valid, Const) and not valid.bits:
+                    return scalar.const(0, node.dtype)
+                mask = valid if isinstance(valid, Register) else None
+                self._body.append(ir.Read(_first(offset), buffer, mask, result))
+            case Lookup(_, variable, position, body):
+                inner = lane_of(position.variables)
+                name, low, high = next(self._names), variable.low, variable.high
+                bound = PerLane(name, low, high, inner) if inner else Var(name, low, high)
+                floored = apply(Op.MAX, position, index_value(low))
+                self._define(bound, apply(Op.MIN, floored, index_value(high)))
+                return self._emit(scalar.substitute(body, {variable: bound}))
+            case Rarely(_, condition, unusual, usual):
+                value = self.cell(usual, result.lanes)
+                with self.when(self.across_lanes(Node.__or__, self.cell(condition, result.lanes))):
+                    self.set(value, scalar.select(condition, unusual, usual))
+                self._body.append(ir.Get(result, value))
+            case _:
+                raise AssertionError(f"a schedule must replace {type(node).__name__} nodes")
+        return result
+
+    def _broadcast_load(self, read: Load, lane: Lane) -> Operand:
+        """One address that is valid for only some lanes: it is read if any of them wants it."""
+        valid = inside(read.checks + lane.tail)
+        value = self.cell(scalar.const(0, read.dtype))
+        with self.when(self.across_lanes(Node.__or__, self.cell(valid, lane.count))):
+            self.set(value, Load(read.dtype, read.buffer, read.offset, ()))
+        return self._emit(scalar.select(valid, self.get(value), 0))
+
+
+def _first(offset: Index) -> Index:
+    """The first lane's offset if the lanes are consecutive, else the offsets of all."""
+    lane = lane_of(variables_of(offset))
+    if lane and not any(isinstance(v, PerLane) for v in variables_of(offset)):
+        if stride(offset, lane) == 1:
+            return substitute(offset, {lane: 0})
+    return offset

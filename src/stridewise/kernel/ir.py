@@ -1,0 +1,233 @@
+"""The statements of a kernel.
+
+Control flow is structured, values are SSA registers of one or more lanes, and addresses stay
+symbolic, so that rewrites and printers can go on reasoning about their ranges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias
+
+from stridewise.coords import Chain, Check, Index, Var, unproved
+from stridewise.dtypes import DType
+from stridewise.ir.fused import Buffer
+from stridewise.ir.scalar import Const, Op
+
+MAX_THREADS = 4096
+THREAD = Var("thread", 0, MAX_THREADS - 1)
+THREADS = Var("threads", 1, MAX_THREADS)
+
+
+class Lane(Var):
+    """The lane number within a vector. An index that mentions one is itself a vector.
+
+    The vector covers `start + lane` of a loop, which it may overhang: only lanes below `end` count.
+    """
+
+    start: Index
+    end: Index
+
+    @property
+    def count(self) -> int:
+        return self.bounds[1] + 1
+
+    @property
+    def position(self) -> Index:
+        return self.start + self
+
+    @property
+    def tail(self) -> tuple[Check, ...]:
+        return unproved([Check(self.position, self.end)])
+
+
+class PerLane(Var):
+    """A variable that has a value of its own in each lane."""
+
+    lane: Lane
+
+
+def lane_of(variables: Iterable[Var]) -> Lane | None:
+    """The lane that something which depends on `variables` varies with."""
+    lanes = {
+        v.lane if isinstance(v, PerLane) else v for v in variables if isinstance(v, Lane | PerLane)
+    }
+    assert len(lanes) <= 1, f"an expression mixes the vectors {lanes}"
+    return lanes.pop() if lanes else None
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    dtype: DType
+    lanes: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A register that can be assigned again: an accumulator, a counter."""
+
+    dtype: DType
+    lanes: int = 1
+
+
+Operand: TypeAlias = Register | Const
+"""A scalar operand of a vector statement stands for itself in every lane."""
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Self:
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Statement):
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Self:
+        return replace(self, index=change(self.index))
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Statement):
+    result: Register
+    op: Op
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Statement):
+    """Pick lanes from two vectors laid end to end."""
+
+    result: Register
+    first: Register
+    second: Register
+    picks: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Locate(Indexed):
+    """An index as an i64."""
+
+    result: Register
+
+
+@dataclass(frozen=True, eq=False)
+class Test(Indexed):
+    """Whether `0 <= index < size`."""
+
+    size: Index
+    result: Register
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Statement):
+    """Give an index variable the value of an i64 register, which must lie in its range."""
+
+    variable: Var
+    value: Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Indexed):
+    """Load consecutive lanes at a scalar index, or gather at a vector one. Masked lanes are 0."""
+
+    buffer: Buffer
+    mask: Register | None
+    result: Register
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Indexed):
+    buffer: Buffer
+    mask: Register | None
+    value: Operand
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Indexed):
+    """Name `span` elements of `buffer` from `index` on, or as many zeros if not `valid`.
+
+    It takes a validity check out of the loop that reads them.
+    """
+
+    buffer: Buffer
+    valid: Register
+    span: int
+    result: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Indexed):
+    """Start bringing an element into the second-level cache. It may lie outside the buffer."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Get(Statement):
+    result: Register
+    cell: Cell
+
+
+@dataclass(frozen=True, eq=False)
+class Set(Statement):
+    cell: Cell
+    value: Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Statement):
+    body: list[Statement] = field(default_factory=list, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Block):
+    """Run the body for each value in the variable's range, in order."""
+
+    variable: Var
+
+
+@dataclass(frozen=True, eq=False)
+class If(Block):
+    condition: Register
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, each before those nested in it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Block):
+            yield from statements(statement.body)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A buffer that stands for one of the nest's, rearranged ahead of time if `packing` is set."""
+
+    buffer: Buffer
+    source: int
+    packing: Chain | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """What each of `THREADS` threads runs."""
+
+    kind: str
+    schedule: str
+    """The choices made, in words."""
+    parameters: tuple[Parameter, ...]
+    scratch: tuple[tuple[Buffer, Index], ...]
+    """Buffers private to a thread, with their sizes in elements."""
+    body: list[Statement]

@@ -1,0 +1,93 @@
+"""Index diffs as a rewrite: loops count their quotients and remainders, and stop dividing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stridewise.coords import Index, Var, atoms, substitute, variables
+from stridewise.coords.diffs import Counter, index_diffs
+from stridewise.coords.expr import Div, Mod
+from stridewise.dtypes import boolean, i64
+from stridewise.ir.scalar import Op
+from stridewise.kernel import ir
+from stridewise.kernel.ir import Cell, Register, Statement
+
+
+def step_indices(kernel: ir.Kernel) -> ir.Kernel:
+    return replace(kernel, body=_stepped(kernel.body))
+
+
+def _stepped(body: list[Statement]) -> list[Statement]:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, ir.Block):
+            statement = replace(statement, body=_stepped(statement.body))
+        result += _with_counters(statement) if isinstance(statement, ir.Loop) else [statement]
+    return result
+
+
+def _with_counters(loop: ir.Loop) -> list[Statement]:
+    inner = list(ir.statements(loop.body))
+    local = {s.variable for s in inner if isinstance(s, ir.Loop | ir.Bind)}
+    divisions = [
+        atom
+        for statement in inner
+        for index in statement.indices
+        for atom in atoms(index)
+        if isinstance(atom, Div | Mod)
+        and local.isdisjoint(atom.variables)
+        and not ir.lane_of(atom.variables)
+        and not (isinstance(atom.divisor, int) and atom.divisor.bit_count() == 1)  # A shift.
+    ]
+    counters, replaced = index_diffs(divisions, loop.variable)
+    before: list[Statement] = []
+    head: list[Statement] = []
+    foot: list[Statement] = []
+    for counter in counters:
+        quotient, remainder = Cell(i64), Cell(i64)
+        start = substitute(counter.dividend, {loop.variable: loop.variable.low})
+        before += _set(quotient, start // counter.divisor) + _set(
+            remainder, start % counter.divisor
+        )
+        head += _bind(counter.quotient, quotient) + _bind(counter.remainder, remainder)
+        foot += _advance(counter, quotient, remainder)
+
+    def counted(index: Index) -> Index:
+        return substitute(index, replaced) if loop.variable in variables(index) else index
+
+    body = _with_indices(loop.body, counted) if counters else loop.body
+    return [*before, replace(loop, body=head + body + foot)]
+
+
+def _with_indices(body: list[Statement], change: Callable[[Index], Index]) -> list[Statement]:
+    return [
+        replace(s, body=_with_indices(s.body, change))
+        if isinstance(s, ir.Block)
+        else s.with_indices(change)
+        for s in body
+    ]
+
+
+def _set(cell: Cell, index: Index) -> list[Statement]:
+    value = Register(i64)
+    return [ir.Locate(index, value), ir.Set(cell, value)]
+
+
+def _bind(variable: Var, cell: Cell) -> list[Statement]:
+    value = Register(i64)
+    return [ir.Get(value, cell), ir.Bind(variable, value)]
+
+
+def _advance(counter: Counter, quotient: Cell, remainder: Cell) -> list[Statement]:
+    total = counter.remainder + counter.remainder_step
+    limit, reached, wraps, carry = Register(i64), Register(i64), Register(boolean), Register(i64)
+    return [
+        ir.Locate(counter.divisor, limit),
+        ir.Locate(total, reached),
+        ir.Compute(wraps, Op.LE, (limit, reached)),
+        ir.Compute(carry, Op.CAST, (wraps,)),
+        ir.Bind(counter.carry, carry),
+        *_set(remainder, total - counter.carry * counter.divisor),
+        *_set(quotient, counter.quotient + counter.quotient_step + counter.carry),
+    ]

@@ -1,0 +1,1 @@
+"""Rewrites of whole programs, from the tensor IR down to the loop nests of single kernels."""

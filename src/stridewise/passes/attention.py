@@ -1,0 +1,92 @@
+"""Finding matmul, softmax, matmul, and making them one stage with no score matrix in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from stridewise.coords import Var
+from stridewise.dtypes import f32
+from stridewise.ir.fused import (
+    Aggregate,
+    Attend,
+    Element,
+    Graph,
+    Reduce,
+    Stage,
+    extents,
+    find,
+    outermost,
+)
+from stridewise.ir.scalar import Apply, Const, Node, Op, substitute
+from stridewise.passes.contraction import factors
+from stridewise.passes.fuse import Dataflow, inlined
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    flow = Dataflow(graph)
+    for tensor in list(flow.stages):
+        if tensor in flow.stages and (fused := _as_attention(flow, flow.stages[tensor])):
+            flow.update(fused)
+    return flow.graph()
+
+
+def score_product(attend: Attend) -> tuple[Reduce, Node, Node] | None:
+    """The one sum in the score, with its query and its key."""
+    sums = list(outermost(Reduce, attend.score))
+    if len(sums) == 1 == len(find(Aggregate, attend.score)) and (pair := factors(sums[0])):
+        for query, key in (pair, pair[::-1]):
+            if query.variables.isdisjoint(attend.axes):
+                return sums[0], query, key
+    return None
+
+
+def _as_attention(flow: Dataflow, stage: Stage) -> Stage | None:
+    totals = list(outermost(Reduce, stage.value))
+    if len(totals) != 1 or len(find(Aggregate, stage.value)) != 1 or totals[0].dtype != f32:
+        return None
+    (total,) = totals
+    pair = factors(total) or ()
+    for weights, value in zip(pair, pair[::-1]):
+        if not isinstance(weights, Element) or weights.checks:
+            continue
+        softmax = flow.private_producer(weights.tensor)
+        if not softmax or not (found := _softmax_of(softmax.element(weights.at), total.axes)):
+            continue
+        score, masked_is_zero = found
+        attend = Attend(total.dtype, total.axes, score, value, masked_is_zero)
+        value = substitute(stage.value, {total: attend})
+        fused = replace(stage, value=value, origins=softmax.origins + stage.origins)
+        for read in find(Element, score):
+            if (scores := flow.private_producer(read.tensor)) and find(Reduce, scores.value):
+                candidate = inlined(fused, scores)
+                if all(map(score_product, outermost(Attend, candidate.value))):
+                    outside = substitute(stage.value, {total: Const(f32, 0)}), attend.value
+                    if all(x.tensor is not read.tensor for x in find(Element, *outside)):
+                        return candidate
+    return None
+
+
+def _softmax_of(node: Node, keys: tuple[Var, ...]) -> tuple[Node, bool] | None:
+    """If `node` is a softmax over `keys`: its argument, and whether a masked row gives zeros."""
+    guarded: Node | None = None
+    match node:
+        case Apply(_, Op.SELECT, (Apply(_, Op.EQ, (peak, Const() as low)), Const(bits=0), rest)):
+            guarded, node = (peak, rest) if low.value == -math.inf else (None, node)
+    match node:
+        case Apply(_, Op.DIV, (Apply(_, Op.EXP, (Apply(_, Op.SUB, (x, peak)),)) as term, total)):
+            is_softmax = _reduces(peak, Op.MAX, x, keys) and _reduces(total, Op.ADD, term, keys)
+            if is_softmax and guarded in (None, peak):
+                return x, guarded is not None
+    return None
+
+
+def _reduces(node: Node, combiner: Op, term: Node, axes: tuple[Var, ...]) -> bool:
+    """Whether `node` is `term` combined over `axes`, up to the names of its loops."""
+    return (
+        isinstance(node, Reduce)
+        and node.combiner is combiner
+        and extents(node.axes) == extents(axes)
+        and node.variables.isdisjoint(axes)
+        and substitute(node.term, dict(zip(node.axes, axes))) is term
+    )

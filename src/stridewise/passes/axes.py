@@ -1,0 +1,43 @@
+"""Reshaping a stage's loops so that its indices are as plain as they can be."""
+
+from __future__ import annotations
+
+import itertools
+
+from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
+from stridewise.coords.expr import Div, Mod
+from stridewise.ir.fused import Aggregate, Prefix, Stage, find, loop_variables, typical
+
+
+def split_axes(stage: Stage) -> Stage:
+    """Split each loop that is divided by a factor of its extent, which removes the division."""
+    loops = {*stage.axes, *(v for node in find(Aggregate, stage.value) for v in node.axes)}
+    loops -= {node.along for node in find(Prefix, stage.value)}
+    for atom in (atom for index in stage.indices for atom in atoms(index)):
+        if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
+            for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
+                step = stride(atom.dividend, loop)
+                if step is None or typical(step) <= 0 or atom.divisor % step != 0:
+                    continue
+                inner = atom.divisor // step
+                if inner not in (1, loop.extent) and loop.extent % inner == 0:
+                    split = axis(loop.extent // inner) * inner + axis(inner)
+                    return split_axes(stage.reindexed({loop: split}))
+    return stage
+
+
+def merge_axes(stage: Stage) -> Stage:
+    """Merge each pair of loops of one nest that every index walks as if it were a single loop."""
+    indices = stage.indices
+    scans = {node.along for node in find(Prefix, stage.value)}
+    for nest in (stage.axes, *(node.axes for node in find(Aggregate, stage.value))):
+        for outer, inner in itertools.permutations((v for v in nest if v not in scans), 2):
+            steps = ((stride(index, outer), stride(index, inner)) for index in indices)
+            if all(b is not None and a == b * inner.extent for a, b in steps):
+                merged = axis(outer.extent * inner.extent)
+                return merge_axes(stage.reindexed({outer: 0, inner: merged}))
+    return stage
+
+
+def _slope(index: Index, loop: Var) -> int:
+    return 0 if isinstance(loop, Symbol) else typical(stride(index, loop) or 0)

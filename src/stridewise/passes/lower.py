@@ -1,0 +1,167 @@
+"""From a program to its fused form: a stage for each op, with views folded into the reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stridewise import coords
+from stridewise.coords import Index, Var
+from stridewise.dtypes import i64
+from stridewise.errors import UnsupportedError
+from stridewise.ir.fused import (
+    NO_FAILURE,
+    Element,
+    Graph,
+    Prefix,
+    Stage,
+    Weight,
+    inside,
+    lookup,
+    reduce,
+)
+from stridewise.ir.program import (
+    Assert,
+    Constant,
+    Operation,
+    Program,
+    Scan,
+    Structured,
+    Value,
+    View,
+)
+from stridewise.ir.scalar import (
+    Arg,
+    Const,
+    Extract,
+    IndexValue,
+    Node,
+    Op,
+    apply,
+    const,
+    identity,
+    index_value,
+    rewrite,
+    select,
+    substitute,
+)
+
+Reader = Callable[[Sequence[Index]], Node]
+
+
+def lower(program: Program) -> Graph:
+    lowering = _Lowering(program)
+    for operation in program.operations:
+        lowering.add(operation)
+    # Each result gets a stage of its own, since the caller must own it and may not see a view.
+    outputs = tuple(Value(x.dtype, x.shape) for x in program.results)
+    for output, result in zip(outputs, program.results):
+        axes, at = Stage.over(output)
+        lowering.stages.append(Stage(output, axes, at, lowering.read(result, at)))
+    return Graph(program.inputs, (), outputs, lowering.verdicts).with_stages(lowering.stages)
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self.stages: list[Stage] = []
+        self.verdicts: dict[Value, Assert] = {}
+        self._used = {x for op in program.operations for x in op.operands} | set(program.results)
+        self._views: dict[Value, View] = {}
+        self._readers: dict[Value, Reader] = {}
+
+    def read(self, tensor: Value, at: Sequence[Index]) -> Node:
+        """The expression for an element of `tensor`, through any number of views."""
+        paddings = []
+        while view := self._views.get(tensor):
+            at, checks = view.chain.apply(at)
+            paddings.append((checks, view.fill))
+            (tensor,) = view.operands
+        if tensor.size == 0:
+            node: Node = const(0, tensor.dtype)
+        elif tensor in self._readers:
+            node = self._readers[tensor](at)
+        else:
+            node = Element(tensor.dtype, tensor, tuple(at))
+        for checks, fill in reversed(paddings):
+            node = select(inside(checks), node, fill)
+        return node
+
+    def add(self, operation: Operation) -> None:
+        match operation:
+            case View(results=(result,)):
+                self._views[result] = operation
+            case Constant(results=(result,), data=data):
+                if data.size == 1 or (data.size and not any(data.strides)):
+                    self._readers[result] = lambda _: const(data.flat[0], result.dtype)
+                else:
+                    weight = Weight(result.dtype, result.shape, data=data)
+                    self._readers[result] = lambda at: Element(weight.dtype, weight, tuple(at))
+            case Structured():
+                for i, result in enumerate(operation.results):
+                    if result in self._used:
+                        axes, at = Stage.over(result)
+                        value = self._element(operation, i, at)
+                        self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Scan((source,), (result,), combiner, dim):
+                axes, at = Stage.over(result)
+                value = self.read(source, at)
+                if isinstance(along := at[dim], Var):
+                    value = Prefix(value.dtype, along, combiner, value)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Assert((source,)):
+                axes, at = Stage.over(source)
+                value = self.read(source, at).to(i64)
+                fine = (value >= index_value(operation.low)) & (value < index_value(operation.high))
+                offender = select(fine, NO_FAILURE, apply(Op.MAX, value, NO_FAILURE + 1))
+                verdict = Value(i64, ())
+                self.verdicts[verdict] = operation
+                worst = reduce(axes, Op.MAX, offender)
+                self.stages.append(Stage(verdict, (), (), worst, (operation.origin,)))
+            case _:
+                raise UnsupportedError(
+                    f"{type(operation).__name__} ({operation.origin}) has no kernel."
+                )
+
+    def _stage(self, stage: Stage) -> None:
+        if isinstance(stage.value, Const | IndexValue | Element):  # Nothing to compute.
+            self._readers[stage.tensor] = stage.element
+        else:
+            self.stages.append(stage)
+
+    def _element(self, op: Structured, result: int, at: Sequence[Index]) -> Node:
+        """The expression for the element `at` of one of `op`'s results."""
+        loops: dict[Var, Index] = {
+            loop: coords.axis(loop.extent) if loop in op.reduced and loop.extent != 1 else 0
+            for loop in op.loops
+        }
+        loops |= {v: index for v, index in zip(op.result_maps[result], at) if isinstance(v, Var)}
+
+        def resolve(node: Node) -> Node | None:
+            match node:
+                case Arg(_, position):
+                    place = [coords.substitute(index, loops) for index in op.maps[position] or ()]
+                    return self.read(op.operands[position], place)
+                case Extract(_, position, positions):
+                    table = op.operands[position]
+                    variables = [coords.axis(coords.maximum(size, 1)) for size in table.shape]
+                    element = self.read(table, variables)
+                    for variable, index in zip(variables, positions):
+                        element = lookup(variable, index, element)
+                    return element
+            return None
+
+        def scalar(body: Node) -> Node:
+            return rewrite(substitute(body, loops), resolve)
+
+        rule = op.reduction(result) if op.accumulates else None
+        axes = tuple(v for loop, v in loops.items() if loop in op.reduced and isinstance(v, Var))
+        if rule is None:
+            if axes:
+                raise UnsupportedError(
+                    f"The reduction {op.origin} is not a sum, product or extremum."
+                )
+            return scalar(op.body[result])
+        combiner, term = rule
+        initial = self.read(op.operands[len(op.inputs) + result], at)
+        total = reduce(axes, combiner, scalar(term))
+        is_neutral = axes and initial is identity(combiner, initial.dtype)
+        return total if is_neutral else apply(combiner, initial, total)

@@ -1,0 +1,73 @@
+"""From stages to nests: kernels over flat buffers, named so that equal kernels compare equal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from stridewise.coords import Index, Var, axis, unproved
+from stridewise.ir.fused import Buffer, Element, Graph, Inside, Load, Stage, Weight, load
+from stridewise.ir.program import Origin, Value
+from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
+from stridewise.passes.axes import merge_axes, split_axes
+from stridewise.passes.layout import Layouts
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For every point of `axes`, store `value` in the first of `buffers`, at `offset`."""
+
+    buffers: tuple[Buffer, ...]
+    axes: tuple[Var, ...]
+    offset: Index
+    value: Node
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(Value(self.value.dtype, ()), self.axes, (self.offset,), self.value)
+
+
+@dataclass(frozen=True)
+class Launch:
+    nest: Nest
+    tensors: tuple[Value, ...]
+    """One for each of the nest's buffers."""
+    origins: tuple[Origin, ...]
+
+
+def to_launches(graph: Graph) -> list[Launch]:
+    layouts = Layouts(graph)
+    launches = {stage.tensor: _launch(stage, layouts) for stage in graph.stages}
+    # A result that only repeats an intermediate, byte for byte, takes over its memory.
+    homes: dict[Value, Value] = {}
+    for output in graph.outputs:
+        match launches.get(output):
+            case Launch(Nest(_, _, offset, Load(_, _, source, ())), (_, tensor)):
+                is_free = tensor in launches and tensor not in homes
+                if is_free and offset == source and tensor.size == output.size:
+                    homes[tensor] = output
+                    del launches[output]
+    return [
+        replace(launch, tensors=tuple(homes.get(x, x) for x in launch.tensors))
+        for launch in launches.values()
+    ]
+
+
+def _launch(stage: Stage, layouts: Layouts) -> Launch:
+    tensors = (stage.tensor, *stage.reads)
+    buffers = {x: Buffer(f"b{i}", x.dtype, isinstance(x, Weight)) for i, x in enumerate(tensors)}
+
+    def flat(node: Node) -> Node | None:
+        match node:
+            case Element(_, tensor, at):
+                return load(buffers[tensor], layouts.offset(tensor, at), node.checks)
+            case Apply(_, Op.SELECT, (Inside(_, padding), Load() as read, Const(bits=0))):
+                return load(read.buffer, read.offset, unproved(read.checks + padding))
+        return None
+
+    stage = split_axes(stage)
+    offset = layouts.offset(stage.tensor, stage.at)
+    stage = merge_axes(replace(stage, at=(offset,), value=rewrite(stage.value, flat)))
+    loops = dict.fromkeys((*stage.axes, *(v for node in walk(stage.value) for v in node.binds)))
+    stage = stage.reindexed({v: axis(v.extent, f"a{i}") for i, v in enumerate(loops)})
+    nest = Nest(tuple(buffers.values()), stage.axes, stage.at[0], stage.value)
+    return Launch(nest, tensors, stage.origins)

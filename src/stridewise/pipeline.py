@@ -1,0 +1,71 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+import logging
+
+from stridewise.errors import UnsupportedError
+from stridewise.ir.program import Call, Program
+from stridewise.ir.verify import verify
+from stridewise.passes.attention import fuse_attention
+from stridewise.passes.fold import fold_constants
+from stridewise.passes.fuse import fuse_epilogues, fuse_producers
+from stridewise.passes.lower import lower
+from stridewise.passes.nests import to_launches
+from stridewise.passes.partition import partition
+from stridewise.passes.reductions import split_reductions
+from stridewise.passes.siblings import stack_siblings
+from stridewise.runtime.compiled import Compiled, Fallback, Part
+from stridewise.runtime.executable import Executable
+from stridewise.signature import Input
+from stridewise.targets.cpu.build import Built, build
+from stridewise.targets.cpu.chips import Cpu, find_cpu
+
+log = logging.getLogger("stridewise")
+
+
+def find_target(target: str) -> Cpu:
+    family, colon, chip = str(target).partition(":")
+    if family != "cpu":
+        raise UnsupportedError(
+            f'There is no target {target!r}. Use "cpu", or a chip: "cpu:haswell".'
+        )
+    return find_cpu(chip if colon else None)
+
+
+def compile_program(program: Program, cpu: Cpu) -> Compiled:
+    log.info("folding constants")
+    program = fold_constants(verify(program))
+    tensors = list(program.inputs)
+    parts = []
+    for piece in partition(program):
+        positions = {tensor: i for i, tensor in enumerate(tensors)}
+        if isinstance(piece, Call):
+            results = tuple(Input(piece.name, x.dtype, x.shape) for x in piece.results)
+            fallback = Fallback(piece.name, piece.function, results)
+            parts.append(Part(fallback, tuple(positions[x] for x in piece.operands)))
+        else:
+            built = _compile_whole(piece, cpu, prefix=f"part{len(parts)}_" if parts else "")
+            operands = tuple(positions[x] for x in piece.inputs)
+            parts.append(Part(Executable(built.plan), operands, built.kernels, built.source))
+        tensors += piece.results
+    # A tensor that is returned twice is made twice, so that no two results share memory.
+    made: dict[object, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        made.setdefault(tensor, []).append(i)
+    returned = [made[x].pop() if len(made[x]) > 1 else made[x][0] for x in program.results]
+    return Compiled(program.signature, program.parameters, parts, returned)
+
+
+def _compile_whole(program: Program, cpu: Cpu, prefix: str) -> Built:
+    log.info("fusing")
+    graph = lower(program)
+    graph = fuse_epilogues(graph)
+    graph = fuse_producers(graph)
+    graph = fuse_attention(graph)
+    graph = stack_siblings(graph)
+    graph = split_reductions(graph)
+    log.info("choosing layouts")
+    launches = to_launches(graph)
+    log.info("generating code")
+    return build(graph, launches, cpu, prefix)

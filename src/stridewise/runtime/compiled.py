@@ -1,0 +1,111 @@
+"""The compiled model that users hold."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise.coords import Symbol, Var, evaluate, variables
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.runtime.calling import Caller
+from stridewise.runtime.executable import Executable
+from stridewise.runtime.machine import usable_cores
+from stridewise.runtime.pool import MAX_THREADS
+from stridewise.runtime.report import KernelReport, Report
+from stridewise.runtime.tensors import Framework, to_array
+from stridewise.signature import Input, Signature
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that runs in PyTorch, between native parts."""
+
+    name: str
+    function: Callable[[Sequence[Array], Mapping[Var, int]], Sequence[Array]]
+    results: tuple[Input, ...]
+
+    def __call__(
+        self, inputs: Sequence[Any], sizes: dict[Var, int], framework: Framework, threads: int
+    ) -> list[Any]:
+        arrays = self.function([to_array(x) for x in inputs], sizes)
+        for array, result in zip(arrays, self.results, strict=True):
+            for size, actual in zip(result.shape, array.shape):
+                if isinstance(size, Symbol) and size.bounds[0] <= actual <= size.bounds[1]:
+                    sizes.setdefault(size, actual)
+            known = all(variables(size) <= sizes.keys() for size in result.shape)
+            if not known or array.shape != tuple(evaluate(size, sizes) for size in result.shape):
+                raise InputError(f"{self.name} gave the shape {array.shape}, not {result.shape}.")
+        return [framework.checked(framework.from_array(x), r) for x, r in zip(arrays, self.results)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Its operands are positions in the list of the inputs and all earlier parts' results."""
+
+    run: Executable | Fallback
+    operands: tuple[int, ...]
+    kernels: tuple[KernelReport, ...] = ()
+    source: str = ""
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+        raise InputError(
+            f"threads must be None or an int from 1 to {MAX_THREADS}, not {threads!r}."
+        )
+
+
+class Compiled:
+    """A compiled model. Call it as you would the original."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        inputs: Sequence[Input],
+        parts: Sequence[Part],
+        results: Sequence[int],
+    ) -> None:
+        self._caller = Caller(signature, inputs)
+        self._parts, self._results = parts, results
+        self._threads: int | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._caller(self._run, args, kwargs)
+
+    def _run(self, tensors: list[Any], sizes: dict[Var, int], framework: Framework) -> list[Any]:
+        threads = self.threads
+        for part in self._parts:
+            tensors += part.run([tensors[i] for i in part.operands], sizes, framework, threads)
+        return [tensors[i] for i in self._results]
+
+    @property
+    def threads(self) -> int:
+        """How many threads a call may use. Set it to None to follow torch, or the CPU affinity."""
+        if self._threads:
+            return self._threads
+        torch = sys.modules.get("torch")
+        return min(torch.get_num_threads() if torch else usable_cores(), MAX_THREADS)
+
+    @threads.setter
+    def threads(self, threads: int | None) -> None:
+        check_threads(threads)
+        self._threads = threads
+
+    @property
+    def report(self) -> Report:
+        plans = [part.run.plan for part in self._parts if isinstance(part.run, Executable)]
+        memory = sum(plan.arena_bytes + plan.scratch_bytes for plan in plans)
+        least = {symbol: symbol.bounds[0] for symbol in variables(memory)}
+        return Report(
+            kernels=tuple(kernel for part in self._parts for kernel in part.kernels),
+            fallbacks=tuple(p.run.name for p in self._parts if isinstance(p.run, Fallback)),
+            weight_bytes=sum(plan.weights.size for plan in plans),
+            arena_bytes=evaluate(memory, {**least, **self._caller.latest_sizes}),
+        )
+
+    def source(self) -> str:
+        """The generated code, as LLVM IR."""
+        return "\n".join(part.source for part in self._parts if part.source)

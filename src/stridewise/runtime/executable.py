@@ -1,0 +1,132 @@
+"""Running a plan: one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.coords import Var, evaluate
+from stridewise.dtypes import Array
+from stridewise.errors import Error
+from stridewise.runtime.codegen import Library
+from stridewise.runtime.plan import ALIGNMENT, ARENA, FIRST_TENSOR, WEIGHTS, Plan, allocate
+from stridewise.runtime.pool import shared_pool
+from stridewise.runtime.tensors import Framework
+
+_HEADER = 5  # The words before the regions in the driver's `%Job`.
+_WORK_FOR_A_THREAD = 1 << 16
+_CACHED_SHAPES = 256
+
+
+class _Sized(NamedTuple):
+    """A plan with numbers in the place of its size symbols."""
+
+    table: Array
+    address: int
+    arena_bytes: int
+    scratch_bytes: int
+    shapes: tuple[tuple[int, ...], ...]
+    useful_threads: int
+
+
+class _Workspace:
+    """The memory of one call. Callers that overlap get one each."""
+
+    def __init__(self, plan: Plan) -> None:
+        regions = FIRST_TENSOR + plan.input_count + len(plan.outputs)
+        self.job = (ctypes.c_int64 * (_HEADER + regions))()
+        self.job[_HEADER + WEIGHTS] = plan.weights.ctypes.data
+        self.address = ctypes.addressof(self.job)
+        self.memory = allocate(0)
+        self._plan = plan
+        self._sized: _Sized | None = None
+        self._threads = 0
+
+    def prepare(self, sized: _Sized, threads: int) -> None:
+        if sized is self._sized and threads <= self._threads:
+            return
+        needed = sized.arena_bytes + threads * sized.scratch_bytes
+        if needed > self.memory.size:
+            self.memory = allocate(needed)
+        arena, plan = self.memory.ctypes.data, self._plan
+        scratch = arena + sized.arena_bytes, sized.scratch_bytes
+        self.job[:_HEADER] = sized.address, len(plan.steps), *scratch, len(plan.verdicts)
+        self.job[_HEADER + ARENA] = arena
+        self._sized, self._threads = sized, threads
+
+
+class Executable:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._workspaces: list[_Workspace] = []
+        self._sized: dict[tuple[Any, ...], _Sized] = {}
+        # Code for another machine can be built and inspected, but is never loaded.
+        self._library = None if plan.machine.missing_here() else Library(plan.objects)
+        if self._library:
+            shared_pool()
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[Var, int],
+        framework: Framework,
+        threads: int,
+    ) -> list[Any]:
+        """`inputs` must be contiguous, and of the types that the plan was made for."""
+        key = tuple(sizes.items())
+        sized = self._sized.get(key) or self._size(key)
+        threads = min(threads, sized.useful_threads)
+        outputs = [
+            framework.empty(shape, dtype)
+            for shape, (dtype, _) in zip(sized.shapes, self.plan.outputs)
+        ]
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            workspace = _Workspace(self.plan)
+        try:
+            workspace.prepare(sized, threads)
+            workspace.job[_HEADER + FIRST_TENSOR :] = [*map(framework.address, (*inputs, *outputs))]
+            failed = shared_pool().run(workspace.address, threads)
+            if failed < len(self.plan.verdicts):
+                error, message, low, high = self.plan.verdicts[failed]
+                value = int(workspace.memory[8 * failed : 8 * failed + 8].view(np.int64)[0])
+                raise error.for_range(message, value, evaluate(low, sizes), evaluate(high, sizes))
+        finally:
+            self._workspaces.append(workspace)
+        return outputs
+
+    def _size(self, key: tuple[tuple[Var, int], ...]) -> _Sized:
+        plan, sizes = self.plan, dict(key)
+        if not self._library:
+            missing = ", ".join(plan.machine.missing_here())
+            raise Error(
+                f'This machine lacks {missing}, which the code needs. Compile with target="cpu".'
+            )
+        value = functools.cache(lambda index: evaluate(index, sizes))
+        address = functools.cache(self._library.address)
+        words: list[int] = []
+        for function, arguments, waits in plan.steps:
+            words += address(function), waits, len(arguments)
+            for region, offset in arguments:
+                words += region, value(offset)
+        table = np.array(words, np.int64)
+        arguments_bytes = 8 * max((len(step.arguments) for step in plan.steps), default=0)
+        sized = _Sized(
+            table,
+            table.ctypes.data,
+            value(plan.arena_bytes),
+            value(plan.scratch_bytes) + -(-arguments_bytes // ALIGNMENT) * ALIGNMENT,
+            tuple(tuple(map(value, shape)) for _, shape in plan.outputs),
+            max(value(plan.work) // _WORK_FOR_A_THREAD, 1),
+        )
+        if len(self._sized) >= _CACHED_SHAPES:
+            self._sized.clear()
+        self._sized[key] = sized
+        return sized

@@ -1,0 +1,50 @@
+"""Turns LLVM IR into object code. Run as a script, it serves requests on its standard streams.
+
+It lives in a process of its own because LLVM's back ends abort on errors, and llvmlite holds one
+lock for all threads. It imports nothing from Stridewise, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import sys
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+def target_machine(triple: str, features: tuple[str, ...] = ()) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    cpu = "x86-64" if triple.startswith("x86_64") else "generic"
+    enabled = ",".join(f"+{feature}" for feature in features)
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, enabled, opt=2, reloc="pic", codemodel="small")
+
+
+def build(text: str, triple: str, features: tuple[str, ...], assembly: bool = False) -> bytes:
+    machine = target_machine(triple, features)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The schedules have already vectorized and unrolled what pays.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return (
+        machine.emit_assembly(module).encode() if assembly else bytes(machine.emit_object(module))
+    )
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends us.
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        pickle.dump(build(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()

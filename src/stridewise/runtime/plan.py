@@ -1,0 +1,74 @@
+"""What the compiler hands to the runtime: code, weights, and the order of launches."""
+
+from __future__ import annotations
+
+import mmap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.coords import Index, Shape
+from stridewise.dtypes import Array, DType
+from stridewise.errors import InputError
+from stridewise.runtime.machine import Machine
+
+# The regions of memory that an argument is relative to. A size is an offset from nowhere.
+NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+class Address(NamedTuple):
+    region: int
+    offset: Index
+
+
+class Step(NamedTuple):
+    function: str
+    arguments: tuple[Address, ...]
+    waits: bool
+    """Whether all threads must have finished the earlier steps."""
+
+
+class Verdict(NamedTuple):
+    """What to raise if an assertion fails. The arena starts with one i64 for each."""
+
+    error: type[InputError]
+    message: str
+    low: Index
+    high: Index
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The regions from `FIRST_TENSOR` on are the inputs, then the outputs."""
+
+    machine: Machine
+    objects: tuple[bytes, ...]
+    steps: tuple[Step, ...]
+    weights: Array
+    arena_bytes: Index
+    scratch_bytes: Index
+    """For each thread."""
+    input_count: int
+    outputs: tuple[tuple[DType, Shape], ...]
+    verdicts: tuple[Verdict, ...]
+    work: Index
+    """Roughly the number of scalar operations, which decides whether threads are worth waking."""
+
+
+def allocate(size: int) -> Array:
+    """Zeroed, aligned bytes: on huge pages if there are many, where the system has them."""
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory, alignment = np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT
+    else:
+        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        try:
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:
+            pass  # The kernel was built without them.
+        memory, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size]

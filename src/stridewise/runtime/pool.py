@@ -1,0 +1,101 @@
+"""The threads that all compiled models share.
+
+Workers are daemon threads that enter `driver.ll` and never return to Python. After a job they spin
+for about half a millisecond, in case another follows, and then sleep on a lock. The locks are the
+interpreter's own C ones, which need no GIL and exist on every system.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+from stridewise.runtime import llvm_worker
+from stridewise.runtime.codegen import Library
+from stridewise.runtime.machine import Machine, host
+
+MAX_THREADS = 1024
+
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+}
+_FUNCTIONS, _SEATS, _SEAT_WORDS = 34, 48, 16  # Word offsets in the driver's `%Pool`.
+_word, _pointer = ctypes.c_int64, ctypes.c_void_p
+
+
+def driver_source(architecture: str) -> str:
+    text = resources.files(__package__).joinpath("driver.ll").read_text()
+    return text.replace("PAUSE", _PAUSES[architecture])
+
+
+@functools.cache
+def _driver() -> Library:
+    architecture = host()[0]
+    library = Library(
+        [llvm_worker.build(driver_source(architecture), Machine(architecture).triple, ())]
+    )
+    library.keep_forever()
+    return library
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._run = ctypes.CFUNCTYPE(_word, _pointer, _pointer, _word)(_driver().address("run"))
+        self._in_use = threading.Lock()
+        self._size = 1
+        # Never freed: the workers outlive everything that Python could tie it to.
+        allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
+        words = _SEATS + MAX_THREADS * _SEAT_WORDS
+        self._address = -(-allocate(words + 16, 8) // 128) * 128
+        self._words = (_word * words).from_address(self._address)
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        api = ctypes.pythonapi
+        for i, function in enumerate(
+            (give_way, api.PyThread_acquire_lock, api.PyThread_release_lock)
+        ):
+            self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value
+
+    def run(self, job: int, threads: int) -> int:
+        """Run a job with the GIL released. A caller that finds the pool busy works alone."""
+        if threads == 1 or not self._in_use.acquire(blocking=False):
+            return int(self._run(None, job, 1))
+        try:
+            while self._size < threads:
+                self._hire()
+            return int(self._run(self._address, job, threads))
+        finally:
+            self._in_use.release()
+
+    def _hire(self) -> None:
+        lock = _python_function("PyThread_allocate_lock", _pointer)()
+        _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
+        self._words[_SEATS + self._size * _SEAT_WORDS + 1] = lock
+        serve = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("serve"))
+        name = f"stridewise-{self._size}"
+        threading.Thread(
+            target=serve, args=(self._address, self._size), name=name, daemon=True
+        ).start()
+        self._size += 1
+
+
+@functools.cache
+def shared_pool() -> Pool:
+    return Pool()
+
+
+if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=shared_pool.cache_clear)

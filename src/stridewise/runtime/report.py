@@ -1,0 +1,43 @@
+"""What the compiler made of a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    kind: str
+    """One of "gemm", "attention", "reduce", "scan" and "map"."""
+    name: str
+    """The function in `Compiled.source()`. Identical kernels share one."""
+    schedule: str
+    ops: tuple[str, ...]
+    """The source ops that were fused into it."""
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: tuple[KernelReport, ...]
+    """In launch order."""
+    fallbacks: tuple[str, ...]
+    """The ops that run in PyTorch."""
+    weight_bytes: int
+    arena_bytes: int
+    """Intermediates and one thread's scratch. With symbolic sizes: at those of the latest call."""
+    narrowing: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [("#", "kind", "function", "schedule", "ops")]
+        for i, kernel in enumerate(self.kernels):
+            rows.append((str(i), kernel.kind, kernel.name, kernel.schedule, " ".join(kernel.ops)))
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        distinct = len({kernel.name for kernel in self.kernels})
+        lines.append(
+            f"{len(self.kernels)} kernels ({distinct} distinct), {self.weight_bytes / 1e6:.2f} MB "
+            f"of weights, {self.arena_bytes / 1e6:.2f} MB of arena"
+        )
+        lines.append(f"Run in PyTorch: {', '.join(self.fallbacks) or 'nothing'}")
+        return "\n".join(lines)

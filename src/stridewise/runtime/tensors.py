@@ -1,0 +1,122 @@
+"""Torch tensors and NumPy arrays behind one interface. Torch is used only if the caller has it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from stridewise import dtypes
+from stridewise.dtypes import Array, DType
+from stridewise.errors import InputError
+from stridewise.signature import Input
+
+
+class Framework(Protocol):
+    def checked(self, tensor: Any, expected: Input) -> Any:
+        """`tensor` in plain row-major memory, or an `InputError` if it has the wrong type."""
+
+    def address(self, tensor: Any) -> int: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+
+    def from_array(self, array: Array) -> Any: ...
+
+
+def _wrong_dtype(expected: Input, found: object) -> InputError:
+    return InputError(
+        f"Argument '{expected.name}' has dtype {str(found).removeprefix('torch.')}, but the model "
+        f"was compiled for {expected.dtype}. Convert it, or compile again."
+    )
+
+
+def to_array(tensor: Any, name: str = "") -> Array:
+    """A tensor or array as an array on the same memory."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        return np.asarray(tensor)
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(tensor, torch.Tensor):
+        raise InputError(f"Argument '{name}' must be a tensor, not {type(tensor).__name__}.")
+    try:
+        dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+        tensor = tensor.detach().resolve_neg()
+        if dtype and dtype.variant:  # NumPy knows these only through ml_dtypes.
+            return np.asarray(
+                tensor.view(getattr(torch, f"uint{dtype.bits}")).numpy().view(dtype.numpy)
+            )
+        return np.asarray(tensor.numpy())
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"Argument '{name}' must be a dense tensor on the CPU: {error}") from None
+
+
+class _NumPy:
+    def checked(self, tensor: Any, expected: Input) -> Any:
+        array = to_array(tensor, expected.name)
+        if array.dtype != expected.dtype.numpy:
+            raise _wrong_dtype(expected, array.dtype)
+        return (
+            array
+            if array.flags.c_contiguous and array.flags.aligned
+            else np.array(array, order="C")
+        )
+
+    def address(self, tensor: Any) -> int:
+        return int(tensor.ctypes.data)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return np.empty(shape, dtype.numpy)
+
+    def from_array(self, array: Array) -> Any:
+        return array
+
+
+class _Torch:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._plain = (torch.Tensor, torch.nn.Parameter)
+        self._dtypes = {name: getattr(torch, name) for name in dtypes.BY_NAME}
+        self._cpu = torch.device("cpu")
+        self.address = torch.Tensor.data_ptr
+
+    def checked(self, tensor: Any, expected: Input) -> Any:
+        try:
+            if (
+                type(tensor) in self._plain
+                and tensor.dtype is self._dtypes[expected.dtype.name]
+                and tensor.is_cpu
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+                and tensor.data_ptr()
+            ):
+                return tensor
+        except RuntimeError:
+            pass  # It has no strides or no memory, which the general route explains.
+        return self.from_array(NUMPY.checked(tensor, expected))
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return self._torch.empty(shape, dtype=self._dtypes[dtype.name], device=self._cpu)
+
+    def from_array(self, array: Array) -> Any:
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = np.array(array)
+        bits = array.view(f"u{array.itemsize}")
+        return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
+
+
+NUMPY: Framework = _NumPy()
+
+
+@functools.cache
+def torch_framework() -> Framework:
+    return _Torch(sys.modules["torch"])
+
+
+def framework_of(tensors: Sequence[Any], default: Framework = NUMPY) -> Framework:
+    """That of the first tensor: the results come back as the same kind."""
+    if not tensors:
+        return default
+    torch = sys.modules.get("torch")
+    return torch_framework() if torch and isinstance(tensors[0], torch.Tensor) else NUMPY

@@ -1,0 +1,282 @@
+"""Attention with online softmax: scores exist only for a few queries and one block of keys.
+
+for task in this thread's share:      # a few tiles of queries of one head
+    pack the head's keys and values, unless the last task did
+    for block of keys:
+        scores = queries @ keys
+        weights = exp(scores - running maximum); rescale what was summed so far
+        sums += weights @ values
+    store sums / total weight
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from stridewise import coords
+from stridewise.coords import (
+    Index,
+    Var,
+    ceil_div,
+    flatten,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    unflatten,
+)
+from stridewise.dtypes import f32
+from stridewise.ir.fused import Attend, Buffer, Load, extents, find, inside, load, typical
+from stridewise.ir.scalar import (
+    Apply,
+    Const,
+    IndexValue,
+    Node,
+    Op,
+    const,
+    index_value,
+    select,
+    substitute,
+)
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.elementary import softmax_exp
+from stridewise.kernel.ir import Kernel, lane_of
+from stridewise.passes.attention import score_product
+from stridewise.passes.layout import step_length
+from stridewise.passes.nests import Nest
+from stridewise.schedules.chip import Chip
+from stridewise.schedules.packing import memory_order, pack_panel, pack_rows
+from stridewise.schedules.tiles import Tile, multiply, spill, tiles
+
+_BLOCK_TILES = 4
+_BLOCK_KEYS = 256
+
+
+def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
+    return _Attention(nest, chip).kernel()
+
+
+class _Attention:
+    def __init__(self, nest: Nest, chip: Chip) -> None:
+        self.k = k = KernelBuilder(nest.buffers)
+        self.nest = nest
+        (self.attend,) = find(Attend, nest.value)
+        found = score_product(self.attend)
+        assert found, "attention is only fused around a product"
+        dot, query, key = found
+
+        # Axes: one variable each for the query, the key, the depth of a score and of a value.
+        def longest(axes: list[Var]) -> Var:
+            return max(axes, key=lambda v: typical(v.extent), default=None) or k.placeholder(1)
+
+        shared = key.variables | self.attend.value.variables
+        self.row = longest([v for v in nest.axes if v not in shared])
+        self.feature = longest([v for v in nest.axes if v in shared - self.attend.score.variables])
+        outer = [v for v in nest.axes if v not in (self.row, self.feature)]
+        outer.sort(key=lambda v: -step_length(nest.offset, v))
+        self.heads = [v for v in outer if v in shared]
+        self.repeats = [v for v in outer if v not in shared]  # Query heads that share keys.
+        self.position, keys = self._merged(list(self.attend.axes))
+        self.depth, depths = self._merged(memory_order(query, dot.axes))
+        self.query, self.key, self.value = (
+            substitute(x, keys | depths) for x in (query, key, self.attend.value)
+        )
+        self.dot = load(Buffer("dot", f32), 0)  # Stands for the product within `score`.
+        self.score = substitute(substitute(self.attend.score, {dot: self.dot}), keys)
+
+        def cost(pair: tuple[Tile, Tile]) -> float:
+            scoring = pair[0].cost(self.row.extent, self.position.extent) * typical(
+                self.depth.extent
+            )
+            return scoring + pair[1].cost(self.row.extent, self.feature.extent) * typical(
+                self.position.extent
+            )
+
+        pairs = ((a, b) for a in tiles(chip, f32) for b in tiles(chip, f32) if a.rows == b.rows)
+        self.scoring, self.summing = min(pairs, key=cost)
+        self.lanes = self.scoring.lanes
+        row_tiles = ceil_div(self.row.extent, self.scoring.rows)
+        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1]) * self.scoring.rows
+        most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
+        self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
+        self.features = round_up(self.feature.extent, self.summing.columns)
+
+        self.keys = k.scratch(
+            f32, round_up(self.position.extent, self.scoring.columns) * self.depth.extent
+        )
+        self.values = k.scratch(f32, self.position.extent * self.features)
+        self.queries = k.scratch(f32, self.block_rows * self.depth.extent)
+        self.weights = k.scratch(f32, self.block_rows * self.block_keys)
+        self.sums = k.scratch(f32, self.block_rows * self.features)
+        self.peaks, self.new_peaks, self.totals = (
+            k.scratch(f32, self.block_rows) for _ in range(3)
+        )
+
+    def _merged(self, axes: list[Var]) -> tuple[Var, dict[Var, Index]]:
+        flat = self.k.placeholder(product(extents(axes)))
+        return flat, dict(zip(axes, unflatten(flat, extents(axes))))
+
+    def kernel(self) -> Kernel:
+        k = self.k
+        per_head = (*extents(self.repeats), ceil_div(self.row.extent, self.block_rows))
+        tasks = (*extents(self.heads), *per_head)
+        packed_head = k.cell(index_value(-1))
+        with k.parallel(product(tasks)) as task:
+            *place, block = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+            at = dict(zip(self.heads + self.repeats, place))
+            head = index_value(task // product(per_head))
+            with k.when(k.get(packed_head).ne(head)):
+                k.set(packed_head, head)
+                self._pack_head(at)
+            self._task(at, block * self.block_rows)
+        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
+        return k.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
+
+    def _pack_head(self, at: Mapping[Var, Index]) -> None:
+        for value, depth, column, width, into in (
+            (self.key, self.depth, self.position, self.scoring.columns, self.keys),
+            (self.value, self.position, self.feature, self.summing.columns, self.values),
+        ):
+            with self.k.loop(ceil_div(column.extent, width)) as panel:
+                first, base = panel * width, panel * width * depth.extent
+                pack_panel(
+                    self.k,
+                    substitute(value, at),
+                    depth,
+                    column,
+                    first,
+                    width,
+                    into,
+                    base,
+                    self.lanes,
+                )
+
+    def _task(self, at: Mapping[Var, Index], top: Index) -> None:
+        k, tile_rows = self.k, self.scoring.rows
+        rows = k.bind(minimum(self.block_rows, self.row.extent - top), 1, self.block_rows)
+        row_tiles = k.bind(ceil_div(rows, tile_rows))
+        row = k.placeholder(row_tiles * tile_rows)
+        query = substitute(self.query, {**at, self.row: minimum(top + row, self.row.extent - 1)})
+        pack_rows(k, query, [row, self.depth], self.queries, self.lanes)
+        # One key is always visited, so that the sums are written even if all are hidden.
+        visible = k.bind(self._visible_keys(at, top + rows - 1), high=self.position.extent)
+        with k.loop(
+            maximum(ceil_div(visible, self.block_keys), 1) if self._has_blocks else 1
+        ) as block:
+            first = block * self.block_keys
+            count = k.bind(minimum(self.block_keys, visible - first), 0)
+            self._scores(first, count, row_tiles)
+            self._softmax(at, top, rows, block, count)
+            self._weighted_sums(block, count, row_tiles)
+        with k.loop(rows) as i:
+            total = k.hold(load(self.totals, i))
+            scale = select(total.eq(0), 0, 1 / total) if self.attend.masked_is_zero else 1 / total
+            for feature in k.vectors(self.feature.extent, self.lanes):
+                place = {**at, self.row: top + i, self.feature: feature}
+                result = k.hold(load(self.sums, i * self.features + feature) * scale)
+                value = substitute(substitute(self.nest.value, {self.attend: result}), place)
+                k.store(self.nest.buffers[0], coords.substitute(self.nest.offset, place), value)
+
+    @property
+    def _has_blocks(self) -> bool:
+        return not coords.at_most(self.position.extent, self.block_keys)
+
+    def _visible_keys(self, at: Mapping[Var, Index], last_row: Index) -> Index:
+        """How many keys the rows up to `last_row` can see: fewer than all under a causal mask."""
+        match self.score:
+            case Apply(
+                _,
+                Op.SELECT,
+                (Apply(_, Op.LE, (IndexValue(_, key), IndexValue(_, limit))), _, Const() as hidden),
+            ):
+                grows = coords.stride(
+                    limit, self.row
+                ) == 1 and self.position not in coords.variables(limit)
+                if key is self.position and hidden.value == -math.inf and grows:
+                    seen = coords.substitute(limit, {**at, self.row: last_row}) + 1
+                    return minimum(maximum(seen, 1), self.position.extent)
+        return self.position.extent
+
+    def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
+        k, tile, depth = self.k, self.scoring, self.depth
+        column = k.placeholder(tile.columns)
+        with k.loop(ceil_div(count, tile.columns)) as panel, k.loop(row_tiles) as t:
+            rows = [
+                load(self.queries, (t * tile.rows + i) * depth.extent + depth)
+                for i in range(tile.rows)
+            ]
+            keys = load(
+                self.keys,
+                (first + panel * tile.columns) * depth.extent + depth * tile.columns + column,
+            )
+            offset = t * tile.rows * self.block_keys + panel * tile.columns
+            spill(
+                k,
+                multiply(k, tile, rows, keys, column, [depth]),
+                self.weights,
+                offset,
+                self.block_keys,
+            )
+
+    def _softmax(
+        self, at: Mapping[Var, Index], top: Index, rows: Index, block: Index, count: Index
+    ) -> None:
+        """Turn a block of products into weights. Two loops, so that rows overlap in the pipeline."""
+        k, is_later = self.k, index_value(block) > 0
+        hidden = const(-math.inf, f32)
+
+        def greater(a: Node, b: Node) -> Node:
+            return select(a > b, a, b)  # A NaN may be missed here: it returns through `exp`.
+
+        def counted(value: Node, key: Index, otherwise: float) -> Node:
+            lane = lane_of(coords.variables(key))
+            return select(inside(lane.tail if lane else ()), value, otherwise)
+
+        with k.loop(rows) as i:
+            peak = k.cell(hidden, self.lanes)
+            with k.when(is_later):
+                k.set(peak, load(self.peaks, i))
+            for key in k.vectors(count, self.lanes):
+                offset = i * self.block_keys + key
+                place = {**at, self.row: top + i, self.position: block * self.block_keys + key}
+                score = k.hold(
+                    substitute(self.score, {**place, self.dot: load(self.weights, offset)})
+                )
+                k.store(self.weights, offset, score)
+                k.set(peak, greater(counted(score, key, -math.inf), k.get(peak)))
+            k.store(self.new_peaks, i, k.across_lanes(greater, peak))
+        with k.loop(rows) as i:
+            new_peak = k.hold(load(self.new_peaks, i))
+            # While every score so far is -inf, subtracting their maximum would give NaN.
+            shift = k.hold(select(new_peak.eq(hidden), 0, new_peak))
+            lane_totals = k.cell(const(0, f32), self.lanes)
+            for key in k.vectors(count, self.lanes):
+                offset = i * self.block_keys + key
+                weight = k.hold(softmax_exp(load(self.weights, offset) - shift))
+                k.store(self.weights, offset, weight)
+                k.set(lane_totals, k.get(lane_totals) + counted(weight, key, 0))
+            total = k.cell(k.across_lanes(Node.__add__, lane_totals))
+            with k.when(is_later):
+                decay = k.hold(softmax_exp(load(self.peaks, i) - shift))
+                k.set(total, k.get(total) + decay * load(self.totals, i))
+                for feature in k.vectors(self.features, self.lanes):
+                    offset = i * self.features + feature
+                    k.store(self.sums, offset, load(self.sums, offset) * decay)
+            k.store(self.totals, i, k.get(total))
+            k.store(self.peaks, i, new_peak)
+
+    def _weighted_sums(self, block: Index, count: Index, row_tiles: Index) -> None:
+        k, tile = self.k, self.summing
+        key, column = k.placeholder(count), k.placeholder(tile.columns)
+        with k.loop(self.features // tile.columns) as panel, k.loop(row_tiles) as t:
+            rows = [
+                load(self.weights, (t * tile.rows + i) * self.block_keys + key)
+                for i in range(tile.rows)
+            ]
+            place = panel * self.position.extent + block * self.block_keys + key
+            sums = multiply(
+                k, tile, rows, load(self.values, place * tile.columns + column), column, [key]
+            )
+            offset = t * tile.rows * self.features + panel * tile.columns
+            spill(k, sums, self.sums, offset, self.features, block)

@@ -1,0 +1,134 @@
+"""Reductions inside a loop nest, each computed as soon as the loops it depends on are open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from stridewise import coords
+from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
+from stridewise.ir.fused import Load, Reduce, find, inside, outermost, typical, volume
+from stridewise.ir.scalar import (
+    Apply,
+    Node,
+    Op,
+    apply,
+    fma,
+    identity,
+    rewrite,
+    select,
+    substitute,
+    walk,
+)
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Cell, lane_of
+from stridewise.schedules.chip import Chip
+from stridewise.schedules.packing import is_contiguous, memory_order
+
+ACCUMULATORS = 4
+"""Registers that a reduction runs side by side, to hide the latency of each step."""
+_RUN = 64
+"""Floats are summed in runs of this length, and the runs likewise: error grows with the depth."""
+_MOST_LEVELS = 4
+_ACROSS_LANES_COST = 8
+
+
+def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
+    """Roughly the instructions for one element of `value`, with vectors along a loop or without."""
+    used = (
+        1.0
+        if along is None
+        else typical(along.extent) / ceil_div(typical(along.extent), lanes) or 1
+    )
+    cost = len(list(outermost(Apply, value))) / used
+    for node in outermost((Load, Reduce), value):
+        if isinstance(node, Load):
+            is_cheap = along is None or node.buffer.is_constant or is_contiguous(node, along, 4)
+            cost += 1 / used if is_cheap else 1
+        elif along in node.variables:
+            cost += volume(node.axes) * vector_cost(node.term, along, lanes)
+        else:
+            best = min(vector_cost(node.term, v, lanes) for v in (*node.axes, None))
+            share = volume(node.variables) / max(volume(value.variables), 1)
+            cost += share * (volume(node.axes) * best + _ACROSS_LANES_COST)
+    return cost
+
+
+def vector_width(offsets: Iterable[Index], along: Var, most: int) -> int:
+    """The widest vectors that `along` fills, unless shorter ones turn a gather into plain loads."""
+    most = min(most, 1 << max(along.bounds[1], 0).bit_length())
+    lengths = (vector_length(offset, (), along, most) for offset in offsets)
+    return min((length for length in lengths if length >= 4), default=most)
+
+
+def with_reductions_done(k: KernelBuilder, value: Node, chip: Chip) -> Node:
+    """Emit the reductions in `value` that the open loops determine, and put in their results."""
+
+    def settle(node: Node) -> Node | None:
+        return _reduce(k, node, chip) if isinstance(node, Reduce) and k.can_emit(node) else None
+
+    return rewrite(value, settle)
+
+
+def _reduce(k: KernelBuilder, total: Reduce, chip: Chip) -> Node:
+    axes = memory_order(total.term, total.axes)
+    outer_lane = lane_of(total.variables)
+    along, width = None, outer_lane.count if outer_lane else 1
+    if not outer_lane:
+        lanes = chip.lanes(total.dtype)
+        along = min((*reversed(axes), None), key=lambda v: vector_cost(total.term, v, lanes))
+    if along:
+        axes = [*(v for v in axes if v is not along), along]
+        most = lanes * (ACCUMULATORS if typical(along.extent) >= 2 * ACCUMULATORS * lanes else 1)
+        width = vector_width((x.offset for x in find(Load, total.term)), along, most)
+    neutral = identity(total.combiner, total.dtype)
+    rounds = total.combiner is Op.ADD and total.dtype.is_float
+
+    def combine(a: Node, b: Node) -> Node:
+        if rounds and isinstance(b, Apply) and b.op is Op.MUL:
+            return fma(*b.operands, a)  # type: ignore[call-arg,arg-type]
+        return apply(total.combiner, a, b)
+
+    def partial_sum(cell: Cell, is_long: bool, fill: Callable[[Cell], None]) -> None:
+        """Have `fill` accumulate into `cell`, by way of a fresh one if it adds many terms."""
+        inner = k.cell(neutral, width) if rounds and is_long else cell
+        fill(inner)
+        if inner is not cell:
+            k.set(cell, combine(k.get(cell), k.get(inner)))
+
+    def run(
+        cell: Cell, term: Node, loops: Sequence[Var], start: Index, count: Index, level: int
+    ) -> None:
+        """Accumulate `count` steps of the first loop from `start` on, in `level` levels of runs."""
+        loop, *rest = loops
+        step = width if loop is along else 1
+        if level > 1:
+            length = step * _RUN ** (level - 1)
+            with k.loop(ceil_div(count, length)) as i:
+                part = (
+                    length
+                    if count % length == 0
+                    else k.bind(minimum(length, count - i * length), 1)
+                )
+                partial_sum(
+                    cell, True, lambda c: run(c, term, loops, start + i * length, part, level - 1)
+                )
+            return
+        for i in k.vectors(count, step):
+            here = with_reductions_done(k, substitute(term, {loop: start + i}), chip)
+            if rest:
+                is_long = not coords.at_most(coords.product(v.extent for v in total.axes), _RUN)
+                partial_sum(cell, is_long, lambda c, here=here: nest(c, here, rest))  # type: ignore[misc]
+                continue
+            lane = lane_of(coords.variables(i))
+            k.set(
+                cell, combine(k.get(cell), select(inside(lane.tail if lane else ()), here, neutral))
+            )
+
+    def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:
+        steps = loops[0].bounds[1] // (width if loops[0] is along else 1)
+        levels = 1 + sum(steps >= 2 * _RUN**level for level in range(1, _MOST_LEVELS))
+        run(cell, term, loops, 0, loops[0].extent, levels if rounds else 1)
+
+    cell = k.cell(neutral, width)
+    nest(cell, total.term, axes)
+    return k.across_lanes(combine, cell) if along else k.get(cell, outer_lane or 0)

@@ -1,0 +1,1 @@
+"""Targets: each is a description of a chip, and a printer of the kernel IR."""
