@@ -66,7 +66,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--rounds", type=_positive, default=7, help="turns for each engine (default: 7)")
     add("--threads", type=_positive, default=torch.get_num_threads(), help="default: PyTorch's")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--avx2", action="store_true", help="hold every engine to AVX2")
+    add("--avx2", action="store_true", help="race the engines that can be held to AVX2")
     add("--warm", action="store_true", help="keep the peers' caches and exports in build/bench")
     return parser.parse_args()
 

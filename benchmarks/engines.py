@@ -34,6 +34,7 @@ class Engine:
     count_kernels: Callable[[Any], int | None] = lambda run: None
     is_ours: bool = False
     can_hold_to_avx2: bool = True
+    """False for the engines that multiply matrices with MLAS, which ignores oneDNN's limit."""
 
 
 def environment(settings: Settings) -> dict[str, str]:
@@ -49,7 +50,7 @@ def environment(settings: Settings) -> dict[str, str]:
         variables |= {
             "ATEN_CPU_CAPABILITY": "avx2",
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-            "ONEDNN_MAX_CPU_ISA": "AVX2",  # OpenVINO obeys this one too.
+            "ONEDNN_MAX_CPU_ISA": "AVX2",
             "TORCHINDUCTOR_CPP_MARCH": "haswell",
         }
     return variables
@@ -151,5 +152,5 @@ ENGINES = {
     "inductor": Engine(inductor),
     "onnxruntime": Engine(onnxruntime, torch.Tensor.numpy, can_hold_to_avx2=False),
     "onnxruntime-fused": Engine(onnxruntime_fused, torch.Tensor.numpy, can_hold_to_avx2=False),
-    "openvino": Engine(openvino, torch.Tensor.numpy),
+    "openvino": Engine(openvino, torch.Tensor.numpy, can_hold_to_avx2=False),
 }
