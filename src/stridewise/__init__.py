@@ -9,6 +9,8 @@ out = fast(*args)
 from stridewise.api import capture, compile, interpret
 from stridewise.errors import Error, InputError, ParseError, UnsupportedError
 from stridewise.ir.program import Program
+from stridewise.mlir import parse
+from stridewise.passes.morph import morph
 from stridewise.runtime.compiled import Compiled
 
 __all__ = [
@@ -21,4 +23,6 @@ __all__ = [
     "capture",
     "compile",
     "interpret",
+    "morph",
+    "parse",
 ]

@@ -7,7 +7,7 @@ come first and the rest are reduced; `oh+kh` is a window, which strides and dila
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from stridewise.ir.scalar import Arg, Node, Op, apply, index_value
 from stridewise.ir.signless import convert, read_as, with_sign
 
 Body = Callable[..., Node]
+Attributes = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -67,35 +68,42 @@ def _op(op: Op, sign: Kind | None = None) -> Body:
     return lambda *operands: apply(op, *operands)
 
 
-def _kind(function: Body, inputs: int = 1, kinds: str = "f") -> Row:
-    return Row(lambda *elements: function(*elements[:-1]), inputs=inputs, kinds=kinds)
+@dataclass(frozen=True)
+class Function:
+    apply: Body
+    inputs: int = 1
+    kinds: str = "f"
+
+    @property
+    def row(self) -> Row:
+        return Row(lambda *xs: self.apply(*xs[:-1]), inputs=self.inputs, kinds=self.kinds)
 
 
-KINDS: dict[str, Row] = {
-    "exp": _kind(_op(Op.EXP)),
-    "log": _kind(_op(Op.LOG)),
-    "abs": _kind(_op(Op.ABS)),
-    "ceil": _kind(_op(Op.CEIL)),
-    "floor": _kind(_op(Op.FLOOR)),
-    "negf": _kind(_op(Op.NEG)),
-    "reciprocal": _kind(lambda x: 1 / x),
-    "round": _kind(_op(Op.ROUND)),
-    "sqrt": _kind(_op(Op.SQRT)),
-    "rsqrt": _kind(_op(Op.RSQRT)),
-    "square": _kind(lambda x: x * x),
-    "tanh": _kind(_op(Op.TANH)),
-    "erf": _kind(_op(Op.ERF)),
-    "add": _kind(lambda a, b: a + b, 2, "bif"),
-    "sub": _kind(_op(Op.SUB), 2, "if"),
-    "mul": _kind(lambda a, b: a * b, 2, "bif"),
-    "div": _kind(_op(Op.DIV), 2, "if"),
-    "div_unsigned": _kind(_op(Op.DIV, Kind.UINT), 2, "i"),
-    "max": _kind(_op(Op.MAX), 2, "if"),
-    "min": _kind(_op(Op.MIN), 2, "if"),
-    "max_unsigned": _kind(_op(Op.MAX, Kind.UINT), 2, "if"),
-    "min_unsigned": _kind(_op(Op.MIN, Kind.UINT), 2, "if"),
-    "powf": _kind(_op(Op.POW), 2),
-    "select": _kind(_op(Op.SELECT), 3, "bif"),
+KINDS: dict[str, Function] = {
+    "exp": Function(_op(Op.EXP)),
+    "log": Function(_op(Op.LOG)),
+    "abs": Function(_op(Op.ABS)),
+    "ceil": Function(_op(Op.CEIL)),
+    "floor": Function(_op(Op.FLOOR)),
+    "negf": Function(_op(Op.NEG)),
+    "reciprocal": Function(lambda x: 1 / x),
+    "round": Function(_op(Op.ROUND)),
+    "sqrt": Function(_op(Op.SQRT)),
+    "rsqrt": Function(_op(Op.RSQRT)),
+    "square": Function(lambda x: x * x),
+    "tanh": Function(_op(Op.TANH)),
+    "erf": Function(_op(Op.ERF)),
+    "add": Function(lambda a, b: a + b, 2, "bif"),
+    "sub": Function(_op(Op.SUB), 2, "if"),
+    "mul": Function(lambda a, b: a * b, 2, "bif"),
+    "div": Function(_op(Op.DIV), 2, "if"),
+    "div_unsigned": Function(_op(Op.DIV, Kind.UINT), 2, "i"),
+    "max": Function(_op(Op.MAX), 2, "if"),
+    "min": Function(_op(Op.MIN), 2, "if"),
+    "max_unsigned": Function(_op(Op.MAX, Kind.UINT), 2, "if"),
+    "min_unsigned": Function(_op(Op.MIN, Kind.UINT), 2, "if"),
+    "powf": Function(_op(Op.POW), 2),
+    "select": Function(_op(Op.SELECT), 3, "bif"),
 }
 """The kinds of `elementwise`. All but the unsigned extrema are named ops too."""
 
@@ -132,9 +140,8 @@ def _convolutions(prefix: str, layouts: str) -> Iterator[tuple[str, Row]]:
 
 def _poolings(layouts: str, kinds: str) -> Iterator[tuple[str, Row]]:
     def pool(kind: str) -> Body:
-        combine = KINDS["add" if kind == "sum" else kind].body
-        assert combine
-        return lambda x, window, total: combine(total, x.to(total.dtype), total)
+        combine = KINDS["add" if kind == "sum" else kind].apply
+        return lambda x, window, total: combine(total, x.to(total.dtype))
 
     for layout in layouts.split():
         row = _contraction(_windowed(layout, re.sub("[nc]", "", layout), layout))
@@ -146,12 +153,12 @@ def _poolings(layouts: str, kinds: str) -> Iterator[tuple[str, Row]]:
 TABLE: dict[str, Row] = {
     "elementwise": Row(None, form="category", options=("kind", "pattern")),
     "contract": replace(_contraction(None, "pattern", "cast"), form="category"),
-    **{kind: row for kind, row in KINDS.items() if kind not in ("max_unsigned", "min_unsigned")},
+    **{kind: f.row for kind, f in KINDS.items() if kind not in ("max_unsigned", "min_unsigned")},
     "copy": Row(_copy, inputs=1, casts=True, options=("cast",)),
     "fill": Row(_copy, inputs=1, casts=True),
     "transpose": Row(_copy, inputs=1, options=("permutation",)),
     "broadcast": Row(_copy, inputs=1, options=("dimensions",)),
-    "reduce": Row(None, accumulates=True, inputs=1, options=("dimensions",)),
+    "reduce": Row(None, accumulates=True, inputs=1, options=("kind", "dimensions")),
     "fill_rng_2d": Row(_random, ", , -> m n", inputs=3, indexed=True),
     "dot": _contraction("k, k ->"),
     "matvec": _contraction("m k, k -> m"),
@@ -182,6 +189,18 @@ def form(operation: Structured) -> str:
     return TABLE[operation.name].form if operation.name in TABLE else "generic"
 
 
+def letter(dtype: DType) -> str:
+    """What `Row.kinds` calls `dtype`."""
+    return "f" if dtype.is_float else "i" if dtype.is_integer else "b"
+
+
+def casts(name: str) -> tuple[Kind, ...]:
+    """How linalg lets the op `name` read the integers that it casts, with its default first."""
+    if "cast" in TABLE[name].options:
+        return Kind.INT, Kind.UINT
+    return (Kind.UINT if name.endswith("_unsigned") else Kind.INT,)
+
+
 def instantiate(
     name: str,
     operands: Sequence[Value],
@@ -190,11 +209,7 @@ def instantiate(
     origin: Origin = Origin(),  # noqa: B008
     **attributes: Any,
 ) -> Structured:
-    """The op `name` with a result of `dtype` and `shape`. Its initial value is the last operand.
-
-    Integers are read as their dtypes say. Given a `cast` attribute, a `Kind`, they are signless
-    as in linalg instead: the op's name says how it computes, and `cast` how it converts.
-    """
+    """The op `name` with a result of `dtype` and `shape`. Its initial value is the last operand."""
     row = TABLE[name]
     inputs = operands[: len(operands) - row.accumulates]
     pattern = _pattern(name, inputs, len(shape), attributes)
@@ -202,17 +217,6 @@ def instantiate(
     loops, maps = read_pattern(
         pattern, shapes, attributes.get("strides", ()), attributes.get("dilations", ())
     )
-    elements: list[Node] = [Arg(x.dtype, i) for i, x in enumerate(inputs)]
-    result: Node = Arg(dtype, len(inputs))
-    if cast := attributes.get("cast"):
-        elements, result = [read_as(x) for x in elements], read_as(result)
-        if row.casts:
-            elements = [convert(x, result.dtype, cast) for x in elements]
-    body = row.body or KINDS[attributes["kind"]].body
-    assert body
-    if name == "reduce":
-        elements.insert(0, result)
-    node = body(*elements, result, *(map(index_value, loops) if row.indexed else ()))
     return Structured(
         tuple(operands),
         (Value(dtype, shape),),
@@ -220,7 +224,7 @@ def instantiate(
         frozenset(loops[len(shape) :]),
         tuple(maps[: len(operands)]),
         (maps[-1],),
-        (read_as(node, dtype.kind) if cast and with_sign(dtype) == node.dtype else node,),
+        (meaning(name, [x.dtype for x in inputs], dtype, loops, attributes),),
         row.accumulates,
         name,
         tuple(sorted(attributes.items())),
@@ -228,7 +232,28 @@ def instantiate(
     )
 
 
-def _pattern(name: str, inputs: Sequence[Value], rank: int, attributes: dict[str, Any]) -> str:
+def meaning(
+    name: str, inputs: Sequence[DType], dtype: DType, loops: Sequence[Var], attributes: Attributes
+) -> Node:
+    """The body of the op `name`.
+
+    Integers are read as their dtypes say. Given a `cast` attribute, a `Kind`, they are signless
+    as in linalg instead: the op's name says how it computes, and `cast` how it converts.
+    """
+    row = TABLE[name]
+    elements: list[Node] = [Arg(x, i) for i, x in enumerate([*inputs, dtype])]
+    if cast := attributes.get("cast"):
+        elements = [read_as(x) for x in elements]
+        if row.casts:
+            elements = [convert(x, with_sign(dtype), cast) for x in elements]
+    if row.body is None:
+        node = KINDS[attributes["kind"]].apply(*elements[: len(inputs) + row.accumulates])
+    else:
+        node = row.body(*elements, *(map(index_value, loops) if row.indexed else ()))
+    return read_as(node, dtype.kind) if cast and with_sign(dtype) == node.dtype else node
+
+
+def _pattern(name: str, inputs: Sequence[Value], rank: int, attributes: Attributes) -> str:
     if given := attributes.get("pattern") or TABLE[name].pattern:
         return str(given)
     chosen = attributes.get("dimensions", ())

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stridewise.dtypes import DType, Kind, boolean, i8
-from stridewise.ir.scalar import Apply, Node, Op
+from stridewise.ir.program import Operation, Structured
+from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Node, Op
 
 _SIGNED_OPS = frozenset([Op.ABS, Op.DIV, Op.REM, Op.MAX, Op.MIN, Op.SHR, Op.LT, Op.LE])
+_COMMUTATIVE = COMBINERS | {Op.EQ, Op.NE}
 
 
 def with_sign(dtype: DType, sign: Kind = Kind.INT) -> DType:
@@ -53,3 +55,25 @@ def sign_of(node: Apply) -> Kind | None:
     elif node.op not in _SIGNED_OPS:
         return None
     return {Kind.FLOAT: None, Kind.BOOL: Kind.UINT}.get(source.kind, source.kind)
+
+
+def same(a: Node, b: Node) -> bool:
+    """Whether two expressions are one in MLIR, up to the order of commutative operands."""
+    a, b = bits_of(a), bits_of(b)
+    if a is b or with_sign(a.dtype) != with_sign(b.dtype):
+        return a is b
+    if isinstance(a, Const) and isinstance(b, Const):
+        return a.bits == b.bits
+    if isinstance(a, Apply) and isinstance(b, Apply) and (a.op, sign_of(a)) == (b.op, sign_of(b)):
+        orders = [b.operands, b.operands[::-1]] if a.op in _COMMUTATIVE else [b.operands]
+        return any(all(map(same, a.operands, order)) for order in orders)
+    return False
+
+
+def only_changes_sign(op: Operation) -> bool:
+    """Whether `op` reads a tensor's integers the other way, which in MLIR takes no op at all."""
+    match op:
+        case Structured((source,), (result,), body=(node,), accumulates=False):
+            in_place = source.shape == result.shape and op.maps == op.result_maps
+            return in_place and node.dtype != source.dtype and bits_of(node) is Arg(source.dtype, 0)
+    return False

@@ -1,0 +1,100 @@
+"""`stridewise opt`: read MLIR, morph it, and print it."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from stridewise.errors import ParseError, UnsupportedError
+from stridewise.ir.named import TABLE
+from stridewise.mlir import parse
+from stridewise.passes.morph import FORMS, morph
+
+_NAMED, _CATEGORY = (
+    {name for name, row in TABLE.items() if row.form == form} for form in FORMS[:2]
+)
+
+# Each option names the ops that move, and the form that they move to. They are applied once each,
+# in this order, so that opposite options cannot chase each other.
+MORPH_OPTIONS: dict[str, tuple[set[str], str]] = {
+    "categorize-named-ops": (_NAMED, "category"),
+    "named-to-category": (_NAMED, "category"),
+    "generalize-named-ops": (_NAMED, "generic"),
+    "named-to-generic": (_NAMED, "generic"),
+    "category-to-generic": (_CATEGORY, "generic"),
+    "generalize-all-ops": (_NAMED | _CATEGORY, "generic"),
+    "generic-to-named": ({"generic"}, "named"),
+    "generic-to-category": ({"generic"}, "category"),
+    "category-to-named": (_CATEGORY, "named"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", default="-", help="MLIR text (default: standard input)")
+    parser.add_argument(
+        "-o", "--output", default="-", help="where to write (default: standard output)"
+    )
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--to", choices=FORMS, help="move each op as near to this form as it can get")
+    how.add_argument(
+        "--step", choices=["generalize", "specialize"], help="move each op one form along"
+    )
+    how.add_argument(
+        "--linalg-morph-ops",
+        "-linalg-morph-ops",
+        metavar="OPTIONS",
+        action="extend",
+        type=_options,
+        help=f"any of these, between spaces or commas: {', '.join(MORPH_OPTIONS)}",
+    )
+    parser.add_argument(
+        "--only", metavar="OPS", type=_words, help="move only these ops, as in matmul,add"
+    )
+    parser.add_argument("--strict", action="store_true", help="fail if an op has no such form")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="say which ops stayed, and why"
+    )
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s,{}]+", text)
+
+
+def _options(text: str) -> list[str]:
+    """The options that are on. Like upstream's, each may be followed by `=true` or `=false`."""
+    chosen = []
+    for word in _words(text):
+        name, _, value = word.partition("=")
+        if name not in MORPH_OPTIONS or value.lower() not in ("", "true", "1", "false", "0"):
+            raise argparse.ArgumentTypeError(f"'{word}' is not one of {', '.join(MORPH_OPTIONS)}")
+        chosen += [name] * (value.lower() not in ("false", "0"))
+    return chosen
+
+
+def _morphs(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    if arguments.to or arguments.step:
+        return [{"to": arguments.to, "step": arguments.step}]
+    if arguments.linalg_morph_ops is None and (arguments.only or arguments.strict):
+        raise UnsupportedError("--only and --strict need --to, --step or --linalg-morph-ops.")
+    chosen = arguments.linalg_morph_ops or []
+    return [{"to": dict.fromkeys(*move)} for name, move in MORPH_OPTIONS.items() if name in chosen]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    morphs = _morphs(arguments)
+    is_piped = arguments.file == "-"
+    try:
+        program = parse(sys.stdin.buffer.read() if is_piped else Path(arguments.file).read_bytes())
+    except ParseError as error:
+        raise ParseError(f"{'<stdin>' if is_piped else arguments.file}: {error}") from None
+    for options in morphs:
+        program = morphed = morph(program, **options, only=arguments.only, strict=arguments.strict)
+        for entry in morphed.stayed if arguments.verbose else ():
+            print(entry, file=sys.stderr)
+    if arguments.output == "-":
+        sys.stdout.write(str(program))
+    else:
+        Path(arguments.output).write_text(str(program))
