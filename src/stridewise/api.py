@@ -10,7 +10,7 @@ from stridewise import pipeline
 from stridewise.coords import Var
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.ir import interpret as reference
-from stridewise.ir.program import Call, Program
+from stridewise.ir.program import Program
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.compiled import Compiled, check_threads
 from stridewise.runtime.tensors import Framework, to_array
@@ -58,7 +58,7 @@ def compile(
     else:  # Packing copies the weights, so tracing need not.
         program = _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
     _report_fallbacks(program, strict)
-    compiled = pipeline.compile_program(program, cpu)
+    compiled = pipeline.compile_program(program, pipeline.Options(cpu, fast_algorithms))
     compiled.threads = threads
     return compiled
 
@@ -91,7 +91,7 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights
 
 
 def _report_fallbacks(program: Program, strict: bool) -> None:
-    calls = [op for op in program.operations if isinstance(op, Call)]
+    calls = program.calls
     if calls and strict:
         places = dict.fromkeys(f"  {call.origin._replace(op=call.name)}" for call in calls)
         raise UnsupportedError(

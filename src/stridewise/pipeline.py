@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from stridewise.errors import UnsupportedError
-from stridewise.ir.program import Call, Program
+from stridewise.ir.program import Call, Cond, Program
 from stridewise.ir.verify import verify
 from stridewise.passes.attention import fuse_attention
 from stridewise.passes.fold import fold_constants
@@ -15,10 +15,10 @@ from stridewise.passes.nests import to_launches
 from stridewise.passes.partition import partition
 from stridewise.passes.reductions import split_reductions
 from stridewise.passes.siblings import stack_siblings
-from stridewise.runtime.compiled import Compiled, Fallback, Part
+from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
 from stridewise.runtime.executable import Executable
 from stridewise.signature import Input
-from stridewise.targets.cpu.build import Built, build
+from stridewise.targets.cpu.build import Built, Options, build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 
 log = logging.getLogger("stridewise")
@@ -33,19 +33,24 @@ def find_target(target: str) -> Cpu:
     return find_cpu(chip if colon else None)
 
 
-def compile_program(program: Program, cpu: Cpu) -> Compiled:
+def compile_program(program: Program, options: Options, prefix: str = "") -> Compiled:
     log.info("folding constants")
     program = fold_constants(verify(program))
     tensors = list(program.inputs)
     parts = []
     for piece in partition(program):
         positions = {tensor: i for i, tensor in enumerate(tensors)}
+        name = f"{prefix}part{len(parts)}_" if parts else prefix
         if isinstance(piece, Call):
             results = tuple(Input(piece.name, x.dtype, x.shape) for x in piece.results)
             fallback = Fallback(piece.name, piece.function, results)
             parts.append(Part(fallback, tuple(positions[x] for x in piece.operands)))
+        elif isinstance(piece, Cond):
+            sides = zip(piece.branches, ("then_", "else_"))
+            choice = Choice(tuple(compile_program(x, options, name + side) for x, side in sides))
+            parts.append(Part(choice, tuple(positions[x] for x in piece.operands)))
         else:
-            built = _compile_whole(piece, cpu, prefix=f"part{len(parts)}_" if parts else "")
+            built = _compile_whole(piece, options, name)
             operands = tuple(positions[x] for x in piece.inputs)
             parts.append(Part(Executable(built.plan), operands, built.kernels, built.source))
         tensors += piece.results
@@ -57,7 +62,7 @@ def compile_program(program: Program, cpu: Cpu) -> Compiled:
     return Compiled(program.signature, program.parameters, parts, returned)
 
 
-def _compile_whole(program: Program, cpu: Cpu, prefix: str) -> Built:
+def _compile_whole(program: Program, options: Options, prefix: str) -> Built:
     log.info("fusing")
     graph = lower(program)
     graph = fuse_epilogues(graph)
@@ -68,4 +73,4 @@ def _compile_whole(program: Program, cpu: Cpu, prefix: str) -> Built:
     log.info("choosing layouts")
     launches = to_launches(graph)
     log.info("generating code")
-    return build(graph, launches, cpu, prefix)
+    return build(graph, launches, options, prefix)

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from stridewise.coords import Chain, Index, Symbol, Var, at_most, bounds, stride, substitute
+from stridewise.coords import Index, Symbol, Var, at_most, bounds, ceil_div, maximum, stride, substitute
 from stridewise.coords import variables as variables_of
 from stridewise.dtypes import DType, boolean
 from stridewise.interning import Interned
@@ -17,6 +17,8 @@ from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, inde
 from stridewise.kernel import ir
 from stridewise.kernel.elementary import Rarely, expand
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
+
+_STEPS_FOR_A_RUN = 1 << 13
 
 
 class Held(Node):
@@ -33,16 +35,18 @@ class Held(Node):
 class KernelBuilder:
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self._parameters = [ir.Parameter(buffer, i) for i, buffer in enumerate(buffers)]
-        self._scratch: list[tuple[Buffer, Index]] = []
+        self._scratch: list[tuple[Buffer, Index]] = [(ir.MEMO, 1)]
         self._body: list[ir.Statement] = []
         self._known: ChainMap[Interned, Operand] = ChainMap()
-        self._defined: set[Var] = {ir.THREAD, ir.THREADS}
+        self._defined: set[Var] = {ir.BEGIN, ir.END}
+        self._work: ir.Work | None = None
         self._names = (f"k{i}" for i in itertools.count())
 
     def finish(self, kind: str, schedule: str) -> ir.Kernel:
         used = {getattr(statement, "buffer", None) for statement in ir.statements(self._body)}
         parameters = tuple(p for p in self._parameters if p.buffer in used)
-        return ir.Kernel(kind, schedule, parameters, tuple(self._scratch), self._body)
+        assert self._work, "the schedule has not declared its work"
+        return ir.Kernel(kind, schedule, parameters, tuple(self._scratch), self._work, self._body)
 
     # Buffers and variables
 
@@ -51,7 +55,7 @@ class KernelBuilder:
         self._scratch.append((buffer, size))
         return buffer
 
-    def packed(self, weights: Buffer, packing: Chain) -> Buffer:
+    def packed(self, weights: Buffer, packing: ir.Packing) -> Buffer:
         """The contents of a constant buffer as seen through `packing`, made contiguous."""
         source = next(p.source for p in self._parameters if p.buffer == weights)
         buffer = Buffer(next(self._names), weights.dtype, is_constant=True)
@@ -71,6 +75,14 @@ class KernelBuilder:
             next(self._names), least if low is None else low, most if high is None else high
         )
         self._define(variable, index_value(index))
+        return variable
+
+    def locate(self, position: Node, low: Index, high: Index) -> Var:
+        """A computed i64 as an index, clamped so that no data can take it out of range."""
+        lane, name = lane_of(position.variables), next(self._names)
+        variable = PerLane(name, low, high, lane) if lane else Var(name, low, high)
+        floored = apply(Op.MAX, position, index_value(low))
+        self._define(variable, apply(Op.MIN, floored, index_value(high)))
         return variable
 
     def can_emit(self, node: Node) -> bool:
@@ -130,16 +142,27 @@ class KernelBuilder:
             with self.vector(whole * width, width, extent) as at:
                 yield at
 
-    def share(self, total: Index) -> tuple[Index, Index]:
-        """This thread's part of `total` units of work: its first, and the one after its last."""
-        begin, end = ((ir.THREAD + i) * total // ir.THREADS for i in (0, 1))
-        return self.bind(begin, 0, total), self.bind(end, 0, total)
+    def share(self, units: Index, least: Index, grain: Index = 1) -> tuple[Index, Index]:
+        """Declare the kernel's work. Returns this run's first unit, and the one after its last."""
+        self._work = ir.Work(units, grain, least)
+        begin, end = (Var(next(self._names), 0, units) for _ in range(2))
+        self._define(begin, index_value(ir.BEGIN))
+        self._define(end, index_value(ir.END))
+        return begin, end
 
     @contextmanager
-    def parallel(self, total: Index) -> Iterator[Index]:
-        begin, end = self.share(total)
+    def parallel(self, tasks: Index, steps: Index = 1, grain: Index = 1) -> Iterator[Index]:
+        """Loop over this run's share of `tasks`, each of which takes about `steps` scalar steps."""
+        begin, end = self.share(tasks, ceil_div(_STEPS_FOR_A_RUN, maximum(steps, 1)), grain)
         with self.loop(end, begin) as task:
             yield task
+
+    @contextmanager
+    def once_for(self, identity: Index) -> Iterator[None]:
+        """Run the block, unless this thread's last time through it was for the same `identity`."""
+        with self.when(self.load_whole(ir.MEMO, 0, 1).ne(index_value(identity))):
+            self.store(ir.MEMO, 0, index_value(identity))
+            yield
 
     # Values
 
@@ -263,11 +286,7 @@ class KernelBuilder:
                 mask = valid if isinstance(valid, Register) else None
                 self._body.append(ir.Read(_first(offset), buffer, mask, result))
             case Lookup(_, variable, position, body):
-                inner = lane_of(position.variables)
-                name, low, high = next(self._names), variable.low, variable.high
-                bound = PerLane(name, low, high, inner) if inner else Var(name, low, high)
-                floored = apply(Op.MAX, position, index_value(low))
-                self._define(bound, apply(Op.MIN, floored, index_value(high)))
+                bound = self.locate(position, variable.low, variable.high)
                 return self._emit(scalar.substitute(body, {variable: bound}))
             case Rarely(_, condition, unusual, usual):
                 value = self.cell(usual, result.lanes)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from stridewise.dtypes import bf16, f32, f64, i32, u16, u32
+from stridewise.dtypes import FLOAT8_FORMATS, bf16, f32, f64, i32, u16, u32
 from stridewise.ir.scalar import Apply, Node, Op, apply, const, fma, select
+from stridewise.kernel.float8 import from_float8, to_float8
 
 
 class Rarely(Node):
@@ -32,6 +33,10 @@ def expand(node: Apply) -> Node | None:
         return None
     if op is Op.CAST and {x.dtype, node.dtype} == {bf16, f32}:
         return _from_bfloat16(x) if x.dtype == bf16 else _to_bfloat16(x)
+    if op is Op.CAST and x.dtype in FLOAT8_FORMATS and node.dtype == f32:
+        return from_float8(x)
+    if op is Op.CAST and x.dtype == f32 and node.dtype in FLOAT8_FORMATS:
+        return to_float8(x, node.dtype)
     if op is Op.CAST:
         is_narrow = any(t.arithmetic != t for t in (x.dtype, node.dtype))
         return x.to(f32).to(node.dtype) if is_narrow and f32 not in (x.dtype, node.dtype) else None

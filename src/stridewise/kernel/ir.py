@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from stridewise.coords import Chain, Check, Index, Var, unproved
-from stridewise.dtypes import DType
+from stridewise.dtypes import DType, i64
 from stridewise.ir.fused import Buffer
 from stridewise.ir.scalar import Const, Op
 
-MAX_THREADS = 4096
-THREAD = Var("thread", 0, MAX_THREADS - 1)
-THREADS = Var("threads", 1, MAX_THREADS)
+BEGIN, END = Var("begin", 0, 1 << 62), Var("end", 0, 1 << 62)
+"""The units of work that one run of a kernel is to do."""
+MEMO = Buffer("memo", i64)
+"""One word of scratch that a thread keeps between its runs of one launch. It starts at -1."""
 
 
 class Lane(Var):
@@ -211,18 +212,36 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
+class Work(NamedTuple):
+    """How a kernel may be shared out, in terms of the size symbols."""
+
+    units: Index
+    grain: Index
+    """Runs do best if they begin and end at multiples of this."""
+    least: Index
+    """Fewer units than this are not worth a run of their own."""
+
+
+class Packing(NamedTuple):
+    """A view of a flat constant, to be made contiguous ahead of time."""
+
+    chain: Chain
+    mixing: tuple[tuple[float, ...], ...] = ()
+    """A matrix to apply along the view's second dimension, as Winograd's filters need."""
+
+
 @dataclass(frozen=True)
 class Parameter:
     """A buffer that stands for one of the nest's, rearranged ahead of time if `packing` is set."""
 
     buffer: Buffer
     source: int
-    packing: Chain | None = None
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """What each of `THREADS` threads runs."""
+    """Independent units of work. The body does those from `BEGIN` up to `END`."""
 
     kind: str
     schedule: str
@@ -230,4 +249,5 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     scratch: tuple[tuple[Buffer, Index], ...]
     """Buffers private to a thread, with their sizes in elements."""
+    work: Work
     body: list[Statement]

@@ -1,38 +1,67 @@
-; Runs a table of kernels on a team of threads. `pool.py` describes the protocol and fills in the
-; structures; the two must agree.
+; Runs a table of kernels on a team of threads. `executable.py` and `pool.py` fill in the
+; structures, and must agree with them.
+;
+; A kernel is a number of independent units. Each thread has an even share of them, which it claims
+; piece by piece; when its own share is gone it claims from the others'. Threads wait for work to be
+; finished, never for each other, so one that is slow, asleep or without a core holds nobody up.
 
 %Job = type { ptr, i64, ptr, i64, i64, [0 x i64] }
-;           steps, step count, scratch, scratch bytes for each thread, verdict count, regions
-%Step = type { ptr, i64, i64, [0 x { i64, i64 }] }
-;           kernel, whether a barrier precedes it, argument count, (region, offset) of each
+;           steps, step count, desks, bytes of a desk, verdict count, regions
+; A thread's desk holds, for each step, how much of its share is claimed; then the arguments of the
+; current kernel; then, from the next cache line, that kernel's scratch.
+%Step = type { ptr, i64, i64, i64, i64, i64, [0 x { i64, i64 }] }
+;           kernel, whether it needs all earlier steps done, units, grain, least claim,
+;           argument count, (region, offset) of each argument
 %Seat = type { i64, ptr, [14 x i64] }
-;           state, the lock that its worker sleeps on
-%Pool = type { [16 x i64], [16 x i64], ptr, i64, ptr, ptr, ptr, [11 x i64], [0 x %Seat] }
-;           arrivals, phase, job, threads, yield, acquire, release, padding, seats
+;           state (0: spinning, 1: called, 2: asleep, 3: working), the lock that its worker sleeps on
+%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, [11 x i64], [0 x %Seat] }
+;           finished units, job, threads, yield, acquire, release, padding, seats
 
-; Wait a moment. Giving way now and then is what keeps a busy machine from stalling every barrier.
+define internal i64 @word(ptr %structure, i64 %field) {
+  %slot = getelementptr i64, ptr %structure, i64 %field
+  %value = load i64, ptr %slot
+  ret i64 %value
+}
+
+define internal ptr @pointer(ptr %structure, i64 %field) {
+  %slot = getelementptr ptr, ptr %structure, i64 %field
+  %value = load ptr, ptr %slot
+  ret ptr %value
+}
+
+define internal ptr @desk(ptr %job, i64 %thread) {
+  %desks = call ptr @pointer(ptr %job, i64 2)
+  %bytes = call i64 @word(ptr %job, i64 3)
+  %skipped = mul i64 %thread, %bytes
+  %desk = getelementptr i8, ptr %desks, i64 %skipped
+  ret ptr %desk
+}
+
+; Wait a moment, and now and then give the core to a thread that has work.
 define internal void @pause(ptr %pool, i64 %spins) {
   PAUSE
   %low = and i64 %spins, 127
   %tired = icmp eq i64 %low, 127
   br i1 %tired, label %yield, label %done
 yield:
-  %slot = getelementptr %Pool, ptr %pool, i64 0, i32 4
-  %function = load ptr, ptr %slot
+  %function = call ptr @pointer(ptr %pool, i64 18)
   call i32 %function()
   br label %done
 done:
   ret void
 }
 
-define internal void @wait_while(ptr %pool, ptr %word, i64 %value) {
+; Wait until the word at %word lies in [%low, %high].
+define internal void @await(ptr %pool, ptr %word, i64 %low, i64 %high) {
 entry:
   br label %check
 check:
   %spins = phi i64 [0, %entry], [%next, %wait]
   %now = load atomic i64, ptr %word acquire, align 8
-  %same = icmp eq i64 %now, %value
-  br i1 %same, label %wait, label %done
+  %above = icmp sge i64 %now, %low
+  %below = icmp sle i64 %now, %high
+  %reached = and i1 %above, %below
+  br i1 %reached, label %done, label %wait
 wait:
   call void @pause(ptr %pool, i64 %spins)
   %next = add i64 %spins, 1
@@ -41,139 +70,216 @@ done:
   ret void
 }
 
-define internal void @barrier(ptr %pool, i64 %threads) {
-  %phase = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  %current = load atomic i64, ptr %phase monotonic, align 8
-  %earlier = atomicrmw add ptr %pool, i64 1 acq_rel
-  %arrived = add i64 %earlier, 1
-  %is_last = icmp eq i64 %arrived, %threads
-  br i1 %is_last, label %open, label %wait
-open:
-  store atomic i64 0, ptr %pool monotonic, align 8
-  %following = add i64 %current, 1
-  store atomic i64 %following, ptr %phase release, align 8
-  ret void
-wait:
-  call void @wait_while(ptr %pool, ptr %phase, i64 %current)
-  ret void
-}
-
-; One thread's pass over the steps. Its scratch starts with room for a kernel's arguments.
-define internal void @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads) {
+; Write the addresses and sizes that a step's kernel takes. Returns the next step.
+define internal ptr @resolve(ptr %job, ptr %step, ptr %arguments) {
 entry:
-  %header = load { ptr, i64, ptr, i64, i64 }, ptr %job
-  %first = extractvalue { ptr, i64, ptr, i64, i64 } %header, 0
-  %count = extractvalue { ptr, i64, ptr, i64, i64 } %header, 1
-  %all_scratch = extractvalue { ptr, i64, ptr, i64, i64 } %header, 2
-  %scratch_bytes = extractvalue { ptr, i64, ptr, i64, i64 } %header, 3
-  %skipped = mul i64 %thread, %scratch_bytes
-  %arguments = getelementptr i8, ptr %all_scratch, i64 %skipped
-  %in_team = icmp ugt i64 %threads, 1
-  br label %next_step
-next_step:
-  %number = phi i64 [0, %entry], [%following, %launch]
-  %step = phi ptr [%first, %entry], [%pair, %launch]
-  %finished = icmp eq i64 %number, %count
-  br i1 %finished, label %done, label %begin
-begin:
-  %fields = load { ptr, i64, i64 }, ptr %step
-  %kernel = extractvalue { ptr, i64, i64 } %fields, 0
-  %waits = extractvalue { ptr, i64, i64 } %fields, 1
-  %arity = extractvalue { ptr, i64, i64 } %fields, 2
-  br label %next_argument
-next_argument:
-  %i = phi i64 [0, %begin], [%j, %resolve]
-  %pair = getelementptr %Step, ptr %step, i64 0, i32 3, i64 %i
+  %arity = call i64 @word(ptr %step, i64 5)
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%j, %resolve]
+  %pair = getelementptr %Step, ptr %step, i64 0, i32 6, i64 %i
   %resolved = icmp eq i64 %i, %arity
-  br i1 %resolved, label %ready, label %resolve
+  br i1 %resolved, label %done, label %resolve
 resolve:
-  %place = load { i64, i64 }, ptr %pair
-  %region = extractvalue { i64, i64 } %place, 0
-  %offset = extractvalue { i64, i64 } %place, 1
-  %base_slot = getelementptr %Job, ptr %job, i64 0, i32 5, i64 %region
-  %base = load i64, ptr %base_slot
+  %region = call i64 @word(ptr %pair, i64 0)
+  %offset = call i64 @word(ptr %pair, i64 1)
+  %regions = getelementptr %Job, ptr %job, i64 0, i32 5
+  %base = call i64 @word(ptr %regions, i64 %region)
   %address = add i64 %base, %offset
   %argument = getelementptr i64, ptr %arguments, i64 %i
   store i64 %address, ptr %argument
   %j = add i64 %i, 1
-  br label %next_argument
-ready:
-  %asked = icmp ne i64 %waits, 0
-  %must_wait = and i1 %asked, %in_team
-  br i1 %must_wait, label %wait, label %launch
-wait:
-  call void @barrier(ptr %pool, i64 %threads)
-  br label %launch
-launch:
-  %padded = add i64 %arity, 7
-  %whole_lines = and i64 %padded, -8
-  %scratch = getelementptr i64, ptr %arguments, i64 %whole_lines
-  call void %kernel(ptr %arguments, ptr %scratch, i64 %thread, i64 %threads)
-  %following = add i64 %number, 1
-  br label %next_step
+  br label %next
 done:
+  ret ptr %pair
+}
+
+; Run what is left of the share [%first, %last). Each claim takes half of the rest, but no less than
+; the step's least, and ends on a multiple of its grain if it reaches one. Returns the units run.
+define internal i64 @drain(ptr %step, ptr %claimed, i64 %first, i64 %last, ptr %arguments, ptr %scratch) {
+entry:
+  %kernel = call ptr @pointer(ptr %step, i64 0)
+  %grain = call i64 @word(ptr %step, i64 3)
+  %least = call i64 @word(ptr %step, i64 4)
+  br label %look
+look:
+  %total = phi i64 [0, %entry], [%total, %claim], [%more, %run]
+  %taken = load atomic i64, ptr %claimed monotonic, align 8
+  %begin = add i64 %first, %taken
+  %left = sub i64 %last, %begin
+  %is_gone = icmp sle i64 %left, 0
+  br i1 %is_gone, label %done, label %claim
+claim:
+  %half = lshr i64 %left, 1
+  %wanted = call i64 @llvm.smax(i64 %half, i64 %least)
+  %reach = add i64 %begin, %wanted
+  %excess = urem i64 %reach, %grain
+  %even = sub i64 %reach, %excess
+  %reaches_one = icmp sgt i64 %even, %begin
+  %stop = select i1 %reaches_one, i64 %even, i64 %reach
+  %end = call i64 @llvm.smin(i64 %stop, i64 %last)
+  %count = sub i64 %end, %begin
+  %now_taken = add i64 %taken, %count
+  %exchange = cmpxchg ptr %claimed, i64 %taken, i64 %now_taken monotonic monotonic
+  %won = extractvalue { i64, i1 } %exchange, 1
+  br i1 %won, label %run, label %look
+run:
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end)
+  %more = add i64 %total, %count
+  br label %look
+done:
+  ret i64 %total
+}
+
+; One thread's part in a step: its own share first, then its neighbours'.
+define internal void @take_part(ptr %pool, ptr %job, ptr %step, i64 %number, i64 %thread, i64 %threads, ptr %arguments, ptr %scratch) {
+entry:
+  %units = call i64 @word(ptr %step, i64 2)
+  br label %share
+share:
+  %owner = phi i64 [%thread, %entry], [%neighbour, %share]
+  %total = phi i64 [0, %entry], [%more, %share]
+  %following = add i64 %owner, 1
+  %before = mul i64 %units, %owner
+  %through = mul i64 %units, %following
+  %first = udiv i64 %before, %threads
+  %last = udiv i64 %through, %threads
+  %desk = call ptr @desk(ptr %job, i64 %owner)
+  %claimed = getelementptr i64, ptr %desk, i64 %number
+  %count = call i64 @drain(ptr %step, ptr %claimed, i64 %first, i64 %last, ptr %arguments, ptr %scratch)
+  %more = add i64 %total, %count
+  %neighbour = urem i64 %following, %threads
+  %went_round = icmp eq i64 %neighbour, %thread
+  br i1 %went_round, label %report, label %share
+report:
+  atomicrmw add ptr %pool, i64 %more release
   ret void
 }
 
-; A worker's whole life. The states of its seat are 0: spinning, 1: working, 2: asleep.
+; One thread's pass over the steps. Returns the number of units in all of them.
+define internal i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads) {
+entry:
+  %first = call ptr @pointer(ptr %job, i64 0)
+  %count = call i64 @word(ptr %job, i64 1)
+  %desk = call ptr @desk(ptr %job, i64 %thread)
+  %arguments = getelementptr i64, ptr %desk, i64 %count
+  %alone = icmp eq i64 %threads, 1
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %advance]
+  %step = phi ptr [%first, %entry], [%next_step, %advance]
+  %earlier = phi i64 [0, %entry], [%so_far, %advance]
+  %finished = icmp eq i64 %number, %count
+  br i1 %finished, label %done, label %prepare
+prepare:
+  %next_step = call ptr @resolve(ptr %job, ptr %step, ptr %arguments)
+  %units = call i64 @word(ptr %step, i64 2)
+  %arity = call i64 @word(ptr %step, i64 5)
+  %used = add i64 %count, %arity
+  %padded = add i64 %used, 7
+  %whole_lines = and i64 %padded, -8
+  %scratch = getelementptr i64, ptr %desk, i64 %whole_lines
+  store i64 -1, ptr %scratch  ; The kernel's memo: nothing is packed yet.
+  br i1 %alone, label %solo, label %team
+solo:
+  %kernel = call ptr @pointer(ptr %step, i64 0)
+  call void %kernel(ptr %arguments, ptr %scratch, i64 0, i64 %units)
+  br label %advance
+team:
+  %waits = call i64 @word(ptr %step, i64 1)
+  %must_wait = icmp ne i64 %waits, 0
+  br i1 %must_wait, label %wait, label %work
+wait:
+  call void @await(ptr %pool, ptr %pool, i64 %earlier, i64 9223372036854775807)
+  br label %work
+work:
+  call void @take_part(ptr %pool, ptr %job, ptr %step, i64 %number, i64 %thread, i64 %threads, ptr %arguments, ptr %scratch)
+  br label %advance
+advance:
+  %following = add i64 %number, 1
+  %so_far = add i64 %earlier, %units
+  br label %next
+done:
+  ret i64 %earlier
+}
+
+; A worker's whole life.
 define void @serve(ptr %pool, i64 %thread) {
 entry:
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %thread
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %thread
   br label %idle
 idle:
-  %spins = phi i64 [0, %entry], [%next, %spin], [0, %drowsy], [0, %sleep], [0, %work]
-  %state = load atomic i64, ptr %seat acquire, align 8
-  %called = icmp eq i64 %state, 1
-  br i1 %called, label %work, label %spin
+  %spins = phi i64 [0, %entry], [%next, %spin], [0, %answer], [0, %drowsy], [0, %sleep], [0, %work]
+  %state = load atomic i64, ptr %seat monotonic, align 8
+  %is_called = icmp eq i64 %state, 1
+  br i1 %is_called, label %answer, label %spin
 spin:
   call void @pause(ptr %pool, i64 %spins)
   %next = add i64 %spins, 1
   %patient = icmp ult i64 %next, 20000
   br i1 %patient, label %idle, label %drowsy
 drowsy:
-  %exchange = cmpxchg ptr %seat, i64 0, i64 2 acq_rel acquire
-  %still_idle = extractvalue { i64, i1 } %exchange, 1
+  %dozing = cmpxchg ptr %seat, i64 0, i64 2 acq_rel acquire
+  %still_idle = extractvalue { i64, i1 } %dozing, 1
   br i1 %still_idle, label %sleep, label %idle
 sleep:
-  %lock_slot = getelementptr %Seat, ptr %seat, i64 0, i32 1
-  %lock = load ptr, ptr %lock_slot
-  %acquire_slot = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %acquire = load ptr, ptr %acquire_slot
+  %lock = call ptr @pointer(ptr %seat, i64 1)
+  %acquire = call ptr @pointer(ptr %pool, i64 19)
   call i32 %acquire(ptr %lock, i32 1)
   br label %idle
+answer:
+  %starting = cmpxchg ptr %seat, i64 1, i64 3 acq_rel acquire
+  %still_needed = extractvalue { i64, i1 } %starting, 1
+  br i1 %still_needed, label %work, label %idle
 work:
-  %job_slot = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  %job = load ptr, ptr %job_slot
-  %threads_slot = getelementptr %Pool, ptr %pool, i64 0, i32 3
-  %threads = load i64, ptr %threads_slot
-  call void @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads)
+  %job = call ptr @pointer(ptr %pool, i64 16)
+  %threads = call i64 @word(ptr %pool, i64 17)
+  call i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads)
   store atomic i64 0, ptr %seat release, align 8
   br label %idle
 }
 
-; Run a job, with the caller as thread 0. Returns the number of the first verdict that reports a
-; failure, or else the number of verdicts. With one thread, the pool is not touched.
-define i64 @run(ptr %pool, ptr %job, i64 %threads) {
+define internal void @clear_claims(ptr %job, i64 %threads) "no-builtins" {
 entry:
-  %alone = icmp eq i64 %threads, 1
-  br i1 %alone, label %work, label %post
-post:
-  %job_slot = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %count = call i64 @word(ptr %job, i64 1)
+  br label %next_desk
+next_desk:
+  %thread = phi i64 [0, %entry], [%following, %cleared]
+  %desk = call ptr @desk(ptr %job, i64 %thread)
+  br label %next_claim
+next_claim:
+  %i = phi i64 [0, %next_desk], [%j, %next_claim]
+  %claimed = getelementptr i64, ptr %desk, i64 %i
+  store atomic i64 0, ptr %claimed monotonic, align 8
+  %j = add i64 %i, 1
+  %more = icmp ult i64 %j, %count
+  br i1 %more, label %next_claim, label %cleared
+cleared:
+  %following = add i64 %thread, 1
+  %all = icmp eq i64 %following, %threads
+  br i1 %all, label %done, label %next_desk
+done:
+  ret void
+}
+
+define internal void @run_as_team(ptr %pool, ptr %job, i64 %threads) {
+entry:
+  call void @clear_claims(ptr %job, i64 %threads)
+  store atomic i64 0, ptr %pool monotonic, align 8
+  %job_slot = getelementptr %Pool, ptr %pool, i64 0, i32 1
   store ptr %job, ptr %job_slot
-  %threads_slot = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %threads_slot = getelementptr %Pool, ptr %pool, i64 0, i32 2
   store i64 %threads, ptr %threads_slot
   br label %call
 call:
-  %i = phi i64 [1, %post], [%j, %called]
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %i
+  %i = phi i64 [1, %entry], [%j, %called]
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %i
   %state = atomicrmw xchg ptr %seat, i64 1 acq_rel
-  %asleep = icmp eq i64 %state, 2
-  br i1 %asleep, label %wake, label %called
+  %is_asleep = icmp eq i64 %state, 2
+  br i1 %is_asleep, label %wake, label %called
 wake:
-  %lock_slot = getelementptr %Seat, ptr %seat, i64 0, i32 1
-  %lock = load ptr, ptr %lock_slot
-  %release_slot = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %release = load ptr, ptr %release_slot
+  %lock = call ptr @pointer(ptr %seat, i64 1)
+  %release = call ptr @pointer(ptr %pool, i64 20)
   call void %release(ptr %lock)
   br label %called
 called:
@@ -181,33 +287,46 @@ called:
   %all_called = icmp eq i64 %j, %threads
   br i1 %all_called, label %work, label %call
 work:
-  call void @run_steps(ptr %pool, ptr %job, i64 0, i64 %threads)
-  br label %join
-join:
-  %k = phi i64 [1, %work], [%l, %wait]
-  %all_done = icmp eq i64 %k, %threads
-  br i1 %all_done, label %judge, label %wait
-wait:
-  %other = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %k
-  call void @wait_while(ptr %pool, ptr %other, i64 1)
+  %units = call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 %threads)
+  call void @await(ptr %pool, ptr %pool, i64 %units, i64 %units)
+  br label %dismiss
+dismiss:  ; A worker that has not started is no longer needed. The others must let go of the job.
+  %k = phi i64 [1, %work], [%l, %dismiss]
+  %other = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %k
+  cmpxchg ptr %other, i64 1, i64 0 acq_rel acquire
+  call void @await(ptr %pool, ptr %other, i64 0, i64 2)
   %l = add i64 %k, 1
-  br label %join
+  %all_gone = icmp eq i64 %l, %threads
+  br i1 %all_gone, label %done, label %dismiss
+done:
+  ret void
+}
+
+; Run a job, with the caller as thread 0. With one thread, the pool is not touched. Returns the
+; number of the first verdict that reports a failure, or else the number of verdicts.
+define i64 @run(ptr %pool, ptr %job, i64 %threads) {
+entry:
+  %alone = icmp eq i64 %threads, 1
+  br i1 %alone, label %solo, label %team
+solo:
+  call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 1)
+  br label %judge
+team:
+  call void @run_as_team(ptr %pool, ptr %job, i64 %threads)
+  br label %judge
 judge:
-  %count_slot = getelementptr %Job, ptr %job, i64 0, i32 4
-  %count = load i64, ptr %count_slot
-  %arena_slot = getelementptr %Job, ptr %job, i64 0, i32 5, i64 2
-  %verdicts = load ptr, ptr %arena_slot
-  br label %next_verdict
-next_verdict:
-  %m = phi i64 [0, %judge], [%n, %read]
-  %all_read = icmp eq i64 %m, %count
+  %count = call i64 @word(ptr %job, i64 4)
+  %arena = call ptr @pointer(ptr %job, i64 7)
+  br label %next
+next:
+  %i = phi i64 [0, %judge], [%j, %read]
+  %all_read = icmp eq i64 %i, %count
   br i1 %all_read, label %done, label %read
 read:
-  %verdict_slot = getelementptr i64, ptr %verdicts, i64 %m
-  %verdict = load i64, ptr %verdict_slot
-  %n = add i64 %m, 1
+  %verdict = call i64 @word(ptr %arena, i64 %i)
+  %j = add i64 %i, 1
   %passed = icmp eq i64 %verdict, -9223372036854775808
-  br i1 %passed, label %next_verdict, label %done
+  br i1 %passed, label %next, label %done
 done:
-  ret i64 %m
+  ret i64 %i
 }

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,17 +110,18 @@ class Executable:
         value = functools.cache(lambda index: evaluate(index, sizes))
         address = functools.cache(self._library.address)
         words: list[int] = []
-        for function, arguments, waits in plan.steps:
-            words += address(function), waits, len(arguments)
+        for function, arguments, waits, work in plan.steps:
+            units, grain, least = map(value, work)
+            words += address(function), waits, units, max(grain, 1), max(least, 1), len(arguments)
             for region, offset in arguments:
                 words += region, value(offset)
         table = np.array(words, np.int64)
-        arguments_bytes = 8 * max((len(step.arguments) for step in plan.steps), default=0)
+        desk_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
         sized = _Sized(
             table,
             table.ctypes.data,
             value(plan.arena_bytes),
-            value(plan.scratch_bytes) + -(-arguments_bytes // ALIGNMENT) * ALIGNMENT,
+            value(plan.scratch_bytes) + -(-8 * desk_words // ALIGNMENT) * ALIGNMENT,
             tuple(tuple(map(value, shape)) for _, shape in plan.outputs),
             max(value(plan.work) // _WORK_FOR_A_THREAD, 1),
         )

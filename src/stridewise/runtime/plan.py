@@ -29,7 +29,9 @@ class Step(NamedTuple):
     function: str
     arguments: tuple[Address, ...]
     waits: bool
-    """Whether all threads must have finished the earlier steps."""
+    """Whether all the earlier steps must be finished first."""
+    work: tuple[Index, Index, Index]
+    """The units, their grain and the least claim, as `driver.ll` describes."""
 
 
 class Verdict(NamedTuple):

@@ -26,7 +26,7 @@ _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.hint(i32 1)",
 }
-_FUNCTIONS, _SEATS, _SEAT_WORDS = 34, 48, 16  # Word offsets in the driver's `%Pool`.
+_FUNCTIONS, _SEATS, _SEAT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
 
 

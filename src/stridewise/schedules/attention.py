@@ -47,7 +47,7 @@ from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
 from stridewise.schedules.chip import Chip
 from stridewise.schedules.packing import memory_order, pack_panel, pack_rows
-from stridewise.schedules.tiles import Tile, multiply, spill, tiles
+from stridewise.schedules.tiles import Tile, multiply, spill, store_result, tiles
 
 _BLOCK_TILES = 4
 _BLOCK_KEYS = 256
@@ -121,13 +121,12 @@ class _Attention:
         k = self.k
         per_head = (*extents(self.repeats), ceil_div(self.row.extent, self.block_rows))
         tasks = (*extents(self.heads), *per_head)
-        packed_head = k.cell(index_value(-1))
-        with k.parallel(product(tasks)) as task:
+        steps = self.block_rows * self.position.extent * self.depth.extent // self.lanes
+        # Every thread that has a part of a head packs all of it, so heads are best kept whole.
+        with k.parallel(product(tasks), steps, grain=product(per_head)) as task:
             *place, block = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
             at = dict(zip(self.heads + self.repeats, place))
-            head = index_value(task // product(per_head))
-            with k.when(k.get(packed_head).ne(head)):
-                k.set(packed_head, head)
+            with k.once_for(task // product(per_head)):
                 self._pack_head(at)
             self._task(at, block * self.block_rows)
         sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
@@ -175,8 +174,7 @@ class _Attention:
             for feature in k.vectors(self.feature.extent, self.lanes):
                 place = {**at, self.row: top + i, self.feature: feature}
                 result = k.hold(load(self.sums, i * self.features + feature) * scale)
-                value = substitute(substitute(self.nest.value, {self.attend: result}), place)
-                k.store(self.nest.buffers[0], coords.substitute(self.nest.offset, place), value)
+                store_result(k, self.nest, {self.attend: result}, place)
 
     @property
     def _has_blocks(self) -> bool:

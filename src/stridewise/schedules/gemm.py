@@ -2,9 +2,9 @@
 
 The rows of the left factor are read where they lie, through its chain: for a convolution that is
 implicit GEMM, with no im2col buffer. The right factor is read from panels one tile wide, packed
-ahead of time if it is a weight. A task is a block of rows times one panel:
+ahead of time if it is a weight.
 
-    for task in this thread's share:
+    for task in this run:             # a block of rows, and a panel
         for slab of depth:            # the slab of the panel stays in the second-level cache
             for tile in the block:    # meanwhile the next slab is prefetched
                 multiply
@@ -15,29 +15,21 @@ Threads never split the depth, so their number cannot change a result's bits.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 from stridewise import coords
-from stridewise.coords import (
-    Index,
-    Var,
-    ceil_div,
-    flatten,
-    maximum,
-    minimum,
-    product,
-    unflatten,
-    unproved,
-)
-from stridewise.ir.fused import Load, extents, find, load, typical, volume
-from stridewise.ir.scalar import Node, const, index_value, substitute
+from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
+from stridewise.ir.fused import Buffer, Load, extents, find, load, typical, volume
+from stridewise.ir.scalar import Node, index_value, substitute
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel
+from stridewise.kernel.ir import Kernel, Packing
 from stridewise.passes.contraction import Contraction, find_contraction, is_constant
 from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
-from stridewise.schedules.chip import CACHE_LINE, Chip
+from stridewise.schedules.blocks import Task, prefetch_slab, tasks
+from stridewise.schedules.chip import Chip
 from stridewise.schedules.packing import (
     memory_order,
     pack_panel,
@@ -45,10 +37,13 @@ from stridewise.schedules.packing import (
     plain_load,
     weights_chain,
 )
-from stridewise.schedules.tiles import STRIP, multiply, spill, tiles
+from stridewise.schedules.tiles import STRIP, best_tile, multiply, spill, store_result
 
-_FEWEST_BLOCK_ROWS = 256
-"""Every block reads all the weights, so blocks are this tall even if they outgrow the cache."""
+_TALL_BLOCK = 256
+"""Rows enough to make up for fetching or packing all of the right factor once more."""
+_PRODUCTS_FOR_A_RUN = 1 << 18
+
+Place = Mapping[Var, Index]
 
 
 def as_gemm(nest: Nest) -> Contraction | None:
@@ -65,233 +60,185 @@ class _Gemm:
     def __init__(self, nest: Nest, contraction: Contraction, chip: Chip) -> None:
         self.k, self.nest, self.product = KernelBuilder(nest.buffers), nest, contraction
         self.dtype = contraction.total.dtype
-        lanes = chip.lanes(self.dtype)
-
-        # Axes. One column axis goes across the vectors; any others just repeat the product.
-        self.column = max(
-            contraction.columns,
-            key=lambda v: (min(typical(v.extent), lanes), -step_length(nest.offset, v)),
-        )
-        self.repeats = [v for v in contraction.columns if v is not self.column]
-        self.rows = memory_order(contraction.left, contraction.rows)
-        padded = {
-            v for x in find(Load, contraction.left) for check in x.checks for v in check.variables
-        }
-        self.depth = sorted(
-            memory_order(contraction.left, contraction.total.axes), key=lambda v: v not in padded
-        )
-        self.height = product(extents(self.rows))
-
-        # Tiles, slabs and blocks.
-        self.tile = min(
-            tiles(chip, self.dtype), key=lambda t: t.cost(self.height, self.column.extent)
-        )
+        self._sort_axes(chip.lanes(self.dtype))
+        self.tile = best_tile(chip, self.dtype, self.height, self.column.extent)
         self.panels = ceil_div(self.column.extent, self.tile.columns)
+
+        # The longest axis of the depth is cut into slabs.
         self.cut = max(self.depth, key=lambda v: typical(v.extent))
-        taps = volume(self.depth) // max(typical(self.cut.extent), 1)
-        room = chip.l2_bytes // 5 // (self.tile.columns * self.dtype.itemsize * max(taps, 1))
-        self.slab = _even_slab(self.cut.extent, max(room, STRIP))
+        taps = product(v.extent for v in self.depth if v is not self.cut)
+        step_bytes = max(typical(taps), 1) * self.tile.columns * self.dtype.itemsize
+        self.slab = _even_slab(self.cut.extent, max(chip.l2_bytes // 5 // step_bytes, STRIP))
         self.slabs = ceil_div(self.cut.extent, self.slab)
-        row_bytes = max(typical(self.cut.extent), 1) * self.dtype.itemsize
-        block_rows = max(min(chip.l2_bytes // 4 // row_bytes, 1024), _FEWEST_BLOCK_ROWS)
-        self.most_tiles = math.ceil(block_rows / self.tile.rows)
+        self.slab_size = taps * self.slab * self.tile.columns
+
+        self.source = plain_load(contraction.right)
+        self.weights = self._prepacked()
+        self.most_tiles = math.ceil(self._block_rows(chip) / self.tile.rows)
+        held = min(self.most_tiles, max(coords.bounds(ceil_div(self.height, self.tile.rows))[1], 1))
+        self.tile_size = self.tile.rows * self.tile.columns
+        self.sums = self.k.scratch(self.dtype, self.tile_size * (1 if self.slabs == 1 else held))
+        self.panel = self.weights or self.k.scratch(self.dtype, self.slab_size)
+        self.packed_rows: Buffer | None = None
+        if self.packs_rows:
+            size = held * self.tile.rows * self.deep + self.tile.lanes
+            self.packed_rows = self.k.scratch(self.dtype, size)
+
+    def _sort_axes(self, lanes: int) -> None:
+        left, columns = self.product.left, self.product.columns
+        # One column axis goes across the vectors; any others just repeat the product.
+        self.column = max(
+            columns,
+            key=lambda v: (min(typical(v.extent), lanes), -step_length(self.nest.offset, v)),
+        )
+        self.repeats = [v for v in columns if v is not self.column]
+        self.outer = [*self.product.batch, *self.repeats]
+        self.rows = memory_order(left, self.product.rows)
+        self.depth = memory_order(left, self.product.total.axes)
+        self.height, self.deep = (product(extents(axes)) for axes in (self.rows, self.depth))
+        # Rows are read in place if that is all there is to do, and any padding is checked outside
+        # the innermost loop. Otherwise each block of them is evaluated once, into scratch.
+        checks = [check for read in find(Load, left) for check in read.checks]
+        inner = self.depth[-1]
+        is_plain = not any(inner in check.variables for check in checks)
+        self.packs_rows = not (isinstance(left, Load) and is_plain)
+
+    def _block_rows(self, chip: Chip) -> int:
+        row_bytes = (
+            max(typical(self.deep if self.packs_rows else self.cut.extent), 1) * self.dtype.itemsize
+        )
+        right_bytes = volume([*self.depth, *self.product.columns]) * self.dtype.itemsize
+        if self.weights and right_bytes <= chip.l2_bytes // 4:
+            # The weights stay in cache anyway. Short blocks keep the result's rows there too.
+            return max(chip.l1_bytes // 4 // row_bytes, 2 * self.tile.rows)
+        return max(min(chip.l2_bytes // 4 // row_bytes, 4 * _TALL_BLOCK), _TALL_BLOCK)
 
     def kernel(self) -> Kernel:
         k, tile = self.k, self.tile
-        self.tiles = k.bind(ceil_div(self.height, tile.rows))
-        blocks = k.bind(maximum(ceil_div(self.tiles, self.most_tiles), 1))
-        self.block_tiles = k.bind(maximum(ceil_div(self.tiles, blocks), 1), 1, self.most_tiles)
-        held_tiles = coords.bounds(self.block_tiles)[1]
-        self.sums = k.scratch(
-            self.dtype, (1 if self.slabs == 1 else held_tiles) * tile.rows * tile.columns
-        )
-        self._allocate_left(held_tiles)
-        self._allocate_right()
-
-        outer = (*self.product.batch, *self.repeats)
-        batches, repeats = extents(self.product.batch), extents(self.repeats)
-        tasks = (*batches, blocks, *repeats, self.panels)
-        begin, end = k.share(product(tasks) * self.block_tiles)
-        last_task = k.bind(ceil_div(end, self.block_tiles), 0, product(tasks))
-        with k.loop(last_task, k.bind(begin // self.block_tiles)) as task:
-            place = [k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks)]
-            panel, block = place.pop(), place.pop(len(batches))
-            at = dict(zip(outer, place))
-            count = minimum(self.block_tiles, self.tiles - block * self.block_tiles)
-            first = k.bind(maximum(begin - task * self.block_tiles, 0))
-            last = k.bind(minimum(end - task * self.block_tiles, count), high=self.block_tiles)
-            self._pack_left(at, block, identity=task // (product(repeats) * self.panels))
-            with k.loop(self.slabs) as slab:
-                self._slab(at, block, panel, slab, first, last)
+        least = ceil_div(_PRODUCTS_FOR_A_RUN, maximum(self.tile_size * self.deep, 1))
+        with tasks(
+            k,
+            tile,
+            self.most_tiles,
+            least if self.weights else maximum(least, 64 // tile.rows),  # Each run packs anew.
+            batch=extents(self.product.batch),
+            height=self.height,
+            repeats=extents(self.repeats),
+            panels=self.panels,
+        ) as task:
+            at = dict(zip(self.outer, task.outer))
+            if self.packed_rows:
+                with k.once_for(task.block):
+                    row = k.placeholder(task.tiles * tile.rows)
+                    place = at | self._row(minimum(task.top + row, self.height - 1))
+                    value = substitute(self.product.left, place)
+                    pack_rows(k, value, [row, *self.depth], self.packed_rows, tile.lanes)
+            with k.loop(maximum(self.slabs, 1)) as slab:
+                self._slab(at, task, slab)
         packing = "prepacked" if self.weights else "packed as it runs"
-        sizes = " x ".join(
-            map(str, (self.height, self.column.extent, product(extents(self.depth))))
-        )
+        sizes = f"{self.height} x {self.column.extent} x {self.deep}"
         return k.finish("gemm", f"{sizes}, {tile} tiles, {packing}")
 
-    def _slab(
-        self,
-        at: Mapping[Var, Index],
-        block: Index,
-        panel: Index,
-        slab: Index,
-        first: Index,
-        last: Index,
-    ) -> None:
+    def _slab(self, at: Place, task: Task, slab: Index) -> None:
         k, tile = self.k, self.tile
-        is_even = self.cut.extent % self.slab == 0
-        step = k.placeholder(
-            self.slab if is_even else minimum(self.slab, self.cut.extent - slab * self.slab)
-        )
+        remaining = self.cut.extent - slab * self.slab
+        is_even = self.cut.extent % self.slab == 0 and coords.bounds(self.cut.extent)[0] > 0
+        step = k.placeholder(self.slab if is_even else minimum(self.slab, remaining))
         depth = [step if v is self.cut else v for v in self.depth]
-        at = {**at, self.cut: slab * self.slab + step}
+        inside = {**at, self.cut: slab * self.slab + step}
         column = k.placeholder(tile.columns)
-        right = self._right(at, panel, slab, depth, column)
-        with k.loop(last, first) as t:
-            top = (block * self.block_tiles + t) * tile.rows
-            rows = [self._left(at, top + i, t * tile.rows + i) for i in range(tile.rows)]
-            sums = multiply(
-                k,
-                tile,
-                rows,
-                right,
-                column,
-                depth,
-                lambda strip: self._prefetch(at, panel, slab, t, strip),
-            )
-            offset = 0 if self.slabs == 1 else t * tile.rows * tile.columns
+        right = self._right(inside, task, slab, depth, column)
+        with k.loop(task.last, task.first) as t:
+            rows = [self._left(inside, task, t * tile.rows + i) for i in range(tile.rows)]
+            prefetch = functools.partial(self._prefetch, at, task, slab, t)
+            sums = multiply(k, tile, rows, right, column, depth, prefetch)
+            offset = 0 if self.slabs == 1 else t * self.tile_size
             spill(k, sums, self.sums, offset, tile.columns, slab)
             with k.when(index_value(slab + 1) >= index_value(self.slabs)):
-                self._epilogue(at, top, panel, offset)
+                self._epilogue(at, task.top + t * tile.rows, task.panel, offset)
 
     def _row(self, row: Index) -> dict[Var, Index]:
-        """The coordinates of a row: Merge, seen from above."""
+        """The coordinates of a row: for a convolution, those of an output pixel."""
         return dict(zip(self.rows, unflatten(row, extents(self.rows))))
 
-    # The left factor: read in place if it is a plain load, else evaluated once for each block.
-
-    def _allocate_left(self, held_tiles: int) -> None:
-        self.left_rows = None
-        if not isinstance(self.product.left, Load):
-            size = held_tiles * self.tile.rows * product(extents(self.depth))
-            self.left_rows = self.k.scratch(self.dtype, size)
-            self.left_identity = self.k.cell(index_value(-1))
-
-    def _pack_left(self, at: Mapping[Var, Index], block: Index, identity: Index) -> None:
-        if self.left_rows:
-            k = self.k
-            with k.when(k.get(self.left_identity).ne(index_value(identity))):
-                k.set(self.left_identity, index_value(identity))
-                row = k.placeholder(self.block_tiles * self.tile.rows)
-                source = minimum(block * row.extent + row, self.height - 1)
-                value = substitute(self.product.left, {**at, **self._row(source)})
-                pack_rows(k, value, [row, *self.depth], self.left_rows, self.tile.lanes)
-
-    def _left(self, at: Mapping[Var, Index], row: Index, row_in_block: Index) -> Node:
-        if self.left_rows:
-            place = (row_in_block, *(at.get(v, v) for v in self.depth))
-            return load(self.left_rows, flatten(place, (0, *extents(self.depth))))
+    def _left(self, at: Place, task: Task, row: Index) -> Node:
+        if self.packed_rows:
+            position = flatten([at.get(v, v) for v in self.depth], extents(self.depth))
+            return load(self.packed_rows, row * self.deep + position)
         # Rows past the last repeat it, so a short tile needs no code of its own.
+        row += task.top
         row = row if self.height % self.tile.rows == 0 else minimum(row, self.height - 1)
         return substitute(self.product.left, {**at, **self._row(row)})
 
-    # The right factor: panels of `[depth][tile.columns]`.
-
-    def _allocate_right(self) -> None:
-        self.weights = None
-        self.source = plain_load(self.product.right)
-        self.outer = [v for v in (*self.product.batch, *self.repeats)]
+    def _prepacked(self) -> Buffer | None:
+        """The weights as `[outer][panel][slab][depth][column]`, padded to whole panels and slabs."""
         axes = [*self.outer, *self.depth, self.column]
-        if self.source and (chain := weights_chain(self.source, axes)):
-            last, cut = len(axes) - 1, axes.index(self.cut)
-            width = self.tile.columns
-            chain = chain.pad(last, 0, self.panels * width - self.column.extent)
-            chain = chain.unmerge(last, (self.panels, width))
-            chain = chain.pad(cut, 0, self.slabs * self.slab - self.cut.extent)
-            chain = chain.unmerge(cut, (self.slabs, self.slab))
-            inner = [dim for dim in range(len(self.outer), last + 1) if dim != cut]
-            chain = chain.pass_through([*range(len(self.outer)), last + 1, cut, *inner, last + 2])
-            self.weights = self.k.packed(self.source.buffer, chain)
-        else:
-            self.panel = self.k.scratch(self.dtype, self._slab_size())
+        if not self.source or not (chain := weights_chain(self.source, axes)):
+            return None
+        last, cut = len(axes) - 1, axes.index(self.cut)
+        for dim, count, size in (
+            (last, self.panels, self.tile.columns),
+            (cut, self.slabs, self.slab),
+        ):
+            chain = chain.pad(dim, 0, count * size - axes[dim].extent).unmerge(dim, (count, size))
+        depth = [dim for dim in range(len(self.outer), last + 1) if dim != cut]
+        chain = chain.pass_through([*range(len(self.outer)), last + 1, cut, *depth, last + 2])
+        return self.k.packed(self.source.buffer, Packing(chain))
 
-    def _slab_size(self) -> Index:
-        others = product(v.extent for v in self.depth if v is not self.cut)
-        return others * self.slab * self.tile.columns
+    def _slab_start(self, task: Task, slab: Index) -> Index:
+        shape = (*extents(self.outer), self.panels, self.slabs)
+        return flatten((*task.outer, task.panel, slab), shape) * self.slab_size
 
-    def _slab_offset(self, at: Mapping[Var, Index], panel: Index, slab: Index) -> Index:
-        place = (*(at[v] for v in self.outer), panel, slab)
-        return flatten(place, (*extents(self.outer), self.panels, self.slabs)) * self._slab_size()
-
-    def _right(
-        self, at: Mapping[Var, Index], panel: Index, slab: Index, depth: list[Var], column: Var
-    ) -> Node:
+    def _right(self, at: Place, task: Task, slab: Index, depth: list[Var], column: Var) -> Node:
         width = self.tile.columns
         if self.weights:
             sizes = tuple(self.slab if v is self.cut else v.extent for v in self.depth)
-            offset = self._slab_offset(at, panel, slab) + flatten(depth, sizes) * width + column
+            offset = self._slab_start(task, slab) + flatten(depth, sizes) * width + column
             return substitute(self.product.right, {self.source: load(self.weights, offset)})
         # The panel keeps the source's own order of depth, so that packing reads it straight.
         value = substitute(self.product.right, at)
         order = memory_order(value, depth)
         flat = self.k.placeholder(product(extents(order)))
         value = substitute(value, dict(zip(order, unflatten(flat, extents(order)))))
-        pack_panel(
-            self.k, value, flat, self.column, panel * width, width, self.panel, 0, self.tile.lanes
-        )
+        first = task.panel * width
+        pack_panel(self.k, value, flat, self.column, first, width, self.panel, 0, self.tile.lanes)
         return load(self.panel, flatten(order, extents(order)) * width + column)
 
-    def _prefetch(
-        self, at: Mapping[Var, Index], panel: Index, slab: Index, t: Index, strip: Index
-    ) -> None:
-        """Each tile of the block fetches its share of the next slab, a few lines to a strip."""
+    def _prefetch(self, at: Place, task: Task, slab: Index, t: Index, strip: Index) -> None:
+        k, width = self.k, self.tile.columns
+        if self.weights:
+            start = self._slab_start(task, slab + 1)
+            prefetch_slab(k, self.weights, start, self.slab_size, task, t, strip, self.tile)
+            return
         if not self.source:
             return
-        k, width = self.k, self.tile.columns
-        line = CACHE_LINE // self.source.dtype.itemsize
-        if self.weights:
-            lines = ceil_div(ceil_div(STRIP * width, line), self.block_tiles)
-            strips = ceil_div(self._slab_size(), STRIP * width)
-            start = self._slab_offset(at, panel, slab + 1) + (t * strips + strip) * lines * line
-            with k.loop(lines) as j:
-                k.prefetch(self.weights, start + j * line)
-            return
-        outermost, *_, innermost = 2 * memory_order(self.source, self.depth)
-        if coords.stride(self.source.offset, innermost) == 1 and outermost is self.cut:
-            columns = ceil_div(width, self.block_tiles)
-            following = panel * self.slabs + slab + 1
-            place = {
-                **at,
-                **dict.fromkeys(self.depth, 0),
-                self.cut: following % self.slabs * self.slab,
-            }
+        # What will be packed next: if each column is one run in memory, some columns to a tile.
+        order = memory_order(self.source, self.depth)
+        if order[0] is self.cut and coords.stride(self.source.offset, order[-1]) == 1:
+            columns = ceil_div(width, task.tiles)
+            following = task.panel * self.slabs + slab + 1
+            place = {**at, **dict.fromkeys(order, 0), self.cut: following % self.slabs * self.slab}
             with k.loop(columns) as j:
                 place[self.column] = following // self.slabs * width + t * columns + j
-                k.prefetch(
-                    self.source.buffer, coords.substitute(self.source.offset, place) + strip * STRIP
-                )
+                start = coords.substitute(self.source.offset, place)
+                k.prefetch(self.source.buffer, start + strip * STRIP)
 
-    def _epilogue(self, at: Mapping[Var, Index], top: Index, panel: Index, offset: Index) -> None:
-        k, tile = self.k, self.tile
+    def _epilogue(self, at: Place, top: Index, panel: Index, offset: Index) -> None:
+        k, tile, nest = self.k, self.tile, self.nest
         is_even = self.height % tile.rows == 0
         with k.loop(tile.rows if is_even else minimum(tile.rows, self.height - top)) as i:
             for j in range(0, tile.columns, tile.lanes):
                 with k.vector(panel * tile.columns + j, tile.lanes, self.column.extent) as column:
-                    place = (
-                        {v: at[v] for v in self.outer} | self._row(top + i) | {self.column: column}
-                    )
                     total = k.load_whole(
                         self.sums, offset + i * tile.columns + j, tile.lanes, column
                     )
-                    value = substitute(
-                        substitute(self.nest.value, {self.product.total: total}), place
-                    )
-                    k.store(self.nest.buffers[0], coords.substitute(self.nest.offset, place), value)
+                    place = {**at, **self._row(top + i), self.column: column}
+                    store_result(k, nest, {self.product.total: total}, place)
 
 
 def _even_slab(extent: Index, most: int) -> Index:
     """A slab of at most `most` steps: all of `extent`, an even part of it, or whole strips."""
     if coords.at_most(extent, most):
-        return maximum(extent, 1)
+        return max(coords.bounds(extent)[1], 1)
     sizes = range(most - most % STRIP, most // 2, -STRIP)
     return next((size for size in sizes if extent % size == 0), most - most % STRIP)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import coords
@@ -13,6 +13,7 @@ from stridewise.ir.fused import Buffer, Load, load, typical
 from stridewise.ir.scalar import Node, const, fma, index_value, substitute
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
+from stridewise.passes.nests import Nest
 from stridewise.schedules.chip import Chip
 from stridewise.schedules.packing import plain_load
 
@@ -53,6 +54,10 @@ def tiles(chip: Chip, dtype: DType) -> Iterator[Tile]:
         for vectors in range(1, 9):
             if (rows + 1) * vectors + 1 <= chip.registers:
                 yield Tile(rows, vectors, chip.lanes(dtype))
+
+
+def best_tile(chip: Chip, dtype: DType, rows: Index, columns: Index) -> Tile:
+    return min(tiles(chip, dtype), key=lambda tile: tile.cost(rows, columns))
 
 
 def multiply(
@@ -137,3 +142,11 @@ def spill(
             k.set(cell, k.get(cell) + k.load_whole(into, place, cell.lanes))
     for cell, place in places:
         k.store_whole(into, place, k.get(cell), cell.lanes)
+
+
+def store_result(
+    k: KernelBuilder, nest: Nest, known: Mapping[Node, Node], place: Mapping[Var, Index]
+) -> None:
+    """Finish the nest's expression at `place`, given the value of its sum, and store it."""
+    value = substitute(substitute(nest.value, known), place)
+    k.store(nest.buffers[0], coords.substitute(nest.offset, place), value)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stridewise.coords import Chain, Index, Symbol, maximum, product
+from stridewise.coords import Index, Symbol, maximum, product
 from stridewise.coords.arrays import view
 from stridewise.dtypes import Array
 from stridewise.ir.fused import Aggregate, Graph, Weight, extents, find
 from stridewise.ir.program import Value
-from stridewise.kernel.ir import Kernel
+from stridewise.kernel.ir import Kernel, Packing
 from stridewise.passes.memory import plan_arena
 from stridewise.passes.nests import Launch, Nest
 from stridewise.runtime.codegen import build_objects
@@ -36,18 +36,25 @@ from stridewise.targets.cpu.printer import Function, print_kernel, print_module
 
 
 @dataclass(frozen=True)
+class Options:
+    cpu: Cpu
+    fast_algorithms: bool
+
+
+@dataclass(frozen=True)
 class Built:
     plan: Plan
     kernels: tuple[KernelReport, ...]
     source: str
 
 
-def build(graph: Graph, launches: Sequence[Launch], cpu: Cpu, prefix: str = "") -> Built:
+def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: str = "") -> Built:
+    cpu = options.cpu
     code: dict[Nest, tuple[Kernel, Function]] = {}
 
     def modules() -> Iterator[str]:
         for nest in dict.fromkeys(launch.nest for launch in launches):
-            kernel = schedule(nest, cpu.chip)
+            kernel = schedule(nest, cpu.chip, options.fast_algorithms)
             code[nest] = kernel, print_kernel(kernel, f"{prefix}{kernel.kind}_{len(code)}", cpu)
             yield print_module([code[nest][1]])
 
@@ -69,7 +76,7 @@ def build(graph: Graph, launches: Sequence[Launch], cpu: Cpu, prefix: str = "") 
             weights.place(x, how) if isinstance(x, Weight) else homes[x] for x, how in tensors
         ]
         arguments += [Address(NOWHERE, symbol) for symbol in function.symbols]
-        steps.append(Step(function.name, tuple(arguments), waits))
+        steps.append(Step(function.name, tuple(arguments), waits, kernel.work))
         ops = tuple(dict.fromkeys(origin.op for origin in launch.origins if origin.op))
         reports.append(KernelReport(kernel.kind, function.name, kernel.schedule, ops))
 
@@ -105,13 +112,15 @@ class _Weights:
     """One block of memory that holds the weights in the order they are read, each packing once."""
 
     def __init__(self) -> None:
-        self._offsets: dict[tuple[Weight, Chain | None], int] = {}
+        self._offsets: dict[tuple[Weight, Packing | None], int] = {}
         self._size = 0
 
-    def place(self, weight: Weight, packing: Chain | None) -> Address:
+    def place(self, weight: Weight, packing: Packing | None) -> Address:
         if (weight, packing) not in self._offsets:
             self._offsets[weight, packing] = self._size
-            count = product(packing.shape if packing else weight.shape)
+            count = product(packing.chain.shape if packing else weight.shape)
+            if packing and packing.mixing:
+                count = count * len(packing.mixing) // len(packing.mixing[0])
             assert isinstance(count, int)
             self._size += _aligned(count * weight.dtype.itemsize)
         return Address(WEIGHTS, self._offsets[weight, packing])
@@ -119,10 +128,15 @@ class _Weights:
     def packed(self) -> Array:
         memory = allocate(self._size)
         for (weight, packing), offset in self._offsets.items():
-            data = weight.data.view(f"u{weight.dtype.itemsize}")
-            if packing:
-                data = view(data.reshape(-1)[: packing.source[0]], packing)
-            np.copyto(
-                memory[offset : offset + data.nbytes].view(data.dtype).reshape(data.shape), data
-            )
+            data = _packed(weight.data, packing) if packing else weight.data
+            bits = data.view(f"u{data.itemsize}")  # NumPy copies its own types fastest.
+            memory[offset : offset + data.nbytes].view(bits.dtype).reshape(data.shape)[...] = bits
         return memory
+
+
+def _packed(data: Array, packing: Packing) -> Array:
+    data = view(data.reshape(-1)[: packing.chain.source[0]], packing.chain)
+    if not packing.mixing:
+        return data
+    columns = data.reshape(*data.shape[:2], -1).astype(np.float64)
+    return (np.array(packing.mixing) @ columns).astype(data.dtype)

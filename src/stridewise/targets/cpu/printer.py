@@ -1,6 +1,6 @@
 """Kernels as LLVM IR.
 
-Each is `void(ptr arguments, ptr scratch, i64 thread, i64 threads)`. `arguments` holds the address
+Each is `void(ptr arguments, ptr scratch, i64 begin, i64 end)`. `arguments` holds the address
 of each parameter, then the value of each size symbol.
 """
 
@@ -67,7 +67,7 @@ class _Printer(Instructions):
         self._cells: dict[ir.Cell, str] = {}
         self._pointers: dict[Buffer, str] = {}
         self._symbols: dict[Symbol, Typed] = {}
-        self._variables = {v: Typed(f"%{v.name}", i64) for v in (ir.THREAD, ir.THREADS)}
+        self._variables = {v: Typed(f"%{v.name}", i64) for v in (ir.BEGIN, ir.END)}
         self._indices: ChainMap[tuple[Index, DType], Typed] = ChainMap()
         self._zero_bytes = 0
 
@@ -94,7 +94,7 @@ class _Printer(Instructions):
             self.do(
                 f"{name} = load {kind}, ptr {self.assign(f'getelementptr i64, ptr %arguments, i64 {i}')}"
             )
-        scalars = [*map(str, self._symbols.values()), "i64 %thread", "i64 %threads"]
+        scalars = [*map(str, self._symbols.values()), "i64 %begin", "i64 %end"]
         formals = ", ".join([*(f"ptr noalias %{buffer.name}" for buffer in buffers), *scalars])
         bits = cpu.chip.vector_bytes * 8
         attributes = (
@@ -111,7 +111,7 @@ class _Printer(Instructions):
             ),
             *body,
             "  ret void\n}",
-            f"define void @{self._name}(ptr %arguments, ptr %scratch, i64 %thread, i64 %threads) {attributes} {{",
+            f"define void @{self._name}(ptr %arguments, ptr %scratch, i64 %begin, i64 %end) {attributes} {{",
             *self.lines,
             *offsets,
             f"  call void @{self._name}.body({formals})",

@@ -1,0 +1,40 @@
+"""Casts between f32 and the FP8 variants, in arithmetic that vectorizes. They give torch's bits."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise.dtypes import FLOAT8_FORMATS, DType, f32, i32, u8
+from stridewise.ir.scalar import Node, Op, apply, const, select
+
+_MANTISSA_BITS, _BIAS = 23, 127
+
+
+def from_float8(x: Node) -> Node:
+    mantissa_bits, bias, greatest, _, nan = FLOAT8_FORMATS[x.dtype]
+    code = x.bitcast(u8).to(i32)
+    magnitude = code & 0x7F
+    normal = (magnitude << _MANTISSA_BITS - mantissa_bits) + (_BIAS - bias << _MANTISSA_BITS)
+    subnormal = magnitude.to(f32) * 2.0 ** (1 - bias - mantissa_bits)
+    value = select(magnitude < 1 << mantissa_bits, subnormal, normal.bitcast(f32))
+    value = select(code.eq(nan) | (magnitude > greatest), math.nan, value)
+    if x.dtype.extremes[1] == math.inf:
+        value = select(magnitude.eq(greatest + 1), math.inf, value)
+    return select(code < 0x80, value, -value)
+
+
+def to_float8(x: Node, dtype: DType) -> Node:
+    """Round to nearest, ties to even."""
+    mantissa_bits, bias, _, overflow, nan = FLOAT8_FORMATS[dtype]
+    dropped, bits = _MANTISSA_BITS - mantissa_bits, abs(x).bitcast(i32)
+    rebiased = bits - (_BIAS - bias << _MANTISSA_BITS)
+    normal = rebiased + ((1 << dropped - 1) - 1) + (bits >> dropped & 1) >> dropped
+    # The floats around this one are as far apart as the subnormals, so adding it rounds to those.
+    rounder = const(2.0 ** (1 - bias + dropped), f32)
+    subnormal = (abs(x) + rounder).bitcast(i32) - rounder.bitcast(i32)
+    code = select(abs(x) < 2.0 ** (1 - bias), subnormal, normal)
+    code = select(x.ne(x), nan, apply(Op.MIN, code, overflow))
+    signed = code | x.bitcast(i32) >> 24 & 0x80
+    if nan == 0x80:  # It has taken the place of -0.
+        signed = select(code.eq(0), 0, signed)
+    return signed.to(u8).bitcast(dtype)

@@ -1,0 +1,114 @@
+"""Sorts and scatters. A thread takes whole rows, so no two threads write to one element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from stridewise import coords
+from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.dtypes import i64
+from stridewise.ir.fused import Buffer, Ranking, Scattered, extents, load
+from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Kernel
+from stridewise.passes.layout import step_length
+from stridewise.passes.nests import Nest
+from stridewise.schedules.chip import Chip
+from stridewise.schedules.reductions import vector_width
+
+_CHUNK = 256
+"""Elements of a scatter's vector loop in one task."""
+
+
+def schedule_sort(nest: Nest, ranking: Ranking) -> Kernel:
+    """A bottom-up merge sort, which is stable, and does not branch on its keys."""
+    k, length = KernelBuilder(nest.buffers), ranking.along.extent
+    rows = [v for v in nest.axes if v is not ranking.along]
+    # Each pass merges from one half of these into the other.
+    keys, positions = k.scratch(ranking.key.dtype, 2 * length), k.scratch(i64, 2 * length)
+    with k.parallel(product(extents(rows)), 16 * length) as task:
+        row = dict(zip(rows, unflatten(task, extents(rows))))
+        with k.loop(length) as i:
+            k.store(keys, i, substitute(ranking.key, row | {ranking.along: i}))
+            k.store(positions, i, index_value(i))
+        half = k.cell(const(0, i64))
+        with k.loop(ranking.along.bounds[1].bit_length()) as level:
+            run = k.hold(const(1, i64) << index_value(level))
+            with k.when(run < index_value(length)):
+                source = k.locate(k.get(half), 0, length)
+                _merge_runs(k, keys, positions, source, run, length)
+                k.set(half, index_value(length - source))
+        source = k.locate(k.get(half), 0, length)
+        with k.loop(length) as i:
+            offset = coords.substitute(nest.offset, row | {ranking.along: i})
+            k.store(nest.buffers[0], offset, load(positions, source + i))
+    return k.finish("sort", f"{product(extents(rows))} rows of {length}, by merging")
+
+
+def _merge_runs(
+    k: KernelBuilder, keys: Buffer, positions: Buffer, source: Index, run: Node, length: Index
+) -> None:
+    """Merge each pair of sorted runs in the half at `source`, into the other half."""
+    left, right, middle, end = (k.cell(const(0, i64)) for _ in range(4))
+    with k.loop(length) as i:
+        with k.when(k.get(end).eq(index_value(i))):
+            k.set(left, index_value(i))
+            for cell, runs in ((right, 1), (middle, 1), (end, 2)):
+                k.set(cell, apply(Op.MIN, index_value(i) + run * runs, index_value(length)))
+        a, b = k.get(left), k.get(right)
+        first, second = (load(keys, source + k.locate(x, 0, length - 1)) for x in (a, b))
+        takes_left = k.hold((b >= k.get(end)) | (a < k.get(middle)) & (first <= second))
+        taken = source + k.locate(select(takes_left, a, b), 0, length - 1)
+        k.store(keys, length - source + i, select(takes_left, first, second))
+        k.store(positions, length - source + i, load(positions, taken))
+        k.set(left, a + takes_left.to(i64))
+        k.set(right, b + (~takes_left).to(i64))
+
+
+def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
+    """Copy the base, then apply the updates in order. Vectors never run along those."""
+    k, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    axes = sorted(nest.axes, key=lambda v: -step_length(nest.offset, v))
+    targets = [v for v in axes if v in scatter.along]
+    rows = [v for v in axes if v not in targets]
+    inner = axes[-1] if axes else None
+    width = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
+
+    def copy_base(at: dict[Var, Index]) -> None:
+        k.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
+
+    def update(at: dict[Var, Index]) -> None:
+        for v, position in zip(scatter.along, scatter.positions):
+            at = at | {v: k.locate(substitute(position, at), v.low, v.high)}
+        offset = coords.substitute(nest.offset, at)
+        old, new = load(output, offset), substitute(scatter.update, at)
+        new = apply(scatter.combiner, old, new) if scatter.combiner else new
+        k.store(output, offset, select(substitute(scatter.lands, at), new, old))
+
+    tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
+    size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
+    with k.parallel(product(tasks), size + steps) as task, k.when(index_value(size) > 0):
+        row = dict(zip(rows, unflatten(task, tasks)))
+        chunk: list[tuple[Var, Index, Index]] = []
+        if inner and inner in rows:
+            start = row.pop(inner) * _CHUNK
+            chunk = [(inner, start, k.bind(minimum(_CHUNK, inner.extent - start), 1))]
+        for loops, body in ((targets, copy_base), (list(scatter.steps), update)):
+            ranges = [*((v, 0, v.extent) for v in loops), *chunk]
+            _for_each(k, ranges, {inner: width}, row, body)
+    return k.finish("scatter", f"{product(extents(scatter.steps))} updates a row, in order")
+
+
+def _for_each(
+    k: KernelBuilder,
+    loops: Sequence[tuple[Var, Index, Index]],
+    widths: Mapping[Var | None, int],
+    at: dict[Var, Index],
+    body: Callable[[dict[Var, Index]], None],
+) -> None:
+    """Run `body` inside `loops`, each a variable with its start and its count."""
+    if not loops:
+        return body(at)
+    (loop, start, count), *rest = loops
+    for i in k.vectors(count, widths.get(loop, 1)):
+        _for_each(k, rest, widths, at | {loop: start + i}, body)
