@@ -2,14 +2,30 @@
 
 from stridewise.frontend.ops import (
     contractions,
+    convolutions,
     creation,
     elementwise,
+    gradients,
+    indexing,
+    norms,
+    pools,
+    reductions,
+    scatters,
+    sorting,
+    strided,
+    views,
+)
+
+_MODULES = (
+    contractions,
+    convolutions,
+    creation,
+    elementwise,
+    gradients,
     indexing,
     norms,
     pools,
     reductions,
     views,
 )
-
-_MODULES = (contractions, creation, elementwise, indexing, norms, pools, reductions, views)
 RULES = {name: rule for module in _MODULES for name, rule in module.rule.items()}

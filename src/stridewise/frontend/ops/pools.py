@@ -69,25 +69,33 @@ def _max_pool_with_indices(count: int, b: Context, x: Value, *settings: Any) -> 
     return [best, b.map(lambda i: select(i < 0, ~i, i), first)]
 
 
+def divisors(
+    b: Context, plane: Shape, positions: Shape, size: Any, stride: Any, padding: Any,
+    counts_padding: bool, divisor: int | None,
+) -> Value:  # fmt: skip
+    """What an average pool divides each window by."""
+    sizes, strides, paddings = (per_dim(x, len(plane)) for x in (size, stride or size, padding))
+
+    def covered(at: Node, i: int) -> Node:
+        """How many taps count. What `ceil_mode` hangs over the padding never does."""
+        start, margin = at * strides[i] - paddings[i], paddings[i] if counts_padding else 0
+        end = apply(Op.MIN, start + sizes[i], index_value(plane[i] + margin))
+        return end - apply(Op.MAX, start, -margin)
+
+    def taps(at: list[Node]) -> Node:
+        return functools.reduce(Node.__mul__, map(covered, at, range(len(plane))))
+
+    return b.generate(positions, lambda at: scalar(divisor, i64) if divisor else taps(at))
+
+
 def _avg_pool(
     count: int, b: Context, x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool,
     counts_padding: bool, divisor: int | None = None,
 ) -> Value:  # fmt: skip
-    windows, x = _Windows(b, count, size, stride, padding), b.wide(x)
-
-    def covered(at: Node, i: int) -> Node:
-        """How many taps count. What `ceil_mode` hangs over the padding never does."""
-        start = at * windows.strides[i] - windows.paddings[i]
-        margin = windows.paddings[i] if counts_padding else 0
-        end = apply(Op.MIN, start + windows.sizes[i], index_value(x.shape[i - count] + margin))
-        return end - apply(Op.MAX, start, -margin)
-
-    def divisors(at: list[Node]) -> Node:
-        taps = functools.reduce(Node.__mul__, map(covered, at, range(count)))
-        return (scalar(divisor, i64) if divisor else taps).to(x.dtype)
-
-    totals = windows.reduce(Op.ADD, windows.of(x, 0))
-    return b.map(Node.__truediv__, totals, b.generate(windows.positions, divisors))
+    windows, plane = _Windows(b, count, size, stride, padding), x.shape[-count:]
+    taps = divisors(b, plane, windows.positions, size, stride, padding, counts_padding, divisor)
+    totals = windows.reduce(Op.ADD, windows.of(b.wide(x), 0))
+    return b.map(Node.__truediv__, totals, b.cast(taps, totals.dtype))
 
 
 def _adaptive_avg_pool(count: int, b: Context, x: Value, _: Any) -> Value:
