@@ -4,13 +4,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test conformance lint bench
 
 demo: .venv/dev.installed
 	$(BIN)/stridewise demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+conformance: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ out = fast(*args)
 """
 
 from stridewise.api import capture, compile, interpret
-from stridewise.errors import Error, InputError, ParseError, UnsupportedError
+from stridewise.errors import Error, InputError, ParseError, PromotionError, UnsupportedError
 from stridewise.ir.program import Program
 from stridewise.mlir import parse
 from stridewise.passes.morph import morph
@@ -19,6 +19,7 @@ __all__ = [
     "InputError",
     "ParseError",
     "Program",
+    "PromotionError",
     "UnsupportedError",
     "capture",
     "compile",

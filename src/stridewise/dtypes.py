@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +19,8 @@ class Kind(enum.Enum):
     INT = "int"
     UINT = "uint"
     FLOAT = "float"
+    COMPLEX = "complex"
+    """Only passed to and from fallbacks: no kernel touches one."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,22 @@ class DType:
     def extremes(self) -> tuple[Number, Number]:
         """The least and the greatest value, infinities included."""
         if self.is_float:
-            return -np.inf, np.inf
+            greatest = float(ml_dtypes.finfo(self.numpy).max) if "fn" in self.variant else np.inf
+            return -greatest, greatest
         if self.kind is Kind.INT:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, (1 << self.bits) - 1
+
+    def rounded(self, array: Array) -> Array:
+        """`array` in this type, with the bits that torch's cast gives."""
+        # Like eager, reach a narrow float by way of f32.
+        wide = array.astype(self.arithmetic.numpy, copy=False)
+        result = wide.astype(self.numpy, copy=False)
+        if codes := FLOAT8_FORMATS.get(self):
+            special = np.where(np.isnan(wide), codes.nan, codes.overflow) | np.signbit(wide) * 0x80
+            result = np.where(np.isfinite(result), result.view(np.uint8), special.astype(np.uint8))
+            return result.view(self.numpy)
+        return result
 
     def __repr__(self) -> str:
         return self.name
@@ -78,4 +92,29 @@ u8, u16, u32, u64 = (DType(Kind.UINT, bits) for bits in (8, 16, 32, 64))
 f16, f32, f64 = (DType(Kind.FLOAT, bits) for bits in (16, 32, 64))
 bf16 = DType(Kind.FLOAT, 16, "brain")
 
-BY_NAME = {t.name: t for t in (boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
+e4m3fn, e4m3fnuz = (DType(Kind.FLOAT, 8, variant) for variant in ("e4m3fn", "e4m3fnuz"))
+e5m2, e5m2fnuz = (DType(Kind.FLOAT, 8, variant) for variant in ("e5m2", "e5m2fnuz"))
+c64, c128 = (DType(Kind.COMPLEX, bits) for bits in (64, 128))
+
+
+class Float8Format(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    greatest: int
+    """The code of the greatest finite value."""
+    overflow: int
+    """The code that torch gives to what is too large: the greatest value, infinity or NaN."""
+    nan: int
+
+
+FLOAT8_FORMATS = {
+    e4m3fn: Float8Format(3, 7, greatest=0x7E, overflow=0x7E, nan=0x7F),
+    e4m3fnuz: Float8Format(3, 8, greatest=0x7F, overflow=0x80, nan=0x80),
+    e5m2: Float8Format(2, 15, greatest=0x7B, overflow=0x7C, nan=0x7F),
+    e5m2fnuz: Float8Format(2, 16, greatest=0x7F, overflow=0x80, nan=0x80),
+}
+
+_INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)
+BY_NAME = {
+    t.name: t for t in (boolean, *_INTEGERS, *FLOAT8_FORMATS, f16, bf16, f32, f64, c64, c128)
+}

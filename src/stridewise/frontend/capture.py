@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,10 +18,11 @@ from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend import trees
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.mutation import is_functional
+from stridewise.frontend.origins import record_innermost_lines
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
 from stridewise.ir.scalar import Node
-from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.runtime.tensors import torch_framework
 from stridewise.signature import Fixed, Leaf, Signature, Size, Tree
 
 
@@ -61,6 +61,7 @@ class _FlatResults(torch.nn.Module):
         returns: list[Tree] = []
 
         def forward(*args: Any, **kwargs: Any) -> list[Any]:
+            record_innermost_lines()
             traced: list[Any] = []
             returns.append(trees.from_value(self.model(*args, **kwargs), traced))
             return traced

@@ -10,7 +10,7 @@ import torch
 from stridewise import dtypes
 from stridewise.coords import Expr, Index, Shape
 from stridewise.dtypes import DType, Number
-from stridewise.errors import BadIndexError, InputError, UnsupportedError
+from stridewise.errors import BadIndexError, InputError, PromotionError, UnsupportedError
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Assert, Value
 from stridewise.ir.scalar import Node, const, index_value
@@ -81,8 +81,23 @@ class Context(Builder):
     def dtype(self) -> DType:
         return self.results[0].dtype
 
+    def without_leading(self, x: Value, rank: int) -> Value:
+        """`x` with at most `rank` dimensions. Those that go have size one."""
+        return self.reshape(x, x.shape[max(len(x.shape) - rank, 0) :])
+
+    def refuse_promotion(self, operands: Sequence[Value | Scalar], result: DType) -> None:
+        """FP8 goes with nothing but its own variant, so that it is never widened unnoticed."""
+        types = {x.dtype if isinstance(x, Value) else "a Python number" for x in operands}
+        for narrow in types & dtypes.FLOAT8_FORMATS.keys():
+            if others := (types | {result}) - {narrow}:
+                raise PromotionError(
+                    f"{self.origin} would promote {narrow} to go with {min(map(str, others))}. "
+                    "Cast the FP8 tensor first, as in x.to(torch.float32)."
+                )
+
     def wide(self, x: Value) -> Value:
         """`x` in the type that its arithmetic is done in."""
+        self.refuse_promotion([x], x.dtype.arithmetic)
         return self.cast(x, x.dtype.arithmetic)
 
     def tensor(self, x: Value | Scalar, dtype: DType) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
@@ -15,16 +15,46 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from stridewise.frontend.context import Declined
+
+_UNLIKE_EAGER: set[str] = set()
+"""Ops whose decompositions give other values than their kernels do."""
+
 
 @functools.cache
 def _table() -> Mapping[Any, Callable[..., Any]]:
-    return dict(core_aten_decompositions())
+    return {**decomposition_table, **core_aten_decompositions()}
 
 
-def decomposition(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule | None:
-    """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
+class Decompositions:
+    """Traces each op once for each kind of arguments: the layers of a model repeat."""
+
+    def __init__(self) -> None:
+        self._traced: dict[tuple[OpOverload, str], torch.fx.GraphModule | None] = {}
+
+    def expand(self, op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule:
+        """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
+        key = op, repr(torch.fx.node.map_arg((node.args, node.kwargs), _likeness))
+        if key not in self._traced:
+            self._traced[key] = _trace(op, node)
+        if not (module := self._traced[key]):
+            raise Declined
+        return module
+
+
+def _likeness(node: torch.fx.Node) -> Any:
+    x = node.meta.get("val")
+    if not isinstance(x, torch.Tensor):
+        return "number", x
+    # Tracing looks into the small constants that a fake tensor may carry.
+    constant = id(x) if getattr(x, "constant", None) is not None else None
+    return x.dtype, x.shape, x.stride(), x.storage_offset(), constant
+
+
+def _trace(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule | None:
     function = op.decompose if op._can_decompose() else _table().get(op)
-    if not function or torch.Tag.nondeterministic_seeded in op.tags:
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose()
+    if not function or is_random or op._opname in _UNLIKE_EAGER:
         return None
     leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
     examples = [_distinct(x.meta["val"]) for x in leaves if isinstance(x, torch.fx.Node)]
@@ -38,12 +68,10 @@ def decomposition(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule |
             raise NotImplementedError
         return pytree.tree_leaves(result)
 
-    mode = (
-        detect_fake_mode([*examples, *pytree.tree_leaves(node.meta.get("val"))]) or FakeTensorMode()
-    )
+    fakes = [*examples, *pytree.tree_leaves(node.meta.get("val"))]
     try:
-        with mode, enable_python_dispatcher(), torch.no_grad():
-            pure = torch.func.functionalize(expanded, remove="mutations")
+        with detect_fake_mode(fakes) or FakeTensorMode(), enable_python_dispatcher():
+            pure = torch.no_grad()(torch.func.functionalize(expanded, remove="mutations"))
             module: torch.fx.GraphModule = make_fx(pure, decomposition_table={})(*examples)
     except Exception:  # Whatever the reason, PyTorch can still run the op itself.
         return None

@@ -6,33 +6,46 @@ of that compiles; failing that, left to PyTorch as a fallback.
 
 from __future__ import annotations
 
-import functools
 import operator
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from stridewise.coords import Expr, Var, evaluate
-from stridewise.dtypes import Array
+from stridewise.dtypes import Kind, boolean, f64, i64
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined, to_dtype
-from stridewise.frontend.decompose import decomposition
+from stridewise.frontend.decompose import Decompositions
+from stridewise.frontend.fallback import fallback, unknown_number
+from stridewise.frontend.memory import READS_STRIDES, memory_of
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.ops import RULES
+from stridewise.frontend.origins import origin_of
 from stridewise.frontend.sizes import Sizes
-from stridewise.ir.program import Call, Origin, Program, Value
-from stridewise.ir.scalar import Node
-from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.ir.program import Cond, Constant, Program, Value
+from stridewise.runtime.tensors import to_array
 from stridewise.signature import Signature
 
-_READS_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias"}
-"""Ops that would be wrong as fallbacks, since those get contiguous copies."""
 _MOST_NESTED_DECOMPOSITIONS = 8
+_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
+"""Arguments that do not affect values."""
+_SYMBOLIC = {torch.SymInt: i64, torch.SymFloat: f64, torch.SymBool: boolean}
+
+
+class _Use(NamedTuple):
+    """One call in a graph, with its arguments imported."""
+
+    op: Any
+    node: torch.fx.Node
+    args: Any
+    kwargs: Any
+    types: Any
+    """The node's results, with a placeholder `Value` for each tensor."""
+    known: Mapping[torch.fx.Node, Any]
+    depth: int
 
 
 class Importer:
@@ -40,15 +53,16 @@ class Importer:
         self.sizes = sizes
         self.builder = Context()
         self.inputs = self.builder.inputs
+        self._decompositions = Decompositions()
+        self._learned: dict[Any, Any] = {}
+        """The numbers that fallbacks give, by PyTorch's expressions for them."""
 
     def input(self, example: torch.Tensor, name: str) -> Value:
-        if example.device.type != "cpu" or example.layout is not torch.strided:
-            raise UnsupportedError(f"'{name}' must be a dense tensor on the CPU.")
-        self.inputs.append(Value(to_dtype(example.dtype), self.sizes.shape(example), name))
+        self.inputs.append(self._type(example, name))
         return self.inputs[-1]
 
     def weight(self, tensor: torch.Tensor, name: str, copy: bool) -> Value:
-        to_dtype(tensor.dtype)
+        self._type(tensor, name)
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             data = to_array(tensor, name)
         return self.builder.constant(np.array(data, order="C") if copy else data)
@@ -65,140 +79,141 @@ class Importer:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
-                known[node] = (
-                    self.weight(found, node.target, True)
-                    if isinstance(found, torch.Tensor)
-                    else found
-                )
+                is_tensor = isinstance(found, torch.Tensor)
+                known[node] = self.weight(found, node.target, True) if is_tensor else found
             elif node.op == "call_function":
                 if not depth:
-                    self.builder.origin = _origin(node)
-                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-                known[node] = self._call(node, args, kwargs, depth)
-        return pytree.tree_leaves(
-            torch.fx.node.map_arg(module.graph.output_node().args, known.__getitem__)
-        )
+                    self.builder.origin = origin_of(node)
+                known[node] = self.call(node, known, depth)
+        outputs = torch.fx.node.map_arg(module.graph.output_node().args, known.__getitem__)
+        return pytree.tree_leaves(outputs)
 
-    def _call(self, node: torch.fx.Node, args: Any, kwargs: Any, depth: int) -> Any:
-        example = node.meta.get("val")
+    def call(self, node: torch.fx.Node, known: Mapping[torch.fx.Node, Any], depth: int = 0) -> Any:
+        args: Any
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
-            return self._number(node, example)
+        example = node.meta.get("val")
         op = out_of_place(node.target) or node.target
-        context, start = self.builder, len(self.builder.operations)
         types = pytree.tree_map_only(torch.Tensor, self._type, example)
-        if isinstance(op, OpOverload):
-            for attempt in (self._by_rule, self._by_decomposition):
-                try:
-                    return self._conformed(attempt(op, node, args, kwargs, types, depth), types)
-                except Declined:
-                    del context.operations[start:]
+        use = _Use(op, node, args, kwargs, types, known, depth)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs, types)) if isinstance(x, Value)]
+        if isinstance(example, (*_SYMBOLIC, int, float)):
+            attempts = [self._from_sizes]
+        elif any(x.dtype.kind is Kind.COMPLEX for x in tensors):
+            attempts = []
+        elif isinstance(op, OpOverload):
+            attempts = [self._by_rule, self._by_decomposition]
+        else:
+            attempts = [self._by_branches] * (op is torch.ops.higher_order.cond)
+        start = len(self.builder.operations)
+        for attempt in attempts:
+            try:
+                return self._conformed(attempt(use), types)
+            except Declined:
+                del self.builder.operations[start:]
         if depth:
             raise Declined
-        return self._fallback(op, args, kwargs, types)
+        return self._by_fallback(use)
 
-    def _type(self, example: torch.Tensor) -> Value:
-        return Value(to_dtype(example.dtype), self.sizes.shape(example))
+    def _type(self, example: torch.Tensor, name: str = "") -> Value:
+        if example.device.type != "cpu" or example.layout is not torch.strided:
+            what = f"'{name}'" if name else f"The result of {self.builder.origin}"
+            raise UnsupportedError(f"{what} must be a dense tensor on the CPU.")
+        return Value(to_dtype(example.dtype), self.sizes.shape(example), name)
 
-    def _number(self, node: torch.fx.Node, example: Any) -> Any:
-        if node.meta.get("unbacked_bindings"):
-            raise UnsupportedError(
-                f"{self.builder.origin} makes a Python number of a tensor's data."
-            )
-        if isinstance(example, torch.SymInt):
-            return self.sizes.size(example)
-        return self.sizes.real(example) if isinstance(example, torch.SymFloat) else example
+    def _from_sizes(self, use: _Use) -> Any:
+        """A Python number that follows from the sizes, and from what earlier fallbacks gave."""
+        number = use.types
+        if use.node.meta.get("unbacked_bindings"):
+            raise Declined
+        if type(number) not in _SYMBOLIC:
+            return number
+        if number.node.expr in self._learned:
+            return self._learned[number.node.expr]
+        if not number.node.expr.free_symbols <= self.sizes.symbols.keys():
+            raise Declined
+        translate = {i64: self.sizes.size, f64: self.sizes.real, boolean: self.sizes.truth}
+        try:
+            return translate[_SYMBOLIC[type(number)]](number)  # type: ignore[operator]
+        except UnsupportedError:
+            raise Declined from None
 
-    def _by_rule(
-        self, op: OpOverload, node: Any, args: Any, kwargs: Any, types: Any, depth: int
-    ) -> Any:
-        rule = RULES.get(op.__name__.removesuffix(".default")) if op.namespace == "aten" else None
+    def _by_rule(self, use: _Use) -> Any:
+        op, args = use.op, use.args
+        rule = RULES.get(str(op).removeprefix("aten.").removesuffix(".default"))
         if not rule:
             raise Declined
-        named = dict(zip((a.name for a in op._schema.arguments), args)) | dict(kwargs)
+        if op._opname in READS_STRIDES:
+            args = (memory_of(self.builder, self.sizes, use.node.args[0], use.known), *args[1:])
+        named = dict(zip((a.name for a in op._schema.arguments), args)) | dict(use.kwargs)
         values = [(a, named.get(a.name, a.default_value)) for a in op._schema.arguments]
-        self.builder.results = [x for x in pytree.tree_leaves(types) if isinstance(x, Value)]
-        return rule(
+        self.builder.results = [x for x in pytree.tree_leaves(use.types) if isinstance(x, Value)]
+        result = rule(
             self.builder,
             *(value for a, value in values if not a.kwarg_only),
             **{a.name: value for a, value in values if a.kwarg_only and a.name not in _PLACEMENT},
         )
-
-    def _by_decomposition(
-        self, op: OpOverload, node: Any, args: Any, kwargs: Any, types: Any, depth: int
-    ) -> Any:
-        module = decomposition(op, node) if depth < _MOST_NESTED_DECOMPOSITIONS else None
-        if not module:
+        taken = (x.args[1] for x in use.node.users if x.target is operator.getitem and x.users)
+        if any(result[i] is None for i in taken):  # Rules may leave out what only training needs.
             raise Declined
-        sources = pytree.tree_leaves((node.args, node.kwargs))
-        operands = [
-            x
-            for x, source in zip(pytree.tree_leaves((args, kwargs)), sources)
-            if isinstance(source, torch.fx.Node)
-        ]
-        results = self.run(module, operands, depth + 1)
-        return results if isinstance(types, tuple | list) else results[0]
+        return result
+
+    def _by_decomposition(self, use: _Use) -> Any:
+        if use.depth == _MOST_NESTED_DECOMPOSITIONS:
+            raise Declined
+        module = self._decompositions.expand(use.op, use.node)
+        sources = pytree.tree_leaves((use.node.args, use.node.kwargs))
+        operands = [use.known[x] for x in sources if isinstance(x, torch.fx.Node)]
+        results = self.run(module, operands, use.depth + 1)
+        return results if isinstance(use.types, tuple | list) else results[0]
+
+    def _by_branches(self, use: _Use) -> Any:
+        condition, *modules, operands = use.args
+        b, expected = self.builder, pytree.tree_leaves(use.types)
+        weights = {op.results[0]: op.data for op in b.operations if isinstance(op, Constant)}
+        passed = [*dict.fromkeys(x for x in operands if isinstance(x, Value) and x not in weights)]
+        branches = []
+        for module in modules:
+            inner = Importer(self.sizes)
+            inner.inputs += [Value(x.dtype, x.shape, x.name) for x in passed]
+            own = dict(zip(passed, inner.inputs))
+            own |= {x: inner.builder.constant(weights[x]) for x in operands if x in weights}
+            results = inner.run(module, [own.get(x, x) for x in operands])
+            pairs = zip(results, expected, strict=True)
+            if not all(isinstance(x, Value) and x.shape == y.shape for x, y in pairs):
+                raise Declined  # The sizes depend on the branch.
+            signature = Signature.plain([x.name for x in passed], len(results))
+            branches.append(inner.program(results, signature))
+        flag = b.reshape(b.tensor(condition, boolean), ())
+        b.add(Cond((flag, *passed), tuple(expected), (branches[0], branches[1])))
+        return use.types
+
+    def _by_fallback(self, use: _Use) -> Any:
+        if getattr(use.op, "_opname", "") in READS_STRIDES:  # It would get a contiguous copy.
+            raise UnsupportedError(
+                f"{self.builder.origin} reads memory whose layout cannot be followed."
+            )
+        results = pytree.tree_map_only(tuple(_SYMBOLIC), self._unknown, use.types)
+        self.builder.add(fallback(use.op, use.args, use.kwargs, results))
+        return results
+
+    def _unknown(self, number: Any) -> Any:
+        """What stands for a number that a fallback gives."""
+        expr, dtype = number.node.expr, _SYMBOLIC[type(number)]
+        if dtype == i64 and all(symbol.is_integer for symbol in expr.free_symbols):
+            return self.sizes.size(number)
+        self._learned[expr] = unknown_number(dtype)
+        return self._learned[expr]
 
     def _conformed(self, result: Any, types: Any) -> Any:
-        """Rules may compute in a wider type, and leave out results that only training needs."""
+        """Rules may compute in a wider type than their results have."""
         if isinstance(types, tuple | list):
             return [self._conformed(*pair) for pair in zip(result, types, strict=True)]
         if not isinstance(types, Value) or result is None:
-            return None
+            return result
         sizes = zip(result.shape, types.shape, strict=True)
         assert all(a == b for a, b in sizes if isinstance(a, int) and isinstance(b, int)), (
             f"{self.builder.origin} gave {result}, not {types}"
         )
         return self.builder.cast(result, types.dtype)
-
-    def _fallback(self, op: Any, args: Any, kwargs: Any, types: Any) -> Any:
-        name = str(op).removesuffix(".default")
-        if getattr(op, "_opname", "") in _READS_STRIDES:
-            raise UnsupportedError(f"{self.builder.origin} depends on how a tensor lies in memory.")
-        leaves, spec = pytree.tree_flatten((args, kwargs))
-        if any(isinstance(x, Node) for x in leaves):
-            raise UnsupportedError(
-                f"{self.builder.origin} takes a float that depends on the sizes."
-            )
-        operands = tuple(x for x in leaves if isinstance(x, Value))
-        results = tuple(x for x in pytree.tree_leaves(types) if isinstance(x, Value))
-        self.builder.add(
-            Call(operands, results, name, functools.partial(_run_in_torch, op, leaves, spec))
-        )
-        return types
-
-
-_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
-"""Arguments that do not affect values."""
-
-
-def _run_in_torch(
-    op: Any,
-    leaves: list[Any],
-    spec: pytree.TreeSpec,
-    arrays: Sequence[Array],
-    sizes: Mapping[Var, int],
-) -> list[Array]:
-    tensors = map(torch_framework().from_array, arrays)
-    values = [
-        next(tensors) if isinstance(x, Value) else evaluate(x, sizes) if isinstance(x, Expr) else x
-        for x in leaves
-    ]
-    args, kwargs = pytree.tree_unflatten(values, spec)
-    with torch.no_grad():
-        results = pytree.tree_leaves(op(*args, **kwargs))
-    # A result may be a view of an operand, and the caller must own what it gets.
-    owned = [to_array(x) for x in results if isinstance(x, torch.Tensor)]
-    return [np.array(x) if any(np.may_share_memory(x, y) for y in arrays) else x for x in owned]
-
-
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_OURS = (torch.__path__[0], __file__.rpartition("frontend")[0])
-
-
-def _origin(node: torch.fx.Node) -> Origin:
-    """The op's name, and the innermost line that is the user's."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_OURS)]
-    return Origin(getattr(node.target, "_opname", str(node.target)), lines[-1] if lines else "")

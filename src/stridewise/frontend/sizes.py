@@ -8,9 +8,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, ceil_div, maximum, minimum, product
-from stridewise.dtypes import f64
+from stridewise.dtypes import boolean, f64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, Op, apply, const, index_value
 
@@ -36,6 +37,12 @@ class Sizes:
         self._environment = number.node.shape_env
         return self._real(number.node.expr)
 
+    def truth(self, fact: torch.SymBool) -> Node:
+        self._environment, expr = fact.node.shape_env, fact.node.expr
+        if not expr.free_symbols:
+            return const(bool(expr), boolean)
+        return index_value(self._margin(expr)) >= 0
+
     def conditions(self) -> tuple[tuple[Index, str], ...]:
         """What tracing assumed of the sizes beyond their ranges, as nonnegative indices."""
         if not self._environment:
@@ -45,6 +52,8 @@ class Sizes:
             a.expr for group in self._environment.deferred_runtime_asserts.values() for a in group
         ]
         facts = [self._environment.replace(fact) for fact in facts]
+        # The graph itself asserts what is assumed of sizes that depend on data.
+        facts = [fact for fact in facts if not free_unbacked_symbols(fact)]
         known = (
             f
             for f in dict.fromkeys(facts)

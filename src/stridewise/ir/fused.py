@@ -143,8 +143,15 @@ class Attend(Aggregate):
         return Attend(self.dtype, rebound(self.axes, values), score, value, self.masked_is_zero)
 
 
-class Prefix(Node):
-    """`term` combined from the start of `along` up to its current value. Only ever a root."""
+class Sweep(Node):
+    """A node whose values along its `indices`, axes of the stage, are computed together.
+
+    It is only ever a root, holds no aggregate, and those axes are never split or merged.
+    """
+
+
+class Prefix(Sweep):
+    """`term` combined from the start of `along` up to its current value."""
 
     along: Var
     combiner: Op
@@ -161,6 +168,54 @@ class Prefix(Node):
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         (along,) = rebound((self.along,), values)
         return Prefix(self.dtype, along, self.combiner, children[0])
+
+
+class Ranking(Sweep):
+    """The values of `along`, stably sorted by an integer `key`."""
+
+    along: Var
+    key: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.key,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.along,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        (along,) = rebound((self.along,), values)
+        return Ranking(self.dtype, along, children[0])
+
+
+class Scattered(Sweep):
+    """`base`, with an `update` at `positions` of `along` for each of `steps` where it `lands`."""
+
+    along: tuple[Var, ...]
+    steps: tuple[Var, ...]
+    combiner: Op | None
+    base: Node
+    update: Node
+    lands: Node
+    positions: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.base, self.update, self.lands, *self.positions
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.along
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.steps
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        along, steps = rebound(self.along, values), rebound(self.steps, values)
+        base, update, lands, *at = children
+        return Scattered(self.dtype, along, steps, self.combiner, base, update, lands, tuple(at))
 
 
 def _substituted(indices: Iterable[Index], values: Mapping[Var, Index]) -> tuple[Index, ...]:

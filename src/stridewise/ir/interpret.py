@@ -77,6 +77,7 @@ def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Se
                 raise operation.error.for_range(operation.message, int(bad.max()), low, high)
             return []
     assert isinstance(operation, Call)
+    assert isinstance(sizes, dict)
     return operation.function(operands, sizes)
 
 

@@ -166,7 +166,8 @@ class Call(Operation):
     """A fallback: code that the compiler cannot see into."""
 
     name: str
-    function: Callable[[Sequence[Array], Mapping[Var, int]], Sequence[Array]]
+    function: Callable[[Sequence[Array], dict[Var, int]], Sequence[Array]]
+    """Takes the operands and the sizes, to which it adds those that depend on data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +182,17 @@ class Program:
     @property
     def parameters(self) -> tuple[Input, ...]:
         return tuple(Input(x.name, x.dtype, x.shape) for x in self.inputs)
+
+    @property
+    def calls(self) -> list[Call]:
+        """The fallbacks, with those inside branches."""
+        found = []
+        for op in self.operations:
+            if isinstance(op, Cond):
+                found += [call for branch in op.branches for call in branch.calls]
+            elif isinstance(op, Call):
+                found.append(op)
+        return found
 
     def with_operations(self, operations: Iterable[Operation]) -> Program:
         """This program with another body, less what neither a result nor an effect needs."""

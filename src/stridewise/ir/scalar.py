@@ -120,8 +120,7 @@ class Op(enum.Enum):
             arrays = [x.astype(np.float32) if widen else x for x, widen in zip(arrays, narrow)]
         with np.errstate(all="ignore"):
             result = np.asarray(self.reference(*arrays))
-            # Like eager, reach a narrow float by way of f32.
-            return result.astype(dtype.arithmetic.numpy, copy=False).astype(dtype.numpy, copy=False)
+            return result if result.dtype == dtype.numpy else dtype.rounded(result)
 
     def __repr__(self) -> str:
         return self.name

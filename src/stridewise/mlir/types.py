@@ -18,6 +18,8 @@ MAX_RANK = 32
 
 
 def element_name(dtype: DType) -> str:
+    if dtype.kind is Kind.COMPLEX:
+        return f"complex<f{dtype.bits // 2}>"
     if not dtype.is_float:
         return f"i{dtype.bits}"
     return "bf16" if dtype == dtypes.bf16 else f"f{dtype.bits}{dtype.variant.upper()}"

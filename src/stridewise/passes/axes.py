@@ -6,13 +6,13 @@ import itertools
 
 from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
-from stridewise.ir.fused import Aggregate, Prefix, Stage, find, loop_variables, typical
+from stridewise.ir.fused import Aggregate, Stage, Sweep, find, loop_variables, typical
 
 
 def split_axes(stage: Stage) -> Stage:
     """Split each loop that is divided by a factor of its extent, which removes the division."""
     loops = {*stage.axes, *(v for node in find(Aggregate, stage.value) for v in node.axes)}
-    loops -= {node.along for node in find(Prefix, stage.value)}
+    loops -= _swept(stage)
     for atom in (atom for index in stage.indices for atom in atoms(index)):
         if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
             for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
@@ -29,14 +29,18 @@ def split_axes(stage: Stage) -> Stage:
 def merge_axes(stage: Stage) -> Stage:
     """Merge each pair of loops of one nest that every index walks as if it were a single loop."""
     indices = stage.indices
-    scans = {node.along for node in find(Prefix, stage.value)}
+    swept = _swept(stage)
     for nest in (stage.axes, *(node.axes for node in find(Aggregate, stage.value))):
-        for outer, inner in itertools.permutations((v for v in nest if v not in scans), 2):
+        for outer, inner in itertools.permutations((v for v in nest if v not in swept), 2):
             steps = ((stride(index, outer), stride(index, inner)) for index in indices)
             if all(b is not None and a == b * inner.extent for a, b in steps):
                 merged = axis(outer.extent * inner.extent)
                 return merge_axes(stage.reindexed({outer: 0, inner: merged}))
     return stage
+
+
+def _swept(stage: Stage) -> set[Index]:
+    return set(stage.value.indices if isinstance(stage.value, Sweep) else ())
 
 
 def _slope(index: Index, loop: Var) -> int:

@@ -10,6 +10,7 @@ from stridewise.ir import interpret
 from stridewise.ir.program import (
     Assert,
     Call,
+    Cond,
     Constant,
     Operation,
     Program,
@@ -49,7 +50,7 @@ def fold_constants(program: Program) -> Program:
 def _can_fold(operation: Operation, known: dict[Value, Array], stored: int) -> bool:
     if isinstance(operation, Constant):
         return True
-    if isinstance(operation, Call) or not all(x in known for x in operation.operands):
+    if isinstance(operation, Call | Cond) or not all(x in known for x in operation.operands):
         return False
     if _has_symbols(operation):
         return False
@@ -85,7 +86,7 @@ def _is_positional(operation: Operation, stored: int) -> bool:
 
 def _compact(array: Array) -> Array:
     """A small array whose elements all have the same bits becomes one element, broadcast."""
-    if 1 < array.size <= _SMALL_BYTES:
+    if 1 < array.size <= _SMALL_BYTES and array.dtype.kind != "c":
         bits = array.view(f"u{array.itemsize}")
         if (bits == bits.flat[0]).all():
             return np.broadcast_to(array.flat[0], array.shape)

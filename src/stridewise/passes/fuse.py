@@ -15,8 +15,8 @@ from stridewise.ir.fused import (
     Element,
     Graph,
     Lookup,
-    Prefix,
     Stage,
+    Sweep,
     find,
     loop_variables,
     outermost,
@@ -75,7 +75,7 @@ class Dataflow:
         """The stage that makes `tensor`, if it has one reader and can be substituted."""
         stage = self.stages.get(tensor)
         is_private = stage and len(self.readers[tensor]) == 1
-        return stage if stage and is_private and not isinstance(stage.value, Prefix) else None
+        return stage if stage and is_private and not isinstance(stage.value, Sweep) else None
 
     def contraction(self, stage: Stage) -> Contraction | None:
         if stage not in self._contractions:
@@ -107,7 +107,7 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
         if volume(consumer.axes) > volume(producer.axes) or _is_also_looped_over(consumer, read):
             continue
         has_loops = bool(find(Aggregate, producer.value))
-        if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Prefix)):
+        if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Sweep)):
             continue
         fused = inlined(consumer, producer)
         if _size(fused) <= _MOST_NODES and (not flow.contraction(producer) or _tiles_well(fused)):
@@ -135,7 +135,7 @@ def fuse_producers(graph: Graph) -> Graph:
     # Products get their turn last, so that a norm or a softmax is whole before one looks at it.
     for into_products, tensor in itertools.product((False, True), reversed(list(flow.stages))):
         producer = flow.stages.get(tensor)
-        if not producer or isinstance(producer.value, Prefix) or flow.contraction(producer):
+        if not producer or isinstance(producer.value, Sweep) or flow.contraction(producer):
             continue
         readers = [flow.stages[reader] for reader in flow.readers[tensor]]
         if not into_products and any(_is_a_factor(flow.contraction(x), tensor) for x in readers):
@@ -152,7 +152,7 @@ def fuse_producers(graph: Graph) -> Graph:
 def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     """Whether the one reader can compute `producer` once for each row, in its outer loops."""
     consumer, *others = readers
-    if others or flow.contraction(consumer) or isinstance(consumer.value, Prefix):
+    if others or flow.contraction(consumer) or isinstance(consumer.value, Sweep):
         return False
     read, *more = (x for x in find(Element, consumer.value) if x.tensor is producer.tensor)
     rows = frozenset().union(*map(loop_variables, read.at))

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 
 from stridewise import coords
 from stridewise.coords import Index, Var
-from stridewise.dtypes import i64
+from stridewise.dtypes import DType, Kind, boolean, i64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.fused import (
     NO_FAILURE,
     Element,
     Graph,
     Prefix,
+    Ranking,
+    Scattered,
     Stage,
     Weight,
     inside,
@@ -25,6 +27,8 @@ from stridewise.ir.program import (
     Operation,
     Program,
     Scan,
+    Scatter,
+    Sort,
     Structured,
     Value,
     View,
@@ -37,6 +41,7 @@ from stridewise.ir.scalar import (
     Node,
     Op,
     apply,
+    as_index,
     const,
     identity,
     index_value,
@@ -107,6 +112,16 @@ class _Lowering:
                 if isinstance(along := at[dim], Var):
                     value = Prefix(value.dtype, along, combiner, value)
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Sort((source,), (result,), dim, descending):
+                axes, at = Stage.over(result)
+                key, value = _ordinal(self.read(source, at)), index_value(0)
+                if isinstance(along := at[dim], Var):
+                    value = Ranking(i64, along, ~key if descending else key)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Scatter(results=(result,)):
+                axes, at = Stage.over(result)
+                value = self._scattered(operation, at)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
             case Assert((source,)):
                 axes, at = Stage.over(source)
                 value = self.read(source, at).to(i64)
@@ -126,6 +141,32 @@ class _Lowering:
             self._readers[stage.tensor] = stage.element
         else:
             self.stages.append(stage)
+
+    def _scattered(self, op: Scatter, at: Sequence[Index]) -> Node:
+        base, updates, *coordinates = op.operands
+        if updates.size == 0:
+            return self.read(base, at)
+        steps, source = Stage.over(updates)
+        # An axis of the updates that only runs along one of the base is that axis: a row.
+        rows: dict[Index, Index] = {}
+        targets: dict[Var, Node] = {}
+        lands: Node = const(True, boolean)
+        for target, size, coordinate in zip(at, base.shape, coordinates):
+            position = self.read(coordinate, source)
+            step = as_index(position)
+            if isinstance(step, Var) and step in steps and step not in rows and step.extent == size:
+                rows[step] = target
+                continue
+            lands &= (position >= 0) & (position < index_value(size))
+            if isinstance(target, Var):
+                targets[target] = position
+        update, lands, *positions = (
+            substitute(node, rows)
+            for node in (self.read(updates, source), lands, *targets.values())
+        )
+        loops = tuple(targets), tuple(step for step in steps if step not in rows)
+        initial = self.read(base, at)
+        return Scattered(base.dtype, *loops, op.combiner, initial, update, lands, tuple(positions))
 
     def _element(self, op: Structured, result: int, at: Sequence[Index]) -> Node:
         """The expression for the element `at` of one of `op`'s results."""
@@ -165,3 +206,13 @@ class _Lowering:
         total = reduce(axes, combiner, scalar(term))
         is_neutral = axes and initial is identity(combiner, initial.dtype)
         return total if is_neutral else apply(combiner, initial, total)
+
+
+def _ordinal(x: Node) -> Node:
+    """An integer that sorts as `x` does. The zeros tie, and NaN comes last."""
+    if not x.dtype.is_float:
+        return x
+    x = x.to(x.dtype.arithmetic)
+    integer = DType(Kind.INT, x.dtype.bits)
+    magnitude = abs(x).bitcast(integer)
+    return select(x.ne(x), integer.extremes[1], select(x < 0, -magnitude, magnitude))

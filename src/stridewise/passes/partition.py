@@ -1,40 +1,75 @@
-"""Cutting a program at its fallbacks, into parts that compile whole."""
+"""Cutting a program at its fallbacks and its branches, into parts that compile whole."""
 
 from __future__ import annotations
 
-from stridewise.ir.program import Call, Constant, Operation, Program, Value, View
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stridewise.coords import Var
+from stridewise.dtypes import Array, Kind
+from stridewise.ir.program import Call, Cond, Constant, Operation, Program, Value, View
 from stridewise.signature import Signature
 
 
-def partition(program: Program) -> list[Program | Call]:
-    """Programs and the calls between them, in order. Values keep their identity across parts."""
-    calls = [op for op in program.operations if isinstance(op, Call)]
-    if not calls:
-        return [program]
+def partition(program: Program) -> list[Program | Call | Cond]:
+    """Programs and the ops between them, in order. Values keep their identity across parts.
+
+    Each result is made as often as it is returned, so that the caller owns every one.
+    """
     # Weights and views of them cost nothing, so every part that reads one repeats it.
     shared: list[Operation] = []
     weights: set[Value] = set()
+    constants: dict[Value, Array] = {}
+    cuts: list[Call | Cond] = []
     runs: list[list[Operation]] = [[]]
     for operation in program.operations:
+        if isinstance(operation, Constant):
+            constants[operation.results[0]] = operation.data
         if isinstance(operation, Constant | View) and weights.issuperset(operation.operands):
             shared.append(operation)
             weights.update(operation.results)
-        elif isinstance(operation, Call):
+        elif isinstance(operation, Call | Cond):
+            cuts.append(operation)
             runs.append([])
         else:
             runs[-1].append(operation)
-    parts: list[Program | Call] = []
+    if not cuts and all(x.dtype.kind is not Kind.COMPLEX for x in program.results):
+        return [program]
+
+    snapshots = {x: np.array(constants[x]) for op in cuts for x in op.operands if x in constants}
+    copied = [
+        x
+        for i, x in enumerate(program.results)
+        if (x in program.inputs or x in program.results[:i]) and x.dtype.kind is not Kind.COMPLEX
+    ]
+    parts: list[Program | Call | Cond] = []
     needed = dict.fromkeys(program.results)
-    for run, call in reversed(list(zip(runs, [*calls, None]))):
-        if call:
-            parts.append(call)
-            needed |= dict.fromkeys(call.operands)
+    for run, cut in reversed(list(zip(runs, [*cuts, None]))):
+        if cut:
+            cut = _holding(cut, snapshots) if isinstance(cut, Call) else cut
+            parts.append(cut)
+            needed |= dict.fromkeys(cut.operands)
         made = weights.union(*(op.results for op in run))
-        results = tuple(x for x in needed if x in made)
+        results = (*(x for x in needed if x in made), *(() if cut else copied))
         body = Program((), (), results, program.signature).with_operations(shared + run).operations
-        inputs = tuple(dict.fromkeys(x for op in body for x in op.operands if x not in made))
-        if body:
+        read = (*(x for op in body for x in op.operands), *results)
+        inputs = tuple(dict.fromkeys(x for x in read if x not in made))
+        if body or results:
             signature = Signature.plain([x.name for x in inputs], len(results))
             parts.append(Program(inputs, body, results, signature))
         needed = dict.fromkeys([*(x for x in needed if x not in made), *inputs])
     return parts[::-1]
+
+
+def _holding(call: Call, snapshots: Mapping[Value, Array]) -> Call:
+    """`call` with its weights inside its function, so that no kernel has to copy them for it."""
+    held, inner = [snapshots.get(x) for x in call.operands], call.function
+
+    def function(arrays: Sequence[Array], sizes: dict[Var, int]) -> Sequence[Array]:
+        given = iter(arrays)
+        return inner([next(given) if x is None else x for x in held], sizes)
+
+    operands = tuple(x for x in call.operands if x not in snapshots)
+    return replace(call, operands=operands, function=function)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise.coords import Symbol, Var, evaluate, variables
+from stridewise.coords import Var, evaluate, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime.calling import Caller
@@ -24,28 +24,34 @@ class Fallback:
     """An op that runs in PyTorch, between native parts."""
 
     name: str
-    function: Callable[[Sequence[Array], Mapping[Var, int]], Sequence[Array]]
+    function: Callable[[Sequence[Array], dict[Var, int]], Sequence[Array]]
     results: tuple[Input, ...]
 
     def __call__(
         self, inputs: Sequence[Any], sizes: dict[Var, int], framework: Framework, threads: int
     ) -> list[Any]:
         arrays = self.function([to_array(x) for x in inputs], sizes)
-        for array, result in zip(arrays, self.results, strict=True):
-            for size, actual in zip(result.shape, array.shape):
-                if isinstance(size, Symbol) and size.bounds[0] <= actual <= size.bounds[1]:
-                    sizes.setdefault(size, actual)
-            known = all(variables(size) <= sizes.keys() for size in result.shape)
-            if not known or array.shape != tuple(evaluate(size, sizes) for size in result.shape):
-                raise InputError(f"{self.name} gave the shape {array.shape}, not {result.shape}.")
         return [framework.checked(framework.from_array(x), r) for x, r in zip(arrays, self.results)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Runs the first branch if its first input is true, else the second."""
+
+    branches: tuple[Compiled, ...]
+
+    def __call__(
+        self, inputs: Sequence[Any], sizes: dict[Var, int], framework: Framework, threads: int
+    ) -> list[Any]:
+        branch = self.branches[not to_array(inputs[0])]
+        return branch._run(list(inputs[1:]), sizes, framework, threads)
 
 
 @dataclass(frozen=True)
 class Part:
     """Its operands are positions in the list of the inputs and all earlier parts' results."""
 
-    run: Executable | Fallback
+    run: Executable | Fallback | Choice
     operands: tuple[int, ...]
     kernels: tuple[KernelReport, ...] = ()
     source: str = ""
@@ -75,11 +81,19 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._caller(self._run, args, kwargs)
 
-    def _run(self, tensors: list[Any], sizes: dict[Var, int], framework: Framework) -> list[Any]:
-        threads = self.threads
+    def _run(
+        self, tensors: list[Any], sizes: dict[Var, int], framework: Framework, threads: int = 0
+    ) -> list[Any]:
+        threads = threads or self.threads
         for part in self._parts:
             tensors += part.run([tensors[i] for i in part.operands], sizes, framework, threads)
         return [tensors[i] for i in self._results]
+
+    def _every_part(self) -> Iterator[Part]:
+        for part in self._parts:
+            yield part
+            for branch in part.run.branches if isinstance(part.run, Choice) else ():
+                yield from branch._every_part()
 
     @property
     def threads(self) -> int:
@@ -96,16 +110,17 @@ class Compiled:
 
     @property
     def report(self) -> Report:
-        plans = [part.run.plan for part in self._parts if isinstance(part.run, Executable)]
+        parts = list(self._every_part())
+        plans = [part.run.plan for part in parts if isinstance(part.run, Executable)]
         memory = sum(plan.arena_bytes + plan.scratch_bytes for plan in plans)
         least = {symbol: symbol.bounds[0] for symbol in variables(memory)}
         return Report(
-            kernels=tuple(kernel for part in self._parts for kernel in part.kernels),
-            fallbacks=tuple(p.run.name for p in self._parts if isinstance(p.run, Fallback)),
+            kernels=tuple(kernel for part in parts for kernel in part.kernels),
+            fallbacks=tuple(p.run.name for p in parts if isinstance(p.run, Fallback)),
             weight_bytes=sum(plan.weights.size for plan in plans),
             arena_bytes=evaluate(memory, {**least, **self._caller.latest_sizes}),
         )
 
     def source(self) -> str:
         """The generated code, as LLVM IR."""
-        return "\n".join(part.source for part in self._parts if part.source)
+        return "\n".join(part.source for part in self._every_part() if part.source)

@@ -9,7 +9,7 @@ from typing import Any
 @dataclass(frozen=True)
 class KernelReport:
     kind: str
-    """One of "gemm", "attention", "reduce", "scan" and "map"."""
+    """One of "gemm", "attention", "reduce", "scan", "sort", "scatter" and "map"."""
     name: str
     """The function in `Compiled.source()`. Identical kernels share one."""
     schedule: str

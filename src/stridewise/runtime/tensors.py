@@ -42,7 +42,7 @@ def to_array(tensor: Any, name: str = "") -> Array:
         raise InputError(f"Argument '{name}' must be a tensor, not {type(tensor).__name__}.")
     try:
         dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-        tensor = tensor.detach().resolve_neg()
+        tensor = tensor.detach().resolve_neg().resolve_conj()
         if dtype and dtype.variant:  # NumPy knows these only through ml_dtypes.
             return np.asarray(
                 tensor.view(getattr(torch, f"uint{dtype.bits}")).numpy().view(dtype.numpy)
@@ -102,7 +102,7 @@ class _Torch:
     def from_array(self, array: Array) -> Any:
         if not array.flags.writeable or min(array.strides, default=0) < 0:
             array = np.array(array)
-        bits = array.view(f"u{array.itemsize}")
+        bits = array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
         return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
 
 

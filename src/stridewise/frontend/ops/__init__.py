@@ -26,6 +26,9 @@ _MODULES = (
     norms,
     pools,
     reductions,
+    scatters,
+    sorting,
+    strided,
     views,
 )
 RULES = {name: rule for module in _MODULES for name, rule in module.rule.items()}

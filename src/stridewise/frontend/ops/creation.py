@@ -61,13 +61,13 @@ def triu(b: Context, x: Value, diagonal: Any) -> Value:
     return b.generate(x.shape, element, [x])
 
 
-@rule("_assert_tensor_metadata _assert_scalar sym_constrain_range sym_constrain_range_for_size")
+@rule("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 def known_from_the_signature(b: Context, *_: Any, **__: Any) -> None:
-    """Types are static, and conditions on sizes are checked before the call."""
+    """Types are static, and a size's range is checked where the size becomes known."""
 
 
-@rule("_assert_async _assert_async.msg")
+@rule("_assert_async _assert_async.msg _assert_scalar")
 def assert_(
-    b: Context, condition: Value, message: str = "An assertion in the model failed."
+    b: Context, condition: Value | Scalar, message: str = "An assertion in the model failed."
 ) -> None:
-    b.add(Assert((b.cast(condition, boolean),), (), 1, 2, message, InputError))
+    b.add(Assert((b.tensor(condition, boolean),), (), 1, 2, message, InputError))

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from stridewise.coords import Expr
-from stridewise.dtypes import DType, Kind, boolean, i16, i32, i64
+from stridewise.dtypes import DType, boolean
 from stridewise.errors import DivisionError
-from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar, to_dtype
+from stridewise.frontend.context import Context, Rules, Scalar, scalar, to_dtype
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Const, Node, Op, apply, const, select
 
@@ -28,17 +28,22 @@ def map_as(
 
     Narrow floats are computed in f32 and rounded once. Other arguments pass through.
     """
-    wide, result = dtype.arithmetic, b.dtype
+    b.refuse_promotion([x for x in args if not isinstance(x, str | None)], dtype)
+    result, last = b.dtype, args[-1]
+    # Eager's kernels for these take a last operand that is a single number without narrowing it.
+    scales = body in _SCALING and len(args) > 1 and not (isinstance(last, Value) and last.size != 1)
 
     def element(_: Any, *elements: Node) -> Node:
         remaining = iter(elements)
 
-        def operand(x: Any) -> Any:
-            if isinstance(x, Value):
-                return next(remaining).to(dtype).to(wide)
-            return x if x is None or isinstance(x, str) else scalar(x, wide)
+        def operand(x: Any, narrows: bool = True) -> Any:
+            if isinstance(x, str | None):
+                return x
+            number = next(remaining) if isinstance(x, Value) else x
+            return scalar(number, dtype if narrows else dtype.arithmetic).to(dtype.arithmetic)
 
-        return body(*map(operand, args), **{k: operand(v) for k, v in settings.items()}).to(result)
+        operands = [*map(operand, args[:-1]), operand(last, not scales)]
+        return body(*operands, **{k: operand(v) for k, v in settings.items()}).to(result)
 
     return b.generate(b.shape, element, [x for x in args if isinstance(x, Value)])
 
@@ -51,7 +56,9 @@ def promoted(*args: Value | Scalar) -> DType:
             return torch.empty(
                 [1] * len(x.shape), dtype=getattr(torch, x.dtype.name), device="meta"
             )
-        return 1 if isinstance(x, Expr) else 1.0 if isinstance(x, Node) else x
+        if isinstance(x, Node):
+            return const(1, x.dtype).array.item()
+        return 1 if isinstance(x, Expr) else x
 
     return to_dtype(torch.result_type(stand_in(args[0]), stand_in(args[-1])))
 
@@ -69,12 +76,7 @@ def arithmetic(overloads: str) -> Callable[[Body], Body]:
 def predicate(overloads: str, body: Callable[..., Node]) -> None:
     """Register a test of elements, which computes in the operands' common type."""
 
-    @rule(overloads)
-    def lower(b: Context, *args: Value | Scalar) -> Value:
-        dtype = promoted(*args)
-        return map_as(
-            b, dtype, body, *(x if isinstance(x, Value) else scalar(x, dtype) for x in args)
-        )
+    rule(overloads)(lambda b, *args: map_as(b, promoted(*args), body, *args))
 
 
 def _both(names: str) -> str:
@@ -85,9 +87,35 @@ def _if_float(op: Op) -> Callable[[Node], Node]:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
 
-for _name in "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc atan2".split():
+for _name in [
+    "sqrt",
+    "rsqrt",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "erf",
+    "erfc",
+    "atan2",
+]:
     arithmetic(_name)(functools.partial(apply, Op[_name.upper()]))
-for _name in "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split():
+for _name in [
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+]:
     arithmetic(_name)(functools.partial(apply, Op[_name.upper()]))
 for _name, _body in {
     "floor": _if_float(Op.FLOOR),
@@ -115,7 +143,6 @@ for _name, _body in {
     "sign sgn": lambda x: x if x.dtype == boolean else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "relu": lambda x: select(x < 0, 0, x),
     "relu6": lambda x: clamp(x, 0, 6),
-    "leaky_relu": lambda x, slope: select(x > 0, x, x * slope),
     "sigmoid": lambda x: 1 / (1 + apply(Op.EXP, -x)),
     "silu": lambda x: x / (1 + apply(Op.EXP, -x)),
     "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
@@ -151,6 +178,11 @@ def clamp(x: Node, low: Node | float | None, high: Node | float | None = None) -
     return x
 
 
+@arithmetic("leaky_relu")
+def leaky_relu(x: Node, slope: Node) -> Node:
+    return select(x > 0, x, x * slope)
+
+
 @arithmetic("gelu")
 def gelu(x: Node, approximate: str) -> Node:
     if approximate == "tanh":
@@ -160,9 +192,15 @@ def gelu(x: Node, approximate: str) -> Node:
 
 @arithmetic("pow.Tensor_Tensor pow.Scalar")
 def power(x: Node, y: Node) -> Node:
-    if not x.dtype.is_float:
-        raise Declined
-    return apply(Op.POW, x, y)
+    if x.dtype.is_float:
+        return apply(Op.POW, x, y)
+    if x.dtype == boolean:
+        return x | ~y
+    result: Node = const(1, x.dtype)
+    square = x
+    for bit in range(x.dtype.bits):
+        result, square = select((y >> bit & 1).eq(0), result, result * square), square * square
+    return select((y < 0) & abs(x).ne(1), 0, result)
 
 
 @arithmetic("pow.Tensor_Scalar")
@@ -179,19 +217,13 @@ def constant_power(x: Node, y: Node) -> Node:
 
 @rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def where(b: Context, condition: Value, x: Value | Scalar, y: Value | Scalar) -> Value:
+    b.refuse_promotion([z for z in (x, y) if isinstance(z, Value)], b.dtype)
     return b.map(select, b.cast(condition, boolean), b.tensor(x, b.dtype), b.tensor(y, b.dtype))
 
 
 @rule(_both("masked_fill"))
 def masked_fill(b: Context, x: Value, mask: Value, value: Value | Scalar) -> Value:
-    return where(b, mask, value, x)
-
-
-@rule("view.dtype")
-def bitcast(b: Context, x: Value, _: Any) -> Value:
-    if x.dtype.bits != b.dtype.bits:
-        raise Declined
-    return b.map(lambda element: element.bitcast(b.dtype), x)
+    return where(b, mask, b.tensor(value, x.dtype), x)
 
 
 def _division(overloads: str) -> Callable[[Body], Body]:
@@ -237,3 +269,6 @@ def divide(x: Node, y: Node, rounding_mode: str | None = "floor") -> Node:
     whole = apply(Op.FLOOR, quotient)
     whole = select(quotient - whole > 0.5, whole + 1, whole)
     return select(y.eq(0), x / y, select(quotient.eq(0), apply(Op.COPYSIGN, 0, x / y), whole))
+
+
+_SCALING = (operator.mul, operator.truediv, divide, leaky_relu)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.coords import Shape
-from stridewise.dtypes import DType
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar
 from stridewise.frontend.ops.reductions import average, moments
 from stridewise.ir.program import Value

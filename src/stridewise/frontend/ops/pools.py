@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any
 
-from stridewise.coords import Chain, Index, Shape, flatten, maximum, product
+from stridewise.coords import Chain, Shape, maximum, product
 from stridewise.dtypes import Number, i64
 from stridewise.frontend.context import Context, Declined, Rules, per_dim, scalar
 from stridewise.frontend.ops.reductions import average

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.coords import product
-from stridewise.dtypes import boolean
+from stridewise.dtypes import DType, boolean
 from stridewise.frontend.context import Context, Rules, Scalar, scalar, wrap
 from stridewise.ir.program import Scan, Value
-from stridewise.ir.scalar import Node, Op, apply, identity, select
+from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select
 
 rule = Rules()
 Dims = int | Sequence[int] | None
@@ -23,10 +23,16 @@ def reduced_dims(x: Value, dims: Dims) -> set[int]:
     return {wrap(dim, x) for dim in listed if x.shape}
 
 
+def combiner_for(combiner: Op, dtype: DType) -> Op:
+    if dtype != boolean:
+        return combiner
+    return Op.OR if combiner in (Op.ADD, Op.MAX, Op.OR) else Op.AND
+
+
 def _reduction(combiner: Op, b: Context, x: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
-    if b.dtype == boolean:
-        combiner = Op.OR if combiner in (Op.ADD, Op.MAX) else Op.AND
-    return b.reshape(b.reduce(combiner, b.wide(b.cast(x, b.dtype)), reduced_dims(x, dims)), b.shape)
+    terms = b.wide(b.cast(x, b.dtype))
+    total = b.reduce(combiner_for(combiner, b.dtype), terms, reduced_dims(x, dims))
+    return b.reshape(total, b.shape)
 
 
 rule("sum sum.dim_IntList")(functools.partial(_reduction, Op.ADD))
@@ -93,13 +99,28 @@ rule("argmax")(lambda *args: _extremum(Op.MAX, *args)[1])
 rule("argmin")(lambda *args: _extremum(Op.MIN, *args)[1])
 
 
+def running(b: Context, combiner: Op, x: Value, dim: int) -> Value:
+    scan = Scan((x,), (Value(x.dtype, x.shape),), combiner_for(combiner, x.dtype), wrap(dim, x))
+    return b.add(scan)[0] if x.shape else x
+
+
 def _scan(combiner: Op, b: Context, x: Value, dim: int, **_: Any) -> Value:
-    x = b.cast(x, b.dtype)
-    return (
-        b.add(Scan((x,), (Value(x.dtype, x.shape),), combiner, wrap(dim, x)))[0] if x.shape else x
-    )
+    return running(b, combiner, b.wide(b.cast(x, b.dtype)), dim)
 
 
+def _running_extremum(combiner: Op, b: Context, x: Value, dim: int) -> list[Value]:
+    """The extreme values so far, and where each last occurred."""
+    best = running(b, combiner, x, dim)
+
+    def candidate(at: list[Node], value: Node, target: Node) -> Node:
+        here = at[wrap(dim, x)] if at else index_value(0)
+        return select(value.eq(target) | value.ne(value), here, 0)
+
+    return [best, running(b, Op.MAX, b.generate(x.shape, candidate, [x, best]), dim)]
+
+
+rule("cummax")(functools.partial(_running_extremum, Op.MAX))
+rule("cummin")(functools.partial(_running_extremum, Op.MIN))
 rule("cumsum")(functools.partial(_scan, Op.ADD))
 rule("cumprod")(functools.partial(_scan, Op.MUL))
 

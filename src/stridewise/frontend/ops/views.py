@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.coords import Chain, Expr, Index, at_most, bounds, clamp
+from stridewise.coords import Chain, Expr, Index, bounds, clamp
+from stridewise.dtypes import DType, Kind, boolean
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Node, index_value, select
+from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
 
@@ -19,6 +20,28 @@ def same(b: Context, x: Value, *_: Any, **__: Any) -> Value:
     return x  # The importer converts every result to its dtype.
 
 
+@rule("view.dtype view_copy.dtype")
+def bitcast(b: Context, x: Value, _: Any) -> Value:
+    """Between widths, the last dimension holds the pieces of each word, the lowest first."""
+    old, new = (DType(Kind.UINT, 8 * dtype.itemsize) for dtype in (x.dtype, b.dtype))
+    words = b.map(lambda v: v.to(old) if v.dtype == boolean else v.bitcast(old), x)
+    if old.bits > new.bits:
+        shape = (*x.shape, old.bits // new.bits)
+        words = b.generate(
+            shape,
+            lambda at, word: (word >> (at[-1] * new.bits).to(old)).to(new),
+            [b.reshape(words, (*x.shape, 1))],
+        )
+    elif old.bits < new.bits:
+        pieces = b.reshape(words, (*b.shape, new.bits // old.bits))
+        placed = b.generate(
+            pieces.shape, lambda at, piece: piece.to(new) << (at[-1] * old.bits).to(new), [pieces]
+        )
+        words = b.reduce(Op.OR, placed, [len(b.shape)])
+    words = b.reshape(words, b.shape)
+    return words if b.dtype == boolean else b.map(lambda word: word.bitcast(b.dtype), words)
+
+
 @rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(b: Context, x: Value, p: float, train: bool) -> Value:
     if train and p:
@@ -27,7 +50,7 @@ def dropout(b: Context, x: Value, p: float, train: bool) -> Value:
 
 
 @rule("view _unsafe_view reshape view_as reshape_as flatten.using_ints unflatten.int")
-@rule("squeeze squeeze.dim squeeze.dims unsqueeze")
+@rule("squeeze squeeze.dim squeeze.dims unsqueeze _reshape_alias")
 def reshape(b: Context, x: Value, *_: Any) -> Value:
     return b.reshape(x, b.shape)
 
@@ -39,9 +62,7 @@ def expand(b: Context, x: Value, *_: Any, **__: Any) -> Value:
 
 @rule("copy")
 def copy(b: Context, x: Value, source: Value, *_: Any) -> Value:
-    return b.expand(
-        b.reshape(source, source.shape[max(len(source.shape) - len(x.shape), 0) :]), x.shape
-    )
+    return b.expand(b.without_leading(source, len(x.shape)), x.shape)
 
 
 @rule("permute")
@@ -125,6 +146,30 @@ def unfold(b: Context, x: Value, dim: int, size: Index, step: Index) -> Value:
     return b.view(x, windows.pass_through([*(d for d in range(rank) if d != dim + 1), dim + 1]))
 
 
+@rule("diagonal")
+def diagonal(b: Context, x: Value, offset: int, first: int, second: int) -> Value:
+    pair = wrap(first, x), wrap(second, x)
+    others = [dim for dim in range(len(x.shape)) if dim not in pair]
+    columns, last = x.shape[pair[1]], len(others)
+    start = 0 if b.shape[-1] == 0 else offset if offset >= 0 else -offset * columns
+    planes = Chain(x.shape).pass_through([*others, *pair]).merge(last, 2)
+    return b.view(x, strided(planes, last, start, b.shape[-1], columns + 1))
+
+
+@rule("diagonal_scatter")
+def diagonal_scatter(
+    b: Context, x: Value, source: Value, offset: int, first: int, second: int
+) -> Value:
+    first, second = wrap(first, x), wrap(second, x)
+
+    def element(at: list[Node], old: Node, read: Callable[..., Node]) -> Node:
+        others = (i for dim, i in enumerate(at) if dim not in (first, second))
+        new = read(*others, at[first if offset >= 0 else second]).to(old.dtype)
+        return select((at[second] - at[first]).eq(offset), new, old)
+
+    return b.generate(x.shape, element, [x], [source])
+
+
 @rule("constant_pad_nd")
 def constant_pad(b: Context, x: Value, widths: Sequence[Index], fill: Scalar) -> Value:
     if isinstance(fill, Expr | Node):
@@ -144,6 +189,7 @@ def pad(b: Context, x: Value, widths: Sequence[Index], mode: str, fill: Scalar |
 
 @rule("cat concat")
 def cat(b: Context, pieces: Sequence[Value], dim: int) -> Value:
+    b.refuse_promotion(pieces, b.dtype)
     dim = wrap(dim, b.shape)
     padded, ends = [], []
     end: Index = 0

@@ -1,0 +1,97 @@
+"""Ops that PyTorch runs between compiled parts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from stridewise import coords
+from stridewise.coords import Expr, Index, Symbol, Var
+from stridewise.dtypes import Array, DType, f64
+from stridewise.errors import InputError
+from stridewise.ir.program import Call, Value
+from stridewise.ir.scalar import Const, Node, index_value, substitute
+from stridewise.runtime.tensors import to_array, torch_framework
+
+_serial = itertools.count()
+
+
+def unknown_number(dtype: DType) -> Node:
+    """A number that a fallback will give. Kernels get its bits as they get a size."""
+    bits = index_value(Symbol(f"number{next(_serial)}", -(1 << 63), (1 << 63) - 1))
+    return bits.bitcast(f64) if dtype == f64 else bits.to(dtype)
+
+
+def fallback(op: Any, args: Any, kwargs: Any, results: Any) -> Call:
+    """A call of `op`, whose `results` are tensors, or numbers with symbols that it determines."""
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    function = _InTorch(op, leaves, spec, pytree.tree_leaves(results))
+    operands, made = (
+        tuple(x for x in xs if isinstance(x, Value)) for xs in (leaves, function.results)
+    )
+    return Call(operands, made, name_of(op, args), function)
+
+
+def name_of(op: Any, args: Sequence[Any]) -> str:
+    if str(op).startswith("auto_functionalized"):  # Wraps a custom op that writes to an argument.
+        op = args[0]
+    is_python = not isinstance(op, torch._ops.OperatorBase)
+    return str(op.__name__ if is_python else op).removesuffix(".default")
+
+
+@dataclass(frozen=True)
+class _InTorch:
+    op: Any
+    arguments: list[Any]
+    spec: pytree.TreeSpec
+    results: list[Any]
+
+    def __call__(self, arrays: Sequence[Array], sizes: dict[Var, int]) -> list[Array]:
+        tensors = map(torch_framework().from_array, arrays)
+        values = [
+            next(tensors) if isinstance(x, Value) else _evaluate(x, sizes) for x in self.arguments
+        ]
+        args, kwargs = pytree.tree_unflatten(values, self.spec)
+        with torch.no_grad():
+            found = pytree.tree_leaves(self.op(*args, **kwargs))
+        made = []
+        for expected, actual in zip(self.results, found):
+            if isinstance(expected, Node):
+                (symbol,) = expected.variables
+                bits = np.float64(actual).view(np.int64) if expected.dtype == f64 else actual
+                sizes[symbol] = int(bits)
+            elif isinstance(expected, int | Expr):
+                self._learn(expected, actual, sizes)
+            if not isinstance(expected, Value):
+                continue
+            for size, length in zip(expected.shape, actual.shape):
+                self._learn(size, length, sizes)
+            # A result may be a view of an operand, and the caller must own what it gets.
+            array = to_array(actual.resolve_conj())
+            is_shared = any(np.may_share_memory(array, other) for other in (*arrays, *made))
+            made.append(np.array(array) if is_shared else array)
+        return made
+
+    def _learn(self, size: Index, actual: int, sizes: dict[Var, int]) -> None:
+        """Give a size that depends on data its value, if that is one which capture allowed for."""
+        if isinstance(size, Symbol) and size.bounds[0] <= actual <= size.bounds[1]:
+            sizes.setdefault(size, actual)
+        known = coords.substitute(size, sizes)
+        if known != actual:
+            low, high = coords.bounds(known)
+            allowed = f"{low} to {high}" if low != high else low
+            raise InputError(f"{self.op} gave {actual}, but the model was captured for {allowed}.")
+
+
+def _evaluate(x: Any, sizes: Mapping[Var, int]) -> Any:
+    if isinstance(x, Node):
+        number = substitute(x, sizes)
+        assert isinstance(number, Const)
+        return number.array.item()
+    return coords.evaluate(x, sizes) if isinstance(x, Expr) else x

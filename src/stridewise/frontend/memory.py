@@ -1,0 +1,63 @@
+"""The memory that eager would keep a tensor in, for the few ops that look at it.
+
+Values have no strides, so this follows the fake tensors that tracing left on the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils import _pytree as pytree
+
+from stridewise.coords import Chain, Index, Shape, product
+from stridewise.frontend.context import Context, Declined
+from stridewise.frontend.sizes import Sizes
+from stridewise.ir.program import Value
+
+READS_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter"}
+"""The rules of these ops get a `Memory` as their first argument."""
+
+
+class Memory(NamedTuple):
+    """A flat run of a storage, which begins at `start`, and how a tensor lies in that storage."""
+
+    flat: Value
+    start: Index
+    strides: Shape
+    offset: Index
+
+
+def storages(node: torch.fx.Node) -> set[int]:
+    values = pytree.tree_leaves(node.meta.get("val"))
+    dense = (x for x in values if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    return {x.untyped_storage()._cdata for x in dense}
+
+
+def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The node that owns the memory of `node`, then each view that leads from there to it."""
+    path = [node]
+    while parents := [x for x in path[-1].all_input_nodes if storages(x) & storages(node)]:
+        path.append(parents[0])
+    return path[::-1]
+
+
+def memory_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Memory:
+    owner = next(x for x in lineage(node) if isinstance(known[x], Value))
+    value, base, tensor = known[owner], owner.meta["val"], node.meta["val"]
+    hints = [optimization_hint(step) for step in base.stride()]
+    order = sorted(range(base.dim()), key=lambda dim: -hints[dim])
+    chain, steps = Chain(value.shape).pass_through(order), []
+    for i, dim in reversed(list(enumerate(order))):
+        if value.size != 0 and (hints[dim] == 0 or value.shape[dim] == 1):
+            chain = chain.const_dim(i, 0)
+        else:
+            steps.insert(0, sizes.size(base.stride(dim)))
+    is_dense = all(step == product(chain.shape[i + 1 :]) for i, step in enumerate(steps))
+    if base.dtype != tensor.dtype or not (is_dense or value.size == 0):
+        raise Declined
+    flat = b.view(value, chain.reshape((product(chain.shape),)))
+    start, offset = (sizes.size(x.storage_offset()) for x in (base, tensor))
+    return Memory(flat, start, tuple(map(sizes.size, tensor.stride())), offset)

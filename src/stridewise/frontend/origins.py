@@ -1,0 +1,35 @@
+"""Which line of the user's code each op came from."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from stridewise.frontend.fallback import name_of
+from stridewise.ir.program import Origin
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_NOT_THE_USERS = (torch.__path__[0], __file__.rpartition("frontend")[0], "<eval_with_key>")
+
+
+def record_innermost_lines() -> None:
+    """Call this while tracing. Left alone, the tracer keeps only the frames named `forward`."""
+
+    def innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
+        users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        return traceback.StackSummary.from_list(users[-1:])
+
+    mode: Any = get_proxy_mode()
+    if mode:
+        mode.tracer._filter_traceback_frames = innermost
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_NOT_THE_USERS)]
+    name = getattr(node.target, "_opname", None) or name_of(node.target, node.args)
+    return Origin(name, lines[-1] if lines else "")

@@ -1,0 +1,1 @@
+"""PyTorch's own OpInfo samples, compiled and compared with eager."""

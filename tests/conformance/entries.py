@@ -1,0 +1,70 @@
+"""The entries of PyTorch's `op_db`, as functions of plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils import _pytree as pytree
+
+# Its wrapper seeds the generator in the middle of the traced code. Trials seed it beforehand.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+ENTRIES = {entry.full_name: entry for entry in database.op_db}
+
+_UNDEFINED_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
+_UNDEFINED_VALUES |= {"new_empty_strided"}
+_ANY_OF_TIES = {"topk": (2, -1), "kthvalue": (2, -1), "median": (1, None), "nanmedian": (1, None)}
+"""Ops that may return the position of any of several equal values: where `dim` is, and its default."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    tensors: list[torch.Tensor]
+    call: Callable[[Sequence[torch.Tensor]], Any]
+    """The op, with the sample's other arguments filled in."""
+    defined: Callable[[Any], Any]
+    """The part of a result that PyTorch defines."""
+    description: str
+
+
+def names(dtype: torch.dtype) -> list[str]:
+    return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
+
+
+def samples(name: str, dtype: torch.dtype, most: int, seed: int) -> Iterator[Sample]:
+    """Up to `most` of an entry's samples, evenly spread. Each seed starts at another."""
+    entry = ENTRIES[name]
+    every = list(entry.sample_inputs("cpu", dtype))
+    count = min(most, len(every))
+    for i in range(count):
+        yield _sample(entry, every[(i * len(every) // count + seed) % len(every)])
+
+
+def _sample(entry: Any, given: Any) -> Sample:
+    leaves, spec = pytree.tree_flatten(
+        ((given.input, *given.args), given.kwargs), is_leaf=lambda x: isinstance(x, torch.Size)
+    )
+
+    def call(tensors: Sequence[torch.Tensor]) -> Any:
+        rest = iter(tensors)
+        values = [next(rest) if isinstance(x, torch.Tensor) else x for x in leaves]
+        args, kwargs = pytree.tree_unflatten(values, spec)
+        return entry.op(*args, **kwargs)
+
+    def defined(result: Any) -> Any:
+        if entry.name in _UNDEFINED_VALUES:
+            return torch.zeros_like(result)
+        if entry.name in _ANY_OF_TIES and isinstance(result, tuple):
+            place, default = _ANY_OF_TIES[entry.name]
+            dim = given.kwargs.get("dim", (*given.args, default, default)[place - 1])
+            values, positions = result
+            at = positions.unsqueeze(dim) if positions.dim() < given.input.dim() else positions
+            return values, given.input.gather(dim, at)
+        return result
+
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    return Sample(tensors, call, defined, given.summary())
