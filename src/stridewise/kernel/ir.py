@@ -230,8 +230,7 @@ class Packing(NamedTuple):
     """A matrix to apply along the view's second dimension, as Winograd's filters need."""
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """A buffer that stands for one of the nest's, rearranged ahead of time if `packing` is set."""
 
     buffer: Buffer

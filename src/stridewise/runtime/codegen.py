@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes.util
+import functools
+import inspect
 import os
 import pickle
 import struct
@@ -16,10 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from stridewise.errors import Error, UnsupportedError
-from stridewise.runtime import llvm_worker
+from stridewise.runtime import cache, llvm_worker
 from stridewise.runtime.machine import Machine, host, usable_cores
 
 _MOST_WORKERS = 8
@@ -77,13 +80,18 @@ def build_objects(modules: Iterable[str], machine: Machine, assembly: bool = Fal
     """Object code for each module. Building starts while `modules` is still being produced."""
 
     def build(text: str) -> bytes:
+        request = text, machine.triple, machine.features, assembly
+        key = _builder_identity(), request
+        if (code := cache.read(key)) is not None:
+            return code
         worker = _take_worker()
         try:
-            code = worker.build(text, machine.triple, machine.features, assembly)
+            code = worker.build(*request)
         except BaseException:
             worker.close()
             raise
         _idle.append(worker)
+        cache.write(key, code)
         return code
 
     threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
@@ -91,6 +99,12 @@ def build_objects(modules: Iterable[str], machine: Machine, assembly: bool = Fal
         return list(threads.map(build, modules))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+@functools.cache
+def _builder_identity() -> object:
+    """All that decides what a request gives, apart from the request."""
+    return llvmlite.__version__, llvm.llvm_version_info, inspect.getsource(llvm_worker)
 
 
 def _take_worker() -> _Worker:

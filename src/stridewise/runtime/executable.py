@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.coords import Var, evaluate
-from stridewise.dtypes import Array
+from stridewise.dtypes import Array, DType
 from stridewise.errors import Error
 from stridewise.runtime.codegen import Library
-from stridewise.runtime.plan import ALIGNMENT, ARENA, FIRST_TENSOR, WEIGHTS, Plan, allocate
+from stridewise.runtime.memory import HUGE_PAGE, Recycler, aligned, allocate
+from stridewise.runtime.plan import ARENA, FIRST_TENSOR, WEIGHTS, Plan
 from stridewise.runtime.pool import shared_pool
 from stridewise.runtime.tensors import Framework
 
@@ -29,7 +31,7 @@ class _Sized(NamedTuple):
     address: int
     arena_bytes: int
     scratch_bytes: int
-    shapes: tuple[tuple[int, ...], ...]
+    outputs: tuple[tuple[tuple[int, ...], DType, Recycler | None], ...]
     useful_threads: int
 
 
@@ -63,6 +65,7 @@ class Executable:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._workspaces: list[_Workspace] = []
+        self._recyclers = [Recycler() for _ in plan.outputs]
         self._sized: dict[tuple[Any, ...], _Sized] = {}
         # Code for another machine can be built and inspected, but is never loaded.
         self._library = None if plan.machine.missing_here() else Library(plan.objects)
@@ -81,8 +84,10 @@ class Executable:
         sized = self._sized.get(key) or self._size(key)
         threads = min(threads, sized.useful_threads)
         outputs = [
-            framework.empty(shape, dtype)
-            for shape, (dtype, _) in zip(sized.shapes, self.plan.outputs)
+            framework.from_array(recycler.take(shape, dtype))
+            if recycler
+            else framework.empty(shape, dtype)
+            for shape, dtype, recycler in sized.outputs
         ]
         try:
             workspace = self._workspaces.pop()
@@ -117,12 +122,17 @@ class Executable:
                 words += region, value(offset)
         table = np.array(words, np.int64)
         desk_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
+        outputs = []
+        for (dtype, symbolic), recycler in zip(plan.outputs, self._recyclers):
+            shape = tuple(map(value, symbolic))
+            is_large = math.prod(shape) * dtype.itemsize >= HUGE_PAGE
+            outputs.append((shape, dtype, recycler if is_large else None))
         sized = _Sized(
             table,
             table.ctypes.data,
             value(plan.arena_bytes),
-            value(plan.scratch_bytes) + -(-8 * desk_words // ALIGNMENT) * ALIGNMENT,
-            tuple(tuple(map(value, shape)) for _, shape in plan.outputs),
+            value(plan.scratch_bytes) + aligned(8 * desk_words),
+            tuple(outputs),
             max(value(plan.work) // _WORK_FOR_A_THREAD, 1),
         )
         if len(self._sized) >= _CACHED_SHAPES:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from stridewise.coords import Index, Shape
 from stridewise.dtypes import Array, DType
@@ -15,9 +12,6 @@ from stridewise.runtime.machine import Machine
 
 # The regions of memory that an argument is relative to. A size is an offset from nowhere.
 NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
-
-ALIGNMENT = 64
-_HUGE_PAGE = 2 << 20
 
 
 class Address(NamedTuple):
@@ -59,18 +53,3 @@ class Plan:
     verdicts: tuple[Verdict, ...]
     work: Index
     """Roughly the number of scalar operations, which decides whether threads are worth waking."""
-
-
-def allocate(size: int) -> Array:
-    """Zeroed, aligned bytes: on huge pages if there are many, where the system has them."""
-    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        memory, alignment = np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT
-    else:
-        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        try:
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        except OSError:
-            pass  # The kernel was built without them.
-        memory, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
-    start = -memory.ctypes.data % alignment
-    return memory[start : start + size]

@@ -16,8 +16,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
-from stridewise.runtime import llvm_worker
-from stridewise.runtime.codegen import Library
+from stridewise.runtime.codegen import Library, build_objects
 from stridewise.runtime.machine import Machine, host
 
 MAX_THREADS = 1024
@@ -38,9 +37,7 @@ def driver_source(architecture: str) -> str:
 @functools.cache
 def _driver() -> Library:
     architecture = host()[0]
-    library = Library(
-        [llvm_worker.build(driver_source(architecture), Machine(architecture).triple, ())]
-    )
+    library = Library(build_objects([driver_source(architecture)], Machine(architecture)))
     library.keep_forever()
     return library
 

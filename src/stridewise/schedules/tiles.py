@@ -39,7 +39,7 @@ class Tile:
         """Issue slots for one step of depth over a whole result, overhang included."""
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         # The right operand comes from the second-level cache, so its loads weigh more.
-        step = max(products, _IN_FLIGHT) + 0.1 * loads + 0.3 * self.vectors
+        step = max(products, 1.3 * loads, _IN_FLIGHT) + 0.1 * loads + 0.3 * self.vectors
         return (
             math.ceil(typical(rows) / self.rows) * math.ceil(typical(columns) / self.columns) * step
         )

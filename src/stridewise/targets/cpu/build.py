@@ -6,33 +6,20 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from stridewise.coords import Index, Symbol, maximum, product
-from stridewise.coords.arrays import view
-from stridewise.dtypes import Array
 from stridewise.ir.fused import Aggregate, Graph, Weight, extents, find
 from stridewise.ir.program import Value
 from stridewise.kernel.ir import Kernel, Packing
 from stridewise.passes.memory import plan_arena
 from stridewise.passes.nests import Launch, Nest
 from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.plan import (
-    ALIGNMENT,
-    ARENA,
-    FIRST_TENSOR,
-    NOWHERE,
-    WEIGHTS,
-    Address,
-    Plan,
-    Step,
-    Verdict,
-    allocate,
-)
+from stridewise.runtime.memory import ALIGNMENT, aligned
+from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, Plan, Step, Verdict
 from stridewise.runtime.report import KernelReport
 from stridewise.schedules import schedule
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.printer import Function, print_kernel, print_module
+from stridewise.targets.cpu.weights import Weights, gathered_weights, holds_all_of, reading_packed
 
 
 @dataclass(frozen=True)
@@ -51,29 +38,41 @@ class Built:
 def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: str = "") -> Built:
     cpu = options.cpu
     code: dict[Nest, tuple[Kernel, Function]] = {}
+    shared: dict[Value, Packing] = {}  # The packings that gathers can read as well.
+    borrowed: dict[int, dict[Value, Packing]] = {}
+    launches = list(launches)
 
     def modules() -> Iterator[str]:
-        for nest in dict.fromkeys(launch.nest for launch in launches):
-            kernel = schedule(nest, cpu.chip, options.fast_algorithms)
-            code[nest] = kernel, print_kernel(kernel, f"{prefix}{kernel.kind}_{len(code)}", cpu)
-            yield print_module([code[nest][1]])
+        """Each distinct kernel's code. Gathers come last, when the products have packed theirs."""
+        for i in sorted(range(len(launches)), key=lambda i: bool(gathered_weights(launches[i]))):
+            borrowed[i] = {x: shared[x] for x in gathered_weights(launches[i]) if x in shared}
+            launch = launches[i] = reading_packed(launches[i], borrowed[i])
+            if launch.nest not in code:
+                kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms)
+                function = print_kernel(kernel, f"{prefix}{kernel.kind}_{len(code)}", cpu)
+                code[launch.nest] = kernel, function
+                yield print_module([function])
+            for _, source, packing in code[launch.nest][0].parameters:
+                if packing and holds_all_of(packing, launch.tensors[source]):
+                    shared[launch.tensors[source]] = packing
 
     objects = build_objects(modules(), cpu.machine)
 
     outside = (*graph.inputs, *graph.outputs)
     homes = {tensor: Address(FIRST_TENSOR + i, 0) for i, tensor in enumerate(outside)}
     homes |= {tensor: Address(ARENA, 8 * i) for i, tensor in enumerate(graph.verdicts)}
-    reserved = _aligned(8 * len(graph.verdicts))
+    reserved = aligned(8 * len(graph.verdicts))
     arena = plan_arena(launches, homes, ALIGNMENT)
     homes |= {tensor: Address(ARENA, reserved + offset) for tensor, offset in arena.offsets.items()}
 
-    weights = _Weights()
+    weights = Weights()
     steps, reports = [], []
-    for launch, waits in zip(launches, arena.waits):
+    for i, (launch, waits) in enumerate(zip(launches, arena.waits)):
         kernel, function = code[launch.nest]
         tensors = [(launch.tensors[p.source], p.packing) for p in kernel.parameters]
         arguments = [
-            weights.place(x, how) if isinstance(x, Weight) else homes[x] for x, how in tensors
+            weights.place(x, borrowed[i].get(x, how)) if isinstance(x, Weight) else homes[x]
+            for x, how in tensors
         ]
         arguments += [Address(NOWHERE, symbol) for symbol in function.symbols]
         steps.append(Step(function.name, tuple(arguments), waits, kernel.work))
@@ -96,47 +95,9 @@ def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: st
     return Built(plan, tuple(reports), print_module(functions))
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def _work(nest: Nest) -> Index:
     loops = [(*node.variables, *node.axes) for node in find(Aggregate, nest.value)]
     return sum(
         product(extents(v for v in axes if not isinstance(v, Symbol)))
         for axes in (nest.axes, *loops)
     )
-
-
-class _Weights:
-    """One block of memory that holds the weights in the order they are read, each packing once."""
-
-    def __init__(self) -> None:
-        self._offsets: dict[tuple[Weight, Packing | None], int] = {}
-        self._size = 0
-
-    def place(self, weight: Weight, packing: Packing | None) -> Address:
-        if (weight, packing) not in self._offsets:
-            self._offsets[weight, packing] = self._size
-            count = product(packing.chain.shape if packing else weight.shape)
-            if packing and packing.mixing:
-                count = count * len(packing.mixing) // len(packing.mixing[0])
-            assert isinstance(count, int)
-            self._size += _aligned(count * weight.dtype.itemsize)
-        return Address(WEIGHTS, self._offsets[weight, packing])
-
-    def packed(self) -> Array:
-        memory = allocate(self._size)
-        for (weight, packing), offset in self._offsets.items():
-            data = _packed(weight.data, packing) if packing else weight.data
-            bits = data.view(f"u{data.itemsize}")  # NumPy copies its own types fastest.
-            memory[offset : offset + data.nbytes].view(bits.dtype).reshape(data.shape)[...] = bits
-        return memory
-
-
-def _packed(data: Array, packing: Packing) -> Array:
-    data = view(data.reshape(-1)[: packing.chain.source[0]], packing.chain)
-    if not packing.mixing:
-        return data
-    columns = data.reshape(*data.shape[:2], -1).astype(np.float64)
-    return (np.array(packing.mixing) @ columns).astype(data.dtype)
