@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stridewise import pipeline
@@ -14,6 +16,18 @@ from stridewise.ir.program import Program
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.compiled import Compiled, check_threads
 from stridewise.runtime.tensors import Framework, to_array
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of torch's too."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def capture(
@@ -27,7 +41,8 @@ def capture(
 
     The arguments mean what they mean to `torch.export.export`. The weights are copied.
     """
-    return _trace(model, args, kwargs, dynamic_shapes, copy_weights=True)
+    with _collector_paused():
+        return _trace(model, args, kwargs, dynamic_shapes, copy_weights=True)
 
 
 def compile(
@@ -53,12 +68,13 @@ def compile(
     """
     cpu = pipeline.find_target(target)
     check_threads(threads)
-    if isinstance(model, Program):
-        program = model
-    else:  # Packing copies the weights, so tracing need not.
-        program = _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
-    _report_fallbacks(program, strict)
-    compiled = pipeline.compile_program(program, pipeline.Options(cpu, fast_algorithms))
+    with _collector_paused():
+        if isinstance(model, Program):
+            program = model
+        else:  # Packing copies the weights, so tracing need not.
+            program = _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
+        _report_fallbacks(program, strict)
+        compiled = pipeline.compile_program(program, pipeline.Options(cpu, fast_algorithms))
     compiled.threads = threads
     return compiled
 
@@ -69,12 +85,15 @@ def interpret(program: Program, /, *args: Any, **kwargs: Any) -> Any:
         raise InputError(
             f"interpret takes a Program, not {type(program).__name__}: capture it first."
         )
+    return _interpreter(program)(args, kwargs)
 
-    def run(tensors: list[Any], sizes: dict[Var, int], framework: Framework) -> list[Any]:
+
+def _interpreter(program: Program) -> Caller:
+    def run(tensors: list[Any], sizes: dict[Var, int], framework: Framework, _: int) -> list[Any]:
         results = reference.run(program, [to_array(x) for x in tensors], sizes)
         return [framework.from_array(array) for array in results]
 
-    return Caller(program.signature, program.parameters)(run, args, kwargs)
+    return Caller(program.signature, program.parameters, run, _interpreter)
 
 
 def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool) -> Program:

@@ -57,9 +57,13 @@ class Expr(Interned):
         raise AssertionError("every kind of expression has its own rule")
 
     def __add__(self, other: Index) -> Index:
+        if other == 0:
+            return self
         return _polynomial(itertools.chain(terms(self).items(), terms(other).items()))
 
     def __mul__(self, other: Index) -> Index:
+        if other == 1:
+            return self
         pairs = itertools.product(terms(self).items(), terms(other).items())
         return _polynomial((_times(m, n), a * b) for (m, a), (n, b) in pairs)
 
@@ -278,18 +282,23 @@ def linear_in(x: Index, atom: Atom) -> tuple[Index, Index]:
 
 def substitute(x: Index, values: Mapping[Any, Index]) -> Index:
     """Replace atoms, all at once, and simplify under the ranges of what replaces them."""
+    if isinstance(x, int | Var) or not values:
+        return values.get(x, x)
     affected = frozenset().union(*(atom.variables for atom in values))
+    done = dict(values)
 
-    @functools.cache
     def visit(x: Index) -> Index:
         if isinstance(x, int) or affected.isdisjoint(x.variables):
             return x
-        if x in values:
-            return values[x]
+        if x not in done:
+            done[x] = rebuilt(x)
+        return done[x]
+
+    def rebuilt(x: Expr) -> Index:
         match x:
             case Sum(summands):
-                parts = (terms(product(map(visit, m)) * c).items() for m, c in summands)
-                return rejoin(_polynomial(itertools.chain.from_iterable(parts)))
+                parts = ((terms(product(map(visit, m))), c) for m, c in summands)
+                return rejoin(_polynomial((m, a * c) for part, c in parts for m, a in part.items()))
             case Div(dividend, divisor) | Mod(dividend, divisor):
                 return divide(visit(dividend), visit(divisor))[isinstance(x, Mod)]
             case Min(left, right):
@@ -429,12 +438,15 @@ def _divisions(x: Index) -> int:
 
 
 def at_most(a: Index, b: Index) -> bool:
+    (least_a, most_a), (least_b, most_b) = bounds(a), bounds(b)
+    if most_a <= least_b or least_a > most_b:
+        return most_a <= least_b
     return _nonnegative(b - a, _PROOF_DEPTH)
 
 
 def within(x: Index, size: Index) -> bool:
     """Whether `0 <= x < size`."""
-    return at_most(0, x) and at_most(x + 1, size)
+    return at_most(0, x) and (bounds(x)[1] < bounds(size)[0] or at_most(x + 1, size))
 
 
 _PROOF_DEPTH = 10

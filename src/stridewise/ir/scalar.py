@@ -163,6 +163,10 @@ class Node(Interned):
         inner = (child.variables for child in self.children)
         return frozenset().union(*inner, *map(coords.variables, self.indices)) - set(self.binds)
 
+    @cached_property
+    def descendants(self) -> tuple[Node, ...]:
+        return tuple(_postorder(self.children))
+
     def to(self, dtype: DType) -> Node:
         return _simplified(Apply(dtype, Op.CAST, (self,)))
 
@@ -387,6 +391,10 @@ def _on_indices(op: Op, a: Index, b: Index) -> Node | None:
 
 def walk(*roots: Node) -> Iterator[Node]:
     """Each distinct node under `roots`, after its children."""
+    return iter((*roots[0].descendants, *roots) if len(roots) == 1 else _postorder(roots))
+
+
+def _postorder(roots: Sequence[Node]) -> Iterator[Node]:
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:

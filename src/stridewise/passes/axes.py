@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 
 from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
 from stridewise.ir.fused import Aggregate, Stage, Sweep, find, loop_variables, typical
 
+_splits: weakref.WeakKeyDictionary[Stage, Stage | None] = weakref.WeakKeyDictionary()
+
 
 def split_axes(stage: Stage) -> Stage:
     """Split each loop that is divided by a factor of its extent, which removes the division."""
+    if stage not in _splits:
+        split = _split(stage)
+        _splits[stage] = None if split is stage else split
+    return _splits[stage] or stage
+
+
+def _split(stage: Stage) -> Stage:
     loops = {*stage.axes, *(v for node in find(Aggregate, stage.value) for v in node.axes)}
     loops -= _swept(stage)
     for atom in (atom for index in stage.indices for atom in atoms(index)):
@@ -22,7 +32,7 @@ def split_axes(stage: Stage) -> Stage:
                 inner = atom.divisor // step
                 if inner not in (1, loop.extent) and loop.extent % inner == 0:
                     split = axis(loop.extent // inner) * inner + axis(inner)
-                    return split_axes(stage.reindexed({loop: split}))
+                    return _split(stage.reindexed({loop: split}))
     return stage
 
 
