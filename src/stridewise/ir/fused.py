@@ -218,6 +218,32 @@ class Scattered(Sweep):
         return Scattered(self.dtype, along, steps, self.combiner, base, update, lands, tuple(at))
 
 
+class Carried(Node):
+    """The value so far of one of a `Fold`'s accumulators."""
+
+    position: int
+
+
+class Fold(Sweep):
+    """The first of several accumulators, once all have been updated for each of `steps` in order."""
+
+    steps: tuple[Var, ...]
+    initial: tuple[Node, ...]
+    updates: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return *self.initial, *self.updates
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.steps
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        initial, updates = children[: len(self.initial)], children[len(self.initial) :]
+        return Fold(self.dtype, rebound(self.steps, values), tuple(initial), tuple(updates))
+
+
 def _substituted(indices: Iterable[Index], values: Mapping[Var, Index]) -> tuple[Index, ...]:
     return tuple(coords.substitute(index, values) if values else index for index in indices)
 

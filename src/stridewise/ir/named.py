@@ -49,8 +49,8 @@ def _quantized(a: Node, b: Node, a_zero: Node, b_zero: Node, total: Node) -> Nod
     return multiply_add(a - a_zero, b - b_zero, total)
 
 
-def _copy(x: Node, result: Node) -> Node:
-    return x.to(result.dtype)
+def _move(x: Node, result: Node) -> Node:
+    return x
 
 
 def _random(low: Node, high: Node, seed: Node, result: Node, *position: Node) -> Node:
@@ -154,10 +154,10 @@ TABLE: dict[str, Row] = {
     "elementwise": Row(None, form="category", options=("kind", "pattern")),
     "contract": replace(_contraction(None, "pattern", "cast"), form="category"),
     **{kind: f.row for kind, f in KINDS.items() if kind not in ("max_unsigned", "min_unsigned")},
-    "copy": Row(_copy, inputs=1, casts=True, options=("cast",)),
-    "fill": Row(_copy, inputs=1, casts=True),
-    "transpose": Row(_copy, inputs=1, options=("permutation",)),
-    "broadcast": Row(_copy, inputs=1, options=("dimensions",)),
+    "copy": Row(lambda x, result: x.to(result.dtype), inputs=1, casts=True, options=("cast",)),
+    "fill": Row(_move, inputs=1),
+    "transpose": Row(_move, inputs=1, options=("permutation",)),
+    "broadcast": Row(_move, inputs=1, options=("dimensions",)),
     "reduce": Row(None, accumulates=True, inputs=1, options=("kind", "dimensions")),
     "fill_rng_2d": Row(_random, ", , -> m n", inputs=3, indexed=True),
     "dot": _contraction("k, k ->"),

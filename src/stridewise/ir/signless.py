@@ -38,7 +38,7 @@ def convert(node: Node, dtype: DType, sign: Kind = Kind.INT) -> Node:
     if dtype == boolean:
         return (convert(node, i8, sign) & 1).ne(0)
     if node.dtype == boolean and sign is Kind.INT:
-        return (-node.to(dtype if dtype.is_integer else i8)).to(dtype)
+        return (0 - node.to(dtype if dtype.is_integer else i8)).to(dtype)
     if node.dtype.is_float:
         return node.to(with_sign(dtype, sign)).bitcast(dtype)
     return read_as(node, sign).to(dtype)

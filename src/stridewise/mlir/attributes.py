@@ -53,6 +53,8 @@ class AttributeParser(Scanner):
             hint = ': export with output_type="linalg-on-tensors"' * alias[0].startswith("!torch.")
             raise self.error(f"unknown type '{alias[0]}'{hint}", start)
         name = self.token(WORD, "a type")
+        if name == "complex" and self.sees("<"):
+            name += f"<{self.skip_brackets().strip()[:8]}>"
         if name in ELEMENTS:
             return Type(name)
         if name not in ("tensor", "vector"):

@@ -29,8 +29,6 @@ def listed(items: Sequence[object]) -> str:
 class Emitter:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.variables: dict[Var, str] = {}
-        """The name of each size symbol. Any other variable is a loop of the current linalg op."""
         self._numbers = itertools.count()
         self._known: ChainMap[str, str] = ChainMap()
 
@@ -63,11 +61,14 @@ class Emitter:
         stated = "" if value.dtype == boolean else f" : {element_name(value.dtype)}"
         return self.value(f"arith.constant {word(value)}{stated}")
 
+    def variable(self, loop: Var) -> str:
+        return self.value(f"linalg.index {loop.name.removeprefix('d')} : index")
+
     def index(self, index: Index) -> str:
         if isinstance(index, int):
             return self.value(f"arith.constant {index} : index")
         if isinstance(index, Var):
-            return self.variables.get(index) or self.value(f"linalg.index {index.name[1:]} : index")
+            return self.variable(index)
         operands: dict[str, str] = {}
 
         def leaf(atom: Atom) -> str | None:

@@ -48,6 +48,7 @@ from stridewise.mlir.syntax import DYNAMIC, Parser, Region
 from stridewise.mlir.types import MAX_RANK, Literal, Type
 
 MAX_EXPANSION = 100_000
+_PASS_ANYTHING = ("arith.constant", "func.call", "func.return", "tensor.dim")
 
 T = TypeVar("T")
 Datum: TypeAlias = Value | Node
@@ -233,6 +234,9 @@ class Importer:
             self.spend(1)
             for operand, stated in zip(operands, op.operand_types):
                 self.conform(operand, stated)
+            types = (x.dtype for x in (*operands, *op.result_types))
+            if op.name not in _PASS_ANYTHING and any(t.kind is Kind.COMPLEX for t in types):
+                raise VerificationError("complex numbers can only be passed to and from calls")
             results = self._readers[op.name](self, Site(op, operands))
             self._define(op, results)
         except VerificationError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise import coords
-from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var
+from stridewise.coords import Index, Shape, Symbol, Var
 from stridewise.dtypes import Kind
 from stridewise.errors import ParseError, VerificationError
 from stridewise.ir.program import Program, Value
@@ -54,7 +54,7 @@ def read_sizes(attributes: Mapping[str, Any]) -> dict[str, Var]:
     declared, sizes = attributes.get("stridewise.sizes", {}), {}
     for name, limits in declared.items() if isinstance(declared, dict) else [("", None)]:
         match [*map(syntax.integer, limits)] if isinstance(limits, list) else None:
-            case [int(low), int(high)] if -MAX_SIZE <= low <= high <= MAX_SIZE:
+            case [int(low), int(high)] if low <= high:
                 sizes[name] = Symbol(name, low, high)
             case _:
                 raise VerificationError("stridewise.sizes must give each size a range, [low, high]")
@@ -67,29 +67,29 @@ def read_shape(sizes: Mapping[str, Var], stated: Type, given: Any) -> Shape:
     if not isinstance(given, list) or len(given) != (stated.shape or ()).count(None):
         raise VerificationError(f"stridewise.shape must have a formula for each ? in {stated}")
     formulas = iter(given)
-    return tuple(_read_index(sizes, next(formulas)) if n is None else n for n in stated.shape or ())
+    return tuple(read_index(sizes, next(formulas)) if n is None else n for n in stated.shape or ())
 
 
 def read_conditions(sizes: Mapping[str, Var], attributes: Mapping[str, Any]) -> dict[Index, str]:
     given, conditions = attributes.get("stridewise.conditions", []), {}
     for entry in given if isinstance(given, list) else [None]:
         match entry:
-            case [formula, str(meaning)]:
-                conditions[_read_index(sizes, formula)] = meaning
+            case [text, str(meaning)]:
+                conditions[read_index(sizes, text)] = meaning
             case _:
                 raise VerificationError("each of stridewise.conditions is a formula and a meaning")
     return conditions
 
 
-def _read_index(sizes: Mapping[str, Var], text: Any) -> Index:
+def read_index(sizes: Mapping[str, Var], text: Any) -> Index:
     scanner = Scanner(text if isinstance(text, str) else "")
     try:
-        formula = affine.read_formula(scanner, {name: i for i, name in enumerate(sizes)})
+        postfix = affine.read_formula(scanner, {name: i for i, name in enumerate(sizes)})
     except ParseError:
-        formula = ()
-    if not formula or not scanner.at_end:
+        postfix = ()
+    if not postfix or not scanner.at_end:
         raise VerificationError(f"'{scanner.text[:80]}' is not a formula in stridewise.sizes")
-    return affine.to_index(formula, list(sizes.values()))
+    return affine.to_index(postfix, list(sizes.values()))
 
 
 # Writing
@@ -104,11 +104,11 @@ def _leaves(tree: Tree, name: str) -> Iterator[tuple[str, Leaf | Size]]:
 
 
 def arguments(program: Program) -> list[tuple[str, Value | Size]]:
-    """The function's arguments: what a caller passes, and then the state that the model writes."""
+    """The function's arguments: what a caller passes, and then the model's own state."""
     passed = [pair for name, tree in program.signature.parameters for pair in _leaves(tree, name)]
     found = [(name, program.inputs[x.position] if isinstance(x, Leaf) else x) for name, x in passed]
-    state = program.inputs[len(program.inputs) - len(program.signature.state) :]
-    return found + [(x.name, x) for x in state]
+    passed_inputs = {x for _, x in found}
+    return found + [(x.name, x) for x in program.inputs if x not in passed_inputs]
 
 
 def results(program: Program) -> list[tuple[Value | Size, int | None]]:
@@ -152,19 +152,19 @@ def _name(symbol: Var) -> str:
     return re.sub(r"^(?=\d)|\W", "_", symbol.name, flags=re.ASCII)
 
 
-def _formula(index: Index) -> str:
+def formula(index: Index) -> str:
     return quoted(affine.write(index, lambda atom: _name(atom) if isinstance(atom, Var) else None))
 
 
 def write_shape(shape: Shape) -> str:
-    return f"[{', '.join(_formula(size) for size in shape if not isinstance(size, int))}]"
+    return f"[{', '.join(formula(size) for size in shape if not isinstance(size, int))}]"
 
 
 def write_port(x: Value | Size, name: str | None = None, writes: int | None = None) -> str:
     """The type and attributes of a result, or with a name, of an argument."""
     entries = [] if name is None else [f"stridewise.name = {quoted(name)}"]
     if isinstance(x, Size) and name is not None:
-        entries.append(f"stridewise.shape = [{_formula(x.value)}]")
+        entries.append(f"stridewise.shape = [{formula(x.value)}]")
     if isinstance(x, Value):
         if name is not None and not all(isinstance(size, int) for size in x.shape):
             entries.append(f"stridewise.shape = {write_shape(x.shape)}")
@@ -176,13 +176,13 @@ def write_port(x: Value | Size, name: str | None = None, writes: int | None = No
     return f"{stated} {{{', '.join(entries)}}}" if entries else str(stated)
 
 
-def write_attributes(program: Program) -> str:
+def write_attributes(program: Program, late_sizes: Sequence[Var]) -> str:
     entries = []
     conditions = [c for c in program.signature.conditions if not isinstance(c[1], Implied)]
     if conditions:
-        pairs = (f"[{_formula(index)}, {quoted(meaning)}]" for index, meaning in conditions)
+        pairs = (f"[{formula(index)}, {quoted(meaning)}]" for index, meaning in conditions)
         entries.append(f"stridewise.conditions = [{', '.join(pairs)}]")
-    if symbols := [definition.symbol for definition in definitions(program)]:
+    if symbols := [*(definition.symbol for definition in definitions(program)), *late_sizes]:
         ranges = (f"{_name(symbol)} = {list(symbol.bounds)}" for symbol in symbols)
         entries.append(f"stridewise.sizes = {{{', '.join(ranges)}}}")
     return f" attributes {{{', '.join(entries)}}}" if entries else ""

@@ -49,6 +49,10 @@ class _Printer(Emitter):
         self._maps: dict[str, str] = {}
         self._functions: dict[tuple[str, str], str] = {}
         self._resources: list[Array] = []
+        self._sizes: dict[Var, str] = {}
+        self._late_sizes: dict[Var, None] = {}
+        """The sizes that depend on data, which fallbacks determine."""
+        self._after_fallback = 0
 
     def module(self, program: Program) -> str:
         arguments, results = interface.arguments(program), interface.results(program)
@@ -61,7 +65,8 @@ class _Printer(Emitter):
             f"%arg{i}: {interface.write_port(x, name)}" for i, (name, x) in enumerate(arguments)
         ]
         types = [interface.write_port(x, writes=writes) for x, writes in results]
-        header = f"({listed(ports)}) -> ({listed(types)}){interface.write_attributes(program)}"
+        attributes = interface.write_attributes(program, list(self._late_sizes))
+        header = f"({listed(ports)}) -> ({listed(types)}){attributes}"
         parts = [f"{alias} = {text}\n" for text, alias in self._maps.items()]
         parts += [f"module {{\n  func.func @main{header} {{\n", "\n".join(self.lines), "\n  }\n"]
         parts += [f"  func.func private {f}{text}\n" for (_, text), f in self._functions.items()]
@@ -81,15 +86,37 @@ class _Printer(Emitter):
         given = Symbol(f"<{name}:{dim}>", 0, MAX_SIZE)
         if isinstance(x, Value):
             name = self.value(f"tensor.dim {name}, {self.index(dim)} : {type_of(x)}")
-        self.variables[given] = name
+        self._sizes[given] = name
         slope = coords.stride(size, symbol)
         assert isinstance(slope, int)
         scaled = given - (size - slope * symbol)
-        self.variables[symbol] = self.index((scaled if slope > 0 else -scaled) // abs(slope))
+        self._sizes[symbol] = self.index((scaled if slope > 0 else -scaled) // abs(slope))
+
+    def variable(self, variable: Var) -> str:
+        if not isinstance(variable, Symbol):
+            return super().variable(variable)
+        if variable not in self._sizes:  # A number from the last fallback, as `item` gives.
+            declaration = (
+                f"() -> index attributes {{stridewise.size = {interface.formula(variable)}}}"
+            )
+            self._sizes[variable], self._late_sizes[variable] = self.fresh(), None
+            call = f"func.call {self._function('stridewise.size', declaration)}() : () -> index"
+            self.lines.insert(self._after_fallback, f"    {self._sizes[variable]} = {call}")
+        return self._sizes[variable]
 
     def _operations(self, operations: Sequence[Operation]) -> None:
         for op in operations:
             self._names.update(zip(op.results, self._operation(op)))
+            if isinstance(op, Call):
+                self._measure(op.results)
+
+    def _measure(self, results: Sequence[Value]) -> None:
+        for x in results:
+            for dim, size in enumerate(x.shape):
+                if isinstance(size, Symbol) and size not in self._sizes:
+                    self._late_sizes[size] = None
+                    self._define(size, size, x, self._tensor(x), dim)
+        self._after_fallback = len(self.lines)
 
     def _operation(self, op: Operation) -> Sequence[str | Const]:
         match op:
@@ -162,11 +189,11 @@ class _Printer(Emitter):
     # Data
 
     def _constant(self, x: Value, data: Array) -> str | Const:
-        if not x.shape:
+        is_real = x.dtype.kind is not Kind.COMPLEX
+        if is_real and not x.shape:
             return const(data, x.dtype)
-        if (
-            data.size <= _LONGEST_LIST or x.dtype == boolean
-        ):  # Releases differ on how to pack bools.
+        # Releases differ on how to pack bools into bytes.
+        if is_real and (data.size <= _LONGEST_LIST or x.dtype == boolean):
             words = [word(const(element, x.dtype)) for element in data.flat]
             for size in reversed(data.shape if data.size else ()):
                 words = [f"[{listed(words[i : i + size])}]" for i in range(0, len(words), size)]
@@ -312,12 +339,13 @@ class _Printer(Emitter):
     def _cond(self, op: Cond) -> list[str]:
         types = f" -> ({listed([type_of(x) for x in op.results])})" if op.results else ""
         names = self.op(f"scf.if {self._scalar(op.operands[0])}{types} {{", len(op.results))
-        arguments = [self._names[x] for x in op.operands[1:]]
+        arguments, outside = [self._names[x] for x in op.operands[1:]], self._after_fallback
         for branch, end in zip(op.branches, ("} else {", "}")):
             self._names.update(zip(branch.inputs, arguments))
             with self.region(end):
                 self._operations(branch.operations)
                 self._terminator("scf.yield", branch.results)
+            self._after_fallback = outside
         return names
 
     def _fallback(self, op: Call) -> list[str]:
@@ -328,8 +356,12 @@ class _Printer(Emitter):
             op, re.sub(r"[^\w.]|^(?=\d)", "_", op.name, flags=re.ASCII), declaration, attributes
         )
 
+    def _function(self, stem: str, text: str) -> str:
+        """The name of a private function, which is `text` from its arguments on."""
+        return self._functions.setdefault((stem, text), f"@{stem}_{len(self._functions)}")
+
     def _call(self, op: Operation, stem: str, text: str, attributes: str = "") -> list[str]:
-        name = self._functions.setdefault((stem, text), f"@{stem}_{len(self._functions)}")
+        name = self._function(stem, text)
         operands = listed([self._tensor(x) for x in op.operands])
         return self.op(
             f"func.call {name}({operands}){attributes} : {_function_type(op)}", len(op.results)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array, Kind, boolean
 from stridewise.errors import UnsupportedError, VerificationError
 from stridewise.ir.program import Call, Cond, Program, Value
-from stridewise.ir.scalar import Node, const, select
+from stridewise.ir.scalar import Node, const, index_value, select
 from stridewise.mlir import interface, loops, syntax
 from stridewise.mlir.importer import Datum, Importer, Reader, Site
 from stridewise.mlir.read_scalars import constant
@@ -30,6 +30,12 @@ def _load_global(im: Importer, site: Site) -> list[Datum]:
 
 def _call(im: Importer, site: Site) -> Sequence[Datum]:
     callee = Site(_symbol(im, site, "callee", "func.func"), site.operands)
+    if "stridewise.size" in callee.op.attributes:
+        if not any(isinstance(op, Call) for op in im.b.operations):
+            raise VerificationError("a size that depends on data must follow a fallback")
+        return [
+            index_value(interface.read_index(im.sizes, callee.attribute("stridewise.size", str)))
+        ]
     if not callee.region.ops:
         return _fallback(im, site, callee)
     if "stridewise.op" in callee.op.attributes and (op := loops.recognise(im, callee)):
@@ -41,7 +47,7 @@ def _call(im: Importer, site: Site) -> Sequence[Datum]:
 class _Missing:
     name: str
 
-    def __call__(self, arrays: Sequence[Array], sizes: Mapping[Var, int]) -> Sequence[Array]:
+    def __call__(self, arrays: Sequence[Array], sizes: dict[Var, int]) -> Sequence[Array]:
         raise UnsupportedError(
             f"The program calls {self.name}, which its MLIR only declares. "
             "To run a fallback, compile the PyTorch model itself."

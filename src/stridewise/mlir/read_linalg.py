@@ -13,7 +13,7 @@ from stridewise.ir import named
 from stridewise.ir.named import KINDS, TABLE
 from stridewise.ir.program import Structured, Value
 from stridewise.ir.scalar import Arg, Node, Op, identity, index_value, renumber, walk
-from stridewise.ir.signless import same
+from stridewise.ir.signless import convert, same
 from stridewise.ir.specialize import specialize
 from stridewise.mlir import affine, read_arith
 from stridewise.mlir.affine import AffineMap, Formula, Variable
@@ -179,6 +179,8 @@ def _named(im: Importer, site: Site) -> list[Datum]:
     attributes = _attributes(site, name, len(output.shape))
     attributes |= {key: value for key, value in (("kind", kind), ("pattern", pattern)) if value}
     tensors = [im.as_tensor(x) for x in site.operands]
+    if name == "fill" and tensors[0].dtype != output.dtype:  # Older releases cast the value.
+        tensors[0] = im.as_tensor(convert(site.scalar(0), output.dtype))
     operands = tensors[: takes.inputs + row.accumulates]
     op = named.instantiate(name, operands, output.dtype, output.shape, **attributes)
     maps = [*op.maps[: takes.inputs], *op.result_maps]
@@ -237,26 +239,27 @@ def _newer_kind(im: Importer, site: Site, function: str) -> list[Datum]:
 def _softmax(im: Importer, site: Site) -> list[Datum]:
     x = site.tensor(0)
     im.equate(x.shape, site.tensor(1).shape)
-    return [softmax(im, x, site.integer("dimension", len(x.shape)))]
+    return [softmax(im, x, site.integer("dimension", len(x.shape)))[0]]
 
 
-def softmax(im: Importer, x: Value, dim: int) -> Value:
-    """Softmax stands outside the three forms, so it is read as the ops that it decomposes into."""
+def softmax(im: Importer, x: Value, dim: int) -> tuple[Value, Value]:
+    """The softmax, and the maximum of each row. It has no form, so it is decomposed at once."""
     if not x.dtype.is_float:
         raise VerificationError(f"it is not defined for {x.dtype}")
     rows = x.shape[:dim] + x.shape[dim + 1 :]
     whole = [loop.name for loop in dims(x.shape)]
     pattern = named.join_pattern([whole, whole[:dim] + whole[dim + 1 :], whole])
 
-    def against_rows(kind: str, y: Value, combiner: Op) -> Value:
+    def against_rows(kind: str, y: Value, combiner: Op) -> tuple[Value, Value]:
         operands = [y, im.fill(rows, identity(combiner, x.dtype))]
         total = im.b.named(
             "reduce", operands, x.dtype, rows, kind=combiner.name.lower(), dimensions=(dim,)
         )
-        return im.b.named("elementwise", [y, total], x.dtype, x.shape, kind=kind, pattern=pattern)
+        result = im.b.named("elementwise", [y, total], x.dtype, x.shape, kind=kind, pattern=pattern)
+        return result, total
 
-    weights = im.b.named("exp", [against_rows("sub", x, Op.MAX)], x.dtype, x.shape)
-    return against_rows("div", weights, Op.ADD)
+    shifted, peak = against_rows("sub", x, Op.MAX)
+    return against_rows("div", im.b.named("exp", [shifted], x.dtype, x.shape), Op.ADD)[0], peak
 
 
 READERS: dict[str, Reader] = {

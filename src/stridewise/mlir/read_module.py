@@ -9,7 +9,7 @@ from stridewise import coords
 from stridewise.coords import MAX_SIZE, Shape, Symbol, Var
 from stridewise.dtypes import Kind
 from stridewise.errors import VerificationError
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Call, Program, Value
 from stridewise.ir.scalar import Node, as_index, index_value
 from stridewise.ir.signless import with_sign
 from stridewise.mlir import (
@@ -101,8 +101,12 @@ def _import(parser: Parser, symbols: dict[str, syntax.Op], function: Site) -> Pr
         if not (values := im.demands.refinements(free.difference(sizes.values()))):
             break
         shapes = [tuple(coords.substitute(size, values) for size in shape) for shape in shapes]
-    interface.definitions(program)
-    return program
+    known = {definition.symbol for definition in interface.definitions(program)}
+    conditions = [c for c in program.signature.conditions if coords.variables(c[0]) <= known]
+    has_fallback = any(isinstance(op, Call) for op in program.operations)
+    if len(conditions) < len(program.signature.conditions) and not has_fallback:
+        raise VerificationError("it uses a size that no argument's shape determines")
+    return replace(program, signature=replace(program.signature, conditions=tuple(conditions)))
 
 
 def _shapes(arguments: Sequence[Port], declared: dict[str, Var]) -> Iterator[Shape]:

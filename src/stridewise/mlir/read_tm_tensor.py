@@ -159,7 +159,11 @@ def _attention(im: Importer, site: Site) -> list[Datum]:
     scores = im.generate(
         shape, score, [product("md nd mn", query, keys, Value(dtype, shape)), *masks]
     )
-    return [product("mn nd md", softmax(im, scores, len(shape) - 1), values, output)]
+    weights, peak = softmax(im, scores, len(shape) - 1)
+    # As in PyTorch, a query that sees no key gives zeros.
+    is_masked = Read(dtype, peak, tuple(positions(peak.shape))).eq(-math.inf)
+    weights = im.generate(shape, select(is_masked, 0, Arg(dtype, 0)), [weights])
+    return [product("mn nd md", weights, values, output)]
 
 
 READERS: dict[str, Reader] = {

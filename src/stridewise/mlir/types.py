@@ -73,6 +73,8 @@ class Literal:
 
 def from_words(words: list[str], dtype: DType) -> Array:
     """The elements that MLIR's decimal, hex and boolean literals stand for."""
+    if dtype.kind is Kind.COMPLEX:
+        raise VerificationError("complex numbers can only be read from a resource")
     try:
         if dtype.is_float:
             return _floats(words, dtype)
@@ -108,7 +110,7 @@ def from_bytes(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -
             return np.unpackbits(octets, count=count, bitorder="little").view(bool).reshape(shape)
         if bytes(data) in (b"\0", b"\1", b"\xff"):
             return np.array(bool(data[0]))
-    elif len(data) in (count * dtype.itemsize, dtype.itemsize):
+    elif len(data) in (count * dtype.itemsize, dtype.itemsize if dtype.bits <= 64 else None):
         array = np.require(np.frombuffer(data, dtype.numpy), requirements="A")
         return array.reshape(shape if array.size == count else ())
     raise VerificationError(f"{len(data)} bytes are not {count} elements of {element_name(dtype)}")

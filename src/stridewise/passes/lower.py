@@ -10,13 +10,16 @@ from stridewise.dtypes import DType, Kind, boolean, i64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.fused import (
     NO_FAILURE,
+    Carried,
     Element,
+    Fold,
     Graph,
     Prefix,
     Ranking,
     Scattered,
     Stage,
     Weight,
+    find,
     inside,
     lookup,
     reduce,
@@ -196,16 +199,26 @@ class _Lowering:
         rule = op.reduction(result) if op.accumulates else None
         axes = tuple(v for loop, v in loops.items() if loop in op.reduced and isinstance(v, Var))
         if rule is None:
-            if axes:
-                raise UnsupportedError(
-                    f"The reduction {op.origin} is not a sum, product or extremum."
-                )
-            return scalar(op.body[result])
+            return _fold(op, result, axes, scalar) if axes else scalar(op.body[result])
         combiner, term = rule
         initial = self.read(op.operands[len(op.inputs) + result], at)
         total = reduce(axes, combiner, scalar(term))
         is_neutral = axes and initial is identity(combiner, initial.dtype)
         return total if is_neutral else apply(combiner, initial, total)
+
+
+def _fold(
+    op: Structured, result: int, steps: tuple[Var, ...], scalar: Callable[[Node], Node]
+) -> Node:
+    """A reduction that must run in order, with only the accumulators that `result` depends on."""
+    first = len(op.inputs)
+    needed = [Arg(op.results[result].dtype, first + result)]
+    for so_far in needed:
+        others = find(Arg, op.body[so_far.position - first])
+        needed += [arg for arg in others if arg.position >= first and arg not in needed]
+    carried = {arg: Carried(arg.dtype, i) for i, arg in enumerate(needed)}
+    updates = (scalar(substitute(op.body[arg.position - first], carried)) for arg in needed)
+    return Fold(needed[0].dtype, steps, tuple(map(scalar, needed)), tuple(updates))
 
 
 def _ordinal(x: Node) -> Node:

@@ -1,6 +1,6 @@
 """Schedules: each turns a nest into a kernel, with tile sizes taken from the chip's description."""
 
-from stridewise.ir.fused import Attend, Ranking, Scattered, find
+from stridewise.ir.fused import Attend, Fold, Ranking, Scattered, find
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.passes.nests import Nest
@@ -8,7 +8,7 @@ from stridewise.schedules.attention import schedule_attention
 from stridewise.schedules.chip import Chip
 from stridewise.schedules.gemm import as_gemm, schedule_gemm
 from stridewise.schedules.loops import schedule_loops
-from stridewise.schedules.sweeps import schedule_scatter, schedule_sort
+from stridewise.schedules.sweeps import schedule_fold, schedule_scatter, schedule_sort
 from stridewise.schedules.winograd import as_winograd, schedule_winograd
 
 
@@ -19,6 +19,8 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool) -> Kernel:
         kernel = schedule_sort(nest, nest.value)
     elif isinstance(nest.value, Scattered):
         kernel = schedule_scatter(nest, nest.value, chip)
+    elif isinstance(nest.value, Fold):
+        kernel = schedule_fold(nest, nest.value, chip)
     elif product := as_gemm(nest):
         winograd = as_winograd(nest, product, chip) if fast_algorithms else None
         kernel = schedule_winograd(winograd) if winograd else schedule_gemm(nest, product, chip)

@@ -1,4 +1,4 @@
-"""Sorts and scatters. A thread takes whole rows, so no two threads write to one element."""
+"""Sorts, scatters and folds. A thread takes whole rows, so no two threads write to one element."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
 from stridewise.dtypes import i64
-from stridewise.ir.fused import Buffer, Ranking, Scattered, extents, load
+from stridewise.ir.fused import Buffer, Carried, Fold, Load, Ranking, Scattered, extents, find, load
 from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
 from stridewise.schedules.chip import Chip
+from stridewise.schedules.packing import is_contiguous
 from stridewise.schedules.reductions import vector_width
 
 _CHUNK = 256
@@ -97,6 +98,30 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
             ranges = [*((v, 0, v.extent) for v in loops), *chunk]
             _for_each(k, ranges, {inner: width}, row, body)
     return k.finish("scatter", f"{product(extents(scatter.steps))} updates a row, in order")
+
+
+def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
+    """The steps run in order, so vectors can only run across the results."""
+    k, output, width = KernelBuilder(nest.buffers), nest.buffers[0], 1
+    inner = min(nest.axes, key=lambda v: step_length(nest.offset, v), default=None)
+    if inner and all(is_contiguous(x, inner, 4) for x in find(Load, fold)):
+        width = vector_width([nest.offset], inner, chip.lanes(output.dtype))
+    tasks = tuple(ceil_div(v.extent, width) if v is inner else v.extent for v in nest.axes)
+    with k.parallel(product(tasks), product(extents(fold.steps))) as task:
+        row = dict(zip(nest.axes, unflatten(task, tasks)))
+        start, end = (row[inner] * width, inner.extent) if inner else (0, 1)
+        with k.vector(start, width, end) as here:
+            row |= {inner: here} if inner else {}
+            cells = [k.cell(substitute(node, row), width) for node in fold.initial]
+
+            def step(at: dict[Var, Index]) -> None:
+                so_far = {Carried(cell.dtype, i): k.get(cell, here) for i, cell in enumerate(cells)}
+                for cell, update in zip(cells, fold.updates):
+                    k.set(cell, substitute(substitute(update, at), so_far))
+
+            _for_each(k, [(v, 0, v.extent) for v in fold.steps], {}, row, step)
+            k.store(output, coords.substitute(nest.offset, row), k.get(cells[0], here))
+    return k.finish("fold", f"{product(extents(fold.steps))} steps in order, vectors of {width}")
 
 
 def _for_each(
