@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, ceil_div, maximum, minimum, product
+from stridewise.coords import (
+    MAX_SIZE,
+    Index,
+    Shape,
+    Symbol,
+    at_most,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+)
 from stridewise.dtypes import boolean, f64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, Op, apply, const, index_value
@@ -19,8 +30,11 @@ from stridewise.ir.scalar import Node, Op, apply, const, index_value
 class Sizes:
     """Translates the expressions of one shape environment."""
 
-    def __init__(self, ranges: dict[Any, tuple[Any, Any]] | None = None) -> None:
-        self._ranges = ranges or {}
+    def __init__(
+        self, ranges: Mapping[Any, tuple[Any, Any]] = {}, facts: Iterable[Any] = ()
+    ) -> None:
+        """`ranges` overrule the environment's, and `facts` add to its guards."""
+        self._ranges, self._facts = ranges, tuple(facts)
         self._environment: Any = None
         self.symbols: dict[Any, Symbol] = {}
 
@@ -47,7 +61,7 @@ class Sizes:
         """What tracing assumed of the sizes beyond their ranges, as nonnegative indices."""
         if not self._environment:
             return ()
-        facts = [guard.expr for guard in self._environment.guards]
+        facts = [*(guard.expr for guard in self._environment.guards), *self._facts]
         facts += [
             a.expr for group in self._environment.deferred_runtime_asserts.values() for a in group
         ]
@@ -59,7 +73,12 @@ class Sizes:
             for f in dict.fromkeys(facts)
             if f.free_symbols and f.free_symbols <= self.symbols.keys()
         )
-        return tuple((self._margin(f), str(f.xreplace(self._names()))) for f in known)
+        margins = {self._margin(fact): fact for fact in known}
+        return tuple(
+            (margin, str(fact.xreplace(self._names())))
+            for margin, fact in margins.items()
+            if not at_most(0, margin)
+        )
 
     def _names(self) -> dict[Any, Any]:
         return {theirs: sympy.Symbol(ours.name) for theirs, ours in self.symbols.items()}
