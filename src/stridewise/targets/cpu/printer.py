@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from stridewise.coords import Index, Symbol, Var, atoms, bounds, round_up, variables
+from stridewise.coords import Index, Symbol, Var, atoms, bounds, product, round_up, variables
 from stridewise.coords.arithmetic import last_operation
 from stridewise.coords.expr import terms
-from stridewise.coords import product
-from stridewise.dtypes import DType, boolean, i32, i64, u8
+from stridewise.dtypes import DType, boolean, f32, i32, i64, u8
 from stridewise.ir.fused import Buffer
 from stridewise.ir.scalar import Const, const
 from stridewise.kernel import ir
@@ -29,6 +28,8 @@ from stridewise.targets.cpu.instructions import (
     vector_of,
 )
 
+_AVX2_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Function:
@@ -40,7 +41,7 @@ class Function:
 
 
 def print_kernel(kernel: ir.Kernel, name: str, cpu: Cpu) -> Function:
-    return _Printer(name).function(kernel, cpu)
+    return _Printer(name, cpu).function(kernel)
 
 
 def print_module(functions: list[Function]) -> str:
@@ -60,9 +61,9 @@ def _fits_32_bits(index: Index) -> bool:
 
 
 class _Printer(Instructions):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, cpu: Cpu) -> None:
         super().__init__()
-        self._name = name
+        self._name, self._cpu = name, cpu
         self._registers: dict[ir.Register, Typed] = {}
         self._cells: dict[ir.Cell, str] = {}
         self._pointers: dict[Buffer, str] = {}
@@ -71,59 +72,58 @@ class _Printer(Instructions):
         self._indices: ChainMap[tuple[Index, DType], Typed] = ChainMap()
         self._zero_bytes = 0
 
-    def function(self, kernel: ir.Kernel, cpu: Cpu) -> Function:
+    def function(self, kernel: ir.Kernel) -> Function:
         buffers = [p.buffer for p in kernel.parameters] + [buffer for buffer, _ in kernel.scratch]
         self._pointers = {buffer: f"%{buffer.name}" for buffer in buffers}
         self._statements(kernel.body)
         body, self.lines = self.lines, []
-        self._indices = ChainMap()
+        cells = [
+            f"  {name} = alloca {vector_of(element_type(cell.dtype), cell.lanes)}"
+            for cell, name in self._cells.items()
+        ]
+        scratch_bytes = self._unpack(kernel)
 
         # The entry point unpacks the arguments for a body whose pointers are known not to alias.
+        name, bits, span = self._name, self._cpu.chip.vector_bytes * 8, "i64 %begin, i64 %end"
+        pointers = (f"ptr noalias %{buffer.name}" for buffer in buffers)
+        formals = ", ".join([*pointers, *map(str, self._symbols.values()), span])
+        attributes = (
+            f'nounwind "no-builtins" "tune-cpu"="{self._cpu.tuning}" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+        text = [
+            f"; {kernel.kind}: {kernel.schedule}",
+            f"@{name}.zeros = internal global [{self._zero_bytes} x i8] zeroinitializer, align 64",
+            f"define internal void @{name}.body({formals}) alwaysinline {attributes} {{",
+            *cells,
+            *body,
+            "  ret void\n}",
+            f"define void @{name}(ptr %arguments, ptr %scratch, {span}) {attributes} {{",
+            *self.lines,
+            f"  call void @{name}.body({formals})",
+            "  ret void\n}\n",
+        ]
+        return Function(
+            name, "\n".join(text), tuple(self.declarations), tuple(self._symbols), scratch_bytes
+        )
+
+    def _unpack(self, kernel: ir.Kernel) -> Index:
+        """Define the parameters, symbols and scratch buffers. Returns the bytes of scratch."""
+        self._indices = ChainMap()
         scratch_bytes: Index = 0
         for buffer, size in kernel.scratch:
             self.do(
                 f"%{buffer.name} = getelementptr i8, ptr %scratch, {self._index(scratch_bytes)}"
             )
             scratch_bytes += round_up(size * buffer.dtype.itemsize, CACHE_LINE)
-        offsets, self.lines = self.lines, []
-        slots = [f"ptr %{p.buffer.name}" for p in kernel.parameters] + [
-            *map(str, self._symbols.values())
-        ]
-        for i, slot in enumerate(slots):
-            kind, name = slot.split()
-            self.do(
-                f"{name} = load {kind}, ptr {self.assign(f'getelementptr i64, ptr %arguments, i64 {i}')}"
-            )
-        scalars = [*map(str, self._symbols.values()), "i64 %begin", "i64 %end"]
-        formals = ", ".join([*(f"ptr noalias %{buffer.name}" for buffer in buffers), *scalars])
-        bits = cpu.chip.vector_bytes * 8
-        attributes = (
-            f'nounwind "no-builtins" "tune-cpu"="{cpu.tuning}" '
-            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        )
-        text = [
-            f"; {kernel.kind}: {kernel.schedule}",
-            f"@{self._name}.zeros = internal global [{self._zero_bytes} x i8] zeroinitializer, align 64",
-            f"define internal void @{self._name}.body({formals}) alwaysinline {attributes} {{",
-            *(
-                f"  {name} = alloca {Typed('', c.dtype, c.lanes).type}"
-                for c, name in self._cells.items()
-            ),
-            *body,
-            "  ret void\n}",
-            f"define void @{self._name}(ptr %arguments, ptr %scratch, i64 %begin, i64 %end) {attributes} {{",
-            *self.lines,
-            *offsets,
-            f"  call void @{self._name}.body({formals})",
-            "  ret void\n}\n",
-        ]
-        return Function(
-            self._name,
-            "\n".join(text),
-            tuple(self.declarations),
-            tuple(self._symbols),
-            scratch_bytes,
-        )
+        offsets, self.lines = self.lines, []  # They may have brought in more symbols.
+        slots = [("ptr", f"%{parameter.buffer.name}") for parameter in kernel.parameters]
+        slots += [("i64", symbol.text) for symbol in self._symbols.values()]
+        for i, (kind, name) in enumerate(slots):
+            slot = self.assign(f"getelementptr i64, ptr %arguments, i64 {i}")
+            self.do(f"{name} = load {kind}, ptr {slot}")
+        self.lines += offsets
+        return scratch_bytes
 
     def _statements(self, body: list[ir.Statement]) -> None:
         for statement in body:
@@ -171,9 +171,8 @@ class _Printer(Instructions):
                     valid, address, span * buffer.dtype.itemsize
                 )
             case ir.Prefetch(index, buffer):
-                self.do(
-                    f"call void @llvm.prefetch(ptr {self._address(buffer, index)}, i32 0, i32 2, i32 1)"
-                )
+                address = self._address(buffer, index)
+                self.do(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
             case ir.Loop(variable):
                 self._loop(variable, statement.body)
             case ir.If(condition):
@@ -271,8 +270,16 @@ class _Printer(Instructions):
             f"select {self._registers[valid]}, ptr {address}, ptr @{self._name}.zeros"
         )
 
-    def _mask(self, mask: ir.Register | None, lanes: int) -> Typed:
-        return self._operand(mask or const(True, boolean), lanes)
+    def _mask(self, mask: ir.Register | None, dtype: DType, lanes: int) -> Typed:
+        active = self._operand(mask or const(True, boolean), lanes)
+        is_split = self._cpu.chip.vector_bytes == _AVX2_BYTES < lanes * dtype.itemsize
+        if not (mask and is_split and dtype.bits >= 32):
+            return active
+        # When LLVM 22 splits an access for AVX2, a part whose mask turns out to be all false may
+        # lose the mask instead of the access. A fence keeps it from finding out.
+        fenced = self.convert("bitcast", self.convert("sext", active, i32), f32)
+        signs = self.convert("bitcast", self.intrinsic("arithmetic.fence", fenced), i32)
+        return self.instruction("icmp slt", signs, literal(const(0, i32), lanes))
 
     def _read(self, read: ir.Read) -> Typed:
         dtype, lanes = _stored(read.result.dtype), read.result.lanes
@@ -283,16 +290,14 @@ class _Printer(Instructions):
                 f"{vector_of('ptr', lanes if gathers else 1)} align {dtype.itemsize} {address}"
             )
             call = f"@llvm.masked.{'gather' if gathers else 'load'}"
-            text = f"call {zero.type} {call}({pointer}, {self._mask(read.mask, lanes)}, {zero})"
+            mask = self._mask(read.mask, dtype, lanes)
+            text = f"call {zero.type} {call}({pointer}, {mask}, {zero})"
         else:
             if read.mask:
                 address = self._or_zeros(read.mask, address, lanes * dtype.itemsize)
             text = f"load {zero.type}, ptr {address}, align {dtype.itemsize}"
-        return (
-            self.cast(self.value(text, dtype, lanes), boolean)
-            if read.result.dtype == boolean
-            else self.value(text, dtype, lanes)
-        )
+        value = self.value(text, dtype, lanes)
+        return self.cast(value, boolean) if read.result.dtype == boolean else value
 
     def _write(self, write: ir.Write) -> None:
         dtype, lanes = _stored(write.buffer.dtype), write.lanes
@@ -304,6 +309,6 @@ class _Printer(Instructions):
                 f"{vector_of('ptr', lanes if scatters else 1)} align {dtype.itemsize} {address}"
             )
             call = f"@llvm.masked.{'scatter' if scatters else 'store'}"
-            self.do(f"call void {call}({value}, {pointer}, {self._mask(write.mask, lanes)})")
+            self.do(f"call void {call}({value}, {pointer}, {self._mask(write.mask, dtype, lanes)})")
         else:
             self.do(f"store {value}, ptr {address}, align {dtype.itemsize}")
