@@ -17,6 +17,8 @@ from stridewise.runtime.calling import Caller
 from stridewise.runtime.compiled import Compiled, check_threads
 from stridewise.runtime.tensors import Framework, to_array
 
+_TUNING_SECONDS = 60
+
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
@@ -54,6 +56,7 @@ def compile(
     dynamic_shapes: Any = None,
     strict: bool = False,
     threads: int | None = None,
+    tune: bool | float = False,
     fast_algorithms: bool = True,
 ) -> Compiled:
     """Compile `model` ahead of time, with a snapshot of its weights.
@@ -64,9 +67,13 @@ def compile(
         target: "cpu" for this machine, or with a chip, such as "cpu:haswell".
         strict: Refuse ops that cannot be compiled, instead of running them in PyTorch.
         threads: The initial `Compiled.threads`. It changes neither the code nor the results.
+        tune: Time other schedules and keep the best: for a minute, or for this many seconds.
         fast_algorithms: Allow algorithms that round differently from the plain sum of products.
     """
-    cpu = pipeline.find_target(target)
+    if not isinstance(tune, int | float) or not tune >= 0:
+        raise InputError(f"tune must be True, False or a number of seconds, not {tune!r}.")
+    seconds = _TUNING_SECONDS if tune is True else tune
+    options = pipeline.Options(pipeline.find_target(target), fast_algorithms, seconds)
     check_threads(threads)
     with _collector_paused():
         if isinstance(model, Program):
@@ -74,7 +81,7 @@ def compile(
         else:  # Packing copies the weights, so tracing need not.
             program = _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
         _report_fallbacks(program, strict)
-        compiled = pipeline.compile_program(program, pipeline.Options(cpu, fast_algorithms))
+        compiled = pipeline.compile_program(program, options)
     compiled.threads = threads
     return compiled
 

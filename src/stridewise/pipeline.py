@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 
 from stridewise.errors import UnsupportedError
@@ -20,6 +21,7 @@ from stridewise.runtime.executable import Executable
 from stridewise.signature import Input
 from stridewise.targets.cpu.build import Built, Options, build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
+from stridewise.targets.cpu.tuning import tuned_variants
 
 log = logging.getLogger("stridewise")
 
@@ -37,7 +39,7 @@ def compile_program(program: Program, options: Options, prefix: str = "") -> Com
     log.info("folding constants")
     program = fold_constants(verify(program))
     tensors = list(program.inputs)
-    parts = []
+    parts: list[Part] = []
     for piece in partition(program):
         positions = {tensor: i for i, tensor in enumerate(tensors)}
         name = f"{prefix}part{len(parts)}_" if parts else prefix
@@ -59,7 +61,8 @@ def compile_program(program: Program, options: Options, prefix: str = "") -> Com
     for i, tensor in enumerate(tensors):
         made.setdefault(tensor, []).append(i)
     returned = [made[x].pop() if len(made[x]) > 1 else made[x][0] for x in program.results]
-    return Compiled(program.signature, program.parameters, parts, returned)
+    compile_variant = functools.partial(compile_program, options=options)
+    return Compiled(program.signature, program.parameters, parts, returned, compile_variant)
 
 
 def _compile_whole(program: Program, options: Options, prefix: str) -> Built:
@@ -72,5 +75,6 @@ def _compile_whole(program: Program, options: Options, prefix: str) -> Built:
     graph = split_reductions(graph)
     log.info("choosing layouts")
     launches = to_launches(graph)
+    variants = tuned_variants(graph, launches, options) if options.tuning_seconds else {}
     log.info("generating code")
-    return build(graph, launches, options, prefix)
+    return build(graph, launches, options, variants, prefix)

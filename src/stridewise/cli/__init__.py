@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from stridewise.errors import Error
 
 COMMANDS = {
+    "bench": "time a compiled model, or each of its kernels",
     "demo": "compile a sentence encoder and race it against eager PyTorch",
     "opt": "read MLIR, transform it and print the result",
 }

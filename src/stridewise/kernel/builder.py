@@ -7,7 +7,18 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from stridewise.coords import Index, Symbol, Var, at_most, bounds, ceil_div, maximum, stride, substitute
+from stridewise.coords import (
+    Chain,
+    Index,
+    Symbol,
+    Var,
+    at_most,
+    bounds,
+    ceil_div,
+    maximum,
+    stride,
+    substitute,
+)
 from stridewise.coords import variables as variables_of
 from stridewise.dtypes import DType, boolean
 from stridewise.interning import Interned
@@ -30,6 +41,15 @@ class Held(Node):
     @property
     def indices(self) -> tuple[Index, ...]:
         return (self.lane,) if self.lane else ()
+
+
+class _PairProducts(Node):
+    operands: tuple[Node, ...]
+
+
+def pair_products(a: Node, b: Node, total: Node) -> Node:
+    """Like `fma`, for held values whose every lane is two bfloat16s."""
+    return _PairProducts(total.dtype, (a, b, total))
 
 
 class KernelBuilder:
@@ -55,12 +75,22 @@ class KernelBuilder:
         self._scratch.append((buffer, size))
         return buffer
 
-    def packed(self, weights: Buffer, packing: ir.Packing) -> Buffer:
-        """The contents of a constant buffer as seen through `packing`, made contiguous."""
+    def packed(self, weights: Buffer, chain: Chain, mixing: ir.Matrix = ()) -> Buffer:
+        """The contents of a constant buffer as seen through `chain`, made contiguous."""
         source = next(p.source for p in self._parameters if p.buffer == weights)
         buffer = Buffer(next(self._names), weights.dtype, is_constant=True)
-        self._parameters.append(ir.Parameter(buffer, source, packing))
+        self._parameters.append(
+            ir.Parameter(buffer, source, ir.Packing(chain, weights.dtype, mixing))
+        )
         return buffer
+
+    def reinterpreted(self, buffer: Buffer, dtype: DType) -> Buffer:
+        """A parameter's bytes, read as another type."""
+        source = next(p.source for p in self._parameters if p.buffer == buffer)
+        self._parameters.append(
+            ir.Parameter(Buffer(next(self._names), dtype, buffer.is_constant), source)
+        )
+        return self._parameters[-1].buffer
 
     def placeholder(self, extent: Index) -> Var:
         """A variable for a template, to be substituted before anything is emitted."""
@@ -270,6 +300,9 @@ class KernelBuilder:
                 lanes = max(x.lanes if isinstance(x, Register) else 1 for x in held)
                 result = Register(dtype, lanes)
                 self._body.append(ir.Compute(result, op, held))
+            case _PairProducts(dtype, (a, b, total)):
+                result = Register(dtype, self._register(total).lanes)
+                self._body.append(ir.PairProducts(result, tuple(map(self._emit, (a, b, total)))))
             case IndexValue(_, index):
                 self._body.append(ir.Locate(index, result))
             case Inside(_, (check,)):

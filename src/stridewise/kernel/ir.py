@@ -106,6 +106,14 @@ class Compute(Statement):
 
 
 @dataclass(frozen=True, eq=False)
+class PairProducts(Statement):
+    """The third operand, plus the products of the two bfloat16s in each lane of the first two."""
+
+    result: Register
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Shuffle(Statement):
     """Pick lanes from two vectors laid end to end."""
 
@@ -222,11 +230,16 @@ class Work(NamedTuple):
     """Fewer units than this are not worth a run of their own."""
 
 
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+
+
 class Packing(NamedTuple):
     """A view of a flat constant, to be made contiguous ahead of time."""
 
     chain: Chain
-    mixing: tuple[tuple[float, ...], ...] = ()
+    dtype: DType
+    """What the constant's bytes are read as."""
+    mixing: Matrix = ()
     """A matrix to apply along the view's second dimension, as Winograd's filters need."""
 
 

@@ -35,6 +35,7 @@ class Contraction:
     batch: tuple[Var, ...]
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
+    depth: tuple[Var, ...]
 
 
 def factors(node: Node) -> tuple[Node, ...] | None:
@@ -76,4 +77,4 @@ def find_contraction(stage: Stage) -> Contraction | None:
     is_depthwise = is_constant(left) or len(total.axes) > 1 or volume(total.axes) < _SHORT_SUM
     if not columns or (batch and volume(rows) < _FEW_COLUMNS and is_depthwise):
         return None
-    return Contraction(total, left, right, batch, rows, columns)
+    return Contraction(total, left, right, batch, rows, columns, total.axes)

@@ -8,14 +8,28 @@ that way, and attention hands its heads on in the order they arrived, with no tr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stridewise.coords import Index, Var, flatten, substitute
-from stridewise.ir.fused import Attend, Element, Graph, Stage, Weight, find, loop_variables, typical
+from stridewise.ir import scalar
+from stridewise.ir.fused import (
+    Attend,
+    Element,
+    Graph,
+    Stage,
+    Weight,
+    find,
+    loop_variables,
+    typical,
+    volume,
+)
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node
 from stridewise.passes.attention import score_product
 from stridewise.passes.axes import split_axes
 from stridewise.passes.contraction import find_contraction
+
+_MANY_READS = 16
 
 
 class Layouts:
@@ -23,13 +37,37 @@ class Layouts:
 
     def __init__(self, graph: Graph) -> None:
         self._orders: dict[Value, list[int]] = {}
-        for stage in graph.stages:
+        self.stages: list[Stage] = []
+        """The graph's stages, and the copies that they are better off reading."""
+        for stage in map(split_axes, graph.stages):
             if stage.tensor not in graph.outputs:
-                self._orders[stage.tensor] = self._choose(split_axes(stage))
+                self._orders[stage.tensor] = self._choose(stage)
+            self.stages += self._with_copies(stage)
 
     def offset(self, tensor: Value, at: Sequence[Index]) -> Index:
         order = self._orders.get(tensor, range(len(at)))
         return flatten([at[dim] for dim in order], tuple(tensor.shape[dim] for dim in order))
+
+    def _with_copies(self, stage: Stage) -> list[Stage]:
+        """Reorder what is read often and across the grain, such as a depthwise layer's filters."""
+        offset, copies = self.offset(stage.tensor, stage.at), []
+        if not stage.axes or find_contraction(stage) or find(Attend, stage.value):
+            return [stage]
+        inner = min(stage.axes, key=lambda v: step_length(offset, v))
+        for read in find(Element, stage.value):
+            source, dims = read.tensor, [i for i, at in enumerate(read.at) if at is inner]
+            if isinstance(source, Weight) or len(dims) != 1:
+                continue  # Schedules repack weights ahead of time.
+            is_reused = volume(set(stage.axes) - read.variables) >= _MANY_READS
+            is_small = typical(source.size) <= volume(read.variables)
+            if is_reused and is_small and step_length(self.offset(source, read.at), inner) > 1:
+                copy = Value(source.dtype, source.shape)
+                self._orders[copy] = sorted(range(len(read.at)), key=dims.__contains__)
+                axes, at = Stage.over(copy)
+                copies.append(Stage(copy, axes, at, Element(read.dtype, source, at), stage.origins))
+                moved = {read: Element(read.dtype, copy, read.at)}
+                stage = replace(stage, value=scalar.substitute(stage.value, moved))
+        return [*copies, stage]
 
     def _choose(self, stage: Stage) -> list[int]:
         leader: Node = stage.value

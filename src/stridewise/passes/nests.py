@@ -8,7 +8,7 @@ from stridewise.coords import Index, Var, axis, unproved
 from stridewise.ir.fused import Buffer, Element, Graph, Inside, Load, Stage, Weight, load
 from stridewise.ir.program import Origin, Value
 from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
-from stridewise.passes.axes import merge_axes, split_axes
+from stridewise.passes.axes import merge_axes
 from stridewise.passes.layout import Layouts
 
 
@@ -36,7 +36,7 @@ class Launch:
 
 def to_launches(graph: Graph) -> list[Launch]:
     layouts = Layouts(graph)
-    launches = {stage.tensor: _launch(stage, layouts) for stage in graph.stages}
+    launches = {stage.tensor: _launch(stage, layouts) for stage in layouts.stages}
     # A result that only repeats an intermediate, byte for byte, takes over its memory.
     homes: dict[Value, Value] = {}
     for output in graph.outputs:
@@ -64,7 +64,6 @@ def _launch(stage: Stage, layouts: Layouts) -> Launch:
                 return load(read.buffer, read.offset, unproved(read.checks + padding))
         return None
 
-    stage = split_axes(stage)
     offset = layouts.offset(stage.tensor, stage.at)
     stage = merge_axes(replace(stage, at=(offset,), value=rewrite(stage.value, flat)))
     loops = dict.fromkeys((*stage.axes, *(v for node in walk(stage.value) for v in node.binds)))

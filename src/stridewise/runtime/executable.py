@@ -14,13 +14,14 @@ from stridewise.coords import Var, evaluate
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error
 from stridewise.runtime.codegen import Library
+from stridewise.runtime.machine import quota_cores
 from stridewise.runtime.memory import HUGE_PAGE, Recycler, aligned, allocate
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, WEIGHTS, Plan
 from stridewise.runtime.pool import shared_pool
 from stridewise.runtime.tensors import Framework
 
 _HEADER = 5  # The words before the regions in the driver's `%Job`.
-_WORK_FOR_A_THREAD = 1 << 16
+_WORK_FOR_A_THREAD = 1 << 18
 _CACHED_SHAPES = 256
 
 
@@ -115,13 +116,14 @@ class Executable:
         value = functools.cache(lambda index: evaluate(index, sizes))
         address = functools.cache(self._library.address)
         words: list[int] = []
-        for function, arguments, waits, work in plan.steps:
+        for function, arguments, waits, work, _, _ in plan.steps:
             units, grain, least = map(value, work)
             words += address(function), waits, units, max(grain, 1), max(least, 1), len(arguments)
             for region, offset in arguments:
                 words += region, value(offset)
         table = np.array(words, np.int64)
         desk_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
+        amount = sum(value(step.flops) + value(step.bytes) for step in plan.steps)
         outputs = []
         for (dtype, symbolic), recycler in zip(plan.outputs, self._recyclers):
             shape = tuple(map(value, symbolic))
@@ -133,7 +135,8 @@ class Executable:
             value(plan.arena_bytes),
             value(plan.scratch_bytes) + aligned(8 * desk_words),
             tuple(outputs),
-            max(value(plan.work) // _WORK_FOR_A_THREAD, 1),
+            # Threads past a quota would only use it up sooner, and then all stall together.
+            min(max(amount // _WORK_FOR_A_THREAD, 1), quota_cores()),
         )
         if len(self._sized) >= _CACHED_SHAPES:
             self._sized.clear()

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -42,6 +43,27 @@ def host() -> tuple[str, str, frozenset[str]]:
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, quota_cores())
+
+
+@functools.cache
+def quota_cores(root: Path = Path("/")) -> int:
+    """How many cores' worth of time the process's control groups allow it, rounded up."""
+    limits = [sys.maxsize]
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        mount = root / "sys/fs/cgroup" / controllers
+        for folder in (mount / x for x in (Path(group[1:]), *Path(group[1:]).parents)):
+            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # Versions 2 and 1.
+            match " ".join(_text(folder / name) for name in names).split():
+                case [quota, period] if quota.isdigit():
+                    limits.append(-(-int(quota) // int(period)))
+    return min(limits)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

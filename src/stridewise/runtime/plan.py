@@ -26,6 +26,9 @@ class Step(NamedTuple):
     """Whether all the earlier steps must be finished first."""
     work: tuple[Index, Index, Index]
     """The units, their grain and the least claim, as `driver.ll` describes."""
+    flops: Index = 0
+    bytes: Index = 0
+    """Roughly how much it computes and moves. These decide whether threads are worth waking."""
 
 
 class Verdict(NamedTuple):
@@ -51,5 +54,3 @@ class Plan:
     input_count: int
     outputs: tuple[tuple[DType, Shape], ...]
     verdicts: tuple[Verdict, ...]
-    work: Index
-    """Roughly the number of scalar operations, which decides whether threads are worth waking."""

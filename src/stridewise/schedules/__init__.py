@@ -9,10 +9,11 @@ from stridewise.schedules.chip import Chip
 from stridewise.schedules.gemm import as_gemm, schedule_gemm
 from stridewise.schedules.loops import schedule_loops
 from stridewise.schedules.sweeps import schedule_fold, schedule_scatter, schedule_sort
+from stridewise.schedules.variant import Variant
 from stridewise.schedules.winograd import as_winograd, schedule_winograd
 
 
-def schedule(nest: Nest, chip: Chip, fast_algorithms: bool) -> Kernel:
+def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
     if find(Attend, nest.value):
         kernel = schedule_attention(nest, chip)
     elif isinstance(nest.value, Ranking):
@@ -22,8 +23,12 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool) -> Kernel:
     elif isinstance(nest.value, Fold):
         kernel = schedule_fold(nest, nest.value, chip)
     elif product := as_gemm(nest):
-        winograd = as_winograd(nest, product, chip) if fast_algorithms else None
-        kernel = schedule_winograd(winograd) if winograd else schedule_gemm(nest, product, chip)
+        winograd = as_winograd(nest, product, chip, variant) if fast_algorithms else None
+        kernel = (
+            schedule_winograd(winograd)
+            if winograd
+            else schedule_gemm(nest, product, chip, fast_algorithms, variant)
+        )
     else:
         kernel = schedule_loops(nest, chip)
     return step_indices(kernel)

@@ -16,6 +16,8 @@ class Chip:
     """How many vector registers there are."""
     l1_bytes: int
     l2_bytes: int
+    bfloat16_pairs: bool = False
+    """Whether one instruction adds two bfloat16 products to each f32 lane."""
 
     def lanes(self, dtype: DType) -> int:
         """Narrow types share their loops with 32-bit arithmetic, and so get its lane count."""

@@ -22,9 +22,9 @@ from collections.abc import Mapping
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
 from stridewise.ir.fused import Buffer, Load, extents, find, load, typical, volume
-from stridewise.ir.scalar import Node, index_value, substitute
-from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel, Packing
+from stridewise.ir.scalar import Node, fma, index_value, substitute
+from stridewise.kernel.builder import KernelBuilder, pair_products
+from stridewise.kernel.ir import Kernel
 from stridewise.passes.contraction import Contraction, find_contraction, is_constant
 from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
@@ -37,7 +37,9 @@ from stridewise.schedules.packing import (
     plain_load,
     weights_chain,
 )
+from stridewise.schedules.pairs import in_pairs
 from stridewise.schedules.tiles import STRIP, best_tile, multiply, spill, store_result
+from stridewise.schedules.variant import Variant
 
 _TALL_BLOCK = 256
 """Rows enough to make up for fetching or packing all of the right factor once more."""
@@ -52,29 +54,44 @@ def as_gemm(nest: Nest) -> Contraction | None:
     return found if found and (found.rows or is_constant(found.right)) else None
 
 
-def schedule_gemm(nest: Nest, contraction: Contraction, chip: Chip) -> Kernel:
-    return _Gemm(nest, contraction, chip).kernel()
+def schedule_gemm(
+    nest: Nest, contraction: Contraction, chip: Chip, fast_algorithms: bool, variant: Variant
+) -> Kernel:
+    return _Gemm(nest, contraction, chip, fast_algorithms, variant).kernel()
 
 
 class _Gemm:
-    def __init__(self, nest: Nest, contraction: Contraction, chip: Chip) -> None:
-        self.k, self.nest, self.product = KernelBuilder(nest.buffers), nest, contraction
+    def __init__(
+        self,
+        nest: Nest,
+        contraction: Contraction,
+        chip: Chip,
+        fast_algorithms: bool,
+        variant: Variant,
+    ) -> None:
+        self.k, self.nest = KernelBuilder(nest.buffers), nest
+        self.pairs = (
+            in_pairs(self.k, contraction) if chip.bfloat16_pairs and fast_algorithms else None
+        )
+        self.product = self.pairs or contraction
         self.dtype = contraction.total.dtype
         self._sort_axes(chip.lanes(self.dtype))
-        self.tile = best_tile(chip, self.dtype, self.height, self.column.extent)
+        self.tile = best_tile(chip, self.dtype, self.height, self.column.extent, variant.tile_rank)
         self.panels = ceil_div(self.column.extent, self.tile.columns)
 
         # The longest axis of the depth is cut into slabs.
         self.cut = max(self.depth, key=lambda v: typical(v.extent))
         taps = product(v.extent for v in self.depth if v is not self.cut)
         step_bytes = max(typical(taps), 1) * self.tile.columns * self.dtype.itemsize
-        self.slab = _even_slab(self.cut.extent, max(chip.l2_bytes // 5 // step_bytes, STRIP))
+        self.slab = _even_slab(
+            self.cut.extent, max(int(chip.l2_bytes / 5 * variant.slab_scale) // step_bytes, STRIP)
+        )
         self.slabs = ceil_div(self.cut.extent, self.slab)
         self.slab_size = taps * self.slab * self.tile.columns
 
-        self.source = plain_load(contraction.right)
+        self.source = plain_load(self.product.right)
         self.weights = self._prepacked()
-        self.most_tiles = math.ceil(self._block_rows(chip) / self.tile.rows)
+        self.most_tiles = math.ceil(self._block_rows(chip) * variant.block_scale / self.tile.rows)
         held = min(self.most_tiles, max(coords.bounds(ceil_div(self.height, self.tile.rows))[1], 1))
         self.tile_size = self.tile.rows * self.tile.columns
         self.sums = self.k.scratch(self.dtype, self.tile_size * (1 if self.slabs == 1 else held))
@@ -94,7 +111,7 @@ class _Gemm:
         self.repeats = [v for v in columns if v is not self.column]
         self.outer = [*self.product.batch, *self.repeats]
         self.rows = memory_order(left, self.product.rows)
-        self.depth = memory_order(left, self.product.total.axes)
+        self.depth = memory_order(left, self.product.depth)
         self.height, self.deep = (product(extents(axes)) for axes in (self.rows, self.depth))
         # Rows are read in place if that is all there is to do, and any padding is checked outside
         # the innermost loop. Otherwise each block of them is evaluated once, into scratch.
@@ -137,7 +154,8 @@ class _Gemm:
                 self._slab(at, task, slab)
         packing = "prepacked" if self.weights else "packed as it runs"
         sizes = f"{self.height} x {self.column.extent} x {self.deep}"
-        return k.finish("gemm", f"{sizes}, {tile} tiles, {packing}")
+        pairs = " bfloat16 pairs" if self.pairs else ""
+        return k.finish("gemm", f"{sizes}{pairs}, {tile} tiles, {packing}")
 
     def _slab(self, at: Place, task: Task, slab: Index) -> None:
         k, tile = self.k, self.tile
@@ -151,7 +169,9 @@ class _Gemm:
         with k.loop(task.last, task.first) as t:
             rows = [self._left(inside, task, t * tile.rows + i) for i in range(tile.rows)]
             prefetch = functools.partial(self._prefetch, at, task, slab, t)
-            sums = multiply(k, tile, rows, right, column, depth, prefetch)
+            sums = multiply(
+                k, tile, rows, right, column, depth, prefetch, pair_products if self.pairs else fma
+            )
             offset = 0 if self.slabs == 1 else t * self.tile_size
             spill(k, sums, self.sums, offset, tile.columns, slab)
             with k.when(index_value(slab + 1) >= index_value(self.slabs)):
@@ -183,7 +203,7 @@ class _Gemm:
             chain = chain.pad(dim, 0, count * size - axes[dim].extent).unmerge(dim, (count, size))
         depth = [dim for dim in range(len(self.outer), last + 1) if dim != cut]
         chain = chain.pass_through([*range(len(self.outer)), last + 1, cut, *depth, last + 2])
-        return self.k.packed(self.source.buffer, Packing(chain))
+        return self.k.packed(self.source.buffer, chain)
 
     def _slab_start(self, task: Task, slab: Index) -> Index:
         shape = (*extents(self.outer), self.panels, self.slabs)

@@ -14,7 +14,7 @@ from stridewise.dtypes import f64
 from stridewise.ir.fused import Load, Prefix, Reduce, extents, find, load, typical, volume
 from stridewise.ir.scalar import Node, apply, identity, rewrite, substitute
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel, Packing, lane_of
+from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
 from stridewise.schedules.chip import Chip
@@ -122,7 +122,7 @@ def _with_weights_along(k: KernelBuilder, value: Node, along: Var) -> Node:
         if isinstance(node, Load) and not is_contiguous(node, along, 2):
             axes = sorted(node.variables, key=lambda v: (v is along, -step_length(node.offset, v)))
             if chain := weights_chain(node, axes):
-                return load(k.packed(node.buffer, Packing(chain)), flatten(axes, extents(axes)))
+                return load(k.packed(node.buffer, chain), flatten(axes, extents(axes)))
         return None
 
     return rewrite(value, repack)

@@ -56,8 +56,8 @@ def tiles(chip: Chip, dtype: DType) -> Iterator[Tile]:
                 yield Tile(rows, vectors, chip.lanes(dtype))
 
 
-def best_tile(chip: Chip, dtype: DType, rows: Index, columns: Index) -> Tile:
-    return min(tiles(chip, dtype), key=lambda tile: tile.cost(rows, columns))
+def best_tile(chip: Chip, dtype: DType, rows: Index, columns: Index, rank: int = 0) -> Tile:
+    return sorted(tiles(chip, dtype), key=lambda tile: tile.cost(rows, columns))[rank]
 
 
 def multiply(
@@ -68,6 +68,7 @@ def multiply(
     column: Var,
     depth: Sequence[Var],
     prefetch: Callable[[Index], None] | None = None,
+    accumulate: Callable[[Node, Node, Node], Node] = fma,
 ) -> list[list[Cell]]:
     """Sum `rows[i] * right` over `depth`, for the first `tile.columns` values of `column`.
 
@@ -84,7 +85,7 @@ def multiply(
         for row, cells in zip(rows, sums):
             factor = k.hold(substitute(row, {inner: d}))
             for vector, cell in zip(vectors, cells):
-                k.set(cell, fma(factor, vector, k.get(cell)))
+                k.set(cell, accumulate(factor, vector, k.get(cell)))
 
     def nest(rows: Sequence[Node], right: Node, at: tuple[Index, ...]) -> None:
         if len(at) < len(outer):

@@ -35,15 +35,16 @@ from stridewise.coords import (
 )
 from stridewise.dtypes import Array, f32
 from stridewise.ir.fused import Buffer, Load, extents, inside, load, typical
-from stridewise.ir.scalar import Node, fma, substitute
+from stridewise.ir.scalar import Node, fma
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel, Packing
+from stridewise.kernel.ir import Kernel
 from stridewise.passes.contraction import Contraction
 from stridewise.passes.nests import Nest
 from stridewise.schedules.blocks import Task, prefetch_slab, tasks
 from stridewise.schedules.chip import CACHE_LINE, Chip
 from stridewise.schedules.packing import memory_order, weights_chain
 from stridewise.schedules.tiles import Tile, best_tile, multiply, spill, store_result
+from stridewise.schedules.variant import Variant
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """With infinity. Near-reciprocal pairs round several times less than the usual 1 and 2."""
@@ -65,6 +66,7 @@ class Winograd:
     channel: Var
     m: int
     chip: Chip
+    variant: Variant
 
     @property
     def points(self) -> int:
@@ -85,13 +87,19 @@ class Winograd:
 
     @property
     def tile(self) -> Tile:
-        return best_tile(self.chip, f32, product(self.patches), self.filter.extent)
+        return best_tile(
+            self.chip, f32, product(self.patches), self.filter.extent, self.variant.tile_rank
+        )
 
     @property
     def block_tiles(self) -> int:
         """As many as keep the transformed patches and the products in the second-level cache."""
         row_bytes = self.points * (typical(self.channel.extent) + self.tile.columns) * f32.itemsize
-        return max(self.chip.l2_bytes * 2 // 3 // row_bytes, 16) // self.tile.rows or 1
+        return (
+            max(int(self.chip.l2_bytes * 2 / 3 * self.variant.block_scale) // row_bytes, 16)
+            // self.tile.rows
+            or 1
+        )
 
     @property
     def cost(self) -> float:
@@ -113,9 +121,11 @@ def _overlapped(slots: float, weights: float) -> float:
     return math.hypot(slots, weights * f32.itemsize / _BYTES_PER_SLOT)
 
 
-def as_winograd(nest: Nest, contraction: Contraction, chip: Chip) -> Winograd | None:
+def as_winograd(
+    nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
+) -> Winograd | None:
     """The best plan, if the product is such a convolution with constant weights, and gains by it."""
-    image, weights, depth = contraction.left, contraction.right, contraction.total.axes
+    image, weights, depth = contraction.left, contraction.right, contraction.depth
     if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
         return None
     if len(depth) != 3 or len(contraction.columns) != 1 or contraction.batch:
@@ -135,13 +145,14 @@ def as_winograd(nest: Nest, contraction: Contraction, chip: Chip) -> Winograd | 
     if stride(image.offset, channel) != 1 or min(channels, columns) < _FEWEST_CHANNELS:
         return None
     plans = (
-        Winograd(nest, contraction, image, weights, filters, windows, channel, m, chip)
+        Winograd(nest, contraction, image, weights, filters, windows, channel, m, chip, variant)
         for m in _POINTS
     )
-    best = min(plans, key=lambda plan: plan.cost)
     pixels = product(extents(contraction.rows))
     slots = best_tile(chip, f32, pixels, columns).cost(pixels, columns) * 9 * channels
-    return best if best.cost < _overlapped(slots, 9 * channels * columns) else None
+    direct = _overlapped(slots, 9 * channels * columns)
+    ranked = sorted([*plans, None], key=lambda plan: plan.cost if plan else direct)
+    return ranked[variant.algorithm_rank]
 
 
 @functools.cache
@@ -180,7 +191,7 @@ def schedule_winograd(plan: Winograd) -> Kernel:
     chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.columns - plan.filter.extent)
     chain = chain.unmerge(0, (panels, tile.columns)).pass_through([0, 2, 3, 1])
     mixing = np.kron(*[_matrices(plan.m)[1]] * 2)
-    weights = k.packed(plan.weights.buffer, Packing(chain, tuple(map(tuple, mixing.tolist()))))
+    weights = k.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
     slab_size = channel.extent * tile.columns
 
     # Each point has a plane. An extra line keeps the planes from sharing cache sets.
@@ -264,23 +275,23 @@ def _interpolate(
 ) -> None:
     tile, side = plan.tile, plan.m + 2
     pixels = _pixels(k, plan, task.top + row, plan.m)
-    with k.loop(tile.vectors) as j:
-        with k.vector(
+    with (
+        k.loop(tile.vectors) as j,
+        k.vector(
             task.panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent
-        ) as column:
-            offset = row * tile.columns + j * tile.lanes
-            products = [
-                [
-                    k.load_whole(sums, (y * side + x) * plane + offset, tile.lanes, column)
-                    for x in range(side)
-                ]
-                for y in range(side)
+        ) as column,
+    ):
+        offset = row * tile.columns + j * tile.lanes
+        products = [
+            [
+                k.load_whole(sums, (y * side + x) * plane + offset, tile.lanes, column)
+                for x in range(side)
             ]
-            totals = [
-                k.hold(x) for x in itertools.chain(*_transformed(_matrices(plan.m)[2], products))
-            ]
-            for total, (place, needed) in zip(totals, itertools.chain(*pixels)):
-                with k.when(inside(needed)):
-                    store_result(
-                        k, plan.nest, {plan.product.total: total}, {**place, plan.filter: column}
-                    )
+            for y in range(side)
+        ]
+        totals = [k.hold(x) for x in itertools.chain(*_transformed(_matrices(plan.m)[2], products))]
+        for total, (place, needed) in zip(totals, itertools.chain(*pixels)):
+            with k.when(inside(needed)):
+                store_result(
+                    k, plan.nest, {plan.product.total: total}, {**place, plan.filter: column}
+                )

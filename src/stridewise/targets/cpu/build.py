@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from stridewise.coords import Index, Symbol, maximum, product
-from stridewise.ir.fused import Aggregate, Graph, Weight, extents, find
+from stridewise.coords import Index, Symbol, Var, maximum, minimum, product
+from stridewise.ir.fused import Aggregate, Graph, Load, Lookup, Weight, extents, find
 from stridewise.ir.program import Value
 from stridewise.kernel.ir import Kernel, Packing
 from stridewise.passes.memory import plan_arena
@@ -17,6 +17,7 @@ from stridewise.runtime.memory import ALIGNMENT, aligned
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, Plan, Step, Verdict
 from stridewise.runtime.report import KernelReport
 from stridewise.schedules import schedule
+from stridewise.schedules.variant import Variant
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.printer import Function, print_kernel, print_module
 from stridewise.targets.cpu.weights import Weights, gathered_weights, holds_all_of, reading_packed
@@ -26,6 +27,7 @@ from stridewise.targets.cpu.weights import Weights, gathered_weights, holds_all_
 class Options:
     cpu: Cpu
     fast_algorithms: bool
+    tuning_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,13 @@ class Built:
     source: str
 
 
-def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: str = "") -> Built:
+def build(
+    graph: Graph,
+    launches: Sequence[Launch],
+    options: Options,
+    variants: Mapping[Nest, Variant],
+    prefix: str = "",
+) -> Built:
     cpu = options.cpu
     code: dict[Nest, tuple[Kernel, Function]] = {}
     shared: dict[Value, Packing] = {}  # The packings that gathers can read as well.
@@ -48,7 +56,8 @@ def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: st
             borrowed[i] = {x: shared[x] for x in gathered_weights(launches[i]) if x in shared}
             launch = launches[i] = reading_packed(launches[i], borrowed[i])
             if launch.nest not in code:
-                kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms)
+                variant = variants.get(launch.nest, Variant())
+                kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms, variant)
                 function = print_kernel(kernel, f"{prefix}{kernel.kind}_{len(code)}", cpu)
                 code[launch.nest] = kernel, function
                 yield print_module([function])
@@ -69,13 +78,12 @@ def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: st
     steps, reports = [], []
     for i, (launch, waits) in enumerate(zip(launches, arena.waits)):
         kernel, function = code[launch.nest]
-        tensors = [(launch.tensors[p.source], p.packing) for p in kernel.parameters]
         arguments = [
-            weights.place(x, borrowed[i].get(x, how)) if isinstance(x, Weight) else homes[x]
-            for x, how in tensors
+            weights.place(x, borrowed[i].get(x, packing)) if isinstance(x, Weight) else homes[x]
+            for x, packing in ((launch.tensors[p.source], p.packing) for p in kernel.parameters)
         ]
         arguments += [Address(NOWHERE, symbol) for symbol in function.symbols]
-        steps.append(Step(function.name, tuple(arguments), waits, kernel.work))
+        steps.append(Step(function.name, tuple(arguments), waits, kernel.work, *_amounts(launch)))
         ops = tuple(dict.fromkeys(origin.op for origin in launch.origins if origin.op))
         reports.append(KernelReport(kernel.kind, function.name, kernel.schedule, ops))
 
@@ -90,14 +98,22 @@ def build(graph: Graph, launches: Sequence[Launch], options: Options, prefix: st
         input_count=len(graph.inputs),
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
         verdicts=tuple(Verdict(a.error, a.message, a.low, a.high) for a in graph.verdicts.values()),
-        work=sum(_work(launch.nest) for launch in launches),
     )
     return Built(plan, tuple(reports), print_module(functions))
 
 
-def _work(nest: Nest) -> Index:
-    loops = [(*node.variables, *node.axes) for node in find(Aggregate, nest.value)]
-    return sum(
-        product(extents(v for v in axes if not isinstance(v, Symbol)))
-        for axes in (nest.axes, *loops)
+def _amounts(launch: Launch) -> tuple[Index, Index]:
+    """Roughly the operations of a launch, and the bytes that it touches."""
+
+    def points(loops: Iterable[Var]) -> Index:
+        return product(extents(v for v in loops if not isinstance(v, Symbol)))
+
+    nest = launch.nest
+    inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
+    steps = points(nest.axes) + inner
+    gathered = {read.buffer for x in find(Lookup, nest.value) for read in find(Load, x.body)}
+    sizes = (
+        (minimum(x.size, steps) if buffer in gathered else x.size) * x.dtype.itemsize
+        for buffer, x in zip(nest.buffers, launch.tensors)
     )
+    return steps + inner, sum(sizes)

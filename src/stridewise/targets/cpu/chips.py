@@ -30,6 +30,7 @@ class _Level:
 _SSE2 = _Level("x86_64", ("sse2",), 16, 16)
 _AVX2 = _Level("x86_64", ("avx2", "fma", "f16c", "bmi", "bmi2"), 32, 16)
 _AVX512 = _Level("x86_64", (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 64, 32)
+_AVX512_BF16 = replace(_AVX512, features=(*_AVX512.features, "avx512bf16"))
 _NEON = _Level("aarch64", ("neon",), 16, 32)
 
 _NAMED = {  # The level, and the KiB of first- and second-level cache for a core.
@@ -40,11 +41,11 @@ _NAMED = {  # The level, and the KiB of first- and second-level cache for a core
     "skylake-avx512": (_AVX512, 32, 1024),
     "cascadelake": (_AVX512, 32, 1024),
     "icelake-server": (_AVX512, 48, 1280),
-    "sapphirerapids": (_AVX512, 48, 2048),
+    "sapphirerapids": (_AVX512_BF16, 48, 2048),
     "znver2": (_AVX2, 32, 512),
     "znver3": (_AVX2, 32, 512),
-    "znver4": (_AVX512, 32, 1024),
-    "znver5": (_AVX512, 48, 1024),
+    "znver4": (_AVX512_BF16, 32, 1024),
+    "znver5": (_AVX512_BF16, 48, 1024),
     "cortex-a72": (_NEON, 32, 512),
     "neoverse-n1": (_NEON, 64, 1024),
     "neoverse-v1": (_NEON, 64, 1024),
@@ -65,14 +66,16 @@ def find_cpu(name: str | None) -> Cpu:
 
 
 def _describe(tuning: str, level: _Level, l1_kib: int, l2_kib: int) -> Cpu:
-    chip = Chip(level.vector_bytes, level.registers, l1_kib << 10, l2_kib << 10)
+    chip = Chip(
+        level.vector_bytes, level.registers, l1_kib << 10, l2_kib << 10, level is _AVX512_BF16
+    )
     return Cpu(Machine(level.architecture, level.features), tuning, chip)
 
 
 @functools.cache
 def _this_cpu() -> Cpu:
     architecture, name, _ = host()
-    for level in (_AVX512, _AVX2, _SSE2, _NEON):
+    for level in (_AVX512_BF16, _AVX512, _AVX2, _SSE2, _NEON):
         if not Machine(level.architecture, level.features).missing_here():
             _, l1, l2 = _NAMED.get(name, (level, 32, 512))
             return _describe(name, level, _cache_kib(0) or l1, _cache_kib(2) or l2)

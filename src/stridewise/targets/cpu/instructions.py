@@ -144,6 +144,12 @@ class Instructions:
             return self.intrinsic(_INTRINSICS[op], *operands)
         return self._library_call("fmod" if op is Op.REM else op.name.lower(), operands)
 
+    def pair_products(self, a: Typed, b: Typed, total: Typed) -> Typed:
+        pairs = vector_of("bfloat", 2 * total.lanes)
+        factors = ", ".join(f"{pairs} {self.assign(f'bitcast {x} to {pairs}')}" for x in (a, b))
+        name = f"@llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+        return self.value(f"call {total.type} {name}({total}, {factors})", f32, total.lanes)
+
     def cast(self, x: Typed, dtype: DType) -> Typed:
         source, half = x.dtype, vector_of("half", x.lanes)
         if source == f16:

@@ -137,6 +137,8 @@ class _Printer(Instructions):
                 return self.compute(
                     op, result.dtype, [self._operand(x, result.lanes) for x in operands]
                 )
+            case ir.PairProducts(result, operands):
+                return self.pair_products(*(self._operand(x, result.lanes) for x in operands))
             case ir.Shuffle(result, first, second, picks):
                 a, b = self._registers[first], self._registers[second]
                 if len(picks) == 1:

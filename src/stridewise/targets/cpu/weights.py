@@ -35,7 +35,7 @@ class Weights:
             shape = [*concrete(packing.chain.shape if packing else weight.shape, {})]
             if packing and packing.mixing:
                 shape[1] = len(packing.mixing)
-            self._size += aligned(math.prod(shape) * weight.dtype.itemsize)
+            self._size += aligned(math.prod(shape) * (packing or weight).dtype.itemsize)
         return Address(WEIGHTS, self._offsets[weight, packing])
 
     def packed(self) -> Array:
@@ -53,7 +53,9 @@ class Weights:
 
 
 def _packed(data: Array, packing: Packing) -> Array:
-    data = view(data.reshape(-1)[: packing.chain.source[0]], packing.chain)
+    flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    elements = flat[: packing.chain.source[0] * packing.dtype.itemsize].view(packing.dtype.numpy)
+    data = view(elements, packing.chain)
     if not packing.mixing:
         return data
     columns = data.reshape(*data.shape[:2], -1).astype(np.float64)
