@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from stridewise.coords import MAX_SIZE, Index, Shape, Var, evaluate, stride, substitute, variables
+from stridewise.coords import (
+    MAX_SIZE,
+    Chain,
+    Index,
+    Shape,
+    Var,
+    evaluate,
+    stride,
+    substitute,
+    variables,
+)
 from stridewise.dtypes import DType
 from stridewise.errors import InputError
 
@@ -20,6 +31,10 @@ class Leaf:
     """The program's input or result at `position`."""
 
     position: int
+
+
+class Item(Leaf):
+    """A result of rank 0 that the caller gets as a Python number."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,37 @@ class Input(NamedTuple):
     shape: Shape
 
 
+class Sight(enum.IntEnum):
+    """What a program can tell about the memory of its arguments, by reading them."""
+
+    NONE = 0
+    STRIDES = 1
+    STORAGE = 2
+
+
+class Placement(NamedTuple):
+    """The input at `position` as a view of a storage, counted in elements."""
+
+    position: int
+    storage: int
+    offset: int
+    strides: tuple[int, ...]
+
+
+Placements: TypeAlias = tuple[Placement, ...]
+
+
+class Memory(NamedTuple):
+    """How a program depends on where its arguments lie. Its last inputs are the storages."""
+
+    sight: Sight
+    written: tuple[int, ...]
+    placements: Placements
+    """Those that it was captured for."""
+    recapture: Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
+    """Gives the program for a call whose arguments have other placements."""
+
+
 @dataclass(frozen=True)
 class Signature:
     parameters: tuple[tuple[str, Tree], ...]
@@ -67,6 +113,9 @@ class Signature:
     """Indices that capture took to be nonnegative, each with what that means."""
     is_from_torch: bool = False
     """Whether a call with no tensor to go by returns torch tensors."""
+    aliases: tuple[tuple[int, int, Chain], ...] = ()
+    """A result that the caller gets as a view of an input: their positions, and that view."""
+    memory: Memory | None = None
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:
@@ -145,6 +194,8 @@ class Signature:
     def unflatten(self, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
         def build(tree: Tree) -> Any:
             match tree:
+                case Item(position):
+                    return results[position].item()
                 case Leaf(position):
                     return results[position]
                 case Size(value):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import multiprocessing
 import sys
@@ -53,6 +54,7 @@ def _verdicts(
     """Judge in a child process, so that a signal costs one entry and not the whole run."""
 
     def work(pipe: Connection, first: int) -> None:
+        sys.stderr = io.StringIO()  # PyTorch prints the graph of a trace that fails.
         for name in names[first:]:
             pipe.send(judge(name, dtype, options.samples, options.seed))
 

@@ -18,7 +18,7 @@ ENTRIES = {entry.full_name: entry for entry in database.op_db}
 _UNDEFINED_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 _UNDEFINED_VALUES |= {"new_empty_strided"}
 _ANY_OF_TIES = {"topk": (2, -1), "kthvalue": (2, -1), "median": (1, None), "nanmedian": (1, None)}
-"""Ops that may return the position of any of several equal values: where `dim` is, and its default."""
+"""Ops that may give the position of any of several equal values: where `dim` is, its default."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +17,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from stridewise.frontend.context import Declined
-
-_UNLIKE_EAGER: set[str] = set()
-"""Ops whose decompositions give other values than their kernels do."""
 
 
 @functools.cache
@@ -54,7 +52,7 @@ def _likeness(node: torch.fx.Node) -> Any:
 def _trace(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule | None:
     function = op.decompose if op._can_decompose() else _table().get(op)
     is_random = torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose()
-    if not function or is_random or op._opname in _UNLIKE_EAGER:
+    if not function or is_random:
         return None
     leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
     examples = [_distinct(x.meta["val"]) for x in leaves if isinstance(x, torch.fx.Node)]
@@ -63,20 +61,42 @@ def _trace(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule | None:
         given = iter(operands)
         values = [next(given) if isinstance(x, torch.fx.Node) else x for x in leaves]
         args, kwargs = pytree.tree_unflatten(values, spec)
-        result = function(*args, **kwargs)
+        # A graph's lists are immutable, and some decompositions edit theirs.
+        result = function(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
         if result is NotImplemented:
             raise NotImplementedError
         return pytree.tree_leaves(result)
 
     fakes = [*examples, *pytree.tree_leaves(node.meta.get("val"))]
+    mode = detect_fake_mode(fakes) or FakeTensorMode()
+    # Given the choice, an LSTM would become one opaque oneDNN call.
+    plain = _without_onednn() if op._opname == "lstm" else contextlib.nullcontext()
     try:
-        with detect_fake_mode(fakes) or FakeTensorMode(), enable_python_dispatcher():
-            pure = torch.no_grad()(torch.func.functionalize(expanded, remove="mutations"))
-            module: torch.fx.GraphModule = make_fx(pure, decomposition_table={})(*examples)
+        with mode, plain, enable_python_dispatcher(), torch.no_grad():
+            module: torch.fx.GraphModule = make_fx(expanded, decomposition_table={})(*examples)
+            if any(_writes(node.target) for node in module.graph.nodes):
+                pure = torch.func.functionalize(module, remove="mutations")
+                module = make_fx(pure, decomposition_table={})(*examples)
     except Exception:  # Whatever the reason, PyTorch can still run the op itself.
+        return None
+    if any(_writes(node.target) for node in module.graph.nodes):
         return None
     module.graph.eliminate_dead_code()
     return None if module.graph.find_nodes(op="call_function", target=op) else module
+
+
+def _writes(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _distinct(example: Any) -> Any:

@@ -6,6 +6,7 @@ of that compiles; failing that, left to PyTorch as a fallback.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
 from stridewise.frontend.fallback import fallback, unknown_number
-from stridewise.frontend.memory import READS_STRIDES, memory_of
+from stridewise.frontend.memory import READS_STRIDES, storage_of
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.ops import RULES
 from stridewise.frontend.origins import origin_of
@@ -47,6 +48,11 @@ class _Use(NamedTuple):
     known: Mapping[torch.fx.Node, Any]
     depth: int
 
+    @property
+    def taken(self) -> set[Any]:
+        """Which of several results the graph goes on to use."""
+        return {x.args[1] for x in self.node.users if x.target is operator.getitem and x.users}
+
 
 class Importer:
     def __init__(self, sizes: Sizes) -> None:
@@ -58,11 +64,11 @@ class Importer:
         """The numbers that fallbacks give, by PyTorch's expressions for them."""
 
     def input(self, example: torch.Tensor, name: str) -> Value:
-        self.inputs.append(self._type(example, name))
+        self.inputs.append(self.type_of(example, name))
         return self.inputs[-1]
 
     def weight(self, tensor: torch.Tensor, name: str, copy: bool) -> Value:
-        self._type(tensor, name)
+        self.type_of(tensor, name)
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             data = to_array(tensor, name)
         return self.builder.constant(np.array(data, order="C") if copy else data)
@@ -95,7 +101,7 @@ class Importer:
             return args[0][args[1]]
         example = node.meta.get("val")
         op = out_of_place(node.target) or node.target
-        types = pytree.tree_map_only(torch.Tensor, self._type, example)
+        types = pytree.tree_map_only(torch.Tensor, self.type_of, example)
         use = _Use(op, node, args, kwargs, types, known, depth)
         tensors = [x for x in pytree.tree_leaves((args, kwargs, types)) if isinstance(x, Value)]
         if isinstance(example, (*_SYMBOLIC, int, float)):
@@ -116,7 +122,7 @@ class Importer:
             raise Declined
         return self._by_fallback(use)
 
-    def _type(self, example: torch.Tensor, name: str = "") -> Value:
+    def type_of(self, example: torch.Tensor, name: str = "") -> Value:
         if example.device.type != "cpu" or example.layout is not torch.strided:
             what = f"'{name}'" if name else f"The result of {self.builder.origin}"
             raise UnsupportedError(f"{what} must be a dense tensor on the CPU.")
@@ -125,10 +131,11 @@ class Importer:
     def _from_sizes(self, use: _Use) -> Any:
         """A Python number that follows from the sizes, and from what earlier fallbacks gave."""
         number = use.types
-        if use.node.meta.get("unbacked_bindings"):
-            raise Declined
         if type(number) not in _SYMBOLIC:
             return number
+        reads_data = torch.Tag.data_dependent_output in getattr(use.op, "tags", ())
+        if reads_data or use.node.meta.get("unbacked_bindings"):
+            raise Declined  # Even where the model claims to know the number: that is checked.
         if number.node.expr in self._learned:
             return self._learned[number.node.expr]
         if not number.node.expr.free_symbols <= self.sizes.symbols.keys():
@@ -140,22 +147,24 @@ class Importer:
             raise Declined from None
 
     def _by_rule(self, use: _Use) -> Any:
-        op, args = use.op, use.args
+        op, args, ignored = use.op, use.args, _PLACEMENT
         rule = RULES.get(str(op).removeprefix("aten.").removesuffix(".default"))
         if not rule:
             raise Declined
         if op._opname in READS_STRIDES:
-            args = (memory_of(self.builder, self.sizes, use.node.args[0], use.known), *args[1:])
+            args = (storage_of(self.builder, self.sizes, use.node.args[0], use.known), *args[1:])
+            ignored = set()
         named = dict(zip((a.name for a in op._schema.arguments), args)) | dict(use.kwargs)
         values = [(a, named.get(a.name, a.default_value)) for a in op._schema.arguments]
         self.builder.results = [x for x in pytree.tree_leaves(use.types) if isinstance(x, Value)]
         result = rule(
             self.builder,
             *(value for a, value in values if not a.kwarg_only),
-            **{a.name: value for a, value in values if a.kwarg_only and a.name not in _PLACEMENT},
+            **{a.name: value for a, value in values if a.kwarg_only and a.name not in ignored},
         )
-        taken = (x.args[1] for x in use.node.users if x.target is operator.getitem and x.users)
-        if any(result[i] is None for i in taken):  # Rules may leave out what only training needs.
+        if any(
+            result[i] is None for i in use.taken
+        ):  # Rules may leave out what only training needs.
             raise Declined
         return result
 
@@ -195,6 +204,11 @@ class Importer:
                 f"{self.builder.origin} reads memory whose layout cannot be followed."
             )
         results = pytree.tree_map_only(tuple(_SYMBOLIC), self._unknown, use.types)
+        if isinstance(results, tuple):  # Tracing gets the shapes of some unused results wrong.
+            results = [
+                None if isinstance(x, Value) and i not in use.taken else x
+                for i, x in enumerate(results)
+            ]
         self.builder.add(fallback(use.op, use.args, use.kwargs, results))
         return results
 
@@ -202,7 +216,8 @@ class Importer:
         """What stands for a number that a fallback gives."""
         expr, dtype = number.node.expr, _SYMBOLIC[type(number)]
         if dtype == i64 and all(symbol.is_integer for symbol in expr.free_symbols):
-            return self.sizes.size(number)
+            with contextlib.suppress(UnsupportedError):
+                return self.sizes.size(number)
         self._learned[expr] = unknown_number(dtype)
         return self._learned[expr]
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
@@ -16,12 +17,15 @@ from stridewise.coords import Chain, Index, Shape, product
 from stridewise.frontend.context import Context, Declined
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Value
+from stridewise.signature import Sight
 
-READS_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter"}
-"""The rules of these ops get a `Memory` as their first argument."""
+READS_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as"}
+"""The rules of these ops get a `Storage` as their first argument."""
+_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+"""Strides decide whether a later write reaches through these."""
 
 
-class Memory(NamedTuple):
+class Storage(NamedTuple):
     """A flat run of a storage, which begins at `start`, and how a tensor lies in that storage."""
 
     flat: Value
@@ -44,12 +48,32 @@ def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
     return path[::-1]
 
 
-def memory_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Memory:
+def sight_of(graph: torch.fx.Graph) -> Sight:
+    """How much of its arguments' layout a graph, not yet functionalized, depends on."""
+    sight = Sight.NONE
+    maybe_copied: set[int] = set()
+    for node in graph.nodes:
+        op: Any = node.target
+        if not isinstance(op, OpOverload):
+            continue
+        if op._opname.removesuffix("_") in READS_STRIDES:
+            if lineage(node.all_input_nodes[0])[0].op == "placeholder":
+                return Sight.STORAGE
+            sight = Sight.STRIDES  # An intermediate's strides follow those of the arguments.
+        elif op._opname in _VIEW_OR_COPY:
+            maybe_copied |= storages(node) | storages(node.all_input_nodes[0])
+        elif op._schema.is_mutable and storages(node) & maybe_copied:
+            sight = Sight.STRIDES
+    return sight
+
+
+def storage_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Storage:
     owner = next(x for x in lineage(node) if isinstance(known[x], Value))
     value, base, tensor = known[owner], owner.meta["val"], node.meta["val"]
     hints = [optimization_hint(step) for step in base.stride()]
     order = sorted(range(base.dim()), key=lambda dim: -hints[dim])
-    chain, steps = Chain(value.shape).pass_through(order), []
+    chain = Chain(value.shape).pass_through(order)
+    steps: list[Index] = []
     for i, dim in reversed(list(enumerate(order))):
         if value.size != 0 and (hints[dim] == 0 or value.shape[dim] == 1):
             chain = chain.const_dim(i, 0)
@@ -60,4 +84,4 @@ def memory_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node,
         raise Declined
     flat = b.view(value, chain.reshape((product(chain.shape),)))
     start, offset = (sizes.size(x.storage_offset()) for x in (base, tensor))
-    return Memory(flat, start, tuple(map(sizes.size, tensor.stride())), offset)
+    return Storage(flat, start, tuple(map(sizes.size, tensor.stride())), offset)

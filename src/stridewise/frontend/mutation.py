@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
 
-_STATISTICS = {"batch_norm": 5, "instance_norm": 5, "native_batch_norm": 5}
-"""Ops whose schemas hide a write to running statistics, if this argument is true."""
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.memory import lineage, storages
+
+aten = torch.ops.aten
+_STATISTICS = {
+    aten.batch_norm.default,
+    aten.instance_norm.default,
+    aten.native_batch_norm.default,
+    aten._batch_norm_impl_index.default,
+}
+"""Ops whose schemas hide that, in training, they write to running statistics."""
 
 
 def out_of_place(op: Any) -> OpOverload | None:
     """`add` for `add_`, if the two take the same arguments."""
+    if op is aten.detach_.default:
+        return aten.detach.default
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return None
     name = op._opname
@@ -22,46 +35,78 @@ def out_of_place(op: Any) -> OpOverload | None:
     if not isinstance(found, OpOverload) or found._schema.is_mutable:
         return None
     same = [a.name for a in found._schema.arguments] == [a.name for a in op._schema.arguments]
-    return found if same else None
+    return found if same and op.namespace == "aten" else None
+
+
+def functionalized(exported: ExportedProgram) -> ExportedProgram:
+    """`exported` with its writes as results. Tracing again is the price of those that show."""
+    if is_functional(exported.graph):
+        return exported
+    for node in exported.graph.nodes:
+        reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
+        if reshapes and not out_of_place(node.target) and _is_placeholder(node.args[0]):
+            raise UnsupportedError(f"{node.target} changes the shape or strides of an input.")
+    # PyTorch sees a hidden write only once the op is taken apart.
+    hidden = {node.target for node in exported.graph.nodes if _writes_statistics(node)}
+    table = torch.export.default_decompositions() if hidden else {}
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            exported = exported.run_decompositions({op: table[op] for op in hidden if op in table})
+    except Exception as error:
+        raise UnsupportedError(f"PyTorch could not trace the model's writes: {error}") from error
+    return exported
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:
-    """Whether each write in `graph` can be read as making a new tensor, because nothing else sees it."""
+    """Whether each write can be read as making a new tensor, because nothing else sees it."""
     order = {node: i for i, node in enumerate(graph.nodes)}
 
-    def is_private(tensor: torch.fx.Node, writer: torch.fx.Node) -> bool:
+    def is_private(tensor: Any, writer: torch.fx.Node) -> bool:
         """Whether no input or other live tensor shares the memory of `tensor`."""
-        if not isinstance(tensor.target, OpOverload):
+        if not isinstance(getattr(tensor, "target", None), OpOverload):
             return False
+        # An earlier write has passed this test itself.
         if not (tensor.target._schema.is_mutable or _is_fresh(tensor)):
-            return False  # An earlier write has passed this test itself.
+            return False
         return all(u is writer or (order[u] < order[writer] and _is_fresh(u)) for u in tensor.users)
 
     for node in graph.nodes:
         op = node.target
-        if isinstance(op, HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator) or _writes_statistics(node):
             return False
-        if not isinstance(op, OpOverload):
-            continue
-        if op._opname in _STATISTICS and node.args[_STATISTICS[op._opname]]:
-            return False
-        if op._schema.is_mutable and not (out_of_place(op) and is_private(node.args[0], node)):
-            return False
+        if isinstance(op, OpOverload) and op._schema.is_mutable:
+            is_plain = out_of_place(op) and is_private(node.args[0], node)
+            if not (is_plain and _keeps_dtype(node)):
+                return False
     return True
 
 
+def _writes_statistics(node: Any) -> bool:
+    return node.target in _STATISTICS and node.args[3] is not None and node.args[5]
+
+
+def _is_placeholder(node: Any) -> bool:
+    """Whether `node` is an input itself, rather than a view of one."""
+    root, *steps = lineage(node)
+    schemas = (getattr(step.target, "_schema", None) for step in steps)
+    return root.op == "placeholder" and all(schema and schema.is_mutable for schema in schemas)
+
+
+def _keeps_dtype(node: torch.fx.Node) -> bool:
+    """Whether a write computes in its target's type, as the op's twin would from the same types."""
+    dtype = node.meta["val"].dtype
+    others = (getattr(source.meta.get("val"), "dtype", dtype) for source in node.all_input_nodes)
+    return all(
+        other == dtype or other == torch.bool or (dtype.is_floating_point and other == torch.int64)
+        for other in others
+    )
+
+
 def _is_fresh(node: torch.fx.Node) -> bool:
-    """Whether `node` shares no memory with its arguments. Schemas do not always say: ask the fakes."""
-
-    def storages(node: torch.fx.Node) -> set[int]:
-        values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
-        return {x.untyped_storage()._cdata for x in values if isinstance(x, torch.Tensor)}
-
+    """Whether `node` shares no memory with its arguments. Where schemas hide it, fakes tell."""
     op = node.target
-    if (
-        not isinstance(op, OpOverload)
-        or op.is_view
-        or torch.Tag.maybe_aliasing_or_mutating in op.tags
-    ):
-        return isinstance(op, OpOverload) and op._opname in _STATISTICS
+    if not isinstance(op, OpOverload) or op.is_view:
+        return False
+    if torch.Tag.maybe_aliasing_or_mutating in op.tags:
+        return op in _STATISTICS
     return all(storages(node).isdisjoint(storages(source)) for source in node.all_input_nodes)

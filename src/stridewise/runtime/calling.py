@@ -8,23 +8,36 @@ from typing import Any
 import numpy as np
 
 from stridewise.coords import Var
+from stridewise.coords.arrays import view
+from stridewise.dtypes import Array
 from stridewise.errors import InputError
+from stridewise.runtime.placement import overlaps, place
 from stridewise.runtime.tensors import NUMPY, Framework, framework_of, to_array, torch_framework
-from stridewise.signature import Input, Signature
+from stridewise.signature import Input, Memory, Placements, Signature
 
-Body = Callable[[list[Any], dict[Var, int], Framework], Sequence[Any]]
-"""From checked inputs to results. It may add the sizes that depend on data."""
+Body = Callable[[list[Any], dict[Var, int], Framework, int], Sequence[Any]]
+"""From checked inputs and a thread count to results. It may add sizes that depend on data."""
 
 _CACHED_SHAPES = 256
+_CACHED_VARIANTS = 16
 
 
 class Caller:
-    def __init__(self, signature: Signature, inputs: Sequence[Input]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        inputs: Sequence[Input],
+        body: Body,
+        prepare: Callable[[Any], Caller],
+    ) -> None:
+        """`prepare` takes a variant of the program, for arguments that lie otherwise."""
         self._signature, self._inputs = signature, inputs
+        self._body, self._prepare = body, prepare
         self._solved: dict[Any, dict[Var, int]] = {}
+        self._variants: dict[Any, Caller] = {}
         self.latest_sizes: Mapping[Var, int] = {}
 
-    def __call__(self, body: Body, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], threads: int = 1) -> Any:
         signature = self._signature
         given, size_arguments = signature.flatten(args, kwargs)
         framework = framework_of(given) if given else _default_framework(signature)
@@ -35,29 +48,53 @@ class Caller:
             if len(self._solved) >= _CACHED_SHAPES:
                 self._solved.clear()
             solved = self._solved[key] = signature.solve(self._inputs, shapes, size_arguments)
+        if memory := signature.memory:
+            arguments = given[: len(given) - len(signature.state)]
+            placements, storages = place(arguments, memory.written, memory.sight)
+            if placements != memory.placements:
+                return self._variant(memory, placements, key, args, kwargs)(args, kwargs, threads)
+            tensors += map(framework.from_array, storages)
+            given = [*given, *tensors[len(given) :]]
         if signature.writes:
             self._check_writes(given)
         self.latest_sizes = sizes = solved.copy()
-        results = body(tensors, sizes, framework)
+        results = list(self._body(tensors, sizes, framework, threads))
         for result, position in signature.writes:
             _overwrite(given[position], results[result])
+        for result, position, chain in signature.aliases:
+            source = given[position]
+            if chain.maps:
+                source = framework.from_array(view(to_array(source), chain, sizes=sizes))
+            results[result] = source
         return signature.unflatten(results, sizes)
 
+    def _variant(
+        self, memory: Memory, placements: Placements, shapes: Any, args: Any, kwargs: Any
+    ) -> Caller:
+        key = placements, shapes
+        if not (variant := self._variants.get(key)):
+            if len(self._variants) >= _CACHED_VARIANTS:
+                self._variants.clear()
+            variant = self._variants[key] = self._prepare(memory.recapture(args, kwargs))
+        return variant
+
     def _check_writes(self, given: Sequence[Any]) -> None:
-        arrays = [to_array(tensor) for tensor in given]
+        memory = self._signature.memory
+        placed = {placement.position for placement in memory.placements} if memory else ()
+        arrays = {i: to_array(tensor) for i, tensor in enumerate(given) if i not in placed}
         for _, position in self._signature.writes:
-            target, name = arrays[position], self._inputs[position].name
-            repeats = any(
-                step == 0 and size > 1 for step, size in zip(target.strides, target.shape)
-            )
-            if not target.flags.writeable or (repeats and target.size):
+            name = self._inputs[position].name
+            if not arrays[position].flags.writeable or _is_expanded(arrays[position]):
                 raise InputError(f"The model writes to '{name}', which is read-only or expanded.")
-            for other, array in enumerate(arrays):
-                if other != position and np.shares_memory(target, array):
-                    raise InputError(
-                        f"The model writes to '{name}', which shares memory with "
-                        f"'{self._inputs[other].name}'. Pass a copy of one."
-                    )
+            for other in overlaps(position, arrays):
+                raise InputError(
+                    f"The model writes to '{name}', which shares memory with "
+                    f"'{self._inputs[other].name}'. Pass a copy of one."
+                )
+
+
+def _is_expanded(array: Array) -> bool:
+    return array.size > 0 and any(x == 0 and n > 1 for x, n in zip(array.strides, array.shape))
 
 
 def _default_framework(signature: Signature) -> Framework:

@@ -73,18 +73,18 @@ class Compiled:
         inputs: Sequence[Input],
         parts: Sequence[Part],
         results: Sequence[int],
+        compile_variant: Callable[[Any], Compiled],
     ) -> None:
-        self._caller = Caller(signature, inputs)
+        self._caller = Caller(signature, inputs, self._run, lambda x: compile_variant(x)._caller)
         self._parts, self._results = parts, results
         self._threads: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._caller(self._run, args, kwargs)
+        return self._caller(args, kwargs, self.threads)
 
     def _run(
-        self, tensors: list[Any], sizes: dict[Var, int], framework: Framework, threads: int = 0
+        self, tensors: list[Any], sizes: dict[Var, int], framework: Framework, threads: int
     ) -> list[Any]:
-        threads = threads or self.threads
         for part in self._parts:
             tensors += part.run([tensors[i] for i in part.operands], sizes, framework, threads)
         return [tensors[i] for i in self._results]

@@ -56,6 +56,21 @@ def addmm(b: Context, bias: Value, x: Value, y: Value, beta: Scalar, alpha: Scal
     return b.map(lambda v, c: v + c.to(v.dtype) * scalar(beta, v.dtype), product, bias)
 
 
+@rule("addbmm")
+def addbmm(b: Context, bias: Value, x: Value, y: Value, **factors: Scalar) -> Value:
+    (batch, rows, depth), columns = x.shape, y.shape[-1]
+    x = b.reshape(b.permute(x, [1, 0, 2]), (rows, batch * depth))
+    return addmm(b, bias, x, b.reshape(y, (batch * depth, columns)), **factors)
+
+
+@rule("bilinear")
+def bilinear(b: Context, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, left, right = weight.shape
+    x, y = b.reshape(x, (*x.shape, 1)), b.reshape(y, (*y.shape[:-1], 1, right))
+    pairs = b.reshape(b.map(Node.__mul__, b.wide(x), b.wide(y)), (*b.shape[:-1], left * right))
+    return linear(b, pairs, b.reshape(weight, (outputs, left * right)), bias)
+
+
 def attention_scale(query: Value, scale: Scalar | None) -> Node:
     default = apply(Op.RSQRT, scalar(query.shape[-1], f64))
     return scalar(default if scale is None else scale, query.dtype.arithmetic)

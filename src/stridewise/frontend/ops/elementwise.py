@@ -13,7 +13,7 @@ import torch
 from stridewise.coords import Expr
 from stridewise.dtypes import DType, boolean
 from stridewise.errors import DivisionError
-from stridewise.frontend.context import Context, Rules, Scalar, scalar, to_dtype
+from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar, to_dtype
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Const, Node, Op, apply, const, select
 
@@ -87,37 +87,22 @@ def _if_float(op: Op) -> Callable[[Node], Node]:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
 
-for _name in [
-    "sqrt",
-    "rsqrt",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "erf",
-    "erfc",
-    "atan2",
-]:
-    arithmetic(_name)(functools.partial(apply, Op[_name.upper()]))
-for _name in [
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "acosh",
-    "atanh",
-]:
-    arithmetic(_name)(functools.partial(apply, Op[_name.upper()]))
-for _name, _body in {
+@arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor hardtanh")
+def clamp(x: Node, low: Node | float | None, high: Node | float | None = None) -> Node:
+    for limit, beyond in ((low, operator.lt), (high, operator.gt)):
+        if isinstance(limit, Node):
+            x = select(beyond(x, limit) | limit.ne(limit), limit, x)
+        elif limit is not None:
+            x = select(beyond(x, limit), limit, x)
+    return x
+
+
+_SCALAR_OPS = (
+    "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc "
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+)
+_ARITHMETIC: dict[str, Callable[..., Node]] = {
+    **{name: functools.partial(apply, Op[name.upper()]) for name in _SCALAR_OPS.split()},
     "floor": _if_float(Op.FLOOR),
     "ceil": _if_float(Op.CEIL),
     "trunc": _if_float(Op.TRUNC),
@@ -141,6 +126,9 @@ for _name, _body in {
     _both("sub"): lambda x, y, alpha: x - y * alpha,
     _both("rsub"): lambda x, y, alpha: y - x * alpha,
     "sign sgn": lambda x: x if x.dtype == boolean else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "fmax": lambda x, y: select(x.ne(x) | (x < y), y, x),
+    "fmin": lambda x, y: select(x.ne(x) | (y < x), y, x),
+    "angle": lambda x: select(x < 0, math.pi, select(x.ne(x), x, 0)),
     "relu": lambda x: select(x < 0, 0, x),
     "relu6": lambda x: clamp(x, 0, 6),
     "sigmoid": lambda x: 1 / (1 + apply(Op.EXP, -x)),
@@ -148,9 +136,8 @@ for _name, _body in {
     "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "clamp_max clamp_max.Tensor": lambda x, high: clamp(x, None, high),
-}.items():
-    arithmetic(_name)(_body)
-for _name, _body in {
+}
+_PREDICATES: dict[str, Callable[..., Node]] = {
     _both("eq"): Node.eq,
     _both("ne"): Node.ne,
     _both("lt"): operator.lt,
@@ -164,23 +151,33 @@ for _name, _body in {
     "logical_and": lambda x, y: x.ne(0) & y.ne(0),
     "logical_or": lambda x, y: x.ne(0) | y.ne(0),
     "logical_xor": lambda x, y: x.ne(0) ^ y.ne(0),
-}.items():
+}
+for _name, _body in _ARITHMETIC.items():
+    arithmetic(_name)(_body)
+for _name, _body in _PREDICATES.items():
     predicate(_name, _body)
-
-
-@arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor hardtanh")
-def clamp(x: Node, low: Node | float | None, high: Node | float | None = None) -> Node:
-    for limit, beyond in ((low, operator.lt), (high, operator.gt)):
-        if isinstance(limit, Node):
-            x = select(beyond(x, limit) | limit.ne(limit), limit, x)
-        elif limit is not None:
-            x = select(beyond(x, limit), limit, x)
-    return x
 
 
 @arithmetic("leaky_relu")
 def leaky_relu(x: Node, slope: Node) -> Node:
     return select(x > 0, x, x * slope)
+
+
+@arithmetic("hypot")
+def hypot(x: Node, y: Node) -> Node:
+    long, short = apply(Op.MAX, abs(x), abs(y)), apply(Op.MIN, abs(x), abs(y))
+    length = long * apply(Op.SQRT, 1 + (short / long) * (short / long))
+    is_infinite = abs(x).eq(math.inf) | abs(y).eq(math.inf)
+    return select(is_infinite, math.inf, select(long.eq(0), 0, length))
+
+
+@rule("round.decimals")
+def round_decimals(b: Context, x: Value, decimals: int) -> Value:
+    if not x.dtype.is_float:
+        raise Declined
+    scale = const(10.0 ** abs(decimals), x.dtype.arithmetic)
+    there, back = (operator.mul, operator.truediv)[:: 1 if decimals >= 0 else -1]
+    return b.map(lambda v: back(apply(Op.ROUNDEVEN, there(v, scale)), scale), b.wide(x))
 
 
 @arithmetic("gelu")

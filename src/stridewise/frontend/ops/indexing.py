@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.coords import Index, Shape
+from stridewise.coords import Index, Shape, product
 from stridewise.dtypes import Kind, i64
+from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined, Rules, wrap
 from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Value
@@ -27,7 +28,7 @@ class Selection(NamedTuple):
 
     shape: Shape
     positions: Mapping[int, Value | int]
-    """For each of the tensor's dimensions: an index, or which dimension of `shape` runs along it."""
+    """For each dimension: an index, or the dimension of `shape` that runs along it."""
 
     @staticmethod
     def of(
@@ -100,3 +101,22 @@ def gather(b: Context, x: Value, dim: int, index: Value, **_: Any) -> Value:
     x, index = (b.reshape(z, z.shape or (1,)) for z in (x, index))
     dim = wrap(dim, x)
     return b.reshape(take_along(b, x, dim, checked(b, index, x.shape[dim])), b.shape)
+
+
+@rule("one_hot")
+def one_hot(b: Context, x: Value, classes: Index) -> Value:
+    """PyTorch's decomposition lets a class that is out of range pass."""
+    if classes == -1:
+        raise Declined
+    column = b.reshape(checked(b, x, classes), (*x.shape, 1))
+    return b.generate(b.shape, lambda at, i: at[-1].eq(i), [column])
+
+
+@rule("masked_select")
+def masked_select(b: Context, x: Value, mask: Value) -> Value:
+    if product(broadcast_shape(x.shape, mask.shape)) != x.size:
+        raise UnsupportedError(
+            f"PyTorch traces {b.origin} with too low a bound on its size when the mask is the "
+            "larger tensor. Expand the other one first."
+        )
+    raise Declined

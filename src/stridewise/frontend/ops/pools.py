@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import abc
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-from stridewise.coords import Chain, Shape, maximum, product
+from stridewise.coords import Chain, Index, Shape, ceil_div, dims, maximum, product
 from stridewise.dtypes import Number, i64
-from stridewise.frontend.context import Context, Declined, Rules, per_dim, scalar
+from stridewise.frontend.context import Context, Rules, per_dim, scalar
 from stridewise.frontend.ops.reductions import average
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select
@@ -15,20 +17,34 @@ from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select
 rule = Rules()
 
 
-class _Windows:
+class _Windows(abc.ABC):
     """The windows of a pool over the last `count` dimensions."""
 
+    def __init__(self, b: Context, count: int) -> None:
+        self.b, self.count, self.positions = b, count, b.shape[-count:]
+
+    @abc.abstractmethod
+    def of(self, x: Value, fill: Number) -> Value:
+        """`x` with the positions of the windows as its last dimensions, and then their taps."""
+
+    def reduce(self, combiner: Op, windows: Value) -> Value:
+        rank = len(windows.shape)
+        return self.b.reduce(combiner, windows, range(rank - self.count, rank), keep=False)
+
+    def maxima(self, x: Value) -> Value:
+        return self.reduce(Op.MAX, self.of(x, identity(Op.MAX, x.dtype).value))
+
+
+class _Sliding(_Windows):
     def __init__(
         self, b: Context, count: int, size: Any, stride: Any, padding: Any, dilation: Any = 1
     ) -> None:
-        self.b, self.count = b, count
+        super().__init__(b, count)
         self.sizes, self.strides, self.paddings, self.dilations = (
             per_dim(setting, count) for setting in (size, stride or size, padding, dilation)
         )
-        self.positions = b.shape[-count:]
 
     def of(self, x: Value, fill: Number) -> Value:
-        """`x` with the positions of the windows as its last dimensions, and then their taps."""
         chain, first = Chain(x.shape), len(x.shape) - self.count
         for i in reversed(range(self.count)):
             steps = self.strides[i], self.dilations[i]
@@ -39,21 +55,44 @@ class _Windows:
         pairs = range(first, len(chain.shape))
         return self.b.view(x, chain.pass_through([*range(first), *pairs[::2], *pairs[1::2]]), fill)
 
-    def reduce(self, combiner: Op, windows: Value) -> Value:
-        rank = len(windows.shape)
-        return self.b.reduce(combiner, windows, range(rank - self.count, rank), keep=False)
 
-    def maxima(self, x: Value) -> Value:
-        return self.reduce(Op.MAX, self.of(x, identity(Op.MAX, x.dtype).value))
+class _Adaptive(_Windows):
+    """Windows that cover the input between them. Their lengths may differ by one."""
+
+    def spans(self, plane: Shape, at: Sequence[Index]) -> list[tuple[Index, Index]]:
+        """For each dimension, where the window `at` a position starts and ends."""
+        sides = zip(at, plane, self.positions)
+        return [(i * size // count, ceil_div((i + 1) * size, count)) for i, size, count in sides]
+
+    def of(self, x: Value, fill: Number) -> Value:
+        first, plane = len(x.shape) - self.count, x.shape[-self.count :]
+        taps = [ceil_div(n, m) + (n % m != 0) for n, m in zip(plane, self.positions)]
+        shape = (*x.shape[:first], *self.positions, *taps)
+        loops = dims(shape)
+        spans = self.spans(plane, loops[first : -self.count])
+        at = [index_value(start + tap) for (start, _), tap in zip(spans, loops[-self.count :])]
+        inside = (i < index_value(end) for i, (_, end) in zip(at, spans))
+        is_tap = functools.reduce(Node.__and__, inside)
+        return self.b.generate(
+            shape, lambda own, read: select(is_tap, read(*own[:first], *at), fill), tables=[x]
+        )
 
 
 def _max_pool(count: int, b: Context, x: Value, *settings: Any) -> Value:
-    return _Windows(b, count, *settings[:4]).maxima(x)
+    return _Sliding(b, count, *settings[:4]).maxima(x)
 
 
 def _max_pool_with_indices(count: int, b: Context, x: Value, *settings: Any) -> list[Value]:
+    return _located_maxima(_Sliding(b, count, *settings[:4]), x)
+
+
+def _adaptive_max_pool(count: int, b: Context, x: Value, _: Any) -> list[Value]:
+    return _located_maxima(_Adaptive(b, count), x)
+
+
+def _located_maxima(windows: _Windows, x: Value) -> list[Value]:
     """The index is that of the first maximum in the window, or of its last NaN."""
-    windows, plane = _Windows(b, count, *settings[:4]), x.shape[-count:]
+    b, count, plane = windows.b, windows.count, x.shape[-windows.count :]
     best = windows.maxima(x)
     offsets = b.reshape(b.generate((product(plane),), lambda at: at[0]), plane)
     nowhere = identity(Op.MIN, i64)
@@ -90,25 +129,30 @@ def _avg_pool(
     count: int, b: Context, x: Value, size: Any, stride: Any, padding: Any, ceil_mode: bool,
     counts_padding: bool, divisor: int | None = None,
 ) -> Value:  # fmt: skip
-    windows, plane = _Windows(b, count, size, stride, padding), x.shape[-count:]
+    windows, plane = _Sliding(b, count, size, stride, padding), x.shape[-count:]
     taps = divisors(b, plane, windows.positions, size, stride, padding, counts_padding, divisor)
     totals = windows.reduce(Op.ADD, windows.of(b.wide(x), 0))
     return b.map(Node.__truediv__, totals, b.cast(taps, totals.dtype))
 
 
 def _adaptive_avg_pool(count: int, b: Context, x: Value, _: Any) -> Value:
-    chain, first = Chain(x.shape), len(x.shape) - count
-    for dim in reversed(range(first, len(x.shape))):
-        if b.shape[dim] == 0 or x.shape[dim] % b.shape[dim] != 0:
-            raise Declined
-        chain = chain.unmerge(dim, (b.shape[dim], x.shape[dim] // b.shape[dim]))
-    taps = set(range(first + 1, len(chain.shape), 2))
-    return b.reshape(average(b, b.view(b.wide(x), chain), taps), b.shape)
+    windows, x, plane = _Adaptive(b, count), b.wide(x), x.shape[-count:]
+    if all(m != 0 and n % m == 0 for n, m in zip(plane, windows.positions)):
+        chain, first = Chain(x.shape), len(x.shape) - count
+        for dim in reversed(range(first, len(x.shape))):
+            chain = chain.unmerge(dim, (b.shape[dim], x.shape[dim] // b.shape[dim]))
+        taps = set(range(first + 1, len(chain.shape), 2))
+        return b.reshape(average(b, b.view(x, chain), taps), b.shape)
+    spans = windows.spans(plane, dims(windows.positions))
+    area = scalar(product(end - start for start, end in spans), x.dtype)
+    totals = windows.reduce(Op.ADD, windows.of(x, 0))
+    return b.map(Node.__truediv__, totals, b.generate(windows.positions, lambda _: area))
 
 
 for _n in (1, 2, 3):
     rule(f"max_pool{_n}d")(functools.partial(_max_pool, _n))
     rule(f"max_pool{_n}d_with_indices")(functools.partial(_max_pool_with_indices, _n))
+    rule(f"adaptive_max_pool{_n}d")(functools.partial(_adaptive_max_pool, _n))
     rule(f"avg_pool{_n}d")(functools.partial(_avg_pool, _n))
     rule(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(
         functools.partial(_adaptive_avg_pool, _n)

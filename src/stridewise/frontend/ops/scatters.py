@@ -182,15 +182,12 @@ def embedding_bag(
 ) -> list[Value | None]:  # fmt: skip
     if len(ids.shape) != 1:
         raise Declined
-    count, one = ids.shape[0], b.full((), 1, i64)
+    count = ids.shape[0]
     # The first bag starts at zero, and none past the end.
-    starts = b.generate(
-        offsets.shape, lambda at, i: select(at[0].eq(0) & i.ne(0), -1, i), [offsets]
-    )
+    starts = b.generate(offsets.shape, lambda at, i: select(at[0].ne(0), i, -abs(i)), [offsets])
     b.require(starts, 0, count + 1, "An offset is out of range")
-    marks = scatter_at(
-        b, b.full((count,), 0, i64), b.expand(one, offsets.shape), {0: offsets}, Op.ADD
-    )
+    ones, zeros = b.full(offsets.shape, 1, i64), b.full((count,), 0, i64)
+    marks = scatter_at(b, zeros, ones, {0: offsets}, Op.ADD)
     bags = b.map(lambda n: n - 1, running(b, Op.ADD, marks, 0))
     if padding is not None:
         bags = b.map(lambda bag, i: select(i.eq(padding), -1, bag), bags, ids)

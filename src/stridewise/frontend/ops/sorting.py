@@ -8,9 +8,11 @@ from typing import Any
 
 from stridewise.coords import Chain, Index, bounds
 from stridewise.dtypes import i64
+from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
 from stridewise.frontend.ops.elementwise import promoted
 from stridewise.frontend.ops.indexing import checked, take_along
+from stridewise.frontend.ops.reductions import running
 from stridewise.ir.program import Sort, Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
@@ -80,7 +82,7 @@ def searchsorted(
     side: str | None = None, sorter: Value | None = None,
 ) -> Value:  # fmt: skip
     """Eager's own bisection, step for step, so that rows with NaN give its answers too."""
-    dtype, length = promoted(rows, x), rows.shape[-1]
+    dtype, length, is_right = promoted(rows, x), rows.shape[-1], right or side == "right"
     if sorter:
         rows = take_along(b, rows, len(rows.shape) - 1, checked(b, sorter, length))
 
@@ -89,9 +91,7 @@ def searchsorted(
         for _ in range(bounds(length)[1].bit_length()):
             middle = low + high >> 1
             probe = read(*at[: len(rows.shape) - 1], middle).to(dtype)
-            is_past = (low >= high) | (
-                probe > value if right or side == "right" else probe >= value
-            )
+            is_past = (low >= high) | (probe > value if is_right else probe >= value)
             low, high = select(is_past, low, middle + 1), select(is_past, middle, high)
         return low
 
@@ -101,3 +101,16 @@ def searchsorted(
 @rule("bucketize.Tensor bucketize.Scalar")
 def bucketize(b: Context, x: Value | Scalar, boundaries: Value, **settings: Any) -> Value:
     return searchsorted(b, boundaries, x, **settings)
+
+
+@rule("repeat_interleave.Tensor")
+def repeat_interleave(b: Context, counts: Value, output_size: Index | None) -> Value:
+    """For each element of the result, which of the counts it belongs to."""
+    if output_size is None:
+        raise Declined
+    b.require(counts, 0, output_size + 1, "A count is out of range", InputError)
+    counts = b.cast(counts, i64)
+    total = b.reduce(Op.ADD, counts, [0])
+    b.require(total, output_size, output_size + 1, "The counts' sum is not the size", InputError)
+    positions = b.generate(b.shape, lambda at: at[0])
+    return searchsorted(b, running(b, Op.ADD, counts, 0), positions, False, right=True)

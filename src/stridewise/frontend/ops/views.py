@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.coords import Chain, Expr, Index, bounds, clamp
+from stridewise.coords import Chain, Index, bounds, clamp
 from stridewise.dtypes import DType, Kind, boolean
-from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
+from stridewise.frontend.context import Context, Declined, Rules, wrap
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
@@ -105,6 +105,7 @@ def select_(b: Context, x: Value, dim: int, index: Index) -> Value:
     return b.view(x, Chain(x.shape).const_dim(dim, _position(index, x.shape[dim])))
 
 
+@rule("unsafe_split.Tensor unsafe_split_with_sizes unsafe_chunk")
 @rule("split.Tensor split.sizes split_with_sizes chunk")
 def split(b: Context, x: Value, _: Any, dim: int) -> list[Value]:
     dim, pieces = wrap(dim, x), []
@@ -127,6 +128,17 @@ def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
         size = x.shape[dim]
         chain = chain.embed(dim, (2, size), [size - 1, -1]).const_dim(dim, 1)
     return b.view(x, chain)
+
+
+@rule("roll")
+def roll(b: Context, x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
+    chain = Chain(x.shape) if dims and x.shape else Chain(x.shape).reshape((x.size,))
+    for shift, dim in zip(shifts, dims or [0]) if x.size != 0 else ():
+        dim = wrap(dim, chain.shape)
+        size = chain.shape[dim]
+        start = size - shift % size
+        chain = chain.broadcast(dim, 2 * size).slice(dim, start, start + size)
+    return b.view(x, chain.reshape(x.shape))
 
 
 @rule("repeat")
@@ -168,23 +180,6 @@ def diagonal_scatter(
         return select((at[second] - at[first]).eq(offset), new, old)
 
     return b.generate(x.shape, element, [x], [source])
-
-
-@rule("constant_pad_nd")
-def constant_pad(b: Context, x: Value, widths: Sequence[Index], fill: Scalar) -> Value:
-    if isinstance(fill, Expr | Node):
-        raise Declined
-    chain = Chain(x.shape)
-    for dim, left, right in zip(reversed(range(len(x.shape))), widths[::2], widths[1::2]):
-        chain = chain.pad(dim, left, right)
-    return b.view(x, chain, fill)
-
-
-@rule("pad")
-def pad(b: Context, x: Value, widths: Sequence[Index], mode: str, fill: Scalar | None) -> Value:
-    if mode != "constant":
-        raise Declined
-    return constant_pad(b, x, widths, 0 if fill is None else fill)
 
 
 @rule("cat concat")

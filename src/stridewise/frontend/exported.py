@@ -1,0 +1,181 @@
+"""From an `ExportedProgram` to a program with the same arguments, results and writes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from stridewise.coords import Chain, Expr, Map
+from stridewise.errors import UnsupportedError
+from stridewise.frontend import trees
+from stridewise.frontend.importer import Importer
+from stridewise.frontend.memory import lineage
+from stridewise.frontend.mutation import functionalized
+from stridewise.frontend.sizes import Sizes
+from stridewise.ir.program import Program, Value, View
+from stridewise.ir.scalar import Node
+from stridewise.signature import Fixed, Item, Leaf, Signature, Size, Tree
+
+
+def user_tensors(exported: ExportedProgram) -> list[torch.Tensor]:
+    nodes = (n for n, spec in _placeholders(exported).items() if spec.kind is InputKind.USER_INPUT)
+    return [x for node in nodes if isinstance(x := node.meta.get("val"), torch.Tensor)]
+
+
+def import_exported(
+    original: ExportedProgram,
+    order: Sequence[str],
+    returns: Tree | None,
+    sizes: Sizes,
+    copy_weights: bool,
+    storages: Sequence[str] = (),
+) -> Program:
+    """The inputs are the caller's tensors, the buffers that are written, and then `storages`."""
+    exported, importer = functionalized(original), Importer(sizes)
+    positional, keywords = (exported.call_spec.in_spec.child(i) for i in (0, 1))
+    names = [*order, *(f"arg{i}" for i in range(len(order), positional.num_children))]
+    specs = {name: positional.child(i) for i, name in zip(range(positional.num_children), names)}
+    specs |= {name: keywords.child(i) for i, name in enumerate(keywords.context)}
+    leaf_names = itertools.chain.from_iterable(itertools.starmap(trees.leaf_names, specs.items()))
+
+    bound: dict[str, Any] = {}  # By the names that the graph's signature uses.
+    leaves = iter([*_bind_arguments(exported, importer, leaf_names, bound)])
+    parameters = {name: trees.from_spec(spec, leaves) for name, spec in specs.items()}
+    shared = dict(bound)
+    state = _bind_weights(exported, importer, storages, copy_weights, bound)
+    shared |= {name: bound[name] for name in storages}
+    arguments = [bound.get(_key(spec)) for spec in exported.graph_signature.input_specs]
+    outputs = importer.run(exported.graph_module, arguments)
+
+    results: list[Value] = []
+    returned: list[Tree] = []
+    writes = []
+    for output, spec in zip(outputs, exported.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            returned.append(_returned(output, importer, results))
+        else:
+            writes.append((len(results), importer.inputs.index(bound[str(spec.target)])))
+            results.append(output)
+    aliases = [
+        (leaf.position, importer.inputs.index(shared[alias[0]]), alias[1])
+        for leaf, node in zip(returned, _user_outputs(original), strict=True)
+        if type(leaf) is Leaf and (alias := _alias(original, node, sizes)) and alias[0] in shared
+    ]
+
+    leading = list(itertools.takewhile(parameters.__contains__, names))
+    call = Signature(
+        parameters=tuple((x, parameters[x]) for x in dict.fromkeys([*leading, *parameters])),
+        positional=len(leading),
+        returns=trees.with_leaves(returns, returned)
+        if returns
+        else trees.from_spec(exported.call_spec.out_spec, iter(returned)),
+        writes=tuple(writes),
+        aliases=tuple(aliases),
+        state=tuple(state),
+        conditions=sizes.conditions(),
+        is_from_torch=True,
+    )
+    return importer.program(results, call)
+
+
+def _placeholders(exported: ExportedProgram) -> dict[torch.fx.Node, Any]:
+    nodes = exported.graph.find_nodes(op="placeholder")
+    return dict(zip(nodes, exported.graph_signature.input_specs))
+
+
+def _user_outputs(exported: ExportedProgram) -> list[Any]:
+    nodes: Any = exported.graph.output_node().args[0]
+    specs = exported.graph_signature.output_specs
+    return [node for node, spec in zip(nodes, specs) if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def _key(spec: Any) -> str:
+    return str(spec.target or spec.arg.name)
+
+
+def _bind_arguments(
+    exported: ExportedProgram, importer: Importer, names: Iterator[str], bound: dict[str, Any]
+) -> Iterator[Tree]:
+    for node, spec in _placeholders(exported).items():
+        if spec.kind is not InputKind.USER_INPUT:
+            continue
+        key, name, example = _key(spec), next(names), node.meta.get("val")
+        if isinstance(example, torch.Tensor):
+            bound[key] = importer.input(example, name)
+            yield Leaf(len(importer.inputs) - 1)
+        elif isinstance(example, torch.SymInt):
+            bound[key] = importer.sizes.size(example)
+            yield Size(bound[key])
+        else:
+            bound[key] = getattr(spec.arg, "value", example)
+            yield Fixed(bound[key])
+
+
+def _bind_weights(
+    exported: ExportedProgram,
+    importer: Importer,
+    storages: Sequence[str],
+    copy: bool,
+    bound: dict[str, Any],
+) -> list[torch.Tensor]:
+    """Make constants of the weights, and inputs of those that are written, which are returned."""
+    tensors = {**exported.constants, **exported.state_dict}
+    written = {spec.target for spec in exported.graph_signature.output_specs}
+    state = []
+    tied: dict[Any, Value] = {}
+    for node, spec in _placeholders(exported).items():
+        if spec.kind is InputKind.USER_INPUT or (name := _key(spec)) in storages:
+            continue
+        weight = tensors.get(name)
+        if not isinstance(weight, torch.Tensor):
+            raise UnsupportedError(f"The model has an input of kind {spec.kind.name}.")
+        if name in written:
+            bound[name] = importer.input(weight, name.removeprefix("model."))
+            state.append(weight)
+        elif node.users:
+            importer.type_of(weight, name)  # Only a dense tensor has an address.
+            identity = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+            if identity not in tied:
+                tied[identity] = importer.weight(weight, name, copy)
+            bound[name] = tied[identity]
+    bound |= {name: importer.input(exported.state_dict[name], name) for name in storages}
+    return state
+
+
+def _returned(output: Any, importer: Importer, results: list[Value]) -> Tree:
+    if isinstance(output, Node):
+        results.append(importer.builder.tensor(output, output.dtype))
+        return Item(len(results) - 1)
+    if isinstance(output, Value):
+        results.append(output)
+        return Leaf(len(results) - 1)
+    return Size(output) if isinstance(output, Expr) else Fixed(output)
+
+
+def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Chain] | None:
+    """The placeholder that `node` is a view of, if it is one, and the chain that leads there."""
+    root, *steps = lineage(node)
+    if root.op != "placeholder":
+        return None
+    importer = Importer(sizes)
+    source = importer.input(root.meta["val"], root.name)
+    known: dict[torch.fx.Node, Any] = {root: source}
+    for parent, step in zip([root, *steps], steps):
+        for other in (x for x in step.all_input_nodes if x is not parent):
+            example = other.meta["val"]
+            is_tensor = isinstance(example, torch.Tensor)
+            known[other] = importer.type_of(example) if is_tensor else sizes.size(example)
+        is_write = getattr(getattr(step.target, "_schema", None), "is_mutable", False)
+        known[step] = known[parent] if is_write else importer.call(step, known)
+    views = {op.results[0]: op for op in importer.builder.operations if isinstance(op, View)}
+    value = known[node]
+    maps: list[Map] = []
+    while value in views:
+        maps[:0], (value,) = views[value].chain.maps, views[value].operands
+    chain = Chain(source.shape, tuple(maps))
+    return (_key(_placeholders(exported)[root]), chain) if value is source else None

@@ -1,0 +1,93 @@
+"""Where a call's tensors lie in memory, for programs that could tell.
+
+A program is compiled for separate, contiguous arguments, and others are copied into that form.
+That shows only if it writes to one that another overlaps, or looks at strides. Such arguments are
+passed as views of flat storages instead, to a variant of the program that is captured for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.errors import InputError
+from stridewise.runtime.tensors import to_array
+from stridewise.signature import Placement, Placements, Sight
+
+
+class _Extent(NamedTuple):
+    """The bytes that a program may reach through the argument at `position`."""
+
+    low: int
+    high: int
+    position: int
+    array: Array
+
+
+def place(
+    tensors: Sequence[Any], written: Sequence[int], sight: Sight
+) -> tuple[Placements, list[Array]]:
+    """The placement of each tensor that needs one, and the storages that those refer to."""
+    arrays = [to_array(tensor) for tensor in tensors]
+    reached = map(_whole_storage, tensors) if sight is Sight.STORAGE else arrays
+    extents = [
+        _Extent(*np.lib.array_utils.byte_bounds(array), i, array)
+        for i, array in enumerate(reached)
+        if arrays[i].size
+    ]
+    placements: list[Placement] = []
+    storages: list[Array] = []
+    for group in _overlapping(extents):
+        members = {extent.position: arrays[extent.position] for extent in group}
+        is_odd = sight and any(
+            not members[x.position].flags.c_contiguous or members[x.position].size != x.array.size
+            for x in group
+        )
+        targets = members.keys() & written
+        if is_odd or any(overlaps(i, members) for i in targets):
+            storage = _flat(group)
+            placements += [_within(storage, len(storages), *pair) for pair in members.items()]
+            storages.append(storage)
+    return tuple(placements), storages
+
+
+def overlaps(position: int, arrays: dict[int, Array]) -> list[int]:
+    """Which of the other arrays share memory with the one at `position`."""
+    return [i for i in arrays if i != position and np.shares_memory(arrays[i], arrays[position])]
+
+
+def _whole_storage(tensor: Any) -> Array:
+    if isinstance(tensor, np.ndarray | np.generic):
+        return to_array(tensor)
+    return to_array(tensor.new_empty(0).set_(tensor.untyped_storage()))
+
+
+def _overlapping(extents: Sequence[_Extent]) -> list[list[_Extent]]:
+    """Groups from the lowest address up, in an order that does not depend on addresses."""
+    groups: list[list[_Extent]] = []
+    for extent in sorted(extents):
+        if not groups or extent.low >= max(other.high for other in groups[-1]):
+            groups.append([])
+        groups[-1].append(extent)
+    return sorted(groups, key=lambda group: min(extent.position for extent in group))
+
+
+def _flat(group: Sequence[_Extent]) -> Array:
+    first = group[0].array
+    count = (max(extent.high for extent in group) - group[0].low) // first.itemsize
+    raw = first.view(f"V{first.itemsize}")
+    return np.lib.stride_tricks.as_strided(raw, (count,), (first.itemsize,)).view(first.dtype)
+
+
+def _within(storage: Array, number: int, position: int, array: Array) -> Placement:
+    distances = (array.ctypes.data - storage.ctypes.data, *array.strides)
+    if array.dtype != storage.dtype or any(x < 0 or x % array.itemsize for x in distances):
+        raise InputError(
+            "The model depends on how its arguments lie in memory, and these share it under "
+            "different dtypes, or run through it backward. Pass a copy."
+        )
+    offset, *strides = (x // array.itemsize for x in distances)
+    return Placement(position, number, offset, tuple(strides))
