@@ -55,6 +55,8 @@ class _Function(Emitter):
         if len(at) == len(ranges):
             return body(list(at), start)
         first, end = ranges[len(at)]
+        if (first, end) == (0, self.index(1)):  # Canonicalization would remove this loop.
+            return self.nest(ranges, start, stated, body, [*at, self.index(0)])
         limits = f"{self.index(first)} to {end} step {self.index(1)}"
         position, carried = self.fresh(), self.fresh()
         (result,) = self.op(

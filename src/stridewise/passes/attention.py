@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from stridewise.coords import Var
-from stridewise.dtypes import f32
+from stridewise.dtypes import f32, f64
 from stridewise.ir.fused import (
     Aggregate,
     Attend,
@@ -69,16 +69,22 @@ def _as_attention(flow: Dataflow, stage: Stage) -> Stage | None:
 
 def _softmax_of(node: Node, keys: tuple[Var, ...]) -> tuple[Node, bool] | None:
     """If `node` is a softmax over `keys`: its argument, and whether a masked row gives zeros."""
-    guarded: Node | None = None
+    guard: Node | None = None
     match node:
-        case Apply(_, Op.SELECT, (Apply(_, Op.EQ, (peak, Const() as low)), Const(bits=0), rest)):
-            guarded, node = (peak, rest) if low.value == -math.inf else (None, node)
+        case Apply(_, Op.SELECT, (guard, Const(bits=0), rest)):
+            node = rest
     match node:
         case Apply(_, Op.DIV, (Apply(_, Op.EXP, (Apply(_, Op.SUB, (x, peak)),)) as term, total)):
             is_softmax = _reduces(peak, Op.MAX, x, keys) and _reduces(total, Op.ADD, term, keys)
-            if is_softmax and guarded in (None, peak):
-                return x, guarded is not None
+            if is_softmax and (guard is None or _finds_masked_rows(guard, x, peak, keys)):
+                return x, guard is not None
     return None
+
+
+def _finds_masked_rows(guard: Node, x: Node, peak: Node, keys: tuple[Var, ...]) -> bool:
+    """Whether `guard` is that all of `x` is -inf. torch-mlir asks each element, in f64."""
+    each = (x.to(dtype).eq(-math.inf) for dtype in (x.dtype, f64))
+    return guard is peak.eq(-math.inf) or any(_reduces(guard, Op.AND, term, keys) for term in each)
 
 
 def _reduces(node: Node, combiner: Op, term: Node, axes: tuple[Var, ...]) -> bool:

@@ -28,18 +28,13 @@ class Function(nn.Module):
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.places, self.qkv = (
-            nn.Embedding(20, 8),
-            nn.Embedding(64, 8),
-            nn.Linear(8, 24),
-        )
+        self.words, self.places = nn.Embedding(20, 24), nn.Embedding(64, 24)
 
     def forward(self, ids):
         batch, length = ids.shape
         x = self.words(ids) + self.places(torch.arange(length))
-        q, k, v = self.qkv(x).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return (x + heads.transpose(1, 2).reshape(batch, length, 8)).mean(1)
+        q, k, v = x.view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).mean(2)
 
 
 def indices(limit, *shape):
