@@ -16,6 +16,7 @@ from stridewise.passes.nests import to_launches
 from stridewise.passes.partition import partition
 from stridewise.passes.reductions import split_reductions
 from stridewise.passes.siblings import stack_siblings
+from stridewise.passes.views import copies_to_views
 from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
 from stridewise.runtime.executable import Executable
 from stridewise.signature import Input
@@ -37,7 +38,7 @@ def find_target(target: str) -> Cpu:
 
 def compile_program(program: Program, options: Options, prefix: str = "") -> Compiled:
     log.info("folding constants")
-    program = fold_constants(verify(program))
+    program = fold_constants(copies_to_views(verify(program)))
     tensors = list(program.inputs)
     parts: list[Part] = []
     for piece in partition(program):

@@ -14,9 +14,13 @@ PRELUDE = "".join(f"%c{i} = arith.constant {i} : index\n" for i in range(4))
 PRELUDE += "%half = arith.constant 0.5 : f32\n"
 
 
+def text_of(arrays, body: str, expected) -> str:
+    return function(arrays, PRELUDE + body, *map(tensor, listed(expected)))
+
+
 def check(upstream, arrays, body: str, expected) -> sw.Program:
     """The text gives `expected` however it is read, printed or run."""
-    text = function(arrays, PRELUDE + body, *map(tensor, listed(expected)))
+    text = text_of(arrays, body, expected)
     program = sw.parse(text)
     assert_close(sw.compile(program)(*arrays), expected)
     assert_close(sw.interpret(assert_round_trips(program), *arrays), expected)
@@ -110,6 +114,7 @@ def test_pad_pack_matmul_unpack_is_one_kernel(upstream):
 
 
 ROWS = np.array([[3], [0], [4]])
+ARRAYS = [X, ROWS]
 LOOPS = "affine_map<(i, j) -> (i, j)>"
 
 OTHERS = {
@@ -235,7 +240,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_ops(name, upstream):
-    check(upstream, [X, ROWS], *OTHERS[name])
+    check(upstream, ARRAYS, *OTHERS[name])
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -173,7 +173,9 @@ def _layout(name: str, row: Row, pattern: Pattern, windows: Attributes) -> Attri
             return {"permutation": tuple(map(source.index, result))}
         case "broadcast" if [i for i in result if i in source] == source:
             return {"dimensions": tuple(d for d, i in enumerate(result) if i not in source)}
-        case "reduce" if [i for i in source if i in result] == result and "0" not in source:
+        case "reduce" if [
+            i for i in source if i in result
+        ] == result != source and "0" not in source:
             return {"dimensions": tuple(d for d, i in enumerate(source) if i not in result)}
         case "fill" | "transpose" | "broadcast" | "reduce":
             return None
