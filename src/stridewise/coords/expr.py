@@ -355,7 +355,7 @@ def _polynomial(summands: Iterable[tuple[Monomial, int]]) -> Index:
 @functools.lru_cache(maxsize=1 << 14)
 def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     """The quotient and the remainder, in the simplest form that the ranges allow."""
-    if divisor in (0, 1):
+    if divisor == 1 or bounds(divisor)[1] == 0:
         return x, 0
     if isinstance(x, int) and isinstance(divisor, int):
         return divmod(x, divisor)
