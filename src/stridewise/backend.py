@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch.fx import GraphModule
 from torch.utils.weak import WeakIdRef
 
 from stridewise import api
 from stridewise.errors import InputError
-from stridewise.frontend.aot import import_graph
+from stridewise.frontend.aot import activations, import_graph
 
 _OPTIONS = {
     name
@@ -23,7 +25,7 @@ _OPTIONS = {
 
 
 def backend(
-    module: torch.fx.GraphModule,
+    module: GraphModule,
     examples: Sequence[Any],
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
@@ -36,27 +38,45 @@ def backend(
             f"Unknown options {sorted(unknown)}. Choose from {sorted({*_OPTIONS, 'freeze'})}."
         )
     sources = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    channels_last: set[str] = set()
 
-    def compile_graph(graph: torch.fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Any:
+    def compile_graph(graph: GraphModule, **how: Any) -> Any:
         names = sources if len(graph.graph.find_nodes(op="placeholder")) == len(sources) else ()
-        imported = import_graph(graph, names, frozen)
-        return imported.adapt(api.compile(imported.program, **settings))
+        imported = import_graph(graph, names, channels_last=channels_last, **how)
+        return _boxed(imported.adapt(api.compile(imported.program, **settings)))
 
-    def for_training(graph: torch.fx.GraphModule, _: Any) -> Any:
-        return _boxed(compile_graph(graph, {}))
+    def forward(graph: GraphModule, _: Any) -> Any:
+        channels_last.update(activations(graph.graph, _metadata().num_forward))
+        return compile_graph(graph)
 
-    def for_inference(graph: torch.fx.GraphModule, _: Any) -> Any:
+    def backward(graph: GraphModule, _: Any) -> Any:
+        return compile_graph(graph, shares_memory=False)
+
+    def inference(graph: GraphModule, _: Any) -> Any:
         if not freeze:
-            return for_training(graph, _)
-        metadata = TracingContext.get().fw_metadata
-        assert metadata
-        weights = [
-            i for i in metadata.static_input_indices if not metadata.input_info[i].mutates_data
-        ]
-        return _boxed(_frozen(lambda frozen: compile_graph(graph, frozen), weights))
+            return compile_graph(graph)
+        inputs = _metadata().input_info
+        weights = [i for i in _metadata().static_input_indices if not inputs[i].mutates_data]
+        return _boxed(_frozen(lambda frozen: compile_graph(graph, frozen=frozen), weights))
 
-    compiler = aot_autograd(fw_compiler=for_training, inference_compiler=for_inference)
+    compiler = aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        partition_fn=_partition,
+    )
     return compiler(module, examples)  # type: ignore[no-any-return]
+
+
+def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    """Save tensors rather than their views, and recompute what is cheaper to fuse than to save."""
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
 
 
 def _boxed(function: Any) -> Any:

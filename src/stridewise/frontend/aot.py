@@ -1,98 +1,183 @@
-"""Programs for the graphs that AOTAutograd hands to a `torch.compile` backend."""
+"""Programs for the graphs that AOTAutograd hands to a `torch.compile` backend.
+
+PyTorch goes on to use results by the strides that it traced, and writes through those that share
+memory. So a program works on tensors with their dimensions in memory order, computes only the
+results that own their memory, and hands out each of the graph's results as a view of its owner.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Graph, GraphModule, Node
 
-from stridewise.coords import Expr
+from stridewise.coords import Expr, Index, Shape, product
 from stridewise.frontend.importer import Importer
+from stridewise.frontend.memory import lineage, memory_order
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
 from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
 
-Orders = Mapping[int, Sequence[int]]
-
 
 @dataclass(frozen=True)
 class Imported:
-    """A program whose tensors are the graph's with their dimensions in memory order.
-
-    PyTorch goes on to view results by the strides that it traced, so those must be kept.
-    """
-
     program: Program
-    argument_orders: Orders
-    result_orders: Orders
+    """Returns the owners, and then the graph's results, with a geometry in place of each view."""
+    orders: Mapping[int, Sequence[int]]
+    """The memory order of each argument that is not row-major."""
+    sources: Sequence[tuple[int | None, bool]]
+    """For each result: its place among the arguments and the owners, and whether it is a view."""
 
     def adapt(self, compiled: Callable[..., Any]) -> Callable[[list[Any]], list[Any]]:
         """`compiled` with the calling convention of the graph."""
 
         def call(arguments: list[Any]) -> list[Any]:
-            for position, order in self.argument_orders.items():
-                arguments[position] = arguments[position].permute(order)
-            results: list[Any] = compiled(*arguments)
-            for position, order in self.result_orders.items():
-                results[position] = results[position].permute(order)
-            return results
+            ordered = arguments.copy()
+            for position, order in self.orders.items():
+                ordered[position] = ordered[position].permute(order)
+            owners, results = compiled(*ordered)
+            tensors = arguments + owners
+            for i, (source, is_view) in enumerate(self.sources):
+                if source is not None:
+                    x = tensors[source]
+                    results[i] = _reinterpret_tensor(x, *results[i]) if is_view else x
+            return results  # type: ignore[no-any-return]
 
         return call
 
 
+def activations(forward: Graph, first_saved: int) -> set[str]:
+    """The images that only the backward graph will see, and so may as well stay channels-last."""
+    if not forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        return set()
+    outputs = _outputs(forward)
+    tensors = [(i, x) for i, x in enumerate(outputs) if _example(x) is not None]
+    seen = {_owner(x) for i, x in tensors if i < first_saved or _owner(x) is not x}
+    private = (x for _, x in tensors if x.op != "placeholder" and _owner(x) not in seen)
+    return {x.name for x in private if x.meta["val"].dim() >= 4}
+
+
 def import_graph(
-    module: torch.fx.GraphModule, names: Sequence[str], frozen: Mapping[int, torch.Tensor]
+    module: GraphModule,
+    names: Sequence[str] = (),
+    frozen: Mapping[int, torch.Tensor] = {},
+    channels_last: Collection[str] = (),
+    shares_memory: bool = True,
 ) -> Imported:
-    """The arguments at the positions in `frozen` become weights, and are left out of the call."""
+    """The arguments at the positions in `frozen` become weights, and are left out of the call.
+
+    Without `shares_memory` each result is a tensor of its own, as gradients must be.
+    """
     importer = Importer(Sizes())
-    builder = importer.builder
+    builder, sizes = importer.builder, importer.sizes
+
+    def order_of(node: Node) -> list[int]:
+        x = node.meta["val"]
+        return [0, *range(2, x.dim()), 1] if node.name in channels_last else memory_order(x)
+
     parameters: list[tuple[str, Tree]] = []
     arguments: list[Any] = []
-    argument_orders, result_orders = {}, {}
+    places: dict[Node, int] = {}
+    orders = {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         example, name = node.meta["val"], names[position] if names else node.name
         if position in frozen:
             arguments.append(importer.weight(frozen[position], name, copy=False))
         elif isinstance(example, torch.Tensor):
-            order = _memory_order(example)
+            order, places[node] = order_of(node), len(parameters)
             if order != sorted(order):
-                argument_orders[len(parameters)] = order
+                orders[len(parameters)] = order
             parameters.append((name, Leaf(len(importer.inputs))))
-            arguments.append(
-                builder.permute(importer.input(example.permute(order), name), _inverse(order))
-            )
+            ordered = importer.input(example.permute(order), name)
+            arguments.append(builder.permute(ordered, _inverse(order)))
         else:
-            arguments.append(importer.sizes.size(example))
+            arguments.append(sizes.size(example))
             parameters.append((name, Size(arguments[-1])))
 
-    results: list[Value] = []
+    def source_of(node: Any) -> Any:
+        if not shares_memory or _example(node) is None:
+            return node
+        owner = _owner(node)
+        is_made = owner.op == "call_function"
+        fits = is_non_overlapping_and_dense_or_false(owner.meta["val"]) if is_made else False
+        return owner if fits or owner in places else node
+
+    outputs = _outputs(module.graph)
+    roots = [source_of(node) for node in outputs]
+    owners: list[Value] = []
+    sources: list[tuple[int | None, bool]] = []
     returned: list[Tree] = []
-    nodes: Any = module.graph.output_node().args[0]
-    for node, output in zip(nodes, importer.run(module, arguments), strict=True):
-        if isinstance(output, Value):
-            order = _memory_order(node.meta["val"])
-            if order != sorted(order):
-                result_orders[len(returned)] = _inverse(order)
-            returned.append(Leaf(len(results)))
-            results.append(builder.permute(output, order))
+    for node, root, value in zip(outputs, roots, _run(importer, module, arguments, roots)):
+        if not isinstance(value, Value):
+            sources.append((None, False))
+            returned.append(_number(value))
+            continue
+        order, example = order_of(root), node.meta["val"]
+        if root not in places or not shares_memory:
+            places[root] = len(parameters) + len(owners)
+            owners.append(builder.permute(value, order))
+        if root is node:
+            is_view = root.op != "placeholder" or places[root] >= len(parameters)
+            is_view &= order != sorted(order)
+            geometry = value.shape, _dense_strides(value.shape, order), 0
         else:
-            returned.append(Size(output) if isinstance(output, Expr) else Fixed(output))
-    returns = Branch(list, tuple(range(len(returned))), tuple(returned))
+            is_view, strides = True, tuple(map(sizes.size, example.stride()))
+            offset = sizes.size(example.storage_offset() - root.meta["val"].storage_offset())
+            geometry = sizes.shape(example), strides, offset
+        sources.append((places[root], is_view))
+        returned.append(_number(geometry if is_view else None))
+    leaves: list[Tree] = [Leaf(i) for i in range(len(owners))]
+    returns = _container(tuple, [_container(list, leaves), _container(list, returned)])
     signature = Signature(tuple(parameters), len(parameters), returns, is_from_torch=True)
-    return Imported(importer.program(results, signature), argument_orders, result_orders)
+    return Imported(importer.program(owners, signature), orders, sources)
 
 
-def _memory_order(example: torch.Tensor) -> list[int]:
-    """The dimensions by falling stride. Those that have no bearing on the layout stay put."""
-    sizes, strides = (
-        [optimization_hint(x) for x in xs] for xs in (example.shape, example.stride())
-    )
-    moving = [dim for dim in range(example.dim()) if sizes[dim] > 1 and strides[dim] > 0]
-    places = dict(zip(moving, sorted(moving, key=lambda dim: -strides[dim])))
-    return [places.get(dim, dim) for dim in range(example.dim())]
+def _run(importer: Importer, module: GraphModule, arguments: Any, outputs: list[Any]) -> list[Any]:
+    """Import `module` as if it returned `outputs`."""
+    end = module.graph.output_node()
+    original, end.args = end.args, (outputs,)
+    try:
+        return importer.run(module, arguments)
+    finally:
+        end.args = original
+
+
+def _outputs(graph: Graph) -> list[Any]:
+    nodes: Any = graph.output_node().args[0]
+    return list(nodes)
+
+
+def _example(node: Any) -> torch.Tensor | None:
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    return example if isinstance(example, torch.Tensor) else None
+
+
+def _owner(node: Node) -> Node:
+    """The first tensor of its dtype in the memory that `node` is a view of."""
+    dtype = node.meta["val"].dtype
+    return next(x for x in lineage(node) if getattr(_example(x), "dtype", None) == dtype)
+
+
+def _number(value: Any) -> Tree:
+    """The tree for a number, or for nested tuples of them."""
+    if not isinstance(value, tuple):
+        return Size(value) if isinstance(value, Expr) else Fixed(value)
+    children = [_number(x) for x in value]
+    is_fixed = all(isinstance(child, Fixed) for child in children)
+    return Fixed(value) if is_fixed else _container(tuple, children)
+
+
+def _container(kind: type, children: list[Tree]) -> Tree:
+    return Branch(kind, tuple(range(len(children))), tuple(children))
+
+
+def _dense_strides(shape: Shape, order: Sequence[int]) -> tuple[Index, ...]:
+    return tuple(product(shape[dim] for dim in order[i + 1 :]) for i in _inverse(order))
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

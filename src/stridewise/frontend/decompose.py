@@ -34,7 +34,8 @@ class Decompositions:
         """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
         key = op, repr(torch.fx.node.map_arg((node.args, node.kwargs), _likeness))
         if key not in self._traced:
-            self._traced[key] = _trace(op, node)
+            attempts = (_trace(op, function, node) for function in _candidates(op))
+            self._traced[key] = next(filter(None, attempts), None)
         if not (module := self._traced[key]):
             raise Declined
         return module
@@ -49,11 +50,14 @@ def _likeness(node: torch.fx.Node) -> Any:
     return x.dtype, x.shape, x.stride(), x.storage_offset(), constant
 
 
-def _trace(op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule | None:
-    function = op.decompose if op._can_decompose() else _table().get(op)
-    is_random = torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose()
-    if not function or is_random:
-        return None
+def _candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
+    if op._can_decompose():
+        yield op.decompose
+    if op in _table() and torch.Tag.nondeterministic_seeded not in op.tags:
+        yield _table()[op]
+
+
+def _trace(op: OpOverload, function: Any, node: torch.fx.Node) -> torch.fx.GraphModule | None:
     leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
     examples = [_distinct(x.meta["val"]) for x in leaves if isinstance(x, torch.fx.Node)]
 

@@ -20,6 +20,7 @@ from stridewise.ir.scalar import Node, Op
 
 rule = Rules()
 Setting = Sequence[int]
+_A_VECTOR = 16
 
 
 class _Slide(NamedTuple):
@@ -63,10 +64,16 @@ class _Convolution:
 
     def weight_gradient(self, x: Value, gradient: Value) -> Value:
         """The same windows, with positions and taps in each other's roles."""
+        factors = {
+            "n g c [k+o]": self._padded(x),
+            "n g f [o]": self.b.view(gradient, self._grouped(gradient, self.filters)),
+        }
+        # The second factor is packed into vectors, which takes the padding out of the inner loop.
+        first, second = reversed(factors) if at_most(_A_VECTOR, self.channels) else factors
         result = self._contract(
-            "n g c [k+o], n g f [o] -> g f c [k]",
-            self._padded(x),
-            self.b.view(gradient, self._grouped(gradient, self.filters)),
+            f"{first}, {second} -> g f c [k]",
+            factors[first],
+            factors[second],
             (*self.groups, self.filters, self.channels, *self.taps),
             strides=tuple(slide.dilation for slide in self.slides),
             dilations=tuple(slide.stride for slide in self.slides),

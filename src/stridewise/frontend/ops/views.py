@@ -16,6 +16,7 @@ rule = Rules()
 
 @rule("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive")
 @rule("_to_copy to.dtype to.device to.dtype_layout to.other type_as")
+@rule("prims.convert_element_type")
 def same(b: Context, x: Value, *_: Any, **__: Any) -> Value:
     return x  # The importer converts every result to its dtype.
 
