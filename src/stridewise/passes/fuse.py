@@ -154,6 +154,7 @@ def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     consumer, *others = readers
     if others or flow.contraction(consumer) or isinstance(consumer.value, Sweep):
         return False
+    consumer = split_axes(consumer)  # A group of channels is a row too.
     read, *more = (x for x in find(Element, consumer.value) if x.tensor is producer.tensor)
     rows = frozenset().union(*map(loop_variables, read.at))
     if more or not rows <= set(consumer.axes) or volume(rows) > volume(producer.axes):

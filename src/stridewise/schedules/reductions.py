@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
@@ -17,7 +17,6 @@ from stridewise.ir.scalar import (
     rewrite,
     select,
     substitute,
-    walk,
 )
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of
@@ -44,11 +43,12 @@ def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
         if isinstance(node, Load):
             is_cheap = along is None or node.buffer.is_constant or is_contiguous(node, along, 4)
             cost += 1 / used if is_cheap else 1
-        elif along in node.variables:
-            cost += volume(node.axes) * vector_cost(node.term, along, lanes)
+            continue
+        share = volume(node.variables) / max(volume(value.variables), 1)
+        if along in node.variables:
+            cost += share * volume(node.axes) * vector_cost(node.term, along, lanes)
         else:
             best = min(vector_cost(node.term, v, lanes) for v in (*node.axes, None))
-            share = volume(node.variables) / max(volume(value.variables), 1)
             cost += share * (volume(node.axes) * best + _ACROSS_LANES_COST)
     return cost
 
