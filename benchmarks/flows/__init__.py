@@ -1,0 +1,1 @@
+"""The same MLIR text through Stridewise, through upstream's own tools, and through IREE."""
