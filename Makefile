@@ -4,7 +4,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test conformance lint bench
+.PHONY: demo test conformance fuzz lint bench bench-ablation bench-dynamic bench-overheads bench-training bench-tuning
 
 demo: .venv/dev.installed
 	$(BIN)/stridewise demo $(ARGS)
@@ -15,6 +15,9 @@ test: lint
 conformance: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
+fuzz: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,6 +26,13 @@ lint: .venv/dev.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-ablation bench-dynamic bench-overheads bench-training bench-tuning: bench-%: .venv/dev.installed
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+.PHONY: bench-flows
+bench-flows: .venv/bench.installed
+	$(BIN)/python -m benchmarks.flows $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -35,7 +35,7 @@ def mean_speedup(races: Mapping[str, Outcomes], engine: str, peers: Sequence[str
 
 def race_table(workload: str, outcomes: Outcomes) -> Table:
     headings = ["median ms", "min ms", "first call s", "peak MB", "error", "kernels"]
-    table = _table(workload, "engine", headings)
+    table = new_table(workload, "engine", headings)
     for engine, result in outcomes.items():
         if isinstance(result, EngineError):
             table.add_row(engine, "failed", style="red")
@@ -57,7 +57,7 @@ def speedup_table(races: Mapping[str, Outcomes], engine: str) -> Table:
     def cell(ratio: float | None) -> str:
         return "-" if ratio is None else f"{ratio:.2f}x"
 
-    table = _table(f"Speed of {engine}", "workload", [f"vs {name}" for name in BASELINES])
+    table = new_table(f"Speed of {engine}", "workload", [f"vs {name}" for name in BASELINES])
     for workload, outcomes in races.items():
         table.add_row(workload, *(cell(speedup(outcomes, engine, p)) for p in BASELINES.values()))
     means = (cell(mean_speedup(races, engine, peers)) for peers in BASELINES.values())
@@ -94,7 +94,7 @@ def _record(result: Result | EngineError) -> dict[str, Any]:
     }
 
 
-def _table(title: str, subject: str, headings: Sequence[str]) -> Table:
+def new_table(title: str, subject: str, headings: Sequence[str]) -> Table:
     table = Table(subject, title=title, title_justify="left", title_style="bold", box=box.SIMPLE)
     for heading in headings:
         table.add_column(heading, justify="right")

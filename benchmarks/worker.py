@@ -57,21 +57,21 @@ def serve(runner: Connection) -> None:
     elapsed = time.perf_counter() - began
 
     outputs = [np.asarray(first).copy(), np.asarray(run(*other_arguments)).copy()]
-    runner.send(Start(elapsed, _peak_bytes(), outputs, engine.count_kernels(run)))
+    runner.send(Start(elapsed, peak_bytes(), outputs, engine.count_kernels(run)))
     while True:
-        runner.send(_latencies(lambda: run(*arguments), seconds=runner.recv()))
+        runner.send(latencies(lambda: run(*arguments), seconds=runner.recv()))
 
 
-def _latencies(call: Callable[[], Any], seconds: float) -> list[float]:
+def latencies(call: Callable[[], Any], seconds: float) -> list[float]:
     call()  # The other engines have had the caches since the last round.
-    latencies: list[float] = []
+    taken: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (began := time.perf_counter()) < deadline or len(latencies) < FEWEST_CALLS:
+    while (began := time.perf_counter()) < deadline or len(taken) < FEWEST_CALLS:
         call()
-        latencies.append(time.perf_counter() - began)
-    return latencies
+        taken.append(time.perf_counter() - began)
+    return taken
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,10 +1,17 @@
 """Fixtures that every test may use."""
 
+import functools
 import os
 import shutil
 from collections.abc import Callable
+from typing import Any
 
 import pytest
+import torch
+
+import stridewise as sw
+
+pytest.register_assert_rewrite("oracle")
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +26,25 @@ def tool() -> Callable[[str], str]:
         pytest.skip(f"{name} is not installed")
 
     return find
+
+
+@pytest.fixture(autouse=True)
+def repeatable() -> None:
+    """Each test draws the same numbers whatever ran before it, and leaves the other cores alone."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def builds(monkeypatch: pytest.MonkeyPatch) -> list[sw.Compiled]:
+    """Every model that `torch.compile` has had compiled since the test began."""
+    torch.compiler.reset()
+    compiled: list[sw.Compiled] = []
+
+    @functools.wraps(sw.compile)
+    def record(*args: Any, **options: Any) -> sw.Compiled:
+        compiled.append(sw.compile(*args, **options))
+        return compiled[-1]
+
+    monkeypatch.setattr("stridewise.api.compile", record)
+    return compiled

@@ -1,0 +1,112 @@
+"""Threads, processes, and who owns which memory."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from oracle import assert_close, assert_same_bits, every_thread_working
+from torch import nn, randn
+
+import stridewise as sw
+
+SHAPE = 3, 3, 20, 20
+
+
+@pytest.fixture(scope="module")
+def compiled() -> sw.Compiled:
+    """A model with every kind of kernel, and a reduction long enough to be shared."""
+    convolution = nn.Conv2d(3, 64, 3, padding=1)
+    encoder = nn.TransformerEncoderLayer(64, 4, 100, batch_first=True).eval()
+
+    def model(x):
+        y = encoder(convolution(x).flatten(2).mT)
+        return y.cumsum(1), y.square().sum()
+
+    return sw.compile(model, (randn(SHAPE),), strict=True)
+
+
+def test_any_number_of_threads_gives_the_same_bits(compiled: sw.Compiled) -> None:
+    x, source, results = randn(SHAPE), compiled.source(), []
+    with every_thread_working():
+        for compiled.threads in (1, 2, 3, 7, 16, 2):
+            results.append(compiled(x))
+    for result in results:
+        assert_same_bits(result, results[0])
+    assert compiled.source() == source
+
+
+def test_threads_follow_torch_unless_set(compiled: sw.Compiled) -> None:
+    torch.set_num_threads(3)
+    compiled.threads = None
+    assert compiled.threads == 3
+    assert sw.compile(nn.ReLU(), (randn(2),), threads=5).threads == 5
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
+def test_without_torch_threads_follow_the_affinity() -> None:
+    script = """
+import os, sys
+import stridewise as sw
+from stridewise.signature import Signature
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+compiled = sw.compile(sw.Program((), (), (), Signature.plain([], 0)))
+print(compiled.threads, "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 False\n"
+
+
+def test_concurrent_callers(compiled: sw.Compiled) -> None:
+    compiled.threads = 2
+    inputs = list(randn(4, *SHAPE))
+    expected = [compiled(x) for x in inputs]
+    with ThreadPoolExecutor(4) as callers:
+        assert_same_bits(list(callers.map(compiled, inputs * 6)), expected * 6)
+
+
+def test_concurrent_callers_with_different_sizes() -> None:
+    model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(0), nn.Linear(64, 8))
+    compiled = sw.compile(model, (randn(5, 16),), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    inputs = [randn(rows, 16) for rows in range(1, 3000, 37)]
+    with ThreadPoolExecutor(4) as callers:
+        assert_close(list(callers.map(compiled, inputs)), [model(x) for x in inputs])
+
+
+def test_a_forked_child_can_call(compiled: sw.Compiled) -> None:
+    compiled.threads = 2
+    x = randn(SHAPE).numpy()
+    expected = compiled(x)
+
+    def child() -> None:
+        np.testing.assert_equal(compiled(x), expected)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(timeout=300)
+
+    assert process.exitcode == 0
+    np.testing.assert_equal(compiled(x), expected)
+
+
+def test_results_belong_to_the_caller() -> None:
+    weight = randn(4, 4)
+
+    def model(x):
+        return x @ weight, (x @ weight).t() + 1, torch.ones(3), weight + 0
+
+    x = randn(4, 4)
+    compiled = sw.compile(model, (x,))
+    spoiled, kept = compiled(x), compiled(x)
+    for result in spoiled:
+        result.zero_()
+    later = compiled(-x)
+    del compiled
+    gc.collect()
+
+    assert_close(kept, model(x))
+    assert_close(later, model(-x))

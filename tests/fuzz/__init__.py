@@ -1,0 +1,1 @@
+"""A differential fuzzer: seeded random graphs, compiled and compared with eager."""

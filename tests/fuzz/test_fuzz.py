@@ -1,0 +1,10 @@
+"""The slice of the fuzzer that CI runs. `make fuzz` runs more."""
+
+import pytest
+
+from fuzz.trial import trial
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_graph_matches_eager(seed: int) -> None:
+    trial(seed)

@@ -1,0 +1,1 @@
+"""Each kind of kernel, against eager."""

@@ -1,0 +1,75 @@
+"""Code for chips other than this machine's."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_close
+from torch import nn, randn
+
+import stridewise as sw
+from schedules.emulator import emulate
+from stridewise.runtime.codegen import build_objects
+from stridewise.runtime.machine import host
+from stridewise.targets.cpu.chips import find_cpu
+
+
+class EveryKernel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(3, 35, 3, stride=2, padding=1),
+            nn.Conv2d(35, 35, 3, padding=1, groups=35),
+            nn.MaxPool2d(3, 1, 1),
+            nn.Conv2d(35, 36, 3, padding=1),
+        )
+        self.table = nn.Embedding(10, 36)
+        self.encoder = nn.TransformerEncoderLayer(36, 2, 50, 0, F.gelu, batch_first=True)
+
+    def forward(self, image, ids):
+        x = self.encoder(self.features(image).flatten(2).mT + self.table(ids))
+        waves = x.sin() + x.cos() + x.tanh() + (x.abs() + 1).log()
+        return [x, x @ x.mT, waves.cumsum(1), image.half().float(), image.bfloat16().float()]
+
+
+@pytest.fixture
+def example() -> tuple[torch.Tensor, ...]:
+    return randn(2, 3, 13, 9), torch.randint(10, (2, 35))
+
+
+@pytest.mark.parametrize(
+    ("chip", "wanted", "forbidden"),
+    [
+        ("icelake-server", r"vfmadd\d+ps.*%zmm", None),
+        ("haswell", r"vfmadd\d+ps.*%ymm", r"%zmm|%k\d"),
+        ("x86-64", r"\tmulps.*%xmm", r"%[yz]mm"),
+        ("neoverse-n1", r"fmla\s+v\d+\.4s", None),
+    ],
+)
+def test_each_chip_gets_its_own_vectors(example, chip: str, wanted: str, forbidden) -> None:
+    compiled = sw.compile(EveryKernel(), example, target=f"cpu:{chip}", strict=True)
+    (assembly,) = build_objects([compiled.source()], find_cpu(chip).machine, assembly=True)
+
+    assert re.search(wanted, assembly.decode())
+    assert not (forbidden and re.search(forbidden, assembly.decode()))
+
+
+@pytest.mark.skipif(host()[0] != "x86_64", reason="the code runs natively")
+@pytest.mark.parametrize("chip", ["haswell", "x86-64"])
+def test_older_x86_chips(example, chip: str) -> None:
+    model = EveryKernel()
+    assert_close(sw.compile(model, example, target=f"cpu:{chip}")(*example), model(*example))
+
+
+def test_aarch64_under_qemu(example, tool, tmp_path) -> None:
+    model = EveryKernel()
+    compiled = sw.compile(model, example, target="cpu:neoverse-n1", strict=True)
+    assert_close(emulate(compiled, example, tmp_path, tool), model(*example))
+
+
+def test_code_for_another_machine_is_never_run() -> None:
+    target = "cpu:neoverse-n1" if host()[0] == "x86_64" else "cpu:haswell"
+    compiled = sw.compile(nn.ReLU(), (randn(3),), target=target)
+    with pytest.raises(sw.Error, match="This machine lacks"):
+        compiled(randn(3))

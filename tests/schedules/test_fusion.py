@@ -1,0 +1,91 @@
+"""Fusion through views, and what the generated loops contain."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import check, kinds
+from torch import nn, randn
+
+import stridewise as sw
+
+
+def test_maps_fuse_through_views() -> None:
+    def model(x, y):
+        z = (x.exp().permute(2, 0, 1).reshape(35, 18) + y)[1::2].flip(0)
+        return F.pad(z[3:9].tanh(), (1, -2), value=3.0) * torch.cat([x[0, :, :7], x[1, :, :10]], 1)
+
+    compiled = check(model, randn(3, 6, 35), randn(18))
+    assert kinds(compiled) == ["map"]
+
+
+def test_views_and_maps_fuse_into_a_reduction() -> None:
+    compiled = check(lambda x, y: (x.t()[2:] * y).abs().sum(1).sqrt(), randn(50, 9), randn(50))
+    assert kinds(compiled) == ["reduce"]
+
+
+def test_identical_layers_share_their_code() -> None:
+    model = nn.Sequential(*(x for _ in range(6) for x in (nn.Linear(32, 32), nn.Tanh())))
+    kernels = check(model, randn(4, 32)).report.kernels
+    assert len(kernels) == 6
+    assert len({kernel.name for kernel in kernels}) == 1
+
+
+def test_the_arena_is_reused() -> None:
+    def arena(depth: int) -> int:
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(depth)))
+        return check(model, randn(100, 64)).report.arena_bytes
+
+    assert arena(12) == arena(4)
+
+
+def test_what_depends_only_on_weights_is_folded() -> None:
+    a, b = randn(20, 30), randn(30, 40)
+    compiled = check(lambda x: x @ (a @ b).tanh(), randn(5, 20))
+    assert kinds(compiled) == ["gemm"]
+
+
+def _innermost_loops(source: str) -> list[str]:
+    return re.findall(r"^loop\d+:\n((?:(?!^loop\d+:).*\n)*?)^latch\d+:", source, re.MULTILINE)
+
+
+def _divides(loop: str) -> bool:
+    """Whether a loop divides what changes in it, by anything but a power of two."""
+    changing: set[str] = set()
+    for result, instruction in re.findall(r"(%\w+) = (.*)", loop):
+        if instruction.startswith(("phi", "load")) or changing & {
+            *re.findall(r"%\w+", instruction)
+        }:
+            changing.add(result)
+            divisor = instruction.split()[-1]
+            is_shift = divisor.isdigit() and int(divisor).bit_count() == 1
+            if re.match("[su](div|rem)", instruction) and not is_shift:
+                return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (nn.Conv2d(5, 20, 3, stride=2, padding=1), (3, 5, 21, 19)),
+        (nn.Conv3d(6, 20, 3, padding=2, dilation=2, groups=2), (2, 6, 5, 7, 9)),
+        (nn.Conv2d(20, 20, 3, padding=1, groups=20), (3, 20, 21, 19)),
+        (nn.MaxPool2d(3, 2, 1), (3, 5, 21, 19)),
+        (lambda x: x.transpose(0, 1).flatten(0, 1)[1:].cumsum(0), (7, 11, 32)),
+        (lambda x: x.transpose(0, 1).flatten(0, 1)[1:].sum(0), (7, 11, 32)),
+    ],
+    ids=["conv2d", "conv3d", "depthwise", "pool", "scan", "sum"],
+)
+def test_inner_loops_step_their_addresses(model, shape: tuple[int, ...]) -> None:
+    loops = _innermost_loops(check(model, randn(shape)).source())
+    assert loops
+    assert not any(map(_divides, loops))
+
+
+def test_checks_that_ranges_prove_are_dropped() -> None:
+    def source(padding: int) -> str:
+        return sw.compile(nn.AvgPool2d(3, 1, padding), (randn(1, 2, 18, 66),)).source()
+
+    assert source(0).count("icmp ult") < source(1).count("icmp ult")
+    assert " nuw nsw " in source(0)
