@@ -39,7 +39,7 @@ def unique_counts(x: torch.Tensor) -> Any:
 def an_integer_from_data(x: torch.Tensor) -> Any:
     count = (x > 0).sum().item()
     torch._check(count >= 0)
-    return torch.arange(count) * 2, x * count, count + 1
+    return torch.arange(count) * 2, x * count, count + 1, x[:, : x.argmin().item() - 9].sum()
 
 
 def floats_from_data(x: torch.Tensor) -> Any:
@@ -60,7 +60,7 @@ def custom(x: torch.Tensor) -> torch.Tensor:
 
 def random(x: torch.Tensor) -> Any:
     torch.rand(3)  # Unused, yet it moves the generator.
-    return x + torch.randn_like(x), torch.dropout(x * 2, 0.5, True), x.clone().uniform_()
+    return x + torch.randn_like(x), torch.dropout(x.t() * 2, 0.5, True), x.clone().uniform_()
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,34 @@ def test_running_statistics_are_updated_in_the_module(norm: Any) -> None:
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+class Counter(torch.nn.Module):
+    def __init__(self, is_buffer: bool = True) -> None:
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(4, 3), persistent=False)
+        self.register_buffer("position", torch.zeros(1, dtype=torch.long))
+        self.total = torch.nn.Buffer(torch.zeros(3)) if is_buffer else torch.zeros(3)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        self.cache.index_copy_(0, self.position, x[None])
+        self.position += 1
+        before, self.total = self.total, self.total + x
+        return before, self.total, self.cache.sum(0)
+
+
+def test_buffers_that_are_written_or_assigned_carry_over_between_calls() -> None:
+    ours, theirs = Counter(), Counter()
+    compiled = sw.compile(ours, (torch.randn(3),), strict=True)
+    steps = torch.randn(3, 3)
+
+    assert_close([compiled(x) for x in steps], [theirs(x) for x in steps])
+    assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
+
+
+def test_state_that_would_be_lost_is_refused() -> None:
+    with pytest.raises(sw.UnsupportedError, match="reads 'total' and assigns to it"):
+        sw.compile(Counter(is_buffer=False), (torch.randn(3),))
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 1, 4), (1, 1)], ids=str)
 def test_empty_and_zero_dimensional_tensors(shape: tuple[int, ...]) -> None:
     def function(x: torch.Tensor) -> Any:

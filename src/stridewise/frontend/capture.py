@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from stridewise.dtypes import Array
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend import trees
+from stridewise.frontend.assignments import Assignments
 from stridewise.frontend.assumptions import branches_taken, traced_sizes
 from stridewise.frontend.exported import import_exported, user_tensors
 from stridewise.frontend.memory import sight_of
@@ -149,8 +150,9 @@ class _Trace:
                     torch.Tensor, lambda _: next(views), (args, kwargs)
                 )
             traced: list[Any] = []
+            self._assignments = Assignments(wrapper)
             self._returns: Tree = trees.from_value(model(*args, **kwargs), traced)
-            return traced
+            return self._assignments.as_writes(traced)
 
         # `dynamic_shapes` goes by the model's own parameter names. A builtin has none.
         with contextlib.suppress(TypeError, ValueError):
@@ -165,6 +167,7 @@ class _Trace:
                 )
         except Exception as error:
             raise UnsupportedError(f"torch.export could not trace the model: {error}") from error
+        self._assignments.check(self.exported)
         self._names = _positional_names(forward, len(args))
         self._sizes = traced_sizes(self.exported, dynamic_shapes, branches)
 

@@ -85,11 +85,11 @@ class Context(Builder):
         """`x` with at most `rank` dimensions. Those that go have size one."""
         return self.reshape(x, x.shape[max(len(x.shape) - rank, 0) :])
 
-    def refuse_promotion(self, operands: Sequence[Value | Scalar], result: DType) -> None:
+    def refuse_promotion(self, operands: Sequence[Value | Scalar], *results: DType) -> None:
         """FP8 goes with nothing but its own variant, so that it is never widened unnoticed."""
         types = {x.dtype if isinstance(x, Value) else "a Python number" for x in operands}
         for narrow in types & dtypes.FLOAT8_FORMATS.keys():
-            if others := (types | {result}) - {narrow}:
+            if others := types.union(results) - {narrow}:
                 raise PromotionError(
                     f"{self.origin} would promote {narrow} to go with {min(map(str, others))}. "
                     "Cast the FP8 tensor first, as in x.to(torch.float32)."

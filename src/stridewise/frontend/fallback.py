@@ -15,6 +15,7 @@ from stridewise import coords
 from stridewise.coords import Expr, Index, Symbol, Var
 from stridewise.dtypes import Array, DType, f64
 from stridewise.errors import InputError
+from stridewise.frontend.memory import memory_order
 from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Const, Node, index_value, substitute
 from stridewise.runtime.tensors import to_array, torch_framework
@@ -28,14 +29,29 @@ def unknown_number(dtype: DType) -> Node:
     return bits.bitcast(f64) if dtype == f64 else bits.to(dtype)
 
 
-def fallback(op: Any, args: Any, kwargs: Any, results: Any) -> Call:
+def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any) -> Call:
     """A call of `op`, whose `results` are tensors, or numbers with symbols that it determines."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
-    function = _InTorch(op, leaves, spec, pytree.tree_leaves(results))
+    name = name_of(op, args)
+    function = _InTorch(name, _in_eagers_order(op, node), leaves, spec, pytree.tree_leaves(results))
     operands, made = (
         tuple(x for x in xs if isinstance(x, Value)) for xs in (leaves, function.results)
     )
-    return Call(operands, made, name_of(op, args), function)
+    return Call(operands, made, name, function)
+
+
+def _in_eagers_order(op: Any, node: torch.fx.Node) -> Any:
+    """Random numbers are drawn in memory order, so such an op gets the layout that was traced."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    first = torch.fx.node.map_arg(node.args[:1], lambda x: x.meta.get("val"))
+    if not (is_random and first and isinstance(first[0], torch.Tensor)):
+        return op
+    order = memory_order(first[0])
+
+    def call(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return op(torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x), *args, **kwargs)
+
+    return call
 
 
 def name_of(op: Any, args: Sequence[Any]) -> str:
@@ -47,6 +63,7 @@ def name_of(op: Any, args: Sequence[Any]) -> str:
 
 @dataclass(frozen=True)
 class _InTorch:
+    name: str
     op: Any
     arguments: list[Any]
     spec: pytree.TreeSpec
@@ -86,7 +103,9 @@ class _InTorch:
         if known != actual:
             low, high = coords.bounds(known)
             allowed = f"{low} to {high}" if low != high else low
-            raise InputError(f"{self.op} gave {actual}, but the model was captured for {allowed}.")
+            raise InputError(
+                f"{self.name} gave {actual}, but the model was captured for {allowed}."
+            )
 
 
 def _evaluate(x: Any, sizes: Mapping[Var, int]) -> Any:

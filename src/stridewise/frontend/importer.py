@@ -101,12 +101,14 @@ class Importer:
             return args[0][args[1]]
         example = node.meta.get("val")
         op = out_of_place(node.target) or node.target
+        symbols = len(self.sizes.symbols)
         types = pytree.tree_map_only(torch.Tensor, self.type_of, example)
+        has_new_sizes = len(self.sizes.symbols) > symbols  # Only data can have decided them.
         use = _Use(op, node, args, kwargs, types, known, depth)
         tensors = [x for x in pytree.tree_leaves((args, kwargs, types)) if isinstance(x, Value)]
         if isinstance(example, (*_SYMBOLIC, int, float)):
             attempts = [self._from_sizes]
-        elif any(x.dtype.kind is Kind.COMPLEX for x in tensors):
+        elif has_new_sizes or any(x.dtype.kind is Kind.COMPLEX for x in tensors):
             attempts = []
         elif isinstance(op, OpOverload):
             attempts = [self._by_rule, self._by_decomposition]
@@ -209,7 +211,7 @@ class Importer:
                 None if isinstance(x, Value) and i not in use.taken else x
                 for i, x in enumerate(results)
             ]
-        self.builder.add(fallback(use.op, use.args, use.kwargs, results))
+        self.builder.add(fallback(use.op, use.node, use.args, use.kwargs, results))
         return results
 
     def _unknown(self, number: Any) -> Any:

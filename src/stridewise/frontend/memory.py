@@ -48,6 +48,16 @@ def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
     return path[::-1]
 
 
+def memory_order(example: torch.Tensor) -> list[int]:
+    """The dimensions by falling stride. Those that have no bearing on the layout stay put."""
+    sizes, strides = (
+        [optimization_hint(x) for x in xs] for xs in (example.shape, example.stride())
+    )
+    moving = [dim for dim in range(example.dim()) if sizes[dim] > 1 and strides[dim] > 0]
+    places = dict(zip(moving, sorted(moving, key=lambda dim: -strides[dim])))
+    return [places.get(dim, dim) for dim in range(example.dim())]
+
+
 def sight_of(graph: torch.fx.Graph) -> Sight:
     """How much of its arguments' layout a graph, not yet functionalized, depends on."""
     sight = Sight.NONE
@@ -70,12 +80,11 @@ def sight_of(graph: torch.fx.Graph) -> Sight:
 def storage_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Storage:
     owner = next(x for x in lineage(node) if isinstance(known[x], Value))
     value, base, tensor = known[owner], owner.meta["val"], node.meta["val"]
-    hints = [optimization_hint(step) for step in base.stride()]
-    order = sorted(range(base.dim()), key=lambda dim: -hints[dim])
+    order = memory_order(base)
     chain = Chain(value.shape).pass_through(order)
     steps: list[Index] = []
     for i, dim in reversed(list(enumerate(order))):
-        if value.size != 0 and (hints[dim] == 0 or value.shape[dim] == 1):
+        if value.size != 0 and (sizes.size(base.stride(dim)) == 0 or value.shape[dim] == 1):
             chain = chain.const_dim(i, 0)
         else:
             steps.insert(0, sizes.size(base.stride(dim)))

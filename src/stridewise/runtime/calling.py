@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from stridewise.signature import Input, Memory, Placements, Signature
 Body = Callable[[list[Any], dict[Var, int], Framework, int], Sequence[Any]]
 """From checked inputs and a thread count to results. It may add sizes that depend on data."""
 
+_shape_of = operator.attrgetter("shape")
 _CACHED_SHAPES = 256
 _CACHED_VARIANTS = 16
 
@@ -42,11 +44,11 @@ class Caller:
         given, size_arguments = signature.flatten(args, kwargs)
         framework = framework_of(given) if given else _default_framework(signature)
         tensors = [*map(framework.checked, given, self._inputs)]
-        shapes = [tensor.shape for tensor in tensors]
-        key = (*shapes, *size_arguments)
+        key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
             if len(self._solved) >= _CACHED_SHAPES:
                 self._solved.clear()
+            shapes = key[: len(tensors)]
             solved = self._solved[key] = signature.solve(self._inputs, shapes, size_arguments)
         if memory := signature.memory:
             arguments = given[: len(given) - len(signature.state)]

@@ -76,7 +76,10 @@ def arithmetic(overloads: str) -> Callable[[Body], Body]:
 def predicate(overloads: str, body: Callable[..., Node]) -> None:
     """Register a test of elements, which computes in the operands' common type."""
 
-    rule(overloads)(lambda b, *args: map_as(b, promoted(*args), body, *args))
+    @rule(overloads)
+    def lower(b: Context, *args: Value | Scalar) -> Value:
+        b.refuse_promotion(args)
+        return map_as(b, promoted(*args), body, *args)
 
 
 def _both(names: str) -> str:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stridewise.coords import Chain
+from stridewise.coords import Chain, product
 from stridewise.dtypes import Kind, boolean, i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar, wrap
@@ -161,6 +161,17 @@ def put(b: Context, x: Value, index: Value, source: Value, accumulate: bool) -> 
     write = _put_slices(b, flat, 0, index, wraps=True)
     updates = b.reshape(source, (source.size,))
     return b.reshape(write(flat, updates, Op.ADD if accumulate else None), x.shape)
+
+
+def _max_unpool(count: int, b: Context, x: Value, index: Value, *_: Any) -> Value:
+    """PyTorch's decomposition lets a negative index pass."""
+    planes = b.full((*b.shape[:-count], product(b.shape[-count:])), 0, x.dtype)
+    x, index = (b.reshape(z, (*z.shape[:-count], product(z.shape[-count:]))) for z in (x, index))
+    return b.reshape(scatter(b, planes, -1, index, x), b.shape)
+
+
+rule("max_unpool2d")(functools.partial(_max_unpool, 2))
+rule("max_unpool3d")(functools.partial(_max_unpool, 3))
 
 
 @rule("masked_scatter")
