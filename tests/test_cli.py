@@ -1,8 +1,11 @@
 """The `stridewise` command's frame, and its demo."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
 from stridewise import errors
 from stridewise.cli import COMMANDS, demo, main
@@ -47,3 +50,29 @@ def test_demo_falls_back_to_the_built_in_model(monkeypatch, capsys):
     assert "could not be downloaded" in printed
     assert f"Closest to: {demo.SENTENCES[3]} 1.00 {demo.SENTENCES[3]}" in printed
     assert float(re.search(r"Error against eager (\S+)", printed)[1]) < 1e-4
+
+
+def test_bench_profiles_each_kernel(tmp_path, capsys):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.LayerNorm(96))
+    torch.export.save(torch.export.export(model, (torch.randn(50, 64),)), tmp_path / "m.pt2")
+    assert main(["bench", str(tmp_path / "m.pt2"), "--profile", "--json", "--seconds", ".1"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    kernels = {tuple(kernel["ops"]): kernel for kernel in results["kernels"]}
+    assert kernels.keys() == {("linear", "gelu"), ("layer_norm",)}
+    assert kernels["linear", "gelu"]["flops"] == pytest.approx(2 * 50 * 64 * 96, rel=0.02)
+    assert kernels["layer_norm",]["bytes"] == 2 * 50 * 96 * 4
+    assert all(k["seconds"] > 0 and k["share_of_limit"] > 0 for k in kernels.values())
+
+
+def test_bench_prints_a_table_for_mlir(capsys):
+    path = Path(__file__).parent / "mlir" / "corpus" / "mlp.mlir"
+    assert main(["bench", str(path), "--profile", "--batch", "9", "--seconds", ".1"]) == 0
+    assert "GFLOP/s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["missing.mlir", "missing.pt2", "junk.pt2", "empty"])
+def test_bench_explains_a_bad_model(name, tmp_path, capsys):
+    (tmp_path / "junk.pt2").write_text("junk")
+    (tmp_path / "empty").mkdir()
+    assert main(["bench", str(tmp_path / name)]) == 1
+    assert "stridewise bench: error:" in capsys.readouterr().err

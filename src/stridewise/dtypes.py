@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import enum
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Number: TypeAlias = bool | int | float
+
+
+def _ml_dtypes() -> Any:
+    """Imported on first use, which takes longer than compiling a small model does."""
+    return importlib.import_module("ml_dtypes")
 
 
 class Kind(enum.Enum):
@@ -42,7 +47,11 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name) if self.variant else self.name)
+        return np.dtype(getattr(_ml_dtypes(), self.name) if self.variant else self.name)
+
+    @property
+    def finfo(self) -> Any:
+        return (_ml_dtypes() if self.variant else np).finfo(self.numpy)
 
     @property
     def itemsize(self) -> int:
@@ -65,7 +74,7 @@ class DType:
     def extremes(self) -> tuple[Number, Number]:
         """The least and the greatest value, infinities included."""
         if self.is_float:
-            greatest = float(ml_dtypes.finfo(self.numpy).max) if "fn" in self.variant else np.inf
+            greatest = float(self.finfo.max) if "fn" in self.variant else np.inf
             return -greatest, greatest
         if self.kind is Kind.INT:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1

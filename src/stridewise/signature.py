@@ -192,22 +192,20 @@ class Signature:
         return sizes
 
     def unflatten(self, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
-        def build(tree: Tree) -> Any:
-            match tree:
-                case Item(position):
-                    return results[position].item()
-                case Leaf(position):
-                    return results[position]
-                case Size(value):
-                    return evaluate(value, sizes)
-                case Fixed(value):
-                    return copy.copy(value)
-            children = [build(child) for child in tree.children]
-            if tree.join:
-                return tree.join(children)
-            return tree.kind(zip(tree.keys, children) if tree.kind is dict else children)
+        return _built(self.returns, results, sizes)
 
-        return build(self.returns)
+
+def _built(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
+    if isinstance(tree, Leaf):
+        return results[tree.position].item() if isinstance(tree, Item) else results[tree.position]
+    if isinstance(tree, Size):
+        return evaluate(tree.value, sizes)
+    if isinstance(tree, Fixed):
+        return copy.copy(tree.value)
+    children = [_built(child, results, sizes) for child in tree.children]
+    if tree.join:
+        return tree.join(children)
+    return tree.kind(zip(tree.keys, children) if tree.kind is dict else children)
 
 
 def _solve_for(symbol: Var, size: Index, value: int, where: str) -> int:

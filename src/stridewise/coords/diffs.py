@@ -64,8 +64,10 @@ def index_diffs(indices: Iterable[Index], loop: Var) -> tuple[list[Counter], dic
         if not (bounds(divisor)[0] > 0 and at_most(0, rest) and at_most(rest, divisor)):
             continue
         exact = Div(atom.dividend, divisor)
-        quotient = Var(axis(1).name, *exact.bounds)
-        counter = Counter(atom.dividend, divisor, quotient, axis(divisor), axis(2), whole, rest)
+        name = f"{loop.name}.{len(counters)}"  # The same in every process, as the cache needs.
+        quotient = Var(f"{name}q", *exact.bounds)
+        remainder, carry = axis(divisor, f"{name}r"), axis(2, f"{name}c")
+        counter = Counter(atom.dividend, divisor, quotient, remainder, carry, whole, rest)
         counters.append(counter)
         replaced |= {exact: quotient, Mod(atom.dividend, divisor): counter.remainder}
         advanced[quotient] = quotient + whole + counter.carry

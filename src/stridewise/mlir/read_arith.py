@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 
 from stridewise.dtypes import DType, Kind, boolean, f64, i8
 from stridewise.errors import VerificationError
@@ -112,7 +111,7 @@ def _ignoring_nan(op: Op) -> Function:
 
 
 def _is_normal(x: Node) -> Node:
-    least = float(ml_dtypes.finfo(x.dtype.numpy).smallest_normal)  # type: ignore[no-untyped-call]
+    least = float(x.dtype.finfo.smallest_normal)
     return (abs(x) >= least) & (abs(x) < math.inf)
 
 

@@ -5,6 +5,7 @@ Substituting is always legal. These rules only decide where it pays.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -168,13 +169,13 @@ def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
 def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     counts = [_evaluations(reader, producer.tensor) for reader in readers]
     repeats = sum(counts) / max(volume(producer.axes), 1)
+    is_packed = any(_is_a_factor(flow.contraction(reader), producer.tensor) for reader in readers)
+    if is_packed and (len(readers) > 1 or repeats > 2 or find(Lookup, producer.value)):
+        return False  # A product reads plain memory in place, but must pack anything else.
     if repeats <= 1:
         return True
     if len(readers) == 1 and repeats <= _MOST_ROW_PASSES and _has_row_passes(readers[0]):
         return True  # The row stays in cache between the passes.
-    is_packed = any(_is_a_factor(flow.contraction(reader), producer.tensor) for reader in readers)
-    if is_packed and (len(readers) > 1 or repeats > 2):
-        return False  # A product reads plain memory in place, but must pack anything else.
     ops = [node.op for node in find(Apply, producer.value)]
     is_cheap = len(ops) <= _MOST_CHEAP_OPS and _CHEAP_OPS.issuperset(ops)
     traffic = sum(_bytes(read.tensor) for read in find(Element, producer.value))
@@ -194,6 +195,7 @@ def _evaluations(stage: Stage, tensor: Value) -> int:
     stage = split_axes(stage)
     product = find_contraction(stage)
 
+    @functools.cache  # Lookups whose positions are lookups share most of their nodes.
     def count(root: Node, loops: frozenset[Var]) -> int:
         total = 0
         for node in outermost((Element, Aggregate, Lookup), root):

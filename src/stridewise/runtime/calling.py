@@ -12,7 +12,7 @@ from stridewise.coords import Var
 from stridewise.coords.arrays import view
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.runtime.placement import overlaps, place
+from stridewise.runtime.placement import find_clash, place
 from stridewise.runtime.tensors import NUMPY, Framework, framework_of, to_array, torch_framework
 from stridewise.signature import Input, Memory, Placements, Signature
 
@@ -84,15 +84,17 @@ class Caller:
         memory = self._signature.memory
         placed = {placement.position for placement in memory.placements} if memory else ()
         arrays = {i: to_array(tensor) for i, tensor in enumerate(given) if i not in placed}
-        for _, position in self._signature.writes:
-            name = self._inputs[position].name
+        written = {position for _, position in self._signature.writes}
+        for position in written:
             if not arrays[position].flags.writeable or _is_expanded(arrays[position]):
+                name = self._inputs[position].name
                 raise InputError(f"The model writes to '{name}', which is read-only or expanded.")
-            for other in overlaps(position, arrays):
-                raise InputError(
-                    f"The model writes to '{name}', which shares memory with "
-                    f"'{self._inputs[other].name}'. Pass a copy of one."
-                )
+        if clash := find_clash(arrays, written):
+            name, other = (self._inputs[position].name for position in clash)
+            raise InputError(
+                f"The model writes to '{name}', which shares memory with '{other}'. "
+                "Pass a copy of one."
+            )
 
 
 def _is_expanded(array: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,20 @@ class Part:
     source: str = ""
 
 
+def _run_parts(
+    parts: Sequence[Part],
+    results: Sequence[int],
+    tensors: list[Any],
+    sizes: dict[Var, int],
+    framework: Framework,
+    threads: int,
+) -> list[Any]:
+    at = tensors.__getitem__
+    for part in parts:
+        tensors += part.run([*map(at, part.operands)], sizes, framework, threads)
+    return [*map(at, results)]
+
+
 def check_threads(threads: object) -> None:
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(
@@ -75,19 +90,14 @@ class Compiled:
         results: Sequence[int],
         compile_variant: Callable[[Any], Compiled],
     ) -> None:
+        # Not a method, so that no cycle keeps the weights once the last reference is dropped.
+        self._run = functools.partial(_run_parts, parts, results)
         self._caller = Caller(signature, inputs, self._run, lambda x: compile_variant(x)._caller)
-        self._parts, self._results = parts, results
+        self._parts = parts
         self._threads: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._caller(args, kwargs, self.threads)
-
-    def _run(
-        self, tensors: list[Any], sizes: dict[Var, int], framework: Framework, threads: int
-    ) -> list[Any]:
-        for part in self._parts:
-            tensors += part.run([tensors[i] for i in part.operands], sizes, framework, threads)
-        return [tensors[i] for i in self._results]
 
     def _every_part(self) -> Iterator[Part]:
         for part in self._parts:

@@ -21,6 +21,7 @@ from stridewise.runtime.pool import shared_pool
 from stridewise.runtime.tensors import Framework
 
 _HEADER = 5  # The words before the regions in the driver's `%Job`.
+_TENSORS = slice(_HEADER + FIRST_TENSOR, None)
 _WORK_FOR_A_THREAD = 1 << 18
 _CACHED_SHAPES = 256
 
@@ -83,20 +84,21 @@ class Executable:
         """`inputs` must be contiguous, and of the types that the plan was made for."""
         key = tuple(sizes.items())
         sized = self._sized.get(key) or self._size(key)
-        threads = min(threads, sized.useful_threads)
-        outputs = [
-            framework.from_array(recycler.take(shape, dtype))
-            if recycler
-            else framework.empty(shape, dtype)
-            for shape, dtype, recycler in sized.outputs
-        ]
+        if threads > sized.useful_threads:
+            threads = sized.useful_threads
+        outputs = []
+        for shape, dtype, recycler in sized.outputs:
+            if recycler:
+                outputs.append(framework.from_array(recycler.take(shape, dtype)))
+            else:
+                outputs.append(framework.empty(shape, dtype))
         try:
             workspace = self._workspaces.pop()
         except IndexError:
             workspace = _Workspace(self.plan)
         try:
             workspace.prepare(sized, threads)
-            workspace.job[_HEADER + FIRST_TENSOR :] = [*map(framework.address, (*inputs, *outputs))]
+            workspace.job[_TENSORS] = [*map(framework.address, (*inputs, *outputs))]
             failed = shared_pool().run(workspace.address, threads)
             if failed < len(self.plan.verdicts):
                 error, message, low, high = self.plan.verdicts[failed]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -35,10 +36,9 @@ def host() -> tuple[str, str, frozenset[str]]:
     """This machine's architecture, LLVM's name for its CPU, and the features that it has."""
     architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
     features = {"aarch64": {"neon"}, "x86_64": {"sse2"}}.get(architecture, set())
-    try:
+    # Not every system can tell. The architecture's baseline still runs there.
+    with contextlib.suppress(RuntimeError):
         features |= {name for name, present in llvm.get_host_cpu_features().items() if present}
-    except RuntimeError:
-        pass  # Not every system can tell. The architecture's baseline still runs.
     return architecture, llvm.get_host_cpu_name(), frozenset(features)
 
 

@@ -7,10 +7,12 @@ passed as views of flat storages instead, to a variant of the program that is ca
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
@@ -33,30 +35,28 @@ def place(
     """The placement of each tensor that needs one, and the storages that those refer to."""
     arrays = [to_array(tensor) for tensor in tensors]
     reached = map(_whole_storage, tensors) if sight is Sight.STORAGE else arrays
-    extents = [
-        _Extent(*np.lib.array_utils.byte_bounds(array), i, array)
-        for i, array in enumerate(reached)
-        if arrays[i].size
-    ]
     placements: list[Placement] = []
     storages: list[Array] = []
-    for group in _overlapping(extents):
+    for group in _overlapping((i, x) for i, x in enumerate(reached) if arrays[i].size):
         members = {extent.position: arrays[extent.position] for extent in group}
         is_odd = sight and any(
             not members[x.position].flags.c_contiguous or members[x.position].size != x.array.size
             for x in group
         )
-        targets = members.keys() & written
-        if is_odd or any(overlaps(i, members) for i in targets):
+        if is_odd or (len(group) > 1 and find_clash(members, written)):
             storage = _flat(group)
             placements += [_within(storage, len(storages), *pair) for pair in members.items()]
             storages.append(storage)
     return tuple(placements), storages
 
 
-def overlaps(position: int, arrays: dict[int, Array]) -> list[int]:
-    """Which of the other arrays share memory with the one at `position`."""
-    return [i for i in arrays if i != position and np.shares_memory(arrays[i], arrays[position])]
+def find_clash(arrays: Mapping[int, Array], written: Collection[int]) -> tuple[int, int] | None:
+    """The position of an array that is written, and of another that shares memory with it."""
+    for group in _overlapping(arrays.items()):
+        for target, other in itertools.permutations(group, 2):
+            if target.position in written and np.shares_memory(target.array, other.array):
+                return target.position, other.position
+    return None
 
 
 def _whole_storage(tensor: Any) -> Array:
@@ -65,10 +65,10 @@ def _whole_storage(tensor: Any) -> Array:
     return to_array(tensor.new_empty(0).set_(tensor.untyped_storage()))
 
 
-def _overlapping(extents: Sequence[_Extent]) -> list[list[_Extent]]:
-    """Groups from the lowest address up, in an order that does not depend on addresses."""
+def _overlapping(arrays: Iterable[tuple[int, Array]]) -> list[list[_Extent]]:
+    """Groups, each from its lowest address up, in an order that does not depend on addresses."""
     groups: list[list[_Extent]] = []
-    for extent in sorted(extents):
+    for extent in sorted(_Extent(*byte_bounds(array), i, array) for i, array in arrays):
         if not groups or extent.low >= max(other.high for other in groups[-1]):
             groups.append([])
         groups[-1].append(extent)

@@ -48,7 +48,9 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Callable[..., A
 
 class Pool:
     def __init__(self) -> None:
-        self._run = ctypes.CFUNCTYPE(_word, _pointer, _pointer, _word)(_driver().address("run"))
+        self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
+            _word, _pointer, _pointer, _word
+        )(_driver().address("run"))
         self._in_use = threading.Lock()
         self._size = 1
         # Never freed: the workers outlive everything that Python could tie it to.
@@ -69,11 +71,11 @@ class Pool:
     def run(self, job: int, threads: int) -> int:
         """Run a job with the GIL released. A caller that finds the pool busy works alone."""
         if threads == 1 or not self._in_use.acquire(blocking=False):
-            return int(self._run(None, job, 1))
+            return self._run(None, job, 1)
         try:
             while self._size < threads:
                 self._hire()
-            return int(self._run(self._address, job, threads))
+            return self._run(self._address, job, threads)
         finally:
             self._in_use.release()
 

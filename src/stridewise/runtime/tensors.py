@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -43,6 +44,8 @@ def to_array(tensor: Any, name: str = "") -> Array:
     try:
         dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
         tensor = tensor.detach().resolve_neg().resolve_conj()
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise RuntimeError("its memory has been freed.")
         if dtype and dtype.variant:  # NumPy knows these only through ml_dtypes.
             return np.asarray(
                 tensor.view(getattr(torch, f"uint{dtype.bits}")).numpy().view(dtype.numpy)
@@ -78,7 +81,10 @@ class _Torch:
         self._torch = torch
         self._plain = (torch.Tensor, torch.nn.Parameter)
         self._dtypes = {name: getattr(torch, name) for name in dtypes.BY_NAME}
-        self._cpu = torch.device("cpu")
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            self._blanks = {
+                name: torch.empty(0, dtype=t, device="cpu") for name, t in self._dtypes.items()
+            }
         self.address = torch.Tensor.data_ptr
 
     def checked(self, tensor: Any, expected: Input) -> Any:
@@ -97,13 +103,19 @@ class _Torch:
         return self.from_array(NUMPY.checked(tensor, expected))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self._torch.empty(shape, dtype=self._dtypes[dtype.name], device=self._cpu)
+        # The quickest of torch's ways to allocate: it has no keywords to parse.
+        return self._blanks[dtype.name].new_empty_strided(shape, _row_major_strides(shape))
 
     def from_array(self, array: Array) -> Any:
         if not array.flags.writeable or min(array.strides, default=0) < 0:
             array = np.array(array)
         bits = array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
         return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 NUMPY: Framework = _NumPy()

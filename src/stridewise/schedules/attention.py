@@ -27,7 +27,7 @@ from stridewise.coords import (
     unflatten,
 )
 from stridewise.dtypes import f32
-from stridewise.ir.fused import Attend, Buffer, Load, extents, find, inside, load, typical
+from stridewise.ir.fused import Attend, Buffer, Load, extents, find, inside, load, typical, volume
 from stridewise.ir.scalar import (
     Apply,
     Const,
@@ -51,6 +51,7 @@ from stridewise.schedules.tiles import Tile, multiply, spill, store_result, tile
 
 _BLOCK_TILES = 4
 _BLOCK_KEYS = 256
+_FEWEST_TASKS = 64
 
 
 def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
@@ -86,18 +87,16 @@ class _Attention:
         self.score = substitute(substitute(self.attend.score, {dot: self.dot}), keys)
 
         def cost(pair: tuple[Tile, Tile]) -> float:
-            scoring = pair[0].cost(self.row.extent, self.position.extent) * typical(
-                self.depth.extent
-            )
-            return scoring + pair[1].cost(self.row.extent, self.feature.extent) * typical(
-                self.position.extent
-            )
+            rows, keys = self.row.extent, self.position.extent
+            scoring = pair[0].cost(rows, keys) * typical(self.depth.extent)
+            return scoring + pair[1].cost(rows, self.feature.extent) * typical(keys)
 
         pairs = ((a, b) for a in tiles(chip, f32) for b in tiles(chip, f32) if a.rows == b.rows)
         self.scoring, self.summing = min(pairs, key=cost)
         self.lanes = self.scoring.lanes
         row_tiles = ceil_div(self.row.extent, self.scoring.rows)
-        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1]) * self.scoring.rows
+        plenty = max(volume(outer) * typical(row_tiles) // _FEWEST_TASKS, 1)
+        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.rows
         most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
         self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
         self.features = round_up(self.feature.extent, self.summing.columns)
