@@ -199,6 +199,16 @@ def test_as_strided_reads_the_storage_that_eager_would(function: Any, example: s
         same_effect(compiled, function, views)
 
 
+def test_as_strided_at_any_size() -> None:
+    def function(x: torch.Tensor) -> torch.Tensor:
+        return (x * 2).as_strided((x.shape[0] - 1, 7), (4, 1))
+
+    rows = {0: torch.export.Dim("rows", min=3)}
+    compiled = sw.compile(function, (torch.randn(4, 6).t(),), dynamic_shapes=(rows,), strict=True)
+    for x in (torch.randn(3, 4), torch.randn(9, 4), torch.randn(4, 5).t()):
+        assert_close(compiled(x), function(x))
+
+
 @pytest.mark.parametrize("norm", [torch.nn.BatchNorm2d, torch.nn.InstanceNorm2d])
 def test_running_statistics_are_updated_in_the_module(norm: Any) -> None:
     ours, theirs = (norm(3, track_running_stats=True).train() for _ in range(2))

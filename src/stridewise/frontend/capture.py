@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -41,6 +42,10 @@ def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights:
     first = _Trace(model, arguments, dynamic_shapes)
     sight = sight_of(first.exported.graph)
     placements, storages = place(_tensors(arguments), (), sight) if sight else ((), [])
+    if placements and dynamic_shapes:  # Placements hold for one size, so leave them to variants.
+        copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, copy, _examples(arguments))
+        return trace(model, args, kwargs, dynamic_shapes, copy_weights)
     final = _Trace(model, arguments, None, placements, storages) if placements else first
     program = final.program(copy_weights)
     return _with_variants(program, lambda: model, first.exported, sight, placements)

@@ -70,11 +70,15 @@ def sight_of(graph: torch.fx.Graph) -> Sight:
             if lineage(node.all_input_nodes[0])[0].op == "placeholder":
                 return Sight.STORAGE
             sight = Sight.STRIDES  # An intermediate's strides follow those of the arguments.
-        elif op._opname in _VIEW_OR_COPY:
+        elif op._opname in _VIEW_OR_COPY and _is_seen_elsewhere(node.all_input_nodes[0]):
             maybe_copied |= storages(node) | storages(node.all_input_nodes[0])
         elif op._schema.is_mutable and storages(node) & maybe_copied:
             sight = Sight.STRIDES
     return sight
+
+
+def _is_seen_elsewhere(node: torch.fx.Node) -> bool:
+    return any(x.op == "placeholder" or len(x.users) > 1 for x in lineage(node))
 
 
 def storage_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Storage:
