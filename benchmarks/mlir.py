@@ -74,9 +74,10 @@ def texts(size: int) -> dict[str, str]:
 def time_parser() -> None:
     for size in (10_000_000, 100_000_000):
         for kind, text in texts(size).items():
-            print(
-                f"{len(text) / 1e6:.0f} MB of {kind}: {seconds(sw.parse, text):.2f} s", flush=True
-            )
+            start = time.process_time()
+            sw.parse(text)
+            taken = time.process_time() - start
+            print(f"{len(text) / 1e6:.0f} MB of {kind}: {taken:.2f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

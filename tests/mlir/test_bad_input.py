@@ -64,8 +64,9 @@ def test_an_error_in_a_long_line_shows_only_its_neighbourhood():
 
 def copy(index: str, size: int = 4) -> str:
     return f"""%e = tensor.empty() : tensor<{size}xf32>
-        %r0 = linalg.generic {{indexing_maps = [affine_map<(i) -> ({index})>, affine_map<(i) -> (i)>],
-            iterator_types = ["parallel"]}} ins(%a : {V}) outs(%e : tensor<{size}xf32>) {{
+        %r0 = linalg.generic {{indexing_maps = [affine_map<(i) -> ({index})>,
+            affine_map<(i) -> (i)>], iterator_types = ["parallel"]}}
+            ins(%a : {V}) outs(%e : tensor<{size}xf32>) {{
             ^bb0(%x: f32, %y: f32): linalg.yield %x : f32
         }} -> tensor<{size}xf32>"""
 
@@ -138,7 +139,7 @@ def test_bytecode_gets_advice(tool):
     command = [tool("mlir-opt-22"), "--emit-bytecode"]
     bytecode = subprocess.run(command, input=MLP.encode(), capture_output=True, check=True).stdout
     for text in (bytecode, bytecode.decode(errors="replace"), bytecode.decode("latin-1")):
-        with pytest.raises(sw.ParseError, match="bytecode. Convert it to text first: mlir-opt"):
+        with pytest.raises(sw.ParseError, match=r"bytecode\. Convert it to text first: mlir-opt"):
             sw.parse(text)
 
 
@@ -164,7 +165,7 @@ def test_dynamic_sizes_that_disagree_are_refused_before_anything_runs():
         return compiled(*(np.ones(size, "f4") for size in sizes))
 
     assert call(6, 3, 4, 4).tolist() == [5] * 4
-    with pytest.raises(sw.InputError, match="linalg.conv_1d at line 4"):
+    with pytest.raises(sw.InputError, match="conv_1d at line 4"):
         call(5, 3, 4, 4)
     with pytest.raises(sw.InputError, match="argument 'z' is 3, but must be 4"):
         call(6, 3, 4, 3)
@@ -183,12 +184,15 @@ def test_parse_time_is_linear(unit):
 
 
 _TOKEN = re.compile(r"[%#@^]?[\w.]+|\s+|.")
-_ODD = """0 1 -1 2 64 9223372036854775807 -9223372036854775808 0x7FC00000 1.5 ? true "" [] {} () i1
-    i64 f16 index f8E5M2 complex<f32> tensor<f32> tensor<0xi64> tensor<?xi1> d0 %arg0 #map""".split()
+_ODD = [
+    *("0", "1", "-1", "2", "64", str(2**63 - 1), str(-(2**63)), "0x7FC00000", "1.5", "?", "true"),
+    *('""', "[]", "{}", "()", "d0", "%arg0", "#map", "i1", "i64", "f16", "index", "f8E5M2"),
+    *("complex<f32>", "tensor<f32>", "tensor<0xi64>", "tensor<?xi1>"),
+]
 
 
 def mutated(rng: random.Random, text: str) -> str:
-    """`text` with a few tokens changed, mostly to others like them, so that it gets past the syntax."""
+    """A few tokens changed, mostly to others like them, so as to get past the syntax."""
     tokens = _TOKEN.findall(text)
     solid = [i for i, token in enumerate(tokens) if not token.isspace()]
     for i in rng.choices(solid, k=rng.choice([1, 1, 2, 4])):

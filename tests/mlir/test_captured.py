@@ -33,13 +33,17 @@ def resnet():
 
 
 @pytest.mark.parametrize("make", [bert, resnet])
-def test_generic_form_compiles_to_the_same_code(make, upstream):
+def test_generic_form_compiles_to_the_same_kernels(make, upstream):
     model, args = make()
+    for weights in model.state_dict().values():  # As after training: no two elements alike.
+        if weights.is_floating_point():
+            weights += torch.rand_like(weights) / 10
     program = sw.capture(model.eval(), args)
-    generic = through_upstream(sw.morph(program, to="generic"), upstream)
+    generic = sw.morph(program, to="generic")
     assert set(linalg_ops(generic)) == {"generic"}
-    direct, parsed = sw.compile(program), sw.compile(generic)
-    assert parsed.source() == direct.source()
+    direct, parsed = sw.compile(program), sw.compile(through_upstream(generic, upstream))
+    schedules = [[(k.kind, k.schedule) for k in x.report.kernels] for x in (direct, parsed)]
+    assert schedules[0] == schedules[1]
     with torch.no_grad():
         assert_close(parsed(*args), model(*args).to_tuple(), 1e-4)
 

@@ -63,7 +63,7 @@ def test_it_reads_standard_input_and_writes_a_file(tmp_path, monkeypatch):
 
 
 def test_it_needs_no_torch():
-    code = "import sys; from stridewise.cli import main; main(['opt']); assert 'torch' not in sys.modules"
+    code = "import sys, stridewise.cli as cli; cli.main(['opt']); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], input=MIXED, text=True, capture_output=True)
     assert (done.returncode, linalg_ops(done.stdout).total()) == (0, 7)
 

@@ -11,9 +11,7 @@ import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from stridewise import coords
 from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var, dims
@@ -42,17 +40,16 @@ from stridewise.ir.verify import verify_operation
 from stridewise.mlir import syntax
 from stridewise.mlir.affine import limited
 from stridewise.mlir.scanner import MAX_NESTING
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.sizes import Demands, Evaluator
 from stridewise.mlir.spelling import unclamped
 from stridewise.mlir.syntax import DYNAMIC, Parser, Region
-from stridewise.mlir.types import MAX_RANK, Literal, Type
+from stridewise.mlir.types import MAX_RANK, Type
 
 MAX_EXPANSION = 100_000
 _PASS_ANYTHING = ("arith.constant", "func.call", "func.return", "tensor.dim")
 
-T = TypeVar("T")
-Datum: TypeAlias = Value | Node
-Reader: TypeAlias = Callable[["Importer", "Site"], Sequence[Datum]]
+Reader: TypeAlias = Callable[["Importer", Site], Sequence[Datum]]
 Operand: TypeAlias = tuple[Value, tuple[Index, ...]]
 """A tensor, and its coordinates in some loops."""
 
@@ -69,76 +66,6 @@ class Read(Node):
 
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         return Read(self.dtype, self.tensor, tuple(children))
-
-
-@dataclass(frozen=True)
-class Site:
-    """An op with its operands' values, and checked access to both."""
-
-    op: syntax.Op
-    operands: Sequence[Datum]
-
-    def take(self, kind: type[T], start: int, stop: int | None = None) -> list[T]:
-        chosen = self.operands[start:stop]
-        wanted: list[T] = [x for x in chosen if isinstance(x, kind)]
-        if len(wanted) != len(chosen) or (stop or start) > len(self.operands):
-            what = "tensor" if kind is Value else "scalar"
-            raise VerificationError(f"an operand that must be a {what} is not one, or is missing")
-        return wanted
-
-    def tensor(self, position: int) -> Value:
-        return self.take(Value, position, position + 1)[0]
-
-    def scalar(self, position: int) -> Node:
-        return self.take(Node, position, position + 1)[0]
-
-    def attribute(self, name: str, kind: type[T]) -> T:
-        value = self.op.attributes.get(name)
-        if not isinstance(value, kind):
-            raise VerificationError(f"its attribute '{name}' is missing or malformed")
-        return value
-
-    def integer(self, name: str, limit: int) -> int:
-        """An attribute from zero up to `limit`, such as a dimension."""
-        value = syntax.integer(self.op.attributes.get(name))
-        if value is None or not 0 <= value < limit:
-            raise VerificationError(f"its attribute '{name}' must be from 0 to {limit - 1}")
-        return value
-
-    def integers(self, name: str) -> tuple[int, ...]:
-        return integers(self.op.attributes.get(name), name)
-
-    def dimensions(self, name: str, rank: int) -> tuple[int, ...]:
-        chosen = self.integers(name)
-        if len(set(chosen).intersection(range(rank))) != len(chosen):
-            raise VerificationError(f"'{name}' must be distinct dimensions of a rank-{rank} tensor")
-        return chosen
-
-    @property
-    def region(self) -> Region:
-        if len(self.op.regions) != 1:
-            raise VerificationError("it needs one region")
-        return self.op.regions[0]
-
-    @property
-    def type(self) -> Type:
-        if len(self.op.result_types) != 1 or self.op.result_types[0].shape is None:
-            raise VerificationError("it must give one tensor")
-        return self.op.result_types[0]
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        return self.type.shape or ()
-
-
-def integers(attribute: Any, name: str) -> tuple[int, ...]:
-    match attribute:
-        case Literal(Type(_, (int(count),)), np.ndarray() as data) if count <= MAX_RANK:
-            attribute = np.broadcast_to(data, count).tolist()
-    values = [syntax.integer(x) for x in attribute] if isinstance(attribute, list) else [None]
-    if None in values:
-        raise VerificationError(f"its attribute '{name}' must be a list of integers")
-    return tuple(value or 0 for value in values)
 
 
 class _Check(NamedTuple):
@@ -208,9 +135,7 @@ class Importer:
         if len(arguments) != len(region.arguments):
             raise VerificationError(f"its region must take {len(arguments)} arguments")
         if self._depth == MAX_NESTING:
-            raise VerificationError(
-                f"calls and regions nest deeper than the limit of {MAX_NESTING}"
-            )
+            raise VerificationError(f"calls and regions nest deeper than {MAX_NESTING}")
         for argument, stated in zip(arguments, region.types):
             self.conform(argument, stated)
         names = dict(zip(region.arguments, arguments))
@@ -255,7 +180,6 @@ class Importer:
             if isinstance(result, Node):
                 for index in result.indices:
                     limited(index)
-                _ = result.variables  # Cached as the graph grows, so that it never recurses deeply.
             elif self.body and op.name != "arith.constant" and not op.name.endswith(".cast"):
                 raise VerificationError("a tensor cannot be computed inside a scalar body")
             self._scope[name] = result
@@ -386,9 +310,9 @@ class Importer:
 
     def with_sign(self, x: Value, sign: Kind) -> Value:
         dtype = with_sign(x.dtype, sign)
-        return (
-            x if dtype == x.dtype else self.generate(x.shape, Arg(x.dtype, 0).bitcast(dtype), [x])
-        )
+        if dtype == x.dtype:
+            return x
+        return self.generate(x.shape, Arg(x.dtype, 0).bitcast(dtype), [x])
 
     def tabulate(self, root: Node, body: Body) -> Value:
         """The values of `root` over those of the body's loops that it depends on."""
@@ -396,7 +320,11 @@ class Importer:
         if used and used[-1] >= len(body.operands):
             raise VerificationError("an assertion or an index cannot depend on a running result")
         inputs = [body.operands[i] for i in used]
-        needed = root.variables.union(*(coords.variables(i) for _, at in inputs for i in at))
+        indices = [
+            *(i for node in walk(root) for i in node.indices),
+            *(i for _, at in inputs for i in at),
+        ]
+        needed = frozenset().union(*map(coords.variables, indices))
         kept = [loop for loop in body.loops if loop in needed]
         if isinstance(root, Arg):
             x, at = inputs[0]
@@ -441,9 +369,8 @@ class Importer:
         index = self.evaluate(coordinate)
         if index is not None:
             coordinate, reach = index_value(index), extremes(index)
-            if coords.within(index, size) or (
-                self.body and 0 in (v.extent for v in self.body.loops)
-            ):
+            never_runs = self.body and any(loop.extent == 0 for loop in self.body.loops)
+            if never_runs or coords.within(index, size):
                 return coordinate
             if reach and self.guard is const(True, boolean):
                 what = f"the index {index} leaves a dimension of size {size}"

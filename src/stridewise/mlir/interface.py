@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise import coords
-from stridewise.coords import Index, Shape, Symbol, Var
+from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var
 from stridewise.dtypes import Kind
 from stridewise.errors import ParseError, VerificationError
 from stridewise.ir.program import Program, Value
@@ -67,7 +67,10 @@ def read_shape(sizes: Mapping[str, Var], stated: Type, given: Any) -> Shape:
     if not isinstance(given, list) or len(given) != (stated.shape or ()).count(None):
         raise VerificationError(f"stridewise.shape must have a formula for each ? in {stated}")
     formulas = iter(given)
-    return tuple(read_index(sizes, next(formulas)) if n is None else n for n in stated.shape or ())
+    shape = tuple(read_index(sizes, next(formulas)) if n is None else n for n in stated.shape or ())
+    if not all(coords.bounds(n)[0] <= MAX_SIZE and coords.bounds(n)[1] >= 0 for n in shape):
+        raise VerificationError("stridewise.shape gives a size that no tensor can have")
+    return shape
 
 
 def read_conditions(sizes: Mapping[str, Var], attributes: Mapping[str, Any]) -> dict[Index, str]:

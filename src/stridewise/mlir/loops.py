@@ -16,7 +16,8 @@ from stridewise.ir.scalar import COMBINERS, Arg, Node, apply, const, select
 from stridewise.ir.verify import verify_operation
 from stridewise.mlir import syntax
 from stridewise.mlir.emitter import Emitter, listed, type_of
-from stridewise.mlir.importer import Importer, Site
+from stridewise.mlir.importer import Importer
+from stridewise.mlir.site import Site
 from stridewise.mlir.types import Literal
 
 Looped = Scan | Sort | Scatter
@@ -35,9 +36,8 @@ class _Function(Emitter):
         return self.value(f"tensor.dim %arg{operand}, {self.index(dim)} : {type_of(x)}")
 
     def element(self, operand: int, at: Sequence[str]) -> str:
-        return self.value(
-            f"tensor.extract %arg{operand}[{listed(at)}] : {type_of(self.operands[operand])}"
-        )
+        stated = type_of(self.operands[operand])
+        return self.value(f"tensor.extract %arg{operand}[{listed(at)}] : {stated}")
 
     def compute(self, function: Callable[..., Node], *operands: tuple[str, DType]) -> str:
         node = function(*(Arg(dtype, i) for i, (_, dtype) in enumerate(operands)))
@@ -59,13 +59,11 @@ class _Function(Emitter):
             return self.nest(ranges, start, stated, body, [*at, self.index(0)])
         limits = f"{self.index(first)} to {end} step {self.index(1)}"
         position, carried = self.fresh(), self.fresh()
-        (result,) = self.op(
-            f"scf.for {position} = {limits} iter_args({carried} = {start}) -> ({stated}) {{"
-        )
+        header = f"scf.for {position} = {limits} iter_args({carried} = {start}) -> ({stated})"
+        (result,) = self.op(header + " {")
         with self.region():
-            self.line(
-                f"scf.yield {self.nest(ranges, carried, stated, body, [*at, position])} : {stated}"
-            )
+            updated = self.nest(ranges, carried, stated, body, [*at, position])
+            self.line(f"scf.yield {updated} : {stated}")
         return result
 
     def insert(self, element: str, tensor: str, at: Sequence[str]) -> str:
@@ -106,11 +104,8 @@ def _sort(f: _Function, op: Sort) -> str:
             return f.compute(counted, (total, i64), *pair, (is_earlier, boolean))
 
         rank = f.nest(ranges[op.dim : op.dim + 1], f.constant(const(0, i64)), "i64", count)
-        target = [
-            *at[: op.dim],
-            f.value(f"arith.index_cast {rank} : i64 to index"),
-            *at[op.dim + 1 :],
-        ]
+        target = list(at)
+        target[op.dim] = f.value(f"arith.index_cast {rank} : i64 to index")
         return f.insert(f.value(f"arith.index_cast {at[op.dim]} : index to i64"), result, target)
 
     ranges = [(0, f.extent(0, dim)) for dim in range(len(x.shape))]
@@ -143,17 +138,14 @@ def _scatter(f: _Function, op: Scatter) -> str:
     return f.nest(ranges, "%arg0", f.type, write)
 
 
+_BODIES: dict[type, Callable[[_Function, Any], str]] = {Scan: _scan, Sort: _sort, Scatter: _scatter}
+_COMBINERS = {op.name.lower(): op for op in COMBINERS}
+
+
 def definition(op: Looped) -> str:
     """The function that computes `op`, from its arguments on."""
     f = _Function(op)
-    result = (
-        _scan(f, op)
-        if isinstance(op, Scan)
-        else _sort(f, op)
-        if isinstance(op, Sort)
-        else _scatter(f, op)
-    )
-    f.line(f"return {result} : {f.type}")
+    f.line(f"return {_BODIES[type(op)](f, op)} : {f.type}")
     entries = [f'stridewise.op = "{type(op).__name__.lower()}"']
     if not isinstance(op, Scatter):
         entries.append(f"stridewise.dim = {op.dim}")
@@ -163,9 +155,8 @@ def definition(op: Looped) -> str:
         entries.append(f'stridewise.combiner = "{op.combiner.name.lower()}"')
     entries += ["stridewise.unsigned"] * (op.operands[0].dtype.kind is Kind.UINT)
     arguments = listed([f"%arg{i}: {type_of(x)}" for i, x in enumerate(op.operands)])
-    return "\n".join(
-        [f"({arguments}) -> {f.type} attributes {{{listed(entries)}}} {{", *f.lines, "  }"]
-    )
+    header = f"({arguments}) -> {f.type} attributes {{{listed(entries)}}}"
+    return "\n".join([header + " {", *f.lines, "  }"])
 
 
 def recognise(im: Importer, callee: Site) -> Operation | None:
@@ -173,9 +164,8 @@ def recognise(im: Importer, callee: Site) -> Operation | None:
     attributes = callee.op.attributes
     sign = Kind.UINT if "stridewise.unsigned" in attributes else Kind.INT
     x = im.with_sign(callee.tensor(0), sign)
-    combiner = next(
-        (c for c in COMBINERS if c.name.lower() == attributes.get("stridewise.combiner")), None
-    )
+    name = attributes.get("stridewise.combiner")
+    combiner = _COMBINERS.get(name) if isinstance(name, str) else None
     result = (Value(x.dtype, x.shape),)
     op: Looped
     match attributes["stridewise.op"]:
@@ -185,9 +175,8 @@ def recognise(im: Importer, callee: Site) -> Operation | None:
             dim = callee.integer("stridewise.dim", len(x.shape))
             op = Sort((x,), (Value(i64, x.shape),), dim, "stridewise.descending" in attributes)
         case "scatter":
-            op = Scatter(
-                (x, im.with_sign(callee.tensor(1), sign), *callee.take(Value, 2)), result, combiner
-            )
+            updates = im.with_sign(callee.tensor(1), sign)
+            op = Scatter((x, updates, *callee.take(Value, 2)), result, combiner)
         case _:
             return None
     verify_operation(op)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stridewise import coords
@@ -71,16 +71,7 @@ class _Printer(Emitter):
         parts += [f"module {{\n  func.func @main{header} {{\n", "\n".join(self.lines), "\n  }\n"]
         parts += [f"  func.func private {f}{text}\n" for (_, text), f in self._functions.items()]
         parts.append("}\n")
-        if self._resources:
-            parts.append("\n{-#\n  dialect_resources: {\n    builtin: {")
-            for i, data in enumerate(self._resources):  # The first four bytes are an alignment.
-                parts += [
-                    f'{"," * bool(i)}\n      weight{i}: "0x08000000',
-                    data.tobytes().hex(),
-                    '"',
-                ]
-            parts.append("\n    }\n  }\n#-}\n")
-        return "".join(parts)
+        return "".join([*parts, *_resource_section(self._resources)])
 
     def _define(self, symbol: Var, size: Index, x: Any, name: str, dim: int) -> None:
         given = Symbol(f"<{name}:{dim}>", 0, MAX_SIZE)
@@ -96,9 +87,8 @@ class _Printer(Emitter):
         if not isinstance(variable, Symbol):
             return super().variable(variable)
         if variable not in self._sizes:  # A number from the last fallback, as `item` gives.
-            declaration = (
-                f"() -> index attributes {{stridewise.size = {interface.formula(variable)}}}"
-            )
+            name = interface.formula(variable)
+            declaration = f"() -> index attributes {{stridewise.size = {name}}}"
             self._sizes[variable], self._late_sizes[variable] = self.fresh(), None
             call = f"func.call {self._function('stridewise.size', declaration)}() : () -> index"
             self.lines.insert(self._after_fallback, f"    {self._sizes[variable]} = {call}")
@@ -127,8 +117,8 @@ class _Printer(Emitter):
             case Structured() if only_changes_sign(op):
                 return [self._names[op.operands[0]]]
             case Structured():
-                kin = [name for name, row in TABLE.items() if row.form == named.form(op)]
-                spelled = kin and (specialize(op, [op.name]) or specialize(op, TABLE))
+                # The IR's `max` of unsigned integers, for one, is not linalg's op of that name.
+                spelled = op.name in TABLE and (specialize(op, [op.name]) or specialize(op, TABLE))
                 return self._named(spelled) if spelled else self._generic(op)
             case Assert():
                 return self._assert(op)
@@ -175,7 +165,7 @@ class _Printer(Emitter):
         for x in op.results:
             sizes = [self.index(size) for size in x.shape if not isinstance(size, int)]
             names.append(self.value(f"tensor.empty({listed(sizes)}) : {type_of(x)}"))
-        return f"outs({listed(names)} : {listed([type_of(x) for x in op.results])})"
+        return f"outs({listed(names)} : {_types(op.results)})"
 
     def _indexing_maps(self, loops: Sequence[Var], maps: Sequence[Sequence[Index] | None]) -> str:
         names: dict[Any, str] = {loop: f"d{i}" for i, loop in enumerate(loops)}
@@ -198,10 +188,9 @@ class _Printer(Emitter):
             for size in reversed(data.shape if data.size else ()):
                 words = [f"[{listed(words[i : i + size])}]" for i in range(0, len(words), size)]
             return self.op(f"arith.constant dense<{''.join(words)}> : {type_of(x)}")[0]
+        resource = f"dense_resource<weight{len(self._resources)}>"
         self._resources.append(data)
-        return self.op(
-            f"arith.constant dense_resource<weight{len(self._resources) - 1}> : {type_of(x)}"
-        )[0]
+        return self.op(f"arith.constant {resource} : {type_of(x)}")[0]
 
     def _list(self, indices: Sequence[Index]) -> str:
         return f"[{listed([self.entry(index) for index in indices])}]"
@@ -275,7 +264,7 @@ class _Printer(Emitter):
             self._tensor(table)
         names = self.op(f"linalg.generic {traits}{ins} {self._outs(op)} {{", len(op.results))
         self.line(f"^bb0({self._block_arguments(op)}):")
-        types = listed([type_of(x) for x in op.results])
+        types = _types(op.results)
         with self.region(f"}} -> {types}" if len(names) == 1 else f"}} -> ({types})"):
             self._body(op)
         return names
@@ -287,10 +276,8 @@ class _Printer(Emitter):
         return f"{{{self._indexing_maps(loops, maps)}, iterator_types = [{listed(iterators)}]}}"
 
     def _block_arguments(self, op: Structured) -> str:
-        values = [*op.inputs, *op.results]
-        return listed(
-            [f"{name}: {element_name(values[i].dtype)}" for i, name in _block_names(op).items()]
-        )
+        types = [element_name(x.dtype) for x in (*op.inputs, *op.results)]
+        return listed([f"{name}: {types[i]}" for i, name in _block_names(op).items()])
 
     def _body(self, op: Structured) -> None:
         def kept_inside(node: Node) -> Node | None:
@@ -304,30 +291,25 @@ class _Printer(Emitter):
             assert isinstance(node, Arg | Extract)
             if isinstance(node, Arg):
                 return arguments[node.position]
-            table = op.operands[node.position]
-            return self.value(
-                f"tensor.extract {self._tensor(table)}[{listed(at)}] : {type_of(table)}"
-            )
+            x = op.operands[node.position]
+            return self.value(f"tensor.extract {self._tensor(x)}[{listed(at)}] : {type_of(x)}")
 
         arguments = _block_names(op)
         names = self.scalars([rewrite(root, kept_inside) for root in op.body], leaf)
-        self.line(
-            f"linalg.yield {listed(names)} : {listed([element_name(x.dtype) for x in op.results])}"
-        )
+        types = [element_name(x.dtype) for x in op.results]
+        self.line(f"linalg.yield {listed(names)} : {listed(types)}")
 
     def _assert(self, op: Assert) -> list[str]:
         (x,) = op.operands
         at = coords.dims(x.shape)
-        self.op(
-            f"linalg.generic {self._traits(at, [at], frozenset())} ins({self._typed([x])}) {{", 0
-        )
+        traits = self._traits(at, [at], frozenset())
+        self.op(f"linalg.generic {traits} ins({self._typed([x])}) {{", results=0)
         self.line(f"^bb0(%in0: {element_name(x.dtype)}):")
         holds: Node = Arg(x.dtype, 0)
         if (x.dtype, op.low, op.high) != (boolean, 1, 2):
             holds = (holds.to(i64) >= index_value(op.low)) & (holds.to(i64) < index_value(op.high))
-        error = "".join(
-            f' {{stridewise.error = "{k}"}}' for k, e in ERRORS.items() if e is op.error
-        )
+        kinds = [kind for kind, error in ERRORS.items() if error is op.error]
+        error = f' {{stridewise.error = "{kinds[0]}"}}' if kinds else ""
         with self.region():
             (name,) = self.scalars([holds], lambda *_: "%in0")
             self.line(f"cf.assert {name}, {quoted(op.message)}{error}")
@@ -337,7 +319,7 @@ class _Printer(Emitter):
     # Control flow
 
     def _cond(self, op: Cond) -> list[str]:
-        types = f" -> ({listed([type_of(x) for x in op.results])})" if op.results else ""
+        types = f" -> ({_types(op.results)})" if op.results else ""
         names = self.op(f"scf.if {self._scalar(op.operands[0])}{types} {{", len(op.results))
         arguments, outside = [self._names[x] for x in op.operands[1:]], self._after_fallback
         for branch, end in zip(op.branches, ("} else {", "}")):
@@ -352,26 +334,33 @@ class _Printer(Emitter):
         declaration = f"{_function_type(op)} attributes {{stridewise.op = {quoted(op.name)}}}"
         shapes = [interface.write_shape(x.shape) for x in op.results]
         attributes = f" {{stridewise.shapes = [{listed(shapes)}]}}" if set(shapes) - {"[]"} else ""
-        return self._call(
-            op, re.sub(r"[^\w.]|^(?=\d)", "_", op.name, flags=re.ASCII), declaration, attributes
-        )
+        stem = re.sub(r"[^\w.]|^(?=[\d.])", "_", op.name, flags=re.ASCII)
+        return self._call(op, stem, declaration, attributes)
 
     def _function(self, stem: str, text: str) -> str:
         """The name of a private function, which is `text` from its arguments on."""
         return self._functions.setdefault((stem, text), f"@{stem}_{len(self._functions)}")
 
     def _call(self, op: Operation, stem: str, text: str, attributes: str = "") -> list[str]:
-        name = self._function(stem, text)
-        operands = listed([self._tensor(x) for x in op.operands])
-        return self.op(
-            f"func.call {name}({operands}){attributes} : {_function_type(op)}", len(op.results)
-        )
+        call = f"{self._function(stem, text)}({listed([self._tensor(x) for x in op.operands])})"
+        return self.op(f"func.call {call}{attributes} : {_function_type(op)}", len(op.results))
+
+
+def _resource_section(arrays: Sequence[Array]) -> Iterator[str]:
+    for i, data in enumerate(arrays):
+        yield "," if i else "\n{-#\n  dialect_resources: {\n    builtin: {"
+        yield f'\n      weight{i}: "0x08000000'  # These four bytes are the alignment.
+        yield data.tobytes().hex()
+        yield '"'
+    yield "\n    }\n  }\n#-}\n" if arrays else ""
+
+
+def _types(values: Sequence[Value]) -> str:
+    return listed([type_of(x) for x in values])
 
 
 def _function_type(op: Operation) -> str:
-    return " -> ".join(
-        f"({listed([type_of(x) for x in side])})" for side in (op.operands, op.results)
-    )
+    return f"({_types(op.operands)}) -> ({_types(op.results)})"
 
 
 def _block_names(op: Structured) -> dict[int, str]:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-
 from stridewise.dtypes import DType, Kind, boolean, f64, i8
 from stridewise.errors import VerificationError
 from stridewise.ir.scalar import Const, Node, Op, apply, const, select

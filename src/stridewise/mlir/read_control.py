@@ -11,8 +11,9 @@ from stridewise.errors import UnsupportedError, VerificationError
 from stridewise.ir.program import Call, Cond, Program, Value
 from stridewise.ir.scalar import Node, const, index_value, select
 from stridewise.mlir import interface, loops, syntax
-from stridewise.mlir.importer import Datum, Importer, Reader, Site
+from stridewise.mlir.importer import Importer, Reader
 from stridewise.mlir.read_scalars import constant
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.syntax import Region
 from stridewise.signature import Signature
 

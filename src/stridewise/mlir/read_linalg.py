@@ -17,8 +17,9 @@ from stridewise.ir.signless import convert, same
 from stridewise.ir.specialize import specialize
 from stridewise.mlir import affine, read_arith
 from stridewise.mlir.affine import AffineMap, Formula, Variable
-from stridewise.mlir.importer import Datum, Importer, Operand, Reader, Site
+from stridewise.mlir.importer import Importer, Operand, Reader
 from stridewise.mlir.read_tensor import scatter
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.types import MAX_RANK
 
 _NEWER_KINDS = re.compile(r"sin|cos|tan|a(?:sin|cos|tan)h?|log(?:10|1p|2)")

@@ -21,9 +21,10 @@ from stridewise.mlir import (
     read_tm_tensor,
     syntax,
 )
-from stridewise.mlir.importer import Datum, Importer, Site
+from stridewise.mlir.importer import Importer
 from stridewise.mlir.interface import Port
 from stridewise.mlir.scanner import decode
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.syntax import Parser
 from stridewise.mlir.types import FunctionType
 from stridewise.signature import Branch, Leaf, Signature, Size, Tree

@@ -16,7 +16,8 @@ from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Arg, Node, Op, apply, as_index, const, index_value
 from stridewise.mlir import affine, read_arith, syntax
 from stridewise.mlir.affine import AffineMap
-from stridewise.mlir.importer import Datum, Importer, Reader, Site
+from stridewise.mlir.importer import Importer, Reader
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.types import Literal, from_bytes
 
 ERRORS: dict[str, type[InputError]] = {"index": BadIndexError, "division": DivisionError}
@@ -120,17 +121,13 @@ def _combine(operator: str, left: int | Node, right: int | Node) -> Node:
         return index_value(affine.combine(operator, i, j))
     match operator:
         case "floordiv":
-            result = read_arith.floor_divide(a, b)
+            return read_arith.floor_divide(a, b)
         case "ceildiv":
-            result = read_arith.ceil_divide(a, b)
+            return read_arith.ceil_divide(a, b)
         case "mod":
-            result = a - read_arith.floor_divide(a, b) * b
-        case _:
-            result = apply(
-                Op[{"+": "ADD", "-": "SUB", "*": "MUL"}.get(operator, operator.upper())], a, b
-            )
-    _ = result.variables
-    return result
+            return a - read_arith.floor_divide(a, b) * b
+    ops = {"+": Op.ADD, "-": Op.SUB, "*": Op.MUL, "min": Op.MIN, "max": Op.MAX}
+    return apply(ops[operator], a, b)
 
 
 def _assert(im: Importer, site: Site) -> list[Datum]:

@@ -23,7 +23,8 @@ from stridewise.ir.scalar import (
     walk,
 )
 from stridewise.ir.unfold import padded, sliced
-from stridewise.mlir.importer import Datum, Importer, Operand, Read, Reader, Site, integers
+from stridewise.mlir.importer import Importer, Operand, Read, Reader
+from stridewise.mlir.site import Datum, Site, integers
 from stridewise.mlir.syntax import DYNAMIC
 
 
@@ -255,7 +256,6 @@ def concat(im: Importer, parts: Sequence[Value], dim: int) -> Value:
     element: Node = Arg(first.dtype, len(parts) - 1)
     for i, part in reversed(list(enumerate(parts))):
         element = select(positions(shape)[dim] < index_value(start), Arg(first.dtype, i), element)
-        _ = element.variables
         start -= part.shape[dim]
         views.append(
             im.b.view(part, Chain(part.shape).pad(dim, start, total - start - part.shape[dim]))

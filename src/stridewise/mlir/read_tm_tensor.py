@@ -23,9 +23,10 @@ from stridewise.ir.scalar import (
     select,
 )
 from stridewise.ir.signless import bits_of
-from stridewise.mlir.importer import Datum, Importer, Read, Reader, Site
+from stridewise.mlir.importer import Importer, Read, Reader
 from stridewise.mlir.read_linalg import softmax
 from stridewise.mlir.read_tensor import concat, index_in, positions, scatter
+from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.types import Literal
 
 

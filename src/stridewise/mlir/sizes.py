@@ -199,7 +199,7 @@ def _solved(zero: Index, symbols: list[Var]) -> Mapping[Var, Index]:
     return {}
 
 
-def _narrowed(symbol: Var, slack: Index) -> Var:
+def _narrowed(symbol: Var, slack: Index) -> Index:
     """`symbol` without the values, at either end of its range, that make `slack` negative."""
     low, high = symbol.bounds
 
@@ -213,4 +213,4 @@ def _narrowed(symbol: Var, slack: Index) -> Var:
     if fails(high, high):
         for step in steps:
             high -= step * (high - step >= low and fails(high - step + 1, high))
-    return Symbol(symbol.name, low, high)
+    return Symbol(symbol.name, low, high) if low < high else low
