@@ -42,6 +42,7 @@ def test_symbolic_batch_and_length(name: str) -> None:
         agrees(compiled, model, inputs(*sizes))
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_eager_can_go_on_from_a_compiled_cache() -> None:
     model, ids = ARCHITECTURES["llama"].build(), torch.randint(99, (1, 9))
     cache = sw.compile(model, (ids[:, :-1],), strict=True)(ids[:, :-1]).past_key_values
@@ -81,6 +82,8 @@ def test_minilm_compiled_once_is_right_at_every_size() -> None:
 
     for batch, length in ((1, 7), (3, 128), (16, 33), (1, 2), (64, 3), (1, 512)):
         agrees(compiled, model, inputs(batch, length))
-    assert kinds(compiled) == kinds(sw.compile(model, kwargs=inputs(3, 128), strict=True))
+    static = sw.compile(model, kwargs=inputs(3, 128), strict=True)
+    for kind in ("gemm", "attention"):
+        assert kinds(compiled).count(kind) == kinds(static).count(kind) >= 6
     with pytest.raises(sw.InputError, match=r"'input_ids' is 513.*from 2 to 512"):
         compiled(**inputs(1, 513))

@@ -20,6 +20,7 @@ from stridewise.schedules.packing import plain_load
 STRIP = 16
 """Steps of the innermost loop between two rounds of prefetches."""
 _UNROLLED = 4
+_SHORT = 16
 _MOST_ROWS = 10  # Each may need a pointer, and those must stay in registers too.
 _LONGEST_WINDOW = 1 << 14
 _IN_FLIGHT = 10  # Independent accumulators that keep two multiply-add units busy.
@@ -40,9 +41,11 @@ class Tile:
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         # The right operand comes from the second-level cache, so its loads weigh more.
         step = max(products, 1.3 * loads, _IN_FLIGHT) + 0.1 * loads + 0.3 * self.vectors
-        return (
-            math.ceil(typical(rows) / self.rows) * math.ceil(typical(columns) / self.columns) * step
-        )
+        # A height that is not known may well be short, where overhang costs the most.
+        low, high = (max(end, 1) for end in coords.bounds(rows))
+        heights = [min(max(low, _SHORT), high), max(typical(rows), 1)]
+        tiles_per_row = sum(math.ceil(n / self.rows) / n for n in heights) / len(heights)
+        return typical(rows) * tiles_per_row * math.ceil(typical(columns) / self.columns) * step
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
