@@ -82,7 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
         console.width = 160
     console.print(
         f"{statistics.median(latencies) * 1e3:.3f} ms a call (median of {len(latencies)}; least "
-        f"{min(latencies) * 1e3:.3f}) on {compiled.threads} threads, compiled in {compile_seconds:.1f} s"
+        f"{min(latencies) * 1e3:.3f}) on {compiled.threads} threads, "
+        f"compiled in {compile_seconds:.1f} s"
     )
     if arguments.profile:
         kernels = profile(compiled, inputs, arguments.seconds)

@@ -283,7 +283,8 @@ def linear_in(x: Index, atom: Atom) -> tuple[Index, Index]:
 def substitute(x: Index, values: Mapping[Any, Index]) -> Index:
     """Replace atoms, all at once, and simplify under the ranges of what replaces them."""
     if isinstance(x, int | Var) or not values:
-        return values.get(x, x)
+        replacement: Index = values.get(x, x)
+        return replacement
     affected = frozenset().union(*(atom.variables for atom in values))
     done = dict(values)
 

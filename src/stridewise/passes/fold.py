@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from stridewise.coords import Index, Symbol, variables
+from stridewise.coords import Index, Symbol, at_most, variables
+from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.ir import interpret
 from stridewise.ir.program import (
@@ -60,9 +61,10 @@ def _can_fold(operation: Operation, known: dict[Value, Array], stored: int) -> b
     elif isinstance(operation, Assert):
         # A failure belongs to the call, as in eager.
         values = known[operation.operands[0]].astype(np.int64)
-        return bool(((values >= operation.low) & (values < operation.high)).all())
-    size = sum(np.prod(x.shape, dtype=float) * x.dtype.itemsize for x in operation.results)
-    return bool(size <= max(stored, _SMALL_BYTES))
+        low, high = concrete((operation.low, operation.high), {})
+        return bool(((values >= low) & (values < high)).all())
+    size = sum(x.size * x.dtype.itemsize for x in operation.results)
+    return at_most(size, max(stored, _SMALL_BYTES))
 
 
 def _has_symbols(operation: Operation) -> bool:

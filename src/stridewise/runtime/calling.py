@@ -48,7 +48,7 @@ class Caller:
         if (solved := self._solved.get(key)) is None:
             if len(self._solved) >= _CACHED_SHAPES:
                 self._solved.clear()
-            shapes = key[: len(tensors)]
+            shapes = [tensor.shape for tensor in tensors]
             solved = self._solved[key] = signature.solve(self._inputs, shapes, size_arguments)
         if memory := signature.memory:
             arguments = given[: len(given) - len(signature.state)]

@@ -58,7 +58,7 @@ class _Workspace:
             self.memory = allocate(needed)
         arena, plan = self.memory.ctypes.data, self._plan
         scratch = arena + sized.arena_bytes, sized.scratch_bytes
-        self.job[:_HEADER] = sized.address, len(plan.steps), *scratch, len(plan.verdicts)
+        self.job[:_HEADER] = [sized.address, len(plan.steps), *scratch, len(plan.verdicts)]
         self.job[_HEADER + ARENA] = arena
         self._sized, self._threads = sized, threads
 

@@ -66,7 +66,7 @@ class Pool:
         for i, function in enumerate(
             (give_way, api.PyThread_acquire_lock, api.PyThread_release_lock)
         ):
-            self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value
+            self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value or 0
 
     def run(self, job: int, threads: int) -> int:
         """Run a job with the GIL released. A caller that finds the pool busy works alone."""

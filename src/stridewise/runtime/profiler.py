@@ -48,4 +48,4 @@ class Profiler:
     def seconds(self) -> Array:
         """For each run but the first, which warms the caches, the time of each step."""
         (began, first), (ended, last) = self._clock[0], self._clock[-1]
-        return np.array(self._ticks[1:]) * ((ended - began) / (last - first))
+        return np.asarray(np.multiply(self._ticks[1:], (ended - began) / (last - first)))

@@ -19,7 +19,6 @@ from stridewise.coords import (
     Index,
     Var,
     ceil_div,
-    flatten,
     maximum,
     minimum,
     product,
@@ -27,7 +26,7 @@ from stridewise.coords import (
     unflatten,
 )
 from stridewise.dtypes import f32
-from stridewise.ir.fused import Attend, Buffer, Load, extents, find, inside, load, typical, volume
+from stridewise.ir.fused import Attend, Buffer, extents, find, inside, load, typical, volume
 from stridewise.ir.scalar import (
     Apply,
     Const,
@@ -219,7 +218,7 @@ class _Attention:
     def _softmax(
         self, at: Mapping[Var, Index], top: Index, rows: Index, block: Index, count: Index
     ) -> None:
-        """Turn a block of products into weights. Two loops, so that rows overlap in the pipeline."""
+        """Turn a block of products into weights: in two loops, so that rows overlap in time."""
         k, is_later = self.k, index_value(block) > 0
         hidden = const(-math.inf, f32)
 

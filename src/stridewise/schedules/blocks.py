@@ -42,7 +42,7 @@ def tasks(
     repeats: Shape = (),
     panels: Index,
 ) -> Iterator[Task]:
-    """Loop over this run's tasks. The unit of work is one tile, so any number of threads has some."""
+    """Loop over this run's tasks. The unit of work is one tile, so many threads have some."""
     tiles = ceil_div(height, tile.rows)
     blocks = maximum(ceil_div(tiles, most_tiles), 1)
     grain = maximum(ceil_div(tiles, blocks), 1)

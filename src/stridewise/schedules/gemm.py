@@ -191,7 +191,7 @@ class _Gemm:
         return substitute(self.product.left, {**at, **self._row(row)})
 
     def _prepacked(self) -> Buffer | None:
-        """The weights as `[outer][panel][slab][depth][column]`, padded to whole panels and slabs."""
+        """The weights as `[outer][panel][slab][depth][column]`, in whole panels and slabs."""
         axes = [*self.outer, *self.depth, self.column]
         if not self.source or not (chain := weights_chain(self.source, axes)):
             return None

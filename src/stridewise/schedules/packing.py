@@ -93,10 +93,10 @@ def pack_panel(
         for d in k.vectors(depth.extent, lanes):
             (lane,) = (v for v in coords.variables(d) if isinstance(v, Lane))
             square = [substitute(value, {depth: d, column: c}) for c in columns]
-            for i, vector in enumerate(_transposed(k, square)):
+            for i, row in enumerate(_transposed(k, square)):
                 with k.when(inside(unproved(lane.tail, {lane: i}))):
                     offset = base + (lane.start + i) * width + group * lanes
-                    k.store_whole(into, offset, vector, lanes)
+                    k.store_whole(into, offset, row, lanes)
 
 
 def _transposed(k: KernelBuilder, vectors: list[Node]) -> list[Node]:

@@ -99,8 +99,8 @@ def multiply(
             return
         rows = [_with_checks_outside(k, row, inner) for row in rows]
         if isinstance(inner.extent, int) and inner.extent <= _UNROLLED:
-            for d in range(inner.extent):
-                step(rows, right, d)
+            for position in range(inner.extent):
+                step(rows, right, position)
         elif prefetch and inner.extent % STRIP == 0:
             with k.loop(strips := inner.extent // STRIP) as strip:
                 prefetch(coords.flatten((*at, strip), (*(v.extent for v in outer), strips)))

@@ -124,7 +124,7 @@ def _overlapped(slots: float, weights: float) -> float:
 def as_winograd(
     nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
 ) -> Winograd | None:
-    """The best plan, if the product is such a convolution with constant weights, and gains by it."""
+    """The best plan, if the product is such a convolution of constant weights, and gains by it."""
     image, weights, depth = contraction.left, contraction.right, contraction.depth
     if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
         return None
@@ -232,7 +232,7 @@ def schedule_winograd(plan: Winograd) -> Kernel:
 def _pixels(
     k: KernelBuilder, plan: Winograd, patch: Index, side: int
 ) -> list[list[tuple[dict[Var, Index], tuple[Check, ...]]]]:
-    """For a square from the corner of `patch`: each pixel's coordinates, and whether it is needed."""
+    """For a square from the corner of `patch`: each pixel's place, and whether it is needed."""
     corner = dict(
         zip(
             plan.axes,

@@ -88,13 +88,14 @@ def build(
         reports.append(KernelReport(kernel.kind, function.name, kernel.schedule, ops))
 
     functions = [function for _, function in code.values()]
+    scratch_sizes: list[Index] = [0, *(function.scratch_bytes for function in functions)]
     plan = Plan(
         machine=cpu.machine,
         objects=tuple(objects),
         steps=tuple(steps),
         weights=weights.packed(),
         arena_bytes=reserved + arena.size,
-        scratch_bytes=functools.reduce(maximum, (f.scratch_bytes for f in functions), 0),
+        scratch_bytes=functools.reduce(maximum, scratch_sizes),
         input_count=len(graph.inputs),
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
         verdicts=tuple(Verdict(a.error, a.message, a.low, a.high) for a in graph.verdicts.values()),

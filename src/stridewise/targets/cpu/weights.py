@@ -59,7 +59,7 @@ def _packed(data: Array, packing: Packing) -> Array:
     if not packing.mixing:
         return data
     columns = data.reshape(*data.shape[:2], -1).astype(np.float64)
-    return (np.array(packing.mixing) @ columns).astype(data.dtype)
+    return np.asarray(np.array(packing.mixing) @ columns, data.dtype)
 
 
 def holds_all_of(packing: Packing, weight: Value) -> bool:
