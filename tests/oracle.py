@@ -43,7 +43,8 @@ def assert_same_bits(actual: Any, expected: Any) -> None:
     for x, y in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
         if isinstance(y, torch.Tensor):
             assert (x.dtype, x.shape) == (y.dtype, y.shape)
-            assert torch.equal(*(z.reshape(-1).view(torch.uint8) for z in (x, y)))
+            bits = getattr(torch, f"int{8 * y.itemsize}")
+            assert torch.equal(x.view(bits), y.view(bits))
 
 
 def fenced(shape: tuple[int, ...], dtype: torch.dtype, at_end: bool) -> torch.Tensor:

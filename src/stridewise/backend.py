@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
@@ -65,7 +66,9 @@ def backend(
         inference_compiler=inference,
         partition_fn=_partition,
     )
-    return compiler(module, examples)  # type: ignore[no-any-return]
+    # Otherwise the gradient of a result whose elements overlap is copied into as little memory.
+    with aot_config.patch(guess_tangent_strides_as_outputs=False):
+        return compiler(module, examples)
 
 
 def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:

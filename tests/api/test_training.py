@@ -90,6 +90,10 @@ def test_gradients_never_share_memory() -> None:
     assert_close((x.grad, y.grad), (4 * (x + y),) * 2)
 
 
+def test_a_result_whose_elements_overlap() -> None:
+    check_gradients(lambda x: x.exp().unfold(1, 3, 1), randn(4, 9))
+
+
 def test_results_may_be_changed_in_place() -> None:
     layer = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
     compiled = compile_strictly(layer)
@@ -128,6 +132,16 @@ def test_symbolic_sizes(builds: list[sw.Compiled]) -> None:
     compiled = compile_strictly(model, dynamic=True)
     for shape in ((2, 3, 20, 17), (5, 3, 13, 30), (4, 3, 16, 16)):
         gradients_agree(compiled, model, randn(shape))
+    assert len(builds) == 2
+
+
+def test_a_symbolic_filter_size(builds: list[sw.Compiled]) -> None:
+    def convolve(x, weight):
+        return F.conv1d(x, weight, stride=3, padding=1)
+
+    compiled = compile_strictly(convolve, dynamic=True)
+    for taps in (7, 2, 6):
+        gradients_agree(compiled, convolve, randn(3, 4, 30), randn(5, 4, taps))
     assert len(builds) == 2
 
 

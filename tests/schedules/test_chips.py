@@ -16,8 +16,10 @@ from stridewise.targets.cpu.chips import find_cpu
 
 
 class EveryKernel(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, chip: str) -> None:
         super().__init__()
+        # The first x86-64 chips cannot convert to float16.
+        self.narrow = [torch.bfloat16] + [torch.float16] * (chip != "x86-64")
         self.features = nn.Sequential(
             nn.Conv2d(3, 35, 3, stride=2, padding=1),
             nn.Conv2d(35, 35, 3, padding=1, groups=35),
@@ -30,7 +32,7 @@ class EveryKernel(nn.Module):
     def forward(self, image, ids):
         x = self.encoder(self.features(image).flatten(2).mT + self.table(ids))
         waves = x.sin() + x.cos() + x.tanh() + (x.abs() + 1).log()
-        return [x, x @ x.mT, waves.cumsum(1), image.half().float(), image.bfloat16().float()]
+        return [x, x @ x.mT, waves.cumsum(1), *(image.to(x).float() for x in self.narrow)]
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def example() -> tuple[torch.Tensor, ...]:
     ],
 )
 def test_each_chip_gets_its_own_vectors(example, chip: str, wanted: str, forbidden) -> None:
-    compiled = sw.compile(EveryKernel(), example, target=f"cpu:{chip}", strict=True)
+    compiled = sw.compile(EveryKernel(chip), example, target=f"cpu:{chip}", strict=True)
     (assembly,) = build_objects([compiled.source()], find_cpu(chip).machine, assembly=True)
 
     assert re.search(wanted, assembly.decode())
@@ -58,12 +60,12 @@ def test_each_chip_gets_its_own_vectors(example, chip: str, wanted: str, forbidd
 @pytest.mark.skipif(host()[0] != "x86_64", reason="the code runs natively")
 @pytest.mark.parametrize("chip", ["haswell", "x86-64"])
 def test_older_x86_chips(example, chip: str) -> None:
-    model = EveryKernel()
+    model = EveryKernel(chip)
     assert_close(sw.compile(model, example, target=f"cpu:{chip}")(*example), model(*example))
 
 
 def test_aarch64_under_qemu(example, tool, tmp_path) -> None:
-    model = EveryKernel()
+    model = EveryKernel("neoverse-n1")
     compiled = sw.compile(model, example, target="cpu:neoverse-n1", strict=True)
     assert_close(emulate(compiled, example, tmp_path, tool), model(*example))
 

@@ -73,78 +73,95 @@ def import_graph(
 
     Without `shares_memory` each result is a tensor of its own, as gradients must be.
     """
-    importer = Importer(Sizes())
-    builder, sizes = importer.builder, importer.sizes
-
-    def order_of(node: Node) -> list[int]:
-        x = node.meta["val"]
-        return [0, *range(2, x.dim()), 1] if node.name in channels_last else memory_order(x)
-
-    parameters: list[tuple[str, Tree]] = []
-    arguments: list[Any] = []
-    places: dict[Node, int] = {}
-    orders = {}
+    graph = _Graph(module, channels_last)
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        example, name = node.meta["val"], names[position] if names else node.name
-        if position in frozen:
-            arguments.append(importer.weight(frozen[position], name, copy=False))
-        elif isinstance(example, torch.Tensor):
-            order, places[node] = order_of(node), len(parameters)
-            if order != sorted(order):
-                orders[len(parameters)] = order
-            parameters.append((name, Leaf(len(importer.inputs))))
-            ordered = importer.input(example.permute(order), name)
-            arguments.append(builder.permute(ordered, _inverse(order)))
-        else:
-            arguments.append(sizes.size(example))
-            parameters.append((name, Size(arguments[-1])))
+        graph.take(node, names[position] if names else node.name, frozen.get(position))
+    outputs = _outputs(module.graph)
+    roots = [graph.root_of(node) if shares_memory else node for node in outputs]
+    for node, root, value in zip(outputs, roots, graph.run(roots), strict=True):
+        graph.give(node, root, value, shares_memory)
+    return graph.finish()
 
-    def source_of(node: Any) -> Any:
-        if not shares_memory or _example(node) is None:
+
+class _Graph:
+    """A graph being imported: its arguments first, then its operations, then its results."""
+
+    def __init__(self, module: GraphModule, channels_last: Collection[str]) -> None:
+        self._module, self._channels_last = module, channels_last
+        self._importer = Importer(Sizes())
+        self._arguments: list[Any] = []
+        self._parameters: list[tuple[str, Tree]] = []
+        self._orders: dict[int, list[int]] = {}
+        self._places: dict[Node, int] = {}
+        self._owners: list[Value] = []
+        self._sources: list[tuple[int | None, bool]] = []
+        self._returned: list[Tree] = []
+
+    def take(self, node: Node, name: str, weight: torch.Tensor | None) -> None:
+        importer, example = self._importer, _example(node)
+        if weight is not None:
+            self._arguments.append(importer.weight(weight, name, copy=False))
+        elif example is None:
+            self._arguments.append(importer.sizes.size(node.meta["val"]))
+            self._parameters.append((name, Size(self._arguments[-1])))
+        else:
+            order = self._order(node)
+            self._places[node] = len(self._parameters)
+            if order != sorted(order):
+                self._orders[len(self._parameters)] = order
+            self._parameters.append((name, Leaf(len(importer.inputs))))
+            ordered = importer.input(example.permute(order), name)
+            self._arguments.append(importer.builder.permute(ordered, _inverse(order)))
+
+    def root_of(self, node: Any) -> Any:
+        """The owner of a result, if that will lie in memory just as it was traced."""
+        if _example(node) is None:
             return node
         owner = _owner(node)
         is_made = owner.op == "call_function"
-        fits = is_non_overlapping_and_dense_or_false(owner.meta["val"]) if is_made else False
-        return owner if fits or owner in places else node
+        is_dense = is_made and is_non_overlapping_and_dense_or_false(owner.meta["val"])
+        return owner if is_dense or owner in self._places else node
 
-    outputs = _outputs(module.graph)
-    roots = [source_of(node) for node in outputs]
-    owners: list[Value] = []
-    sources: list[tuple[int | None, bool]] = []
-    returned: list[Tree] = []
-    for node, root, value in zip(outputs, roots, _run(importer, module, arguments, roots)):
+    def run(self, outputs: list[Any]) -> list[Any]:
+        """Import the operations as if the graph returned `outputs`."""
+        end = self._module.graph.output_node()
+        original, end.args = end.args, (outputs,)
+        try:
+            return self._importer.run(self._module, self._arguments)
+        finally:
+            end.args = original
+
+    def give(self, node: Any, root: Any, value: Any, may_share: bool) -> None:
+        """Add the result `node`, which is `root` or a view of it. `value` is that of the root."""
         if not isinstance(value, Value):
-            sources.append((None, False))
-            returned.append(_number(value))
-            continue
-        order, example = order_of(root), node.meta["val"]
-        if root not in places or not shares_memory:
-            places[root] = len(parameters) + len(owners)
-            owners.append(builder.permute(value, order))
-        if root is node:
-            is_view = root.op != "placeholder" or places[root] >= len(parameters)
-            is_view &= order != sorted(order)
+            self._sources.append((None, False))
+            self._returned.append(_number(value))
+            return
+        order, geometry = self._order(root), None
+        if root not in self._places or not may_share:
+            self._places[root] = len(self._parameters) + len(self._owners)
+            self._owners.append(self._importer.builder.permute(value, order))
+        if root is not node:
+            sizes, view = self._importer.sizes, node.meta["val"]
+            offset = sizes.size(view.storage_offset() - root.meta["val"].storage_offset())
+            geometry = sizes.shape(view), tuple(map(sizes.size, view.stride())), offset
+        elif order != sorted(order) and self._places[root] >= len(self._parameters):
             geometry = value.shape, _dense_strides(value.shape, order), 0
-        else:
-            is_view, strides = True, tuple(map(sizes.size, example.stride()))
-            offset = sizes.size(example.storage_offset() - root.meta["val"].storage_offset())
-            geometry = sizes.shape(example), strides, offset
-        sources.append((places[root], is_view))
-        returned.append(_number(geometry if is_view else None))
-    leaves: list[Tree] = [Leaf(i) for i in range(len(owners))]
-    returns = _container(tuple, [_container(list, leaves), _container(list, returned)])
-    signature = Signature(tuple(parameters), len(parameters), returns, is_from_torch=True)
-    return Imported(importer.program(owners, signature), orders, sources)
+        self._sources.append((self._places[root], geometry is not None))
+        self._returned.append(_number(geometry))
 
+    def finish(self) -> Imported:
+        owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
+        returns = _container(tuple, [owners, _container(list, self._returned)])
+        parameters = tuple(self._parameters)
+        signature = Signature(parameters, len(parameters), returns, is_from_torch=True)
+        return Imported(
+            self._importer.program(self._owners, signature), self._orders, self._sources
+        )
 
-def _run(importer: Importer, module: GraphModule, arguments: Any, outputs: list[Any]) -> list[Any]:
-    """Import `module` as if it returned `outputs`."""
-    end = module.graph.output_node()
-    original, end.args = end.args, (outputs,)
-    try:
-        return importer.run(module, arguments)
-    finally:
-        end.args = original
+    def _order(self, node: Node) -> list[int]:
+        x = node.meta["val"]
+        return [0, *range(2, x.dim()), 1] if node.name in self._channels_last else memory_order(x)
 
 
 def _outputs(graph: Graph) -> list[Any]:

@@ -25,7 +25,8 @@ _TORCH = torch.__path__[0]
 @contextmanager
 def branches_taken() -> Iterator[list[Any]]:
     """Collects the facts about sizes that the model's own Python code branches on."""
-    facts, decide = [], torch.SymBool.__bool__
+    facts: list[Any] = []
+    decide: Any = torch.SymBool.__bool__
 
     def record(fact: torch.SymBool) -> bool:
         holds: bool = decide(fact)
@@ -34,7 +35,7 @@ def branches_taken() -> Iterator[list[Any]]:
             facts.append(fact.node.expr if holds else sympy.Not(fact.node.expr))
         return holds
 
-    torch.SymBool.__bool__ = record  # type: ignore[method-assign,assignment]
+    torch.SymBool.__bool__ = record  # type: ignore[method-assign]
     try:
         yield facts
     finally:
@@ -60,7 +61,8 @@ def _shapes_inferred(graph: torch.fx.Graph) -> Iterator[Any]:
         name = getattr(node.target, "_opname", "")
         if name not in ("select", "slice", "squeeze"):
             continue
-        x, *args = torch.fx.node.map_arg(node.args, lambda source: source.meta["val"])
+        given: Any = torch.fx.node.map_arg(node.args, lambda source: source.meta["val"])
+        x, *args = given
         shape, result = (list(map(_expression, z.shape)) for z in (x, node.meta["val"]))
         if all(size.is_Integer for size in shape):
             continue
@@ -71,7 +73,7 @@ def _shapes_inferred(graph: torch.fx.Graph) -> Iterator[Any]:
             size, index = shape[args[0]], _expression(args[1])
             yield sympy.And(-size <= index, index < size)
         else:
-            dim, start, end, step = (*args, *(0, None, None, 1)[len(args) :])
+            dim, start, end, step = args + [0, None, None, 1][len(args) :]
             start = _clamped(0 if start is None else start, shape[dim])
             end = shape[dim] if end is None else _clamped(end, shape[dim])
             excess = result[dim] * _expression(step) - sympy.Max(end - start, 0)

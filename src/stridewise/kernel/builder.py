@@ -162,14 +162,24 @@ class KernelBuilder:
         with self.when(index_value(start) < index_value(end)):
             yield lane.position if width > 1 else start
 
-    def vectors(self, extent: Index, width: int) -> Iterator[Index]:
-        """Walk `extent` in vectors: the caller's loop body runs for the whole ones and the tail."""
-        whole = extent // width
-        if whole != 0:
+    def vectors(
+        self, extent: Index, width: int, unroll: int = 0, narrow_tail: bool = False
+    ) -> Iterator[Index]:
+        """Walk `extent` in vectors: the caller's loop body runs for the whole ones and the tail.
+
+        Up to `unroll` whole ones need no loop. A narrow tail has no more lanes than it may need.
+        """
+        whole, rest = extent // width, extent % width
+        if isinstance(whole, int) and whole <= unroll:
+            for start in range(0, whole * width, width):
+                with self.vector(start, width, start + width) as at:
+                    yield at
+        else:
             with self.loop(whole) as i, self.vector(i * width, width, i * width + width) as at:
                 yield at
-        if extent % width != 0:
-            with self.vector(whole * width, width, extent) as at:
+        if rest != 0:
+            lanes = 1 << (bounds(rest)[1] - 1).bit_length() if narrow_tail else width
+            with self.vector(whole * width, lanes, extent) as at:
                 yield at
 
     def share(self, units: Index, least: Index, grain: Index = 1) -> tuple[Index, Index]:
@@ -342,7 +352,7 @@ class KernelBuilder:
 def _first(offset: Index) -> Index:
     """The first lane's offset if the lanes are consecutive, else the offsets of all."""
     lane = lane_of(variables_of(offset))
-    if lane and not any(isinstance(v, PerLane) for v in variables_of(offset)):
-        if stride(offset, lane) == 1:
-            return substitute(offset, {lane: 0})
+    is_computed = any(isinstance(v, PerLane) for v in variables_of(offset))
+    if lane and not is_computed and stride(offset, lane) == 1:
+        return substitute(offset, {lane: 0})
     return offset

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
@@ -28,16 +30,14 @@ ACCUMULATORS = 4
 _RUN = 64
 """Floats are summed in runs of this length, and the runs likewise: error grows with the depth."""
 _MOST_LEVELS = 4
+_UNROLLED = 9  # Taps of a window. Unrolled, their padding checks leave the loop over channels.
 _ACROSS_LANES_COST = 8
 
 
 def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
     """Roughly the instructions for one element of `value`, with vectors along a loop or without."""
-    used = (
-        1.0
-        if along is None
-        else typical(along.extent) / ceil_div(typical(along.extent), lanes) or 1
-    )
+    extent = max(typical(along.extent), 1) if along else 1
+    used = extent / math.ceil(extent / lanes)
     cost = len(list(outermost(Apply, value))) / used
     for node in outermost((Load, Reduce), value):
         if isinstance(node, Load):
@@ -85,13 +85,14 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip) -> Node:
 
     def combine(a: Node, b: Node) -> Node:
         if rounds and isinstance(b, Apply) and b.op is Op.MUL:
-            return fma(*b.operands, a)  # type: ignore[call-arg,arg-type]
+            return fma(*b.operands, a)  # type: ignore[call-arg]
         return apply(total.combiner, a, b)
 
-    def partial_sum(cell: Cell, is_long: bool, fill: Callable[[Cell], None]) -> None:
-        """Have `fill` accumulate into `cell`, by way of a fresh one if it adds many terms."""
+    @contextmanager
+    def partial_sum(cell: Cell, is_long: bool) -> Iterator[Cell]:
+        """Where to accumulate for `cell`: a fresh one, added to it at the end, for many terms."""
         inner = k.cell(neutral, width) if rounds and is_long else cell
-        fill(inner)
+        yield inner
         if inner is not cell:
             k.set(cell, combine(k.get(cell), k.get(inner)))
 
@@ -104,25 +105,22 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip) -> Node:
         if level > 1:
             length = step * _RUN ** (level - 1)
             with k.loop(ceil_div(count, length)) as i:
-                part = (
-                    length
-                    if count % length == 0
-                    else k.bind(minimum(length, count - i * length), 1)
-                )
-                partial_sum(
-                    cell, True, lambda c: run(c, term, loops, start + i * length, part, level - 1)
-                )
+                is_even = count % length == 0
+                part = length if is_even else k.bind(minimum(length, count - i * length), 1)
+                with partial_sum(cell, is_long=True) as inner:
+                    run(inner, term, loops, start + i * length, part, level - 1)
             return
-        for i in k.vectors(count, step):
+        is_window = not along and volume(loops) <= _UNROLLED and not find(Reduce, term)
+        for i in k.vectors(count, step, _UNROLLED * is_window):
             here = with_reductions_done(k, substitute(term, {loop: start + i}), chip)
             if rest:
                 is_long = not coords.at_most(coords.product(v.extent for v in total.axes), _RUN)
-                partial_sum(cell, is_long, lambda c, here=here: nest(c, here, rest))  # type: ignore[misc]
+                with partial_sum(cell, is_long) as inner:
+                    nest(inner, here, rest)
                 continue
             lane = lane_of(coords.variables(i))
-            k.set(
-                cell, combine(k.get(cell), select(inside(lane.tail if lane else ()), here, neutral))
-            )
+            counted = select(inside(lane.tail if lane else ()), here, neutral)
+            k.set(cell, combine(k.get(cell), counted))
 
     def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:
         steps = loops[0].bounds[1] // (width if loops[0] is along else 1)

@@ -117,7 +117,8 @@ def _attention(
 
 @rule("scaled_dot_product_attention")
 def attention(b: Context, *args: Any, scale: Scalar | None, enable_gqa: bool) -> Value:
-    return _attention(b, *[*args, scale])[0]
+    query, key, value, mask, dropout, is_causal = args
+    return _attention(b, query, key, value, mask, dropout, is_causal, scale)[0]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

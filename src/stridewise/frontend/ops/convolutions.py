@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.coords import Chain, Index, Shape, at_most, ceil_div, maximum
+from stridewise.coords import Chain, Index, Shape, at_most, bounds, ceil_div, maximum
 from stridewise.frontend.context import Context, Declined, Rules, per_dim
 from stridewise.frontend.ops.contractions import biased
 from stridewise.ir.program import Value
@@ -141,7 +141,7 @@ class _Phases(NamedTuple):
     period: int
     first: int
     count: int  # type: ignore[assignment]
-    taps: int
+    taps: Index
     begin: Index
     end: Index
     """The steps that land inside the input."""
@@ -165,15 +165,13 @@ class _Phases(NamedTuple):
 
 def _phases(slide: _Slide, size: Index, extent: Index) -> Iterator[_Phases]:
     """Phases go together if they have as many taps, and their positions do not interleave."""
-    if not isinstance(size, int):
-        raise Declined
     stride, dilation, left, _ = slide
     period = stride // math.gcd(stride, dilation)
 
-    def family(phase: int) -> tuple[int, int]:
-        return math.ceil((size - phase) / period), phase // max(stride // dilation, 1)
+    def family(phase: int) -> tuple[Index, int]:
+        return ceil_div(size - phase, period), phase // max(stride // dilation, 1)
 
-    for (taps, _), members in itertools.groupby(range(min(period, size)), family):
+    for (taps, _), members in itertools.groupby(range(min(period, bounds(size)[1])), family):
         phases = list(members)
         begin = maximum(ceil_div(left - phases[-1] * dilation, stride), 0)
         end = maximum(ceil_div(extent + left - phases[0] * dilation, stride), begin)
@@ -209,14 +207,14 @@ def convolution(
 
 @rule("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
 def plain(b: Context, *args: Any) -> Value:
-    *common, groups = args
-    return convolution(b, *[*common, False, None, groups])
+    x, weight, bias, stride, padding, dilation, groups = args
+    return convolution(b, x, weight, bias, stride, padding, dilation, False, None, groups)
 
 
 @rule("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def transposed(b: Context, *args: Any) -> Value:
-    *common, output_padding, groups, dilation = args
-    return convolution(b, *[*common, dilation, True, output_padding, groups])
+    x, weight, bias, stride, padding, extra, groups, dilation = args
+    return convolution(b, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
 @rule("convolution_backward")
