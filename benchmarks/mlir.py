@@ -50,7 +50,7 @@ def race(name: str) -> None:
 
 
 def texts(size: int) -> dict[str, str]:
-    """Functions of about `size` bytes that are all weights, in hex or in decimal, or all ops."""
+    """Functions with about `size` bytes of weights, in hex or decimal, or a tenth of that in ops."""
 
     def function(body: str, result: str, stated: str) -> str:
         header = "#map = affine_map<(d0) -> (d0)>\nfunc.func @main(%0: tensor<8xf32>)"
@@ -61,7 +61,7 @@ def texts(size: int) -> dict[str, str]:
         return function(f"%w = arith.constant dense<{elements}> : {stated}", "w", stated)
 
     data = np.random.default_rng(0).standard_normal(size // 8, np.float32)
-    layers = size // len(_LAYER)
+    layers = size // 10 // len(_LAYER)
     return {
         "hex": constant(f'"0x{data.tobytes().hex()}"', data.size),
         "decimal": constant(f"[{', '.join(['-1.234567e-01'] * (size // 15))}]", size // 15),

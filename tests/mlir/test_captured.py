@@ -3,11 +3,12 @@
 import pytest
 import torch
 import transformers
+from fuzz.graphs import random_graph, varies
 from torch import nn
 from torch.export import Dim
 
 import stridewise as sw
-from mlir.upstream import assert_close, assert_round_trips, linalg_ops
+from mlir.upstream import FORMS, assert_close, assert_round_trips, linalg_ops
 
 
 def through_upstream(program, upstream) -> sw.Program:
@@ -46,6 +47,18 @@ def test_generic_form_compiles_to_the_same_kernels(make, upstream):
     assert schedules[0] == schedules[1]
     with torch.no_grad():
         assert_close(parsed(*args), model(*args).to_tuple(), 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_graphs(seed, upstream):
+    graph, outputs = random_graph(seed, is_dynamic=seed % 2 == 0)
+    scope = dict(graph.worlds[0])
+    exec(graph.source(outputs), scope)
+    args = [scope[x.name] for x in graph.inputs]
+    shapes = [{i: Dim.AUTO for i, n in enumerate(x.shape) if varies(n)} for x in graph.inputs]
+    program = sw.capture(scope["model"], args, dynamic_shapes=shapes)
+    parsed = through_upstream(sw.morph(program, to=FORMS[seed % 3]), upstream)
+    assert_close(sw.interpret(parsed, *args), sw.interpret(program, *args))
 
 
 def test_size_ranges_and_argument_names_travel(upstream):

@@ -1,6 +1,7 @@
 """The tensor dialect, control flow and `tm_tensor`, against NumPy, PyTorch and `mlir-runner`."""
 
 import numpy as np
+import oracle
 import pytest
 import torch
 
@@ -241,6 +242,32 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_ops(name, upstream):
     check(upstream, ARRAYS, *OTHERS[name])
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_fold_with_two_accumulators_at_any_size(dim):
+    matrix, floats, integers = "tensor<?x?xf32>", "tensor<?xf32>", "tensor<?xi64>"
+    compiled = sw.compile(sw.parse(f"""
+        #kept = affine_map<(i, j) -> ({"ji"[dim]})>
+        func.func @argmax(%x: {matrix}, %low: {floats}, %none: {integers}) -> {integers} {{
+          %r:2 = linalg.generic {{indexing_maps = [{LOOPS}, #kept, #kept],
+              iterator_types = {str(["reduction", "parallel"][:: 1 - 2 * dim]).replace("'", '"')}}}
+              ins(%x : {matrix}) outs(%low, %none : {floats}, {integers}) {{
+          ^bb0(%e: f32, %best: f32, %at: i64):
+            %i = linalg.index {dim} : index
+            %k = arith.index_cast %i : index to i64
+            %p = arith.cmpf ogt, %e, %best : f32
+            %m = arith.select %p, %e, %best : f32
+            %n = arith.select %p, %k, %at : i64
+            linalg.yield %m, %n : f32, i64
+          }} -> ({floats}, {integers})
+          return %r#1 : {integers}
+        }}"""))  # fmt: skip
+    for shape in [(1, 1), (3, 17), (67, 300), (0, 5), (5, 0)]:
+        x = torch.randint(0, 9, shape).float()
+        none = torch.full([shape[1 - dim]], -1)
+        expected = x.argmax(dim) if shape[dim] else none
+        assert_close(oracle.run(compiled, x, none.float(), none), expected)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

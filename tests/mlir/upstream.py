@@ -48,7 +48,7 @@ def function(arrays, body: str, *results: str) -> str:
 
 
 def listed(results) -> list:
-    return list(results) if isinstance(results, tuple) else [results]
+    return list(results) if isinstance(results, tuple | list) else [results]
 
 
 def linalg_ops(program) -> Counter:

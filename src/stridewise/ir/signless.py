@@ -57,16 +57,19 @@ def sign_of(node: Apply) -> Kind | None:
     return {Kind.FLOAT: None, Kind.BOOL: Kind.UINT}.get(source.kind, source.kind)
 
 
-def same(a: Node, b: Node) -> bool:
-    """Whether two expressions are one in MLIR, up to the order of commutative operands."""
+def same(a: Node, b: Node, depth: int = 32) -> bool:
+    """Whether two expressions are one in MLIR, up to the order of commutative operands.
+
+    Below `depth` they must be identical: between two large graphs, the search is exponential.
+    """
     a, b = bits_of(a), bits_of(b)
-    if a is b or with_sign(a.dtype) != with_sign(b.dtype):
+    if a is b or not depth or with_sign(a.dtype) != with_sign(b.dtype):
         return a is b
     if isinstance(a, Const) and isinstance(b, Const):
         return a.bits == b.bits
     if isinstance(a, Apply) and isinstance(b, Apply) and (a.op, sign_of(a)) == (b.op, sign_of(b)):
         orders = [b.operands, b.operands[::-1]] if a.op in _COMMUTATIVE else [b.operands]
-        return any(all(map(same, a.operands, order)) for order in orders)
+        return any(all(same(x, y, depth - 1) for x, y in zip(a.operands, o)) for o in orders)
     return False
 
 

@@ -100,7 +100,7 @@ def unguarded(node: Node) -> Node:
             for original in (*bits_of(b).children, b):
                 if original.dtype.is_integer and original.dtype.bits == b.dtype.bits:
                     bare = Apply(core.dtype, core.op, (a, read_as(original, b.dtype.kind)))
-                    if (whole := guarded(bare)) is not bare and same(whole, node):
+                    if (whole := guarded(bare)) is not bare and same(whole, node, depth=6):
                         return read_as(bare)
     return node
 
