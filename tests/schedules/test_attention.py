@@ -30,7 +30,15 @@ def written_out(query, key, value, mask):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(1, 40, 64, 64), (7, 7, 5, 3), (33, 17, 32, 50), (45, 700, 24, 24), (601, 601, 8, 8)]
+    "sizes",
+    [
+        (1, 40, 64, 64),
+        (7, 7, 5, 3),
+        (9, 20, 8, 1),
+        (33, 17, 32, 50),
+        (45, 700, 24, 24),
+        (601, 601, 8, 8),
+    ],
 )
 def test_any_size(sizes: tuple[int, ...], is_causal: bool, target: str) -> None:
     check_fused(lambda *x: attend(*x, is_causal=is_causal), *operands(*sizes), target=target)

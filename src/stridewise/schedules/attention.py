@@ -169,7 +169,8 @@ class _Attention:
         with k.loop(rows) as i:
             total = k.hold(load(self.totals, i))
             scale = select(total.eq(0), 0, 1 / total) if self.attend.masked_is_zero else 1 / total
-            for feature in k.vectors(self.feature.extent, self.lanes):
+            width = self.lanes if self.feature in self.nest.axes else 1
+            for feature in k.vectors(self.feature.extent, width):
                 place = {**at, self.row: top + i, self.feature: feature}
                 result = k.hold(load(self.sums, i * self.features + feature) * scale)
                 store_result(k, self.nest, {self.attend: result}, place)
