@@ -89,6 +89,19 @@ def test_fallbacks_give_eagers_results(function: Any, named: str) -> None:
         assert_close(results[1:], [results[0]] * 2)
 
 
+def test_an_integer_from_data_keeps_all_its_bits() -> None:
+    def function(x: torch.Tensor) -> Any:
+        return x - x[0].item(), x[1].item()
+
+    x = torch.tensor([1_700_000_000_123_456_789, -(2**63)])
+    assert_close(sw.compile(function, (x,))(x), function(x))
+
+
+def test_a_bound_that_tracing_gets_wrong_is_refused() -> None:
+    with pytest.raises(sw.UnsupportedError, match="Expand it first"):
+        sw.compile(torch.masked_select, (torch.randn(3), torch.ones(3, 3, dtype=torch.bool)))
+
+
 def test_complex_arguments() -> None:
     def function(z: torch.Tensor) -> Any:
         return z, z * z, z.real.relu()

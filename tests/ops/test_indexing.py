@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import TARGETS, agrees, check, kinds
+from oracle import TARGETS, agrees, assert_close, check, kinds, run
 
 import stridewise as sw
 
@@ -34,6 +34,17 @@ def test_picks_from_sorted_rows() -> None:
         return *x.topk(5), *x.topk(2, 0, largest=False), *x.kthvalue(7), *x.median(1), x.median()
 
     check(function, torch.randn(4, 300))
+
+
+def test_the_top_of_long_rows_with_ties_nan_and_few_finite_values() -> None:
+    x = torch.full((3, 1001), -torch.inf)
+    x[0], x[1, -2:], x[2, ::400] = whole(1001), 1.0, torch.nan
+    compiled = sw.compile(lambda x: (x.topk(7), x.t().topk(7, 0)), (x,), strict=True)
+
+    along_rows, along_columns = run(compiled, x)
+
+    expected = [y[:, :7] for y in x.sort(descending=True, stable=True)]
+    assert_close([[*along_rows], [y.t() for y in along_columns]], [expected] * 2)
 
 
 def test_sorts_and_scatters_of_any_size() -> None:

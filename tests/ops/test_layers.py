@@ -69,6 +69,19 @@ def test_interpolation(mode: str, rank: int) -> None:
     check(function, torch.randn(2, 3, *(9, 7, 5)[:rank]))
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_interpolation(mode: str) -> None:
+    def function(x: torch.Tensor) -> Any:
+        return (
+            F.interpolate(x, (5, 40), mode=mode, antialias=True),
+            F.interpolate(x, (23, 1), mode=mode, antialias=True, align_corners=True),
+            F.interpolate(x, (9, 6), mode=mode, antialias=True, align_corners=True),
+            F.interpolate(x, scale_factor=0.37, mode=mode, antialias=True),
+        )
+
+    check(function, torch.randn(2, 3, 23, 31))
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_grid_sample_inside_and_outside(rank: int, padding: str) -> None:

@@ -92,7 +92,7 @@ def _with_variants(
                 "These arguments overlap, or have other strides, so the model must be captured "
                 "for them. But it has changed since it was compiled: compile it again."
             )
-        variant = again.program(copy_weights=False)
+        variant = again.program(copy_weights=True)
         return _with_memory(variant, Memory(sight, written, found, recapture))
 
     return _with_memory(program, Memory(sight, written, placements, recapture))

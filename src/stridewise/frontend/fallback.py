@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 
 from stridewise import coords
 from stridewise.coords import Expr, Index, Symbol, Var
-from stridewise.dtypes import Array, DType, f64
+from stridewise.dtypes import Array, DType, f64, i64
 from stridewise.errors import InputError
-from stridewise.frontend.memory import memory_order
+from stridewise.frontend.memory import READS_STRIDES, memory_order
+from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Const, Node, index_value, substitute
 from stridewise.runtime.tensors import to_array, torch_framework
@@ -23,10 +24,28 @@ from stridewise.runtime.tensors import to_array, torch_framework
 _serial = itertools.count()
 
 
-def unknown_number(dtype: DType) -> Node:
+def unknown_symbol() -> Symbol:
+    return Symbol(f"number{next(_serial)}", -(1 << 63), (1 << 63) - 1)
+
+
+def unknown_number(dtype: DType) -> Symbol | Node:
     """A number that a fallback will give. Kernels get its bits as they get a size."""
-    bits = index_value(Symbol(f"number{next(_serial)}", -(1 << 63), (1 << 63) - 1))
-    return bits.bitcast(f64) if dtype == f64 else bits.to(dtype)
+    symbol = unknown_symbol()
+    if dtype == i64:
+        return symbol
+    return index_value(symbol).bitcast(f64) if dtype == f64 else index_value(symbol).to(dtype)
+
+
+def obstacle(op: Any, args: Sequence[Any]) -> str | None:
+    """Why this call would go wrong as a fallback, if it would."""
+    name = getattr(op, "_opname", "")
+    if name in READS_STRIDES:  # It would get a contiguous copy.
+        return "reads memory whose layout cannot be followed."
+    if name == "masked_select":
+        x, mask = args
+        if coords.product(broadcast_shape(x.shape, mask.shape)) != x.size:
+            return "broadcasts the tensor to its mask, which PyTorch mistraces. Expand it first."
+    return None
 
 
 def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any) -> Call:

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from stridewise.dtypes import Kind, boolean, f64, i64
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
-from stridewise.frontend.fallback import fallback, unknown_number
+from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
 from stridewise.frontend.memory import READS_STRIDES, storage_of
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.ops import RULES
@@ -34,6 +35,7 @@ _MOST_NESTED_DECOMPOSITIONS = 8
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 """Arguments that do not affect values."""
 _SYMBOLIC = {torch.SymInt: i64, torch.SymFloat: f64, torch.SymBool: boolean}
+_ANY_INTEGER = ValueRanges.unknown_int()
 
 
 class _Use(NamedTuple):
@@ -164,9 +166,8 @@ class Importer:
             *(value for a, value in values if not a.kwarg_only),
             **{a.name: value for a, value in values if a.kwarg_only and a.name not in ignored},
         )
-        if any(
-            result[i] is None for i in use.taken
-        ):  # Rules may leave out what only training needs.
+        # Rules may leave out the results that only training needs.
+        if any(result[i] is None for i in use.taken):
             raise Declined
         return result
 
@@ -201,10 +202,8 @@ class Importer:
         return use.types
 
     def _by_fallback(self, use: _Use) -> Any:
-        if getattr(use.op, "_opname", "") in READS_STRIDES:  # It would get a contiguous copy.
-            raise UnsupportedError(
-                f"{self.builder.origin} reads memory whose layout cannot be followed."
-            )
+        if reason := obstacle(use.op, use.args):
+            raise UnsupportedError(f"{self.builder.origin} {reason}")
         results = pytree.tree_map_only(tuple(_SYMBOLIC), self._unknown, use.types)
         if isinstance(results, tuple):  # Tracing gets the shapes of some unused results wrong.
             results = [
@@ -217,6 +216,8 @@ class Importer:
     def _unknown(self, number: Any) -> Any:
         """What stands for a number that a fallback gives."""
         expr, dtype = number.node.expr, _SYMBOLIC[type(number)]
+        if dtype == i64 and number.node.shape_env.var_to_range.get(expr) == _ANY_INTEGER:
+            self.sizes.symbols.setdefault(expr, unknown_symbol())  # It may need all 64 bits.
         if dtype == i64 and all(symbol.is_integer for symbol in expr.free_symbols):
             with contextlib.suppress(UnsupportedError):
                 return self.sizes.size(number)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.coords import Index, Shape, product
+from stridewise.coords import Index, Shape
 from stridewise.dtypes import Kind, i64
-from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined, Rules, wrap
 from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Value
@@ -110,13 +109,3 @@ def one_hot(b: Context, x: Value, classes: Index) -> Value:
         raise Declined
     column = b.reshape(checked(b, x, classes), (*x.shape, 1))
     return b.generate(b.shape, lambda at, i: at[-1].eq(i), [column])
-
-
-@rule("masked_select")
-def masked_select(b: Context, x: Value, mask: Value) -> Value:
-    if product(broadcast_shape(x.shape, mask.shape)) != x.size:
-        raise UnsupportedError(
-            f"PyTorch traces {b.origin} with too low a bound on its size when the mask is the "
-            "larger tensor. Expand the other one first."
-        )
-    raise Declined

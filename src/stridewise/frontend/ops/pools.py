@@ -154,6 +154,6 @@ for _n in (1, 2, 3):
     rule(f"max_pool{_n}d_with_indices")(functools.partial(_max_pool_with_indices, _n))
     rule(f"adaptive_max_pool{_n}d")(functools.partial(_adaptive_max_pool, _n))
     rule(f"avg_pool{_n}d")(functools.partial(_avg_pool, _n))
-    rule(f"adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d")(
-        functools.partial(_adaptive_avg_pool, _n)
-    )
+    rule(f"adaptive_avg_pool{_n}d")(functools.partial(_adaptive_avg_pool, _n))
+for _n in (2, 3):
+    rule(f"_adaptive_avg_pool{_n}d")(functools.partial(_adaptive_avg_pool, _n))

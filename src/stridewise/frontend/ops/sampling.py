@@ -1,12 +1,18 @@
-"""Sampling a volume on a grid. PyTorch has decompositions for planes, and for interpolation."""
+"""The kinds of resampling that PyTorch has no decomposition for: of volumes, and antialiased."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
+from typing import Any
 
-from stridewise.dtypes import i64
-from stridewise.frontend.context import Context, Rules, scalar
+import numpy as np
+
+from stridewise.dtypes import Array, i64
+from stridewise.frontend.context import Context, Declined, Rules, scalar
+from stridewise.frontend.ops.indexing import Selection, take
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, apply, const, select
 
@@ -51,3 +57,46 @@ def grid_sample(
         return total
 
     return b.generate(b.shape, element, tables=[x, grid])
+
+
+def _triangle(x: Array) -> Any:
+    return np.maximum(1 - x, 0)
+
+
+def _cubic(x: Array) -> Any:
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2
+    return np.where(x < 1, near, np.where(x < 2, far, 0))
+
+
+def _antialiased(
+    kernel: Callable[[Array], Array], radius: int, b: Context, x: Value, _: Any,
+    aligns_corners: bool, *factors: float | None,
+) -> Value:  # fmt: skip
+    """One dimension at a time, with a kernel that widens as the image shrinks."""
+    if not x.dtype.is_float:
+        raise Declined
+    x = b.wide(x)
+    for dim, factor in reversed(list(enumerate(factors, 2))):
+        old, new = x.shape[dim], b.shape[dim]
+        if not (isinstance(old, int) and isinstance(new, int)):
+            raise Declined
+        if old == new:
+            continue
+        ratio = (old - 1) / (new - 1) if aligns_corners and new > 1 else 0.0
+        scale = x.dtype.numpy.type(ratio if aligns_corners else 1 / factor if factor else old / new)
+        width = max(scale, 1)
+        centres = scale * (np.arange(new, dtype=x.dtype.numpy)[:, None] + 0.5)
+        first = np.maximum((centres - radius * width + 0.5).astype(np.int64), 0)
+        last = np.minimum((centres + radius * width + 0.5).astype(np.int64), old) - 1
+        taps = first + np.arange(2 * math.ceil(radius * width) + 1)
+        weights = kernel(abs(taps - centres + 0.5) / width) * (taps <= last)
+        weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype.numpy)
+        positions = {dim: b.constant(np.minimum(taps, last))}
+        windows = take(b, x, Selection.of(b, x.shape, positions, dim))
+        shares = b.reshape(b.constant(weights), weights.shape + (1,) * (len(x.shape) - dim - 1))
+        x = b.reduce(Op.ADD, b.map(Node.__mul__, windows, shares), [dim + 1], keep=False)
+    return x
+
+
+rule("_upsample_bilinear2d_aa")(functools.partial(_antialiased, _triangle, 1))
+rule("_upsample_bicubic2d_aa")(functools.partial(_antialiased, _cubic, 2))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.coords import Chain, Index, bounds
+from stridewise.coords import Chain, Index, bounds, ceil_div
 from stridewise.dtypes import i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
@@ -17,25 +18,30 @@ from stridewise.ir.program import Sort, Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
+_LEAST_BLOCK = 4
 
 
-def _picked(
-    b: Context, x: Value, dim: int, descending: bool, pick: Callable[[Value, int], Value]
-) -> list[Value]:
-    """The values and the positions that `pick` chooses from those that put `x` in order."""
-    dim, x = wrap(dim, x), b.reshape(x, x.shape or (1,))
-    (order,) = b.add(Sort((x,), (Value(i64, x.shape),), dim, descending))
-    positions = pick(order, dim)
+def _order(b: Context, x: Value, dim: int, descending: bool = False) -> Value:
+    return b.add(Sort((x,), (Value(i64, x.shape),), dim, descending))[0]
+
+
+def _ranks(b: Context, order: Value, dim: int, begin: Index, end: Index) -> Value:
+    return b.view(order, Chain(order.shape).slice(dim, begin, end))
+
+
+def _with_values(b: Context, x: Value, dim: int, positions: Value) -> list[Value]:
     return [b.reshape(y, b.shape) for y in (take_along(b, x, dim, positions), positions)]
 
 
-def _ranks(b: Context, begin: Index, end: Index) -> Callable[[Value, int], Value]:
-    return lambda order, dim: b.view(order, Chain(order.shape).slice(dim, begin, end))
+def _rows(b: Context, x: Value, dim: int) -> tuple[Value, int]:
+    """A tensor of rank 0 counts as one row."""
+    return b.reshape(x, x.shape or (1,)), wrap(dim, x)
 
 
 @rule("sort sort.stable")
 def sort(b: Context, x: Value, dim: int, descending: bool, stable: Any = True) -> list[Value]:
-    return _picked(b, x, dim, descending, lambda order, _: order)
+    x, dim = _rows(b, x, dim)
+    return _with_values(b, x, dim, _order(b, x, dim, descending))
 
 
 rule("argsort argsort.stable")(lambda *args, **kwargs: sort(*args, **kwargs)[1])
@@ -43,28 +49,48 @@ rule("argsort argsort.stable")(lambda *args, **kwargs: sort(*args, **kwargs)[1])
 
 @rule("topk")
 def topk(b: Context, x: Value, k: Index, dim: int, largest: bool, _: bool) -> list[Value]:
-    return _picked(b, x, dim, largest, _ranks(b, 0, k if x.shape else 1))
+    x, dim = _rows(b, x, dim)
+    k, length = b.shape[dim] if b.shape else 1, x.shape[dim]
+    block = math.isqrt(length // k) if isinstance(length, int) and isinstance(k, int) and k else 0
+    if largest and block >= _LEAST_BLOCK:
+        return _with_values(b, x, dim, _largest_by_blocks(b, x, dim, k, block))
+    return _with_values(b, x, dim, _ranks(b, _order(b, x, dim, largest), dim, 0, k))
+
+
+def _largest_by_blocks(b: Context, x: Value, dim: int, k: Index, block: int) -> Value:
+    """The k largest lie in the k blocks with the largest maxima, so only those are sorted."""
+    count, least = ceil_div(x.shape[dim], block), x.dtype.extremes[0]
+    padded = Chain(x.shape).pad(dim, 0, count * block - x.shape[dim])
+    blocks = b.view(x, padded.unmerge(dim, (count, block)), least)
+    maxima = b.reduce(Op.MAX, blocks, [dim + 1], keep=False)
+    best = _ranks(b, _order(b, maxima, dim, descending=True), dim, 0, k)
+    # In their first order, so that ties go to the earlier element, and never to the padding.
+    best = take_along(b, best, dim, _order(b, best, dim))
+    spread = b.view(best, Chain(best.shape).add_dim(dim + 1, block))
+    places = b.generate(spread.shape, lambda at, i: i * block + at[dim + 1], [spread])
+    places = b.view(places, Chain(places.shape).merge(dim, 2))
+    candidates = take_along(b, b.view(x, padded, least), dim, places)
+    return take_along(b, places, dim, _ranks(b, _order(b, candidates, dim, True), dim, 0, k))
 
 
 @rule("kthvalue")
 def kthvalue(b: Context, x: Value, k: Index, dim: int, _: bool) -> list[Value]:
-    return _picked(b, x, dim, False, _ranks(b, k - 1, k))
+    x, dim = _rows(b, x, dim)
+    return _with_values(b, x, dim, _ranks(b, _order(b, x, dim), dim, k - 1, k))
 
 
 def _median(skips_nan: bool, b: Context, x: Value, dim: int, *_: Any) -> list[Value]:
     """The lower of the middle two. NaN sorts last, so the first NaN follows the last number."""
     if x.size == 0:
         raise Declined
-    x = b.reshape(x, x.shape or (1,))
-    dim = wrap(dim, x)
+    x, dim = _rows(b, x, dim)
     numbers = b.reduce(Op.ADD, b.map(lambda v: v.eq(v).to(i64), x), [dim])
 
     def rank(count: Node) -> Node:
         middle = count - 1 >> 1
         return middle if skips_nan else select(count < index_value(x.shape[dim]), count, middle)
 
-    ranks = b.map(rank, numbers)
-    return _picked(b, x, dim, False, lambda order, dim: take_along(b, order, dim, ranks))
+    return _with_values(b, x, dim, take_along(b, _order(b, x, dim), dim, b.map(rank, numbers)))
 
 
 def _median_of_all(skips_nan: bool, b: Context, x: Value) -> Value:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from stridewise.coords import Chain, Index, Shape, dims, product, substitute, within
+from stridewise.coords import Chain, Check, Index, Shape, dims, product, within
+from stridewise.dtypes import i64
 from stridewise.frontend.context import Context, Declined, Rules
 from stridewise.frontend.memory import Storage
 from stridewise.frontend.ops.scatters import scatter_at
@@ -17,23 +18,28 @@ from stridewise.ir.scalar import index_value
 rule = Rules()
 
 
-def _address(
-    storage: Storage, shape: Shape, strides: Sequence[Index], offset: Index | None
+def _start(
+    b: Context, storage: Storage, shape: Shape, strides: Sequence[Index], offset: Index | None
 ) -> Index:
-    """Where the element at `dims(shape)` lies in `storage.flat`."""
+    """Where a strided view begins in `storage.flat`. It must end there too."""
+    if 0 in shape:
+        return 0
     first = (storage.offset if offset is None else offset) - storage.start
-    address = first + sum(i * step for i, step in zip(dims(shape), strides, strict=True))
-    if 0 not in shape and not within(address, storage.flat.size):
-        raise Declined
-    return address
+    last = first + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    for end in (first, last):
+        if Check(end, storage.flat.size).never_holds:
+            raise Declined
+        if not within(end, storage.flat.size):
+            problem = "A view reaches outside its tensor"
+            b.require(b.tensor(end, i64), 0, storage.flat.size, problem)
+    return first
 
 
 @rule("as_strided as_strided_copy")
 def as_strided(
     b: Context, storage: Storage, _: Any, strides: Sequence[Index], offset: Index | None
 ) -> Value:
-    address = _address(storage, b.shape, strides, offset)
-    first = substitute(address, dict.fromkeys(dims(b.shape), 0)) if 0 not in b.shape else 0
+    first = _start(b, storage, b.shape, strides, offset)
     chain = Chain(storage.flat.shape).slice(0, first, storage.flat.size)
     return b.view(storage.flat, chain.embed(0, b.shape, strides))
 
@@ -42,7 +48,8 @@ def as_strided(
 def as_strided_scatter(
     b: Context, storage: Storage, source: Value, _: Any, strides: Sequence[Index], offset: Any
 ) -> Value:
-    address = index_value(_address(storage, source.shape, strides, offset))
+    first = _start(b, storage, source.shape, strides, offset)
+    address = index_value(first + sum(i * step for i, step in zip(dims(source.shape), strides)))
     flat = scatter_at(b, storage.flat, source, {0: b.generate(source.shape, lambda _: address)})
     return as_strided(b, storage._replace(flat=flat), None, storage.strides, None)
 
