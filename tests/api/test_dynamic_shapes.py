@@ -36,9 +36,9 @@ TEXTS = [(2, 9, 10), (5, 2, 10), (3, 300, 10), (17, 16, 10)]
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_batch_and_image_size(target: str) -> None:
-    model, sizes = image_model(), dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
+    model, sizes = image_model(), {0: Dim("n"), 2: Dim("h", max=200), 3: Dim("w", max=200)}
     compiled = check(model, randn(IMAGES[0]), dynamic_shapes=[sizes], target=target)
-    for shape in [*IMAGES[1:], (1, 3, 9, 9)]:
+    for shape in [*IMAGES[1:], (1, 3, 9, 9), (2, 3, 4, 3), (1, 3, 1, 1)]:
         agrees(compiled, model, randn(shape))
 
 
@@ -79,6 +79,17 @@ def test_sizes_as_values() -> None:
     compiled = check(model, randn(8), dynamic_shapes=[{0: Dim.DYNAMIC}])
     for n in (5, 70):
         agrees(compiled, model, randn(n))
+
+
+def test_sizes_scaled_by_floats() -> None:
+    def model(x):
+        return [F.interpolate(x, scale_factor=scale) for scale in (0.5, 1.25, 2.0)]
+
+    compiled = check(model, randn(1, 2, 12), dynamic_shapes=[{2: Dim("n", min=4)}])
+    for n in (4, 7, 50):
+        agrees(compiled, model, randn(1, 2, n))
+    with pytest.raises(sw.UnsupportedError, match="Compute it with integers"):
+        check(lambda x: x[: int(x.shape[0] * 0.7)] + 1, randn(12), dynamic_shapes=[[Dim.DYNAMIC]])
 
 
 def test_an_integer_argument() -> None:
@@ -127,6 +138,16 @@ def test_a_size_that_does_not_fit_is_explained(related: sw.Compiled, shapes, mes
         related(*map(randn, shapes))
 
 
+def test_a_declared_range_may_have_holes() -> None:
+    def model(x):
+        return x.view(-1, 3) * 2
+
+    compiled = check(model, randn(12), dynamic_shapes=[{0: Dim("n", min=6, max=99)}])
+    agrees(compiled, model, randn(33))
+    with pytest.raises(sw.InputError, match=r"sizes where .*s0 = 34: dimension 0 of argument 'x'"):
+        compiled(randn(34))
+
+
 def test_each_size_keeps_its_own_range() -> None:
     def model(x):
         return x * 2
@@ -146,12 +167,14 @@ def test_each_size_keeps_its_own_range() -> None:
         (lambda x: x + 1 if x.shape[0] > 1 else x - 1, 2, 1),
         (lambda x: x + 1 if x.shape[0] != 1 else x - 1, 2, 1),
         (lambda x: x.squeeze() + 1, 2, 1),
+        (lambda x: x[::2].squeeze() + 1, 3, 2),
+        (lambda x: x + 1 if x.shape[0] // 2 != 1 else x - 1, 4, 3),
+        (lambda x: x + 1 if x.shape[0] * 0.5 > 2 else x - 1, 5, 4),
         (lambda x: x[1] + 1, 2, 1),
         (lambda x: x[:2] + 1, 2, 1),
         (lambda x: x.view(-1, 2), 4, 5),
         (lambda x: F.avg_pool2d(x[None, None], (1, 4)), 8, 3),
     ],
-    ids=["modulo", "greater", "above one", "not one", "squeeze", "index", "slice", "view", "pool"],
 )
 def test_what_tracing_assumed_is_checked(model, good: int, bad: int) -> None:
     compiled = check(model, randn(12), dynamic_shapes=[{0: Dim.AUTO}])

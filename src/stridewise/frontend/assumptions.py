@@ -1,20 +1,21 @@
 """What tracing takes for granted: that every size is at least 2. It records no guard for that.
 
 A compiled model also serves sizes 0 and 1, so the choices that rested on the assumption are
-collected here, and checked at each call like any guard.
+collected here, and checked at each call like any guard. With those known, PyTorch's own guards
+against a size of 1, which only choose between strides, can go.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, optimization_hint
 from torch.utils import _pytree as pytree
 
 from stridewise.frontend.sizes import Sizes
@@ -43,16 +44,47 @@ def branches_taken() -> Iterator[list[Any]]:
 
 
 def traced_sizes(
-    exported: ExportedProgram, dynamic_shapes: Any = None, branches: Sequence[Any] = ()
+    exported: ExportedProgram, dynamic_shapes: Any = None, branches: Sequence[Any] | None = None
 ) -> Sizes:
-    """A lower bound of 2 is tracing's own, and becomes 1, unless the user may have declared it."""
+    """`branches` are None for a program that was traced elsewhere. Any other may be edited."""
+    # A lower bound of 2 is tracing's own, unless the user may have declared it.
     declared = [getattr(dim, "min", None) for dim in pytree.tree_leaves(dynamic_shapes)]
     least = 2 if 2 in declared else 1
     ranges = {
         symbol: (least if known.lower == 2 else known.lower, known.upper)
         for symbol, known in exported.range_constraints.items()
     }
-    return Sizes(ranges, [*branches, *_shapes_inferred(exported.graph)])
+    graph = exported.graph
+    examples = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
+    shapes = (x.shape if isinstance(x, torch.Tensor) else [x] for x in examples)
+    sizes = [n for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
+    if not sizes:
+        return Sizes(ranges)
+    environment, extents = sizes[0].node.shape_env, {n.node.expr for n in sizes}
+    guards = [guard.expr for guard in environment.guards]
+    guards += [x.expr for group in environment.deferred_runtime_asserts.values() for x in group]
+    if branches is not None:
+        guards += _take_assertions(exported)
+        guards = [fact for fact in guards if not _only_rules_out_one(fact, extents)] + [*branches]
+    return Sizes(ranges, map(environment.replace, [*guards, *_shapes_inferred(graph)]))
+
+
+def _take_assertions(exported: ExportedProgram) -> list[Any]:
+    """Remove those about the arguments' sizes: checked before the call, they can be explained."""
+    facts = []
+    for node in [*exported.graph.nodes]:
+        if node.target is torch.ops.aten._assert_scalar.default:
+            fact = getattr(node.args[0], "meta", {}).get("val")
+            if isinstance(fact, torch.SymBool) and not free_unbacked_symbols(fact):
+                facts.append(fact.node.expr)
+                exported.graph.erase_node(node)
+    if facts:
+        exported.graph_module.recompile()
+    return facts
+
+
+def _only_rules_out_one(fact: Any, extents: Collection[Any]) -> bool:
+    return isinstance(fact, sympy.Ne) and (fact.rhs == 1 or fact.lhs - fact.rhs + 1 in extents)
 
 
 def _shapes_inferred(graph: torch.fx.Graph) -> Iterator[Any]:

@@ -168,7 +168,13 @@ class _Trace:
         try:
             with torch.no_grad(), branches_taken() as branches:
                 self.exported = torch.export.export(
-                    wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+                    wrapper,
+                    args,
+                    kwargs,
+                    dynamic_shapes=dynamic_shapes,
+                    strict=False,
+                    # A range may have holes, such as the sizes that a view cannot split.
+                    prefer_deferred_runtime_asserts_over_guards=True,
                 )
         except Exception as error:
             raise UnsupportedError(f"torch.export could not trace the model: {error}") from error

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 
 from stridewise.coords import (
     MAX_SIZE,
@@ -26,6 +28,9 @@ from stridewise.dtypes import boolean, f64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, Op, apply, const, index_value
 
+_FINEST_STEP = 1 << 10
+"""Sizes times a multiple of its reciprocal are exact in f64."""
+
 
 class Sizes:
     """Translates the expressions of one shape environment."""
@@ -33,8 +38,8 @@ class Sizes:
     def __init__(
         self, ranges: Mapping[Any, tuple[Any, Any]] = {}, facts: Iterable[Any] = ()
     ) -> None:
-        """`ranges` overrule the environment's, and `facts` add to its guards."""
-        self._ranges, self._facts = ranges, tuple(facts)
+        """`ranges` overrule the environment's, and `facts` are what tracing assumed beyond them."""
+        self._ranges, self._facts = ranges, tuple(dict.fromkeys(facts))
         self._environment: Any = None
         self.symbols: dict[Any, Symbol] = {}
 
@@ -58,21 +63,9 @@ class Sizes:
         return index_value(self._margin(expr)) >= 0
 
     def conditions(self) -> tuple[tuple[Index, str], ...]:
-        """What tracing assumed of the sizes beyond their ranges, as nonnegative indices."""
-        if not self._environment:
-            return ()
-        facts = [*(guard.expr for guard in self._environment.guards), *self._facts]
-        facts += [
-            a.expr for group in self._environment.deferred_runtime_asserts.values() for a in group
-        ]
-        facts = [self._environment.replace(fact) for fact in facts]
-        # The graph itself asserts what is assumed of sizes that depend on data.
-        facts = [fact for fact in facts if not free_unbacked_symbols(fact)]
-        known = (
-            f
-            for f in dict.fromkeys(facts)
-            if f.free_symbols and f.free_symbols <= self.symbols.keys()
-        )
+        """The facts, as nonnegative indices. The graph itself asserts those that depend on data."""
+        facts = (fact for fact in self._facts if not free_unbacked_symbols(fact))
+        known = (f for f in facts if f.free_symbols and f.free_symbols <= self.symbols.keys())
         margins = {self._margin(fact): fact for fact in known}
         return tuple(
             (margin, str(fact.xreplace(self._names())))
@@ -97,14 +90,34 @@ class Sizes:
         if expr.is_Symbol:
             return self._symbol(expr)
         name = type(expr).__name__
-        if name in ("CeilToInt", "FloorToInt") and type(expr.args[0]).__name__ == "IntTrueDiv":
-            a, b = map(self._index, expr.args[0].args)
-            return ceil_div(a, b) if name == "CeilToInt" else a // b
+        if name in ("CeilToInt", "FloorToInt", "TruncToInt"):
+            a, b = self._ratio(expr.args[0])
+            up, down = ceil_div(a, b), a // b
+            toward_zero = maximum(down, 0) + minimum(up, 0)
+            return {"CeilToInt": up, "FloorToInt": down}.get(name, toward_zero)
         if name not in _INTEGER_RULES:
             raise UnsupportedError(
                 f"The size {expr} is not a polynomial, quotient or extremum of sizes."
             )
         return functools.reduce(_INTEGER_RULES[name], map(self._index, expr.args))
+
+    def _ratio(self, expr: Any) -> tuple[Index, Index]:
+        """A float as a fraction, if it is computed with no rounding before the last step."""
+        name = type(expr).__name__
+        if expr.is_Float and (fraction := Fraction(float(expr))).denominator <= _FINEST_STEP:
+            return fraction.numerator, fraction.denominator
+        if expr.is_integer or name == "ToFloat":
+            return self._index(expr.args[0] if name == "ToFloat" else expr), 1
+        is_rounded = any(x.has(IntTrueDiv, FloatTrueDiv) for x in expr.args)
+        if name in ("Mul", "IntTrueDiv", "FloatTrueDiv") and not is_rounded:
+            ratios = [self._ratio(x) for x in expr.args]
+            if name != "Mul":
+                ratios[1] = ratios[1][::-1]
+            numerators, denominators = zip(*ratios)
+            return product(numerators), product(denominators)
+        raise UnsupportedError(
+            f"A size depends on how the float {expr} is rounded. Compute it with integers."
+        )
 
     def _real(self, expr: Any) -> Node:
         if expr.is_Number:
@@ -130,7 +143,8 @@ class Sizes:
         if isinstance(fact, sympy.And | sympy.Or):
             join = minimum if isinstance(fact, sympy.And) else maximum
             return functools.reduce(join, map(self._margin, fact.args))
-        lead = self._index(fact.lhs) - self._index(fact.rhs)
+        (a, b), (c, d) = self._ratio(fact.lhs), self._ratio(fact.rhs)
+        lead = a * d - c * b
         distance = maximum(lead, -lead)
         margins = {
             ">=": lead,
