@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import check, kinds
+from oracle import TARGETS, check, kinds
 from torch import nn, randn
 
 import stridewise as sw
@@ -89,3 +89,12 @@ def test_checks_that_ranges_prove_are_dropped() -> None:
 
     assert source(0).count("icmp ult") < source(1).count("icmp ult")
     assert " nuw nsw " in source(0)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8, torch.bool])
+@pytest.mark.parametrize("shape", [(1, 16, 64), (3, 37, 150), (2, 129, 17)])
+def test_a_transpose_turns_squares_in_registers(shape, dtype: torch.dtype, target: str) -> None:
+    x = (torch.randn(shape) * 3).round().to(dtype)
+    compiled = check(lambda x, y: (x * y).mT.contiguous(), x, x[0, :, :1].flip(0), target=target)
+    assert "gather" not in compiled.source() and "scatter" not in compiled.source()

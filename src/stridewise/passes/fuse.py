@@ -179,7 +179,10 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
     ops = [node.op for node in find(Apply, producer.value)]
     is_cheap = len(ops) <= _MOST_CHEAP_OPS and _CHEAP_OPS.issuperset(ops)
     traffic = sum(_bytes(read.tensor) for read in find(Element, producer.value))
-    return is_cheap and traffic <= 1.25 * _bytes(producer.tensor)
+    if traffic <= _bytes(producer.tensor) / 2:
+        return is_cheap  # Such as a mask, which may be far larger than what it is made from.
+    is_affordable = len(ops) * (repeats - 1) <= 2 * _MOST_CHEAP_OPS
+    return is_cheap and is_affordable and traffic <= 1.25 * _bytes(producer.tensor)
 
 
 def _has_row_passes(stage: Stage) -> bool:

@@ -9,6 +9,7 @@ from stridewise.schedules.chip import Chip
 from stridewise.schedules.gemm import as_gemm, schedule_gemm
 from stridewise.schedules.loops import schedule_loops
 from stridewise.schedules.sweeps import schedule_fold, schedule_scatter, schedule_sort
+from stridewise.schedules.transpose import as_transpose, schedule_transpose
 from stridewise.schedules.variant import Variant
 from stridewise.schedules.winograd import as_winograd, schedule_winograd
 
@@ -29,6 +30,8 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) ->
             if winograd
             else schedule_gemm(nest, product, chip, fast_algorithms, variant)
         )
+    elif axes := as_transpose(nest, chip):
+        kernel = schedule_transpose(nest, *axes, chip)
     else:
         kernel = schedule_loops(nest, chip)
     return step_indices(kernel)

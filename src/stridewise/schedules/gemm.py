@@ -18,6 +18,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
@@ -31,6 +32,7 @@ from stridewise.passes.nests import Nest
 from stridewise.schedules.blocks import Task, prefetch_slab, tasks
 from stridewise.schedules.chip import Chip
 from stridewise.schedules.packing import (
+    is_contiguous,
     memory_order,
     pack_panel,
     pack_rows,
@@ -38,11 +40,19 @@ from stridewise.schedules.packing import (
     weights_chain,
 )
 from stridewise.schedules.pairs import in_pairs
-from stridewise.schedules.tiles import STRIP, best_tile, multiply, spill, store_result
+from stridewise.schedules.tiles import (
+    STRIP,
+    best_tile,
+    interior_and_border,
+    multiply,
+    spill,
+    store_result,
+)
 from stridewise.schedules.variant import Variant
 
 _TALL_BLOCK = 256
 """Rows enough to make up for fetching or packing all of the right factor once more."""
+_FEW_COLUMNS = 16
 _PRODUCTS_FOR_A_RUN = 1 << 18
 
 Place = Mapping[Var, Index]
@@ -51,7 +61,20 @@ Place = Mapping[Var, Index]
 def as_gemm(nest: Nest) -> Contraction | None:
     """The nest's product, unless it has one row and nothing to prepack: plain loops do better."""
     found = find_contraction(nest.stage)
-    return found if found and (found.rows or is_constant(found.right)) else None
+    if not found or not (found.rows or is_constant(found.right)):
+        return None
+
+    def is_stored_in_order(v: Var) -> bool:
+        return coords.stride(nest.offset, v) == 1 and typical(v.extent) >= _FEW_COLUMNS
+
+    # Between two tensors that the caller laid out, as in a lone convolution of channels-first
+    # images, vectors run along the rows: packing those is cheaper than scattering the result.
+    for v in filter(is_stored_in_order, found.rows):
+        if all(is_contiguous(read, v, _FEW_COLUMNS) for read in find(Load, found.left)):
+            return replace(
+                found, left=found.right, right=found.left, rows=found.columns, columns=found.rows
+            )
+    return found
 
 
 def schedule_gemm(
@@ -113,12 +136,7 @@ class _Gemm:
         self.rows = memory_order(left, self.product.rows)
         self.depth = memory_order(left, self.product.depth)
         self.height, self.deep = (product(extents(axes)) for axes in (self.rows, self.depth))
-        # Rows are read in place if that is all there is to do, and any padding is checked outside
-        # the innermost loop. Otherwise each block of them is evaluated once, into scratch.
-        checks = [check for read in find(Load, left) for check in read.checks]
-        inner = self.depth[-1]
-        is_plain = not any(inner in check.variables for check in checks)
-        self.packs_rows = not (isinstance(left, Load) and is_plain)
+        self.packs_rows = not isinstance(left, Load)  # Then each block is evaluated into scratch.
 
     def _block_rows(self, chip: Chip) -> int:
         row_bytes = (
@@ -169,11 +187,11 @@ class _Gemm:
         with k.loop(task.last, task.first) as t:
             rows = [self._left(inside, task, t * tile.rows + i) for i in range(tile.rows)]
             prefetch = functools.partial(self._prefetch, at, task, slab, t)
-            sums = multiply(
-                k, tile, rows, right, column, depth, prefetch, pair_products if self.pairs else fma
-            )
+            accumulate = pair_products if self.pairs else fma
             offset = 0 if self.slabs == 1 else t * self.tile_size
-            spill(k, sums, self.sums, offset, tile.columns, slab)
+            for version in interior_and_border(k, rows, depth):
+                sums = multiply(k, tile, version, right, column, depth, prefetch, accumulate)
+                spill(k, sums, self.sums, offset, tile.columns, slab)
             with k.when(index_value(slab + 1) >= index_value(self.slabs)):
                 self._epilogue(at, task.top + t * tile.rows, task.panel, offset)
 

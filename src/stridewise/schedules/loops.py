@@ -81,7 +81,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             # Eager keeps the running total of floats in f64.
             wide = f64 if value.dtype.is_float else value.dtype
             running = k.cell(identity(scan.combiner, wide), lane.count if lane else 1)
-        for i in k.vectors(count, width if loop is along else 1):
+        for i in k.vectors(count, width if loop is along else 1, narrow_tail=True):
             here = substitute(value, {loop: start + i})
             if scan and loop is scan.along:
                 term = with_reductions_done(k, here, chip).to(wide)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stridewise import coords
 from stridewise.coords import Chain, Index, Var, minimum, stride, unproved, vector_length
@@ -89,14 +89,32 @@ def pack_panel(
                 k.store_whole(into, base + d * width + j, k.get(vector), lanes)
         return
     with k.loop(width // lanes) as group:
-        columns = [minimum(first + group * lanes + j, column.extent - 1) for j in range(lanes)]
-        for d in k.vectors(depth.extent, lanes):
-            (lane,) = (v for v in coords.variables(d) if isinstance(v, Lane))
-            square = [substitute(value, {depth: d, column: c}) for c in columns]
-            for i, row in enumerate(_transposed(k, square)):
-                with k.when(inside(unproved(lane.tail, {lane: i}))):
-                    offset = base + (lane.start + i) * width + group * lanes
-                    k.store_whole(into, offset, row, lanes)
+        start = first + group * lanes
+        for d, vector in transposed_vectors(k, value, depth, 0, depth.extent, column, start, lanes):
+            k.store_whole(into, base + d * width + group * lanes, vector, lanes)
+
+
+def transposed_vectors(
+    k: KernelBuilder,
+    value: Node,
+    loop: Var,
+    begin: Index,
+    count: Index,
+    across: Var,
+    first: Index,
+    lanes: int,
+) -> Iterator[tuple[Index, Node]]:
+    """Each of `count` steps of `loop`, with a vector of `value` along `across` from `first` on.
+
+    It is evaluated in vectors along `loop`, a square at a time. Lanes past the end repeat the last.
+    """
+    positions = [minimum(first + j, across.extent - 1) for j in range(lanes)]
+    for step in k.vectors(count, lanes):
+        (lane,) = (v for v in coords.variables(step) if isinstance(v, Lane))
+        square = [substitute(value, {loop: begin + step, across: j}) for j in positions]
+        for i, vector in enumerate(_transposed(k, square)):
+            with k.when(inside(unproved(lane.tail, {lane: i}))):
+                yield begin + lane.start + i, vector
 
 
 def _transposed(k: KernelBuilder, vectors: list[Node]) -> list[Node]:

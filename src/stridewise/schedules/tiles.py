@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import coords
-from stridewise.coords import Index, Var, stride
+from stridewise.coords import Check, Index, Var, at_most, stride, unproved
 from stridewise.dtypes import DType
-from stridewise.ir.fused import Buffer, Load, load, typical
+from stridewise.ir.fused import Buffer, Load, inside, load, typical
 from stridewise.ir.scalar import Node, const, fma, index_value, substitute
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
@@ -112,6 +112,31 @@ def multiply(
 
     nest(rows, right, ())
     return sums
+
+
+def interior_and_border(
+    k: KernelBuilder, rows: Sequence[Node], depth: Sequence[Var]
+) -> Iterator[Sequence[Node]]:
+    """Where checks cannot leave the innermost loop, tiles that pass them all get their own code."""
+    checks = [check for row in rows if isinstance(row, Load) for check in row.checks]
+    steps = [{v: stride(check.value, v) for v in depth} for check in checks]
+    is_linear = all(isinstance(step, int) for each in steps for step in each.values())
+    if not is_linear or not any(each[depth[-1]] for each in steps):
+        yield rows
+        return
+    corners = [
+        Check(coords.substitute(check.value, corner), check.size)
+        for check, each in zip(checks, steps)
+        for sign in (1, -1)
+        for corner in [
+            {v: v.high if at_most(1, sign * (step or 0)) else 0 for v, step in each.items()}
+        ]
+    ]
+    is_interior = k.hold(inside(unproved(corners)))
+    with k.when(is_interior):
+        yield [load(row.buffer, row.offset) if isinstance(row, Load) else row for row in rows]
+    with k.when(~is_interior):
+        yield rows
 
 
 def _with_checks_outside(k: KernelBuilder, row: Node, inner: Var) -> Node:
