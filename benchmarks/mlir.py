@@ -27,16 +27,17 @@ _LAYER = """%{1} = linalg.generic {{indexing_maps = [#map, #map], iterator_types
 
 
 def seconds(function: Callable, *args: object) -> float:
-    start = time.perf_counter()
+    """CPU time, which other work on the machine disturbs less than it does the clock."""
+    start = time.process_time()
     function(*args)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def race(name: str) -> None:
     model, args = workloads.load(name)
     program = sw.capture(model, args)
     text = str(sw.morph(program, to="generic"))
-    direct, parsed = sw.compile(program, strict=True), sw.compile(sw.parse(text), strict=True)
+    direct, parsed = (sw.compile(x, strict=True, threads=1) for x in (program, sw.parse(text)))
     error = float((direct(*args) - parsed(*args)).norm() / direct(*args).norm())
     rounds, end = [], time.perf_counter() + LONGEST_RACE
     while len(rounds) < ROUNDS and time.perf_counter() < end:
@@ -50,7 +51,7 @@ def race(name: str) -> None:
 
 
 def texts(size: int) -> dict[str, str]:
-    """Functions with about `size` bytes of weights, in hex or decimal, or a tenth of that in ops."""
+    """About `size` bytes of weights, in hex or in decimal, or a tenth as much of ops."""
 
     def function(body: str, result: str, stated: str) -> str:
         header = "#map = affine_map<(d0) -> (d0)>\nfunc.func @main(%0: tensor<8xf32>)"
@@ -74,9 +75,7 @@ def texts(size: int) -> dict[str, str]:
 def time_parser() -> None:
     for size in (10_000_000, 100_000_000):
         for kind, text in texts(size).items():
-            start = time.process_time()
-            sw.parse(text)
-            taken = time.process_time() - start
+            taken = seconds(sw.parse, text)
             print(f"{len(text) / 1e6:.0f} MB of {kind}: {taken:.2f} s of CPU", flush=True)
 
 

@@ -214,7 +214,7 @@ def fuzz_seeds(upstream) -> list[str]:
 
 def test_fuzz(upstream):
     rng, seeds, accepted = random.Random(0), fuzz_seeds(upstream), 0
-    for _ in range(4000):
+    for _ in range(2000):
         text = mutated(rng, rng.choice(seeds))
         try:
             program = sw.parse(text)

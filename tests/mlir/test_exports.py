@@ -38,6 +38,21 @@ def test_compiles_to_the_same_kernels_once_upstream_has_generalized_it(path, ups
     assert [k.kind for k in generic.report.kernels] == [k.kind for k in named.report.kernels]
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--linalg-fuse-elementwise-ops",
+        "--linalg-fold-unit-extent-dims",
+        "--linalg-block-pack-matmul=block-factors=8,8,8",
+    ],
+)
+@pytest.mark.parametrize("name", ["mlp", "llama"])
+def test_what_upstream_passes_make_of_it_compiles(name, option, upstream):
+    text, inputs, outputs = load(HERE / f"corpus/{name}.mlir")
+    reworked = sw.parse(upstream.opt(text, option, "--canonicalize"))
+    assert_close(sw.compile(reworked)(*inputs), outputs, 1e-4)
+
+
 @each(FILES)
 def test_each_form_verifies_upstream_and_gives_the_same_results(path, upstream):
     text, inputs, outputs = load(path)

@@ -184,5 +184,6 @@ def test_softmax_decomposes_into_a_mix_of_forms(dim, upstream):
     x = X * 100
     program = sw.parse(linalg(f"softmax dimension({dim})", [x, x]))
     assert linalg_ops(upstream.opt(program)) == {"fill": 2, "reduce": 2, "elementwise": 2, "exp": 1}
+    assert linalg_ops(sw.morph(program, to="generic", only={"linalg.softmax"})) == {"generic": 7}
     weights = np.exp(x - x.max(dim, keepdims=True))
     assert_close(sw.compile(program)(x, x), weights / weights.sum(dim, keepdims=True))

@@ -153,11 +153,12 @@ def _pad(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
     for (offset, size, _), old in zip(spans(chain), x.shape):
         widths.append((maximum(-offset, 0), maximum(offset + size - old, 0)))
         kept.append((maximum(offset, 0), size, 1))
-    x = _filled(b, x, padded(x.shape, widths), fill)
+    x = filled(b, x, padded(x.shape, widths), fill)
     return b.view(x, sliced(x.shape, kept))
 
 
-def _filled(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
+def filled(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
+    """A view that keeps the very bits of `fill`."""
     return b.add(View((x,), (Value(x.dtype, chain.shape),), chain, fill))[0] if chain.maps else x
 
 
@@ -181,7 +182,7 @@ def _window(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
             reach = extremes(step.results[dim])
             assert reach, "an Embed is linear"
             widths[dim] = maximum(-reach[0], 0), maximum(reach[1] + 1 - step.lower[dim], 0)
-        x = _filled(b, x, padded(x.shape, widths), fill)
+        x = filled(b, x, padded(x.shape, widths), fill)
         at = tuple(index + left for index, (left, _) in zip(step.results, widths))
         loops, result = dims(step.upper), Value(x.dtype, step.upper)
         copy = Structured((x,), (result,), loops, frozenset(), (at,), (loops,), (Arg(x.dtype, 0),))

@@ -15,7 +15,7 @@ from stridewise.errors import VerificationError
 from stridewise.mlir.scanner import WORD, Scanner
 
 MAX_TERMS = 64
-MAX_DEPTH = 48
+_MAX_DEGREE, _MAX_DEPTH, _MAX_PARTS = 16, 48, 3000
 """Limits on one index, whose algebra would otherwise let a short text take exponential time."""
 
 _INTEGER = re.compile(r"\d{1,19}(?!\d)", re.ASCII)
@@ -122,20 +122,18 @@ def combine(name: str, a: Index, b: Index) -> Index:
 
 
 def is_simple(index: Index) -> bool:
-    summands = terms(index)
-    small = all(len(monomial) <= 16 and abs(c) <= 1 << 63 for monomial, c in summands.items())
-    return small and len(summands) <= MAX_TERMS and _weight(index) <= MAX_DEPTH * MAX_TERMS
-
-
-def _weight(index: Index) -> int:
-    """The size of the expression written out, which unlike its graph can be exponential."""
-    count, stack = 0, [index]
-    while stack and count <= MAX_DEPTH * MAX_TERMS:
-        part, count = stack.pop(), count + 1
+    """Whether `index` is within the limits. Written out, it can be far larger than its graph."""
+    parts = [index]
+    for part in parts:
         if isinstance(part, Expr) and not isinstance(part, coords.Var):
-            count += MAX_DEPTH * MAX_TERMS * (part.rank[0] > MAX_DEPTH)
-            stack += part.operands
-    return count
+            parts += part.operands
+            if len(parts) > _MAX_PARTS or part.rank[0] > _MAX_DEPTH:
+                return False
+    summands = terms(index)
+    small = all(
+        len(monomial) <= _MAX_DEGREE and abs(c) <= 1 << 63 for monomial, c in summands.items()
+    )
+    return small and len(summands) <= MAX_TERMS
 
 
 def limited(index: Index) -> Index:

@@ -10,7 +10,7 @@ from stridewise import coords
 from stridewise.coords import Chain, Index, Shape, Var, dims, product
 from stridewise.dtypes import boolean, i64
 from stridewise.errors import BadIndexError, VerificationError
-from stridewise.ir.program import Scatter, Value, View
+from stridewise.ir.program import Scatter, Value
 from stridewise.ir.scalar import (
     COMBINERS,
     Apply,
@@ -22,7 +22,7 @@ from stridewise.ir.scalar import (
     select,
     walk,
 )
-from stridewise.ir.unfold import padded, sliced
+from stridewise.ir.unfold import filled, padded, sliced
 from stridewise.mlir.importer import Importer, Operand, Read, Reader
 from stridewise.mlir.site import Datum, Site, integers
 from stridewise.mlir.syntax import DYNAMIC
@@ -35,10 +35,6 @@ def positions(shape: Shape) -> list[Node]:
 def _all(conditions: Sequence[Node]) -> Node:
     always: Node = const(True, boolean)
     return functools.reduce(Node.__and__, conditions, always)
-
-
-def _view(im: Importer, x: Value, chain: Chain, fill: Const) -> Value:
-    return im.b.add(View((x,), (Value(x.dtype, chain.shape),), chain, fill))[0] if chain.maps else x
 
 
 def _mixed(site: Site, start: int, *names: str) -> Iterator[list[Node]]:
@@ -277,7 +273,7 @@ def _pad(im: Importer, site: Site) -> list[Datum]:
 
 def _padded_with(im: Importer, x: Value, chain: Chain, low: Sequence[Index], fill: Node) -> Value:
     if isinstance(fill, Const):
-        return _view(im, x, chain, fill)
+        return filled(im.b, x, chain, fill)
     return _overlay(im, x, low, im.generate(chain.shape, fill))
 
 
@@ -289,11 +285,8 @@ def _tiling(im: Importer, site: Site, rank: int, start: int) -> tuple[dict[int, 
     of the plain one, once those are split."""
     tiled = site.dimensions("inner_dims_pos", rank)
     (given,) = _mixed(site, start, "static_inner_tiles")
-    outer = (
-        site.dimensions("outer_dims_perm", rank)
-        if site.op.attributes.get("outer_dims_perm")
-        else range(rank)
-    )
+    is_permuted = site.op.attributes.get("outer_dims_perm")
+    outer = site.dimensions("outer_dims_perm", rank) if is_permuted else range(rank)
     im.equate([len(given), len(outer)], [len(tiled), rank], "its lists have the wrong length")
     tiles = dict(zip(tiled, map(im.size, given)))
     for tile in tiles.values():
@@ -302,7 +295,7 @@ def _tiling(im: Importer, site: Site, rank: int, start: int) -> tuple[dict[int, 
     return tiles, [split[dim] for dim in outer] + [split[dim] + 1 for dim in tiled]
 
 
-def _untile(packed: Shape, tiles: dict[int, Index], order: list[int], im: Importer) -> Chain:
+def _untile(im: Importer, packed: Shape, tiles: dict[int, Index], order: list[int]) -> Chain:
     """The packed tensor seen as a plain one, padding included."""
     im.equate([len(packed)], [len(order)], "the packed tensor has the wrong rank")
     im.equate(packed[len(packed) - len(tiles) :], list(tiles.values()))
@@ -318,7 +311,7 @@ def _pack(im: Importer, site: Site) -> list[Datum]:
     fill = site.scalar(2) if pads else const(0, x.dtype)
     _same_dtype(x, packed, fill)
     tiles, order = _tiling(im, site, len(x.shape), 2 + pads)
-    whole = _untile(packed.shape, tiles, order, im).shape
+    whole = _untile(im, packed.shape, tiles, order).shape
     for dim, (size, room) in enumerate(zip(x.shape, whole)):
         what = f"dimension {dim}, of size {size}, does not fill the {room} places of its tiles"
         im.require(room - size, what)
@@ -331,7 +324,7 @@ def _pack(im: Importer, site: Site) -> list[Datum]:
 
 def _unpack(im: Importer, site: Site) -> list[Datum]:
     packed, plain = site.tensor(0), site.tensor(1)
-    chain = _untile(packed.shape, *_tiling(im, site, len(plain.shape), 2), im)
+    chain = _untile(im, packed.shape, *_tiling(im, site, len(plain.shape), 2))
     for dim, size in enumerate(plain.shape):
         im.require(chain.shape[dim] - size, f"its tiles do not cover dimension {dim}")
         chain = chain.slice(dim, 0, size)

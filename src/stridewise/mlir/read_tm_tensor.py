@@ -51,9 +51,8 @@ def _scan(im: Importer, site: Site) -> list[Datum]:
         case _:  # Each element folds its own prefix.
             step = index_value(loops[-1])
             fold = select(step.eq(0), element, select(step <= at[dim], combined, so_far))
-            (result,) = im.structured(
-                loops, inputs, [(x, loops[:-1])], [fold], frozenset(loops[-1:])
-            )
+            output, reduced = (x, loops[:-1]), frozenset(loops[-1:])
+            (result,) = im.structured(loops, inputs, [output], [fold], reduced)
     last = positions(start.shape)
     last.insert(dim, index_value(x.shape[dim] - 1))
     return [result, im.generate(start.shape, Read(x.dtype, result, tuple(last)))]
@@ -154,12 +153,10 @@ def _attention(im: Importer, site: Site) -> list[Datum]:
     for mask in masks:
         im.equate(mask.shape, shape)
         entry = Arg(mask.dtype, 1)
-        score = (
-            select(entry, score, -math.inf) if mask.dtype == boolean else score + entry.to(dtype)
-        )
-    scores = im.generate(
-        shape, score, [product("md nd mn", query, keys, Value(dtype, shape)), *masks]
-    )
+        is_switch = mask.dtype == boolean
+        score = select(entry, score, -math.inf) if is_switch else score + entry.to(dtype)
+    products = product("md nd mn", query, keys, Value(dtype, shape))
+    scores = im.generate(shape, score, [products, *masks])
     weights, peak = softmax(im, scores, len(shape) - 1)
     # As in PyTorch, a query that sees no key gives zeros.
     is_masked = Read(dtype, peak, tuple(positions(peak.shape))).eq(-math.inf)

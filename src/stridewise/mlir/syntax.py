@@ -260,9 +260,8 @@ class Parser(AttributeParser):
         if keyword in ("ins", "outs"):
             self._formatted(op, _items("( (? %* : T* ?) )"))
         elif self.accept("="):
-            op.attributes |= (
-                self.dictionary() if keyword == "attrs" else {keyword: self.attribute()}
-            )
+            entries = self.dictionary() if keyword == "attrs" else {keyword: self.attribute()}
+            op.attributes |= entries
         else:
             self._formatted(op, ["(", f"${keyword}", ")"])
 

@@ -52,9 +52,8 @@ class Type(NamedTuple):
     def __str__(self) -> str:
         if self.shape is None:
             return self.element
-        return (
-            f"tensor<{''.join('?x' if n is None else f'{n}x' for n in self.shape)}{self.element}>"
-        )
+        sizes = "".join("?x" if n is None else f"{n}x" for n in self.shape)
+        return f"tensor<{sizes}{self.element}>"
 
 
 class FunctionType(NamedTuple):
@@ -126,9 +125,8 @@ def word(value: Const) -> str:
     if math.isfinite(value.value):
         wide: Any = value.array.astype(dtype.arithmetic.numpy)[()]
         text = np.format_float_scientific(wide, trim="0")
-        text = (
-            np.format_float_positional(wide, trim="0") if abs(int(text.split("e")[1])) < 6 else text
-        )
+        if abs(int(text.split("e")[1])) < 6:
+            text = np.format_float_positional(wide, trim="0")
         if const(float(text), dtype) is value:
             return text
     return f"0x{value.bits:0{dtype.bits // 4}X}"

@@ -22,7 +22,9 @@ FORMS = ("named", "category", "generic")
 
 _STEPS = {"generalize": "generic", "specialize": "named"}
 _ROWS = {rung: [name for name, row in TABLE.items() if row.form == rung] for rung in FORMS}
-_NAMES = [*TABLE, "generic"]
+_DECOMPOSED = ["map", "pack", "softmax", "unpack"]
+"""Ops that are read as others. Their names select what they became."""
+_NAMES = [*TABLE, "generic", *_DECOMPOSED]
 
 
 class Stayed(NamedTuple):
@@ -65,9 +67,12 @@ def morph(
     stayed: list[Stayed] = []
 
     def move(b: Builder, op: Operation) -> Sequence[Value] | None:
-        if not isinstance(op, Structured) or op.name not in goals or only_changes_sign(op):
+        if not isinstance(op, Structured) or only_changes_sign(op):
             return None
-        goal = goals[op.name]
+        source = op.origin.op.removeprefix("linalg.")
+        goal = goals.get(source if source in _DECOMPOSED and source in goals else op.name)
+        if goal is None:
+            return None
         if goal == "named" and op.name == "generic":
             op = _as_fill(b, op)
         while form(op) != goal:
