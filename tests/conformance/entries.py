@@ -19,6 +19,8 @@ _UNDEFINED_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "
 _UNDEFINED_VALUES |= {"new_empty_strided"}
 _ANY_OF_TIES = {"topk": (2, -1), "kthvalue": (2, -1), "median": (1, None), "nanmedian": (1, None)}
 """Ops that may give the position of any of several equal values: where `dim` is, its default."""
+_ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
+"""Its scores are in the thousands: half an ULP on the arguments moves a result by 2e-4 of it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Sample:
     """The op, with the sample's other arguments filled in."""
     defined: Callable[[Any], Any]
     """The part of a result that PyTorch defines."""
+    is_ill_conditioned: bool
     description: str
 
 
@@ -67,4 +70,4 @@ def _sample(entry: Any, given: Any) -> Sample:
         return result
 
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-    return Sample(tensors, call, defined, given.summary())
+    return Sample(tensors, call, defined, entry.name in _ILL_CONDITIONED, given.summary())

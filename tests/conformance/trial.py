@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
+import itertools
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -53,14 +55,34 @@ def _fresh(tensors: Any) -> Any:
     return pytree.tree_map(lambda x: copy.deepcopy(x) if x.is_leaf else x.clone(), tensors)
 
 
+def _widened(x: torch.Tensor, seed: int | None) -> torch.Tensor:
+    if not x.is_floating_point():
+        return x
+    if seed is None:
+        return x.double()
+    signs = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).sign()
+    return x.double() * (1 + signs.double() * 2.0**-24)
+
+
 def _trial(batch: Sequence[Sample]) -> Verdict:
     def every(tensors: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
         return [sample.call(own) for sample, own in zip(batch, tensors)]
 
-    def run(function: Any) -> Any:
-        tensors = _fresh([sample.tensors for sample in batch])
+    def run(function: Any, convert: Any = lambda x: x) -> list[list[Any]]:
+        """For each sample, its results and then its arguments as the call left them."""
+        tensors = pytree.tree_map(convert, _fresh([sample.tensors for sample in batch]))
         torch.manual_seed(0)
-        return zip(function(tensors), tensors)
+        each = zip(batch, function(tensors), tensors)
+        return [pytree.tree_leaves((sample.defined(result), own)) for sample, result, own in each]
+
+    @functools.cache
+    def in_f64() -> list[list[list[Any]]]:
+        """The exact results, then for an ill-conditioned op those of arguments half an ULP off."""
+        seeds = [None, *range(4 * batch[0].is_ill_conditioned)]
+        try:
+            return [run(every, functools.partial(_widened, seed=seed)) for seed in seeds]
+        except RuntimeError:  # The op does not take f64.
+            return []
 
     try:
         compiled = sw.compile(every, (_fresh([sample.tensors for sample in batch]),))
@@ -69,41 +91,19 @@ def _trial(batch: Sequence[Sample]) -> Verdict:
         return Verdict(Outcome.REFUSED, str(error).splitlines()[0])
     except Exception:
         return Verdict(Outcome.CRASHED, traceback.format_exc(limit=-3))
-    for sample, actual, expected in zip(batch, results, run(every)):
-        if difference := _difference(sample, actual, expected):
-            return Verdict(Outcome.WRONG, f"{sample.description}\n{difference}")
+    for i, (actual, expected) in enumerate(zip(results, run(every))):
+        for j, (x, y) in enumerate(itertools.zip_longest(actual, expected)):
+            mismatch = _mismatch(x, y)
+            if mismatch and not _is_as_accurate(x, y, *(z[i][j] for z in in_f64())):
+                return Verdict(Outcome.WRONG, f"{batch[i].description}\nResult {j}: {mismatch}")
     fallbacks = ", ".join(dict.fromkeys(compiled.report.fallbacks))
     return Verdict(Outcome.FALLS_BACK if fallbacks else Outcome.COMPILED, fallbacks)
 
 
-def _difference(sample: Sample, actual: Any, expected: Any) -> str:
-    """Each is a result, with the arguments as the call left them.
-
-    Floats must be within `assert_close`'s default tolerances of eager. Eager rounds too, so one
-    that is not is still right if it is as close to the f64 result, or twice as far off as eager.
-    """
-
-    def leaves(result: Any, tensors: Any) -> list[Any]:
-        return pytree.tree_leaves((sample.defined(result), tensors))
-
-    got, wanted = leaves(*actual), leaves(*expected)
-    if len(got) != len(wanted):
-        return f"There are {len(got)} results, not {len(wanted)}."
-    for i, (x, y) in enumerate(zip(got, wanted)):
-        if mismatch := _mismatch(x, y):
-            wide = [z.double() if z.is_floating_point() else z for z in _fresh(sample.tensors)]
-            try:
-                if _is_as_accurate(x, y, leaves(sample.call(wide), wide)[i]):
-                    continue
-            except RuntimeError:
-                pass  # The op does not take f64.
-            return f"Result {i}: {mismatch}"
-    return ""
-
-
 def _mismatch(actual: Any, expected: Any) -> str:
     if not isinstance(expected, torch.Tensor | float):
-        return "" if actual == expected else f"{actual!r} is not {expected!r}."
+        is_same = type(actual) is type(expected) and actual == expected
+        return "" if is_same else f"{actual!r} is not {expected!r}."
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True)
     except (AssertionError, TypeError) as error:
@@ -111,13 +111,19 @@ def _mismatch(actual: Any, expected: Any) -> str:
     return ""
 
 
-def _is_as_accurate(actual: Any, eager: Any, exact: Any) -> bool:
-    if not isinstance(actual, torch.Tensor) or not actual.is_floating_point():
+def _is_as_accurate(actual: Any, eager: Any, exact: Any = None, *nudged: Any) -> bool:
+    """Eager rounds too. A float that is outside `assert_close`'s tolerances of it is still right
+    if it is inside them of the f64 result, or at most twice as far from that as eager is.
+    """
+    if not all(
+        isinstance(x, torch.Tensor) and x.is_floating_point() for x in (actual, eager, exact)
+    ):
         return False
     if (actual.dtype, actual.shape) != (eager.dtype, eager.shape) or exact.dtype != torch.float64:
         return False
     if not _mismatch(actual, exact.to(actual.dtype)):
         return True
     finite = eager.isfinite() & exact.isfinite()
-    ours, theirs = ((x.double() - exact).abs().where(finite, 0).max() for x in (actual, eager))
-    return bool(ours <= 2 * theirs) and not _mismatch(actual[~finite], eager[~finite])
+    rivals = (actual, eager, *nudged)
+    ours, *theirs = ((x.double() - exact).abs().where(finite, 0).max() for x in rivals)
+    return bool(ours <= 2 * max(theirs)) and not _mismatch(actual[~finite], eager[~finite])

@@ -127,3 +127,12 @@ def test_contractions_over_nothing() -> None:
         )
 
     check(function, torch.empty(2, 3, 0), torch.empty(5, 0), torch.randn(5))
+
+
+def test_a_reduction_whose_terms_do_not_depend_on_its_loops() -> None:
+    def function(x: torch.Tensor) -> Any:
+        return torch.ones_like(x, dtype=torch.long).sum((0, 2)), x[0, :, :1].expand(3, 4, 5).sum(
+            (0, 2)
+        )
+
+    check(function, torch.randn(3, 4, 5))

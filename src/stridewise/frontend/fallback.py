@@ -96,7 +96,7 @@ class _InTorch:
         args, kwargs = pytree.tree_unflatten(values, self.spec)
         with torch.no_grad():
             found = pytree.tree_leaves(self.op(*args, **kwargs))
-        made = []
+        made: list[Array] = []
         for expected, actual in zip(self.results, found):
             if isinstance(expected, Node):
                 (symbol,) = expected.variables

@@ -424,7 +424,7 @@ def substitute(root: Node, replacements: Mapping[Any, Any]) -> Node:
         children = tuple(done[child] for child in node.children)
         if node in replacements:
             done[node] = replacements[node]
-        elif children == node.children and node.variables.isdisjoint(values):
+        elif children == node.children and values.keys().isdisjoint((*node.variables, *node.binds)):
             done[node] = node
         else:
             done[node] = node.rebuilt(children, values)
