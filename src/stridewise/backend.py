@@ -47,6 +47,7 @@ def backend(
         return _boxed(imported.adapt(api.compile(imported.program, **settings)))
 
     def forward(graph: GraphModule, _: Any) -> Any:
+        _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
         channels_last.update(activations(graph.graph, _metadata().num_forward))
         return compile_graph(graph)
 

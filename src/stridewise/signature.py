@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -161,7 +161,7 @@ class Signature:
         size_arguments: Sequence[tuple[str, Index, int]],
     ) -> dict[Var, int]:
         """The value of each size symbol in a call, once every size has been checked."""
-        facts = [(f"Argument '{name}'", size, actual) for name, size, actual in size_arguments]
+        facts = [(f"argument '{name}'", size, actual) for name, size, actual in size_arguments]
         for (name, _, shape), actual in zip(inputs, shapes):
             fixed = (a == b for a, b in zip(shape, actual) if isinstance(a, int))
             if len(shape) != len(actual) or not all(fixed):
@@ -169,26 +169,28 @@ class Signature:
                     f"Argument '{name}' has shape {list(actual)}, but the model was compiled for "
                     f"{list(shape)}. Compile it for this shape, or pass dynamic_shapes."
                 )
-            facts += [(f"Dimension {i} of argument '{name}'", *pair)
-                      for i, pair in enumerate(zip(shape, actual))]  # fmt: skip
+            places = (f"dimension {i} of argument '{name}'" for i in range(len(shape)))
+            facts += zip(places, shape, actual)
+        # A symbol is read from a size that is just that symbol, if there is one.
+        facts.sort(key=lambda fact: (len(variables(fact[1])), not isinstance(fact[1], Var)))
         sizes: dict[Var, int] = {}
         origins: dict[Var, str] = {}
-        for where, size, value in sorted(facts, key=lambda fact: len(variables(fact[1]))):
-            if unknown := variables(size) - sizes.keys():
-                symbol = min(unknown, key=lambda symbol: symbol.name)
-                known = substitute(size, sizes)
-                sizes[symbol], origins[symbol] = _solve_for(symbol, known, value, where), where
+        for where, size, value in facts:
+            subject = where[0].upper() + where[1:]
+            if unknown := _sorted(variables(size) - sizes.keys()):
+                solution = _solve_for(unknown[0], substitute(size, sizes), value, subject)
+                sizes[unknown[0]], origins[unknown[0]] = solution, where
             elif (wanted := evaluate(size, sizes)) != value:
-                others = " and ".join(origins[symbol].lower() for symbol in variables(size))
+                others = " and ".join(origins[symbol] for symbol in _sorted(variables(size)))
                 raise InputError(
-                    f"{where} is {value}, but must be {wanted} to agree with {others}."
+                    f"{subject} is {value}, but must be {wanted} to agree with {others}."
                 )
         for condition, meaning in self.conditions:
             if evaluate(condition, sizes) < 0:
-                found = "; ".join(
-                    f"{s} = {sizes[s]}: {origins[s].lower()}" for s in variables(condition)
+                found = (f"{s} = {sizes[s]}: {origins[s]}" for s in _sorted(variables(condition)))
+                raise InputError(
+                    f"The model was captured for sizes where {meaning}, but {'; '.join(found)}."
                 )
-                raise InputError(f"The model was captured for sizes where {meaning}, but {found}.")
         return sizes
 
     def unflatten(self, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
@@ -208,9 +210,13 @@ def _built(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
     return tree.kind(zip(tree.keys, children) if tree.kind is dict else children)
 
 
+def _sorted(symbols: Iterable[Var]) -> list[Var]:
+    return sorted(symbols, key=lambda symbol: symbol.name)
+
+
 def _solve_for(symbol: Var, size: Index, value: int, where: str) -> int:
     slope = stride(size, symbol)
-    if not isinstance(slope, int) or slope == 0:
+    if not isinstance(slope, int) or slope == 0 or variables(size) != {symbol}:
         raise InputError(f"{where} has the size {size}, which no other argument determines.")
     solution, misfit = divmod(value - evaluate(size, {symbol: 0}), slope)
     if misfit:

@@ -138,6 +138,16 @@ def test_a_size_that_does_not_fit_is_explained(related: sw.Compiled, shapes, mes
         related(*map(randn, shapes))
 
 
+def test_a_size_may_follow_from_a_later_argument() -> None:
+    def model(halves, Whole):
+        return halves + Whole[::2]
+
+    compiled = check(model, randn(6), randn(11), dynamic_shapes=[[Dim.AUTO], [Dim.AUTO]])
+    agrees(compiled, model, randn(20), randn(40))
+    with pytest.raises(sw.InputError, match="'Whole'"):
+        compiled(randn(21), randn(40))
+
+
 def test_a_declared_range_may_have_holes() -> None:
     def model(x):
         return x.view(-1, 3) * 2

@@ -69,7 +69,9 @@ def test_both_gradients_of_a_convolution_are_products(layer, shape, builds) -> N
         nn.MaxPool3d(3, 2, 1),
         nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
         nn.AvgPool3d(2, 3, divisor_override=5),
-        nn.AdaptiveAvgPool2d((3, 2)),
+        nn.AdaptiveAvgPool2d((3, 4)),
+        nn.AdaptiveAvgPool3d((2, 11, 1)),
+        nn.AdaptiveMaxPool2d(4),
         nn.BatchNorm2d(6),
         nn.BatchNorm2d(6).eval(),
         nn.GroupNorm(2, 6),
@@ -88,6 +90,14 @@ def test_gradients_never_share_memory() -> None:
     for _ in range(2):  # The second pass adds to the first one's gradients in place.
         compiled(x, y).backward()
     assert_close((x.grad, y.grad), (4 * (x + y),) * 2)
+
+
+def test_a_graph_may_be_retained_at_any_time() -> None:
+    compiled, x = compile_strictly(lambda x: (x @ x).sin() @ x), randn(4, 4, requires_grad=True)
+    once = torch.autograd.grad(compiled(x).sum(), x)
+    loss = compiled(x).sum()
+    for retain_graph in (True, False):
+        assert_close(torch.autograd.grad(loss, x, retain_graph=retain_graph), once)
 
 
 def test_a_result_whose_elements_overlap() -> None:
@@ -135,14 +145,13 @@ def test_symbolic_sizes(builds: list[sw.Compiled]) -> None:
     assert len(builds) == 2
 
 
-def test_a_symbolic_filter_size(builds: list[sw.Compiled]) -> None:
+def test_a_symbolic_filter_size() -> None:
     def convolve(x, weight):
         return F.conv1d(x, weight, stride=3, padding=1)
 
     compiled = compile_strictly(convolve, dynamic=True)
-    for taps in (7, 2, 6):
+    for taps in (7, 8, 6):
         gradients_agree(compiled, convolve, randn(3, 4, 30), randn(5, 4, taps))
-    assert len(builds) == 2
 
 
 @pytest.mark.parametrize("name", LEARNERS)

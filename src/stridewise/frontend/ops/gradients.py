@@ -1,13 +1,13 @@
-"""The backward ops of pools and attention, which PyTorch cannot decompose, or only to scatters."""
+"""The backward ops of pools and attention, which PyTorch decomposes badly or not at all."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from stridewise.coords import Chain, Shape, ceil_div, product
+from stridewise.coords import Chain, Index, Shape, ceil_div, product
 from stridewise.dtypes import Number
-from stridewise.frontend.context import Context, Declined, Rules, Scalar, per_dim, scalar
+from stridewise.frontend.context import Context, Declined, Rules, Scalar, per_dim
 from stridewise.frontend.ops.contractions import (
     attention_scale,
     attention_scores,
@@ -16,8 +16,9 @@ from stridewise.frontend.ops.contractions import (
     with_heads,
 )
 from stridewise.frontend.ops.pools import divisors
+from stridewise.frontend.ops.scatters import scatter
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Node, Op, apply, select
+from stridewise.ir.scalar import Node, Op, apply, index_value, select
 
 rule = Rules()
 
@@ -83,19 +84,38 @@ def _avg_pool(
 
 
 def _adaptive_avg_pool(count: int, b: Context, gradient: Value, x: Value) -> Value:
-    chain, taps = Chain(gradient.shape), []
+    gradient = b.wide(gradient)
     for dim in range(len(x.shape) - count, len(x.shape)):
-        if gradient.shape[dim] == 0 or x.shape[dim] % gradient.shape[dim] != 0:
-            raise Declined
-        taps.append(x.shape[dim] // gradient.shape[dim])
-        chain = chain.add_dim(dim + 1, taps[-1]).merge(dim, 2)
-    return b.map(lambda g: g / scalar(product(taps), g.dtype), b.view(b.wide(gradient), chain))
+        gradient = _shared_out(b, gradient, dim, x.shape[dim])
+    return gradient
+
+
+def _shared_out(b: Context, gradient: Value, dim: int, size: Index) -> Value:
+    """Give each of `size` positions along `dim` its share of the adaptive windows that hold it."""
+    windows, positions = index_value(gradient.shape[dim]), index_value(size)
+
+    def share(at: list[Node], total: Node) -> Node:
+        start, end, here = at[dim] * positions, (at[dim] + 1) * positions, at[dim + 1] * windows
+        length = (end + windows - 1) / windows - start / windows
+        return select((start < here + windows) & (here < end), total / length.to(total.dtype), 0)
+
+    pairs = b.view(gradient, Chain(gradient.shape).add_dim(dim + 1, size))
+    return b.reduce(Op.ADD, b.generate(pairs.shape, share, [pairs]), [dim], keep=False)
+
+
+def _adaptive_max_pool(count: int, b: Context, gradient: Value, x: Value, indices: Value) -> Value:
+    gradient, indices, zeros = (
+        b.view(z, Chain(z.shape).merge(len(z.shape) - count, count))
+        for z in (gradient, indices, b.full(x.shape, 0, x.dtype))
+    )
+    return b.reshape(scatter(b, zeros, -1, indices, gradient, reduce="add"), x.shape)
 
 
 for _n in (2, 3):
     rule(f"max_pool{_n}d_with_indices_backward")(functools.partial(_max_pool, _n))
     rule(f"avg_pool{_n}d_backward")(functools.partial(_avg_pool, _n))
     rule(f"_adaptive_avg_pool{_n}d_backward")(functools.partial(_adaptive_avg_pool, _n))
+    rule(f"adaptive_max_pool{_n}d_backward")(functools.partial(_adaptive_max_pool, _n))
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
