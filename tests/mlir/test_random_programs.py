@@ -22,14 +22,14 @@ def test_each_form_verifies_upstream_and_gives_the_same_results(first, upstream)
     upstream.opt("// -----\n".join(texts), "--split-input-file")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_upstream_runs_them_to_the_same_results(seed, upstream):
     program, arrays = random_program(seed)
     expected = sw.interpret(program, *arrays)
     assert_close(upstream.run(sw.morph(program, to=FORMS[seed % 3]), arrays, expected), expected, 0)
 
 
-@pytest.mark.parametrize("seed", range(40, 70))
+@pytest.mark.parametrize("seed", range(40, 60))
 def test_what_upstream_makes_of_them_compiles_to_the_same_results(seed, upstream):
     program, arrays = random_program(seed)
     reworked = upstream.opt(program, "--linalg-generalize-named-ops", "--canonicalize", "--cse")

@@ -80,7 +80,7 @@ class Upstream:
 
     def opt(self, text, *options: str) -> str:
         """What `mlir-opt` prints, once it has verified `text`."""
-        return _output([self._opt, *options], str(text))
+        return _output([self._opt, "--mlir-disable-threading", *options], str(text))
 
     def run(self, text, arrays, like) -> tuple:
         """What `@main` gives when MLIR lowers it to loops. `like` has the results' types."""
