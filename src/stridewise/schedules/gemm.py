@@ -15,14 +15,13 @@ Threads never split the depth, so their number cannot change a result's bits.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
-from stridewise.ir.fused import Buffer, Load, extents, find, load, typical, volume
+from stridewise.ir.fused import Buffer, Load, extents, find, load, outermost, typical, volume
 from stridewise.ir.scalar import Node, fma, index_value, substitute
 from stridewise.kernel.builder import KernelBuilder, pair_products
 from stridewise.kernel.ir import Kernel
@@ -30,7 +29,7 @@ from stridewise.passes.contraction import Contraction, find_contraction, is_cons
 from stridewise.passes.layout import step_length
 from stridewise.passes.nests import Nest
 from stridewise.schedules.blocks import Task, prefetch_slab, tasks
-from stridewise.schedules.chip import Chip
+from stridewise.schedules.chip import CACHE_LINE, Chip
 from stridewise.schedules.packing import (
     is_contiguous,
     memory_order,
@@ -53,6 +52,7 @@ from stridewise.schedules.variant import Variant
 _TALL_BLOCK = 256
 """Rows enough to make up for fetching or packing all of the right factor once more."""
 _FEW_COLUMNS = 16
+_CACHES_OUTGROWN = 4
 _PRODUCTS_FOR_A_RUN = 1 << 18
 
 Place = Mapping[Var, Index]
@@ -92,7 +92,7 @@ class _Gemm:
         fast_algorithms: bool,
         variant: Variant,
     ) -> None:
-        self.k, self.nest = KernelBuilder(nest.buffers), nest
+        self.k, self.nest, self.chip = KernelBuilder(nest.buffers), nest, chip
         self.pairs = (
             in_pairs(self.k, contraction) if chip.bfloat16_pairs and fast_algorithms else None
         )
@@ -114,14 +114,14 @@ class _Gemm:
 
         self.source = plain_load(self.product.right)
         self.weights = self._prepacked()
-        self.most_tiles = math.ceil(self._block_rows(chip) * variant.block_scale / self.tile.rows)
+        self.most_tiles = math.ceil(self._block_rows() * variant.block_scale / self.tile.rows)
         held = min(self.most_tiles, max(coords.bounds(ceil_div(self.height, self.tile.rows))[1], 1))
         self.tile_size = self.tile.rows * self.tile.columns
         self.sums = self.k.scratch(self.dtype, self.tile_size * (1 if self.slabs == 1 else held))
         self.panel = self.weights or self.k.scratch(self.dtype, self.slab_size)
         self.packed_rows: Buffer | None = None
         if self.packs_rows:
-            size = held * self.tile.rows * self.deep + self.tile.lanes
+            size = held * self.tile.rows * self.deep
             self.packed_rows = self.k.scratch(self.dtype, size)
 
     def _sort_axes(self, lanes: int) -> None:
@@ -138,7 +138,8 @@ class _Gemm:
         self.height, self.deep = (product(extents(axes)) for axes in (self.rows, self.depth))
         self.packs_rows = not isinstance(left, Load)  # Then each block is evaluated into scratch.
 
-    def _block_rows(self, chip: Chip) -> int:
+    def _block_rows(self) -> int:
+        chip = self.chip
         row_bytes = (
             max(typical(self.deep if self.packs_rows else self.cut.extent), 1) * self.dtype.itemsize
         )
@@ -186,14 +187,28 @@ class _Gemm:
         right = self._right(inside, task, slab, depth, column)
         with k.loop(task.last, task.first) as t:
             rows = [self._left(inside, task, t * tile.rows + i) for i in range(tile.rows)]
-            prefetch = functools.partial(self._prefetch, at, task, slab, t)
+            top, is_last = (
+                task.top + t * tile.rows,
+                index_value(slab + 1) >= index_value(self.slabs),
+            )
+            if self._outgrows_cache(self.product.columns):
+                with k.when(is_last):
+                    self._prefetch_results(at, top, task.panel)
+
+            def prefetch(strip: Index) -> None:
+                self._prefetch_right(at, task, slab, t, strip)
+                if len(depth) == 1 and not self.packed_rows and self._outgrows_cache(self.depth):
+                    self._prefetch_left(
+                        {**at, self.cut: slab * self.slab + strip * STRIP}, task, t + 1
+                    )
+
             accumulate = pair_products if self.pairs else fma
             offset = 0 if self.slabs == 1 else t * self.tile_size
             for version in interior_and_border(k, rows, depth):
                 sums = multiply(k, tile, version, right, column, depth, prefetch, accumulate)
                 spill(k, sums, self.sums, offset, tile.columns, slab)
-            with k.when(index_value(slab + 1) >= index_value(self.slabs)):
-                self._epilogue(at, task.top + t * tile.rows, task.panel, offset)
+            with k.when(is_last):
+                self._epilogue(at, top, task.panel, offset)
 
     def _row(self, row: Index) -> dict[Var, Index]:
         """The coordinates of a row: for a convolution, those of an output pixel."""
@@ -242,7 +257,30 @@ class _Gemm:
         pack_panel(self.k, value, flat, self.column, first, width, self.panel, 0, self.tile.lanes)
         return load(self.panel, flatten(order, extents(order)) * width + column)
 
-    def _prefetch(self, at: Place, task: Task, slab: Index, t: Index, strip: Index) -> None:
+    def _outgrows_cache(self, axes: Sequence[Var]) -> bool:
+        """Whether the rows, times `axes`, are so many that they are likely to come from memory."""
+        size = volume([*self.product.batch, *self.rows, *axes]) * self.dtype.itemsize
+        return size > _CACHES_OUTGROWN * self.chip.l2_bytes
+
+    def _prefetch_left(self, at: Place, task: Task, t: Index) -> None:
+        """A line of each row of a tile. Later panels find the rows in cache."""
+        with self.k.when(index_value(task.panel) <= 0):
+            for i in range(self.tile.rows):
+                for read in find(Load, self._left(at, task, t * self.tile.rows + i)):
+                    self.k.prefetch(read.buffer, read.offset)
+
+    def _prefetch_results(self, at: Place, top: Index, panel: Index) -> None:
+        """The lines that a tile's epilogue will store to, and those of a residual that it adds."""
+        k, nest, width = self.k, self.nest, self.tile.columns
+        reads = (x for x in outermost(Load, nest.value) if x.variables >= set(nest.axes))
+        accesses = [(nest.buffers[0], nest.offset), *((x.buffer, x.offset) for x in reads)]
+        with k.loop(self.tile.rows) as i:
+            for buffer, offset in accesses:
+                for j in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
+                    place = {**at, **self._row(top + i), self.column: panel * width + j}
+                    k.prefetch(buffer, coords.substitute(offset, place))
+
+    def _prefetch_right(self, at: Place, task: Task, slab: Index, t: Index, strip: Index) -> None:
         k, width = self.k, self.tile.columns
         if self.weights:
             start = self._slab_start(task, slab + 1)
