@@ -33,7 +33,7 @@ def main() -> int:
     for name in set(options.engines) - set(engines):
         console.print(f"{name} is left out: it has no setting that holds it to AVX2.")
     if options.warm:
-        console.print("Peers keep their caches, so their first calls and peaks may not be cold.")
+        console.print("Engines keep their caches, so their first calls and peaks may not be cold.")
     console.print()
 
     races: dict[str, Outcomes] = {}
@@ -67,7 +67,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--threads", type=_positive, default=torch.get_num_threads(), help="default: PyTorch's")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--avx2", action="store_true", help="race the engines that can be held to AVX2")
-    add("--warm", action="store_true", help="keep the peers' caches and exports in build/bench")
+    add("--warm", action="store_true", help="keep all caches and exports in build/bench")
     return parser.parse_args()
 
 
@@ -83,7 +83,7 @@ def _conditions(rules: Rules) -> dict[str, object]:
         "instructions": "AVX2" if rules.avx2 else torch.backends.cpu.get_cpu_capability(),
         "threads": rules.threads,
         "rounds": rules.rounds,
-        "peers' caches": "warm" if rules.warm_folder else "cold",
+        "caches": "warm" if rules.warm_folder else "cold",
     }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.contender import Contender, EngineError
-from benchmarks.engines import ENGINES, Settings, environment
+from benchmarks.engines import Settings, environment
 from benchmarks.worker import Job, Start
 
 TOLERANCE = 1e-4
@@ -26,7 +26,7 @@ class Rules:
     threads: int
     avx2: bool
     warm_folder: Path | None
-    """Where peers keep what they compile and export between runs. None makes every start cold."""
+    """Where engines keep what they compile and export between runs. None makes every start cold."""
 
 
 @dataclass
@@ -97,7 +97,7 @@ def relative_error(outputs: Sequence[np.ndarray], references: Sequence[np.ndarra
 
 def _settings(workload: str, engine: str, rules: Rules, scratch: Path) -> Settings:
     folder = scratch / engine
-    if rules.warm_folder and not ENGINES[engine].is_ours:
+    if rules.warm_folder:
         folder = rules.warm_folder / ("avx2" if rules.avx2 else "native") / workload / engine
     folder.mkdir(parents=True, exist_ok=True)
     return Settings(rules.threads, rules.avx2, folder)
