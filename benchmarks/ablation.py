@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -35,7 +36,7 @@ SWITCHES: Mapping[str, Mapping[str, Any]] = {
     "index diffs": {"schedules.step_indices": _unchanged},
     "pipelining": {"kernel.builder.KernelBuilder.prefetch": lambda *_: None},
     "Winograd": {"schedules.as_winograd": lambda *_: None},
-    "huge pages": {"runtime.memory.HUGE_PAGE": 1 << 50},
+    "huge pages": {"runtime.memory.mmap.MADV_HUGEPAGE": mmap.MADV_NOHUGEPAGE},
 }
 """The compiler has no flags for these, so each is replaced by something that does nothing."""
 
