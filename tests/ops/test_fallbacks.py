@@ -102,6 +102,15 @@ def test_a_bound_that_tracing_gets_wrong_is_refused() -> None:
         sw.compile(torch.masked_select, (torch.randn(3), torch.ones(3, 3, dtype=torch.bool)))
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resized_bytes_are_exact(mode: str) -> None:
+    def function(x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.interpolate(x, (5, 9), mode=mode, align_corners=True)
+
+    x = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
+    assert_close(sw.compile(function, (x,))(x), function(x))
+
+
 def test_complex_arguments() -> None:
     def function(z: torch.Tensor) -> Any:
         return z, z * z, z.real.relu()

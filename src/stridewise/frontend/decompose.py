@@ -32,6 +32,8 @@ class Decompositions:
 
     def expand(self, op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule:
         """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
+        if _is_fixed_point(op, node):
+            raise Declined
         key = op, repr(torch.fx.node.map_arg((node.args, node.kwargs), _likeness))
         if key not in self._traced:
             attempts = (_trace(op, function, node) for function in _candidates(op))
@@ -87,6 +89,12 @@ def _trace(op: OpOverload, function: Any, node: torch.fx.Node) -> torch.fx.Graph
         return None
     module.graph.eliminate_dead_code()
     return None if module.graph.find_nodes(op="call_function", target=op) else module
+
+
+def _is_fixed_point(op: OpOverload, node: torch.fx.Node) -> bool:
+    """Eager resizes bytes in fixed point, and the decompositions round differently."""
+    is_filter = op._opname in ("upsample_bilinear2d", "upsample_bicubic2d")
+    return is_filter and node.meta["val"].dtype == torch.uint8
 
 
 def _writes(op: Any) -> bool:
