@@ -4,7 +4,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test conformance fuzz lint bench bench-ablation bench-dynamic bench-overheads bench-training bench-tuning
+SMALL_BENCHMARKS := bench-ablation bench-dynamic bench-mlir bench-overheads bench-training bench-tuning
+
+.PHONY: demo test conformance fuzz lint bench bench-flows $(SMALL_BENCHMARKS)
 
 demo: .venv/dev.installed
 	$(BIN)/stridewise demo $(ARGS)
@@ -27,10 +29,9 @@ lint: .venv/dev.installed
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-ablation bench-dynamic bench-overheads bench-training bench-tuning: bench-%: .venv/dev.installed
+$(SMALL_BENCHMARKS): bench-%: .venv/dev.installed
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-.PHONY: bench-flows
 bench-flows: .venv/bench.installed
 	$(BIN)/python -m benchmarks.flows $(ARGS)
 

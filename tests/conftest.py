@@ -28,6 +28,12 @@ def tool() -> Callable[[str], str]:
     return find
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory: pytest.TempPathFactory) -> None:
+    """Tests neither depend on the user's cache nor fill it."""
+    os.environ["STRIDEWISE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def repeatable() -> None:
     """Each test draws the same numbers whatever ran before it, and leaves the other cores alone."""

@@ -60,7 +60,7 @@ def build(
                 kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms, variant)
                 function = print_kernel(kernel, f"{prefix}{kernel.kind}_{len(code)}", cpu)
                 code[launch.nest] = kernel, function
-                yield print_module([function])
+                yield print_module([function], cpu)
             for _, source, packing in code[launch.nest][0].parameters:
                 if packing and holds_all_of(packing, launch.tensors[source]):
                     shared[launch.tensors[source]] = packing
@@ -100,7 +100,7 @@ def build(
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
         verdicts=tuple(Verdict(a.error, a.message, a.low, a.high) for a in graph.verdicts.values()),
     )
-    return Built(plan, tuple(reports), print_module(functions))
+    return Built(plan, tuple(reports), print_module(functions, cpu))
 
 
 def _amounts(launch: Launch) -> tuple[Index, Index]:

@@ -51,7 +51,7 @@ def measure_limits(cpu: Cpu, threads: int) -> Limits:
         functions.append(print_kernel(kernel, name, cpu))
         arguments = Address(FIRST_TENSOR, 0), Address(FIRST_TENSOR + 1, 0)
         steps.append(Step(name, arguments, True, kernel.work, flops=_BYTES))
-    objects = tuple(build_objects([print_module(functions)], cpu.machine))
+    objects = tuple(build_objects([print_module(functions, cpu)], cpu.machine))
     scratch, outputs = functions[0].scratch_bytes, ((f32, (_TASKS * lanes,)),)
     profiler = Profiler(
         Plan(cpu.machine, objects, tuple(steps), allocate(0), 0, scratch, 1, outputs, ())

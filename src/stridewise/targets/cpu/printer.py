@@ -44,9 +44,15 @@ def print_kernel(kernel: ir.Kernel, name: str, cpu: Cpu) -> Function:
     return _Printer(name, cpu).function(kernel)
 
 
-def print_module(functions: list[Function]) -> str:
+def print_module(functions: list[Function], cpu: Cpu) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
-    return "\n".join([*declarations, *(function.text for function in functions)])
+    return "\n".join(
+        [
+            f'target triple = "{cpu.machine.triple}"',
+            *declarations,
+            *(function.text for function in functions),
+        ]
+    )
 
 
 def _stored(dtype: DType) -> DType:
@@ -87,8 +93,9 @@ class _Printer(Instructions):
         name, bits, span = self._name, self._cpu.chip.vector_bytes * 8, "i64 %begin, i64 %end"
         pointers = (f"ptr noalias %{buffer.name}" for buffer in buffers)
         formals = ", ".join([*pointers, *map(str, self._symbols.values()), span])
+        features = ",".join(f"+{feature}" for feature in self._cpu.machine.features)
         attributes = (
-            f'nounwind "no-builtins" "tune-cpu"="{self._cpu.tuning}" '
+            f'nounwind "no-builtins" "target-features"="{features}" "tune-cpu"="{self._cpu.tuning}" '
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         )
         text = [

@@ -36,6 +36,23 @@ _MARGIN = 0.98
 """A challenger must be this much quicker in three runs out of four."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """The best variant for a product after some moves, and the budget that allowed them."""
+
+    best: Variant
+    moves: int
+    seconds: float
+
+    @staticmethod
+    def stored(key: object) -> _Search:
+        best, moves, seconds = json.loads(cache.read(key) or "[[], 0, 0]")
+        return _Search(Variant(*best), moves, seconds)
+
+    def store(self, key: object) -> None:
+        cache.write(key, json.dumps(dataclasses.astuple(self)).encode())
+
+
 def tuned_variants(
     graph: Graph, launches: Sequence[Launch], options: Options
 ) -> dict[Nest, Variant]:
@@ -46,18 +63,25 @@ def tuned_variants(
         )
     deadline = time.monotonic() + options.tuning_seconds
     nests = [nest for nest in dict.fromkeys(launch.nest for launch in launches) if as_gemm(nest)]
-    stored = {nest: cache.read(problem_key(nest, options)) for nest in nests}
-    best = {nest: Variant(**json.loads(text or "{}")) for nest, text in stored.items()}
-    open_nests = [nest for nest in nests if not stored[nest]]
-    if not open_nests:
+    searches = {nest: _Search.stored(problem_key(nest, options)) for nest in nests}
+    best = {nest: search.best for nest, search in searches.items()}
+    moves = len(list(Variant().neighbours()))
+    # A search that ran out of time goes on where it stopped, once it is given more.
+    tried = {
+        nest: search.moves
+        for nest, search in searches.items()
+        if search.moves < moves and search.seconds < options.tuning_seconds
+    }
+    if not tried:
         return best
 
     champion = build(graph, launches, options, best)
-    moves = len(list(Variant().neighbours()))
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        for move in progress.track(range(moves), description="Tuning"):
+        for move in progress.track(range(min(tried.values()), moves), description="Tuning"):
             if time.monotonic() > deadline:
                 break
+            open_nests = [nest for nest, count in tried.items() if count == move]
+            tried |= dict.fromkeys(open_nests, move + 1)
             trial = best | {nest: list(best[nest].neighbours())[move] for nest in open_nests}
             challenger = build(graph, launches, options, trial)
             if challenger.source == champion.source:
@@ -71,8 +95,8 @@ def tuned_variants(
             if winners:
                 best |= winners
                 champion = build(graph, launches, options, best)
-    for nest in open_nests:
-        cache.write(problem_key(nest, options), json.dumps(dataclasses.asdict(best[nest])).encode())
+    for nest, count in tried.items():
+        _Search(best[nest], count, options.tuning_seconds).store(problem_key(nest, options))
     return best
 
 
@@ -88,7 +112,7 @@ def problem_key(nest: Nest, options: Options) -> object:
     loops = (*nest.axes, *(v for node in numbers for v in node.binds))
     ranges = [(v, v.extent, v.bounds) for v in loops]
     body = [(type(node).__name__, spelled(node.fields)) for node in numbers]
-    return "tuning", Variant(), options.cpu, options.fast_algorithms, ranges, nest.offset, body
+    return "search", Variant(), options.cpu, options.fast_algorithms, ranges, nest.offset, body
 
 
 def _race(graph: Graph, *plans: Plan) -> list[Array]:
