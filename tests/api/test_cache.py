@@ -127,6 +127,19 @@ def test_tuning_keeps_what_is_quicker_and_remembers_it() -> None:
     agrees(tuned, model, x)
 
 
+def test_a_larger_budget_resumes_a_search_that_was_cut_short() -> None:
+    model, x = nn.Linear(30, 70), torch.randn(20, 30)
+    slower = [np.full((9, 1), t) for t in (1, 2)]
+    with mock.patch.object(tuning, "_race", return_value=slower) as race:
+        sw.compile(model, (x,), tune=1e-9)
+        assert not race.called
+        sw.compile(model, (x,), tune=300)
+        assert race.called
+        race.reset_mock()
+        sw.compile(model, (x,), tune=600)
+        assert not race.called
+
+
 def test_a_real_search_with_a_short_budget() -> None:
     model, x = tunable()
     sizes = ({0: torch.export.Dim("batch", min=1, max=4)},)

@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from oracle import assert_close, assert_same_bits, every_thread_working
 from torch import nn, randn
 
 import stridewise as sw
+from stridewise.runtime import executable
+from stridewise.runtime.pool import Pool
 
 SHAPE = 3, 3, 20, 20
 
@@ -91,6 +95,58 @@ def test_a_forked_child_can_call(compiled: sw.Compiled) -> None:
 
     assert process.exitcode == 0
     np.testing.assert_equal(compiled(x), expected)
+
+
+@pytest.fixture
+def new_pool(monkeypatch) -> None:
+    pool = Pool()
+    monkeypatch.setattr(executable, "shared_pool", lambda: pool)
+    monkeypatch.setattr(executable, "quota_cores", lambda: 2)
+
+
+@pytest.mark.usefixtures("new_pool")
+def test_a_system_that_refuses_threads_only_slows_a_call() -> None:
+    x = randn(1 << 20)
+    compiled = sw.compile(torch.neg, (x,), threads=2)
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError) as start:
+        assert_same_bits(compiled(x), -x)
+    assert start.called
+    assert_same_bits(compiled(x), -x)
+
+
+@pytest.mark.usefixtures("new_pool")
+def test_an_interrupt_never_puts_two_workers_in_one_seat() -> None:
+    x, start, workers = randn(1 << 20), threading.Thread.start, []
+    compiled = sw.compile(torch.neg, (x,), threads=2)
+
+    def interrupted(thread: threading.Thread) -> None:
+        workers.append(thread)
+        start(thread)
+        if len(workers) == 1:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(threading.Thread, "start", interrupted):
+        with pytest.raises(KeyboardInterrupt):
+            compiled(x)
+        assert_same_bits(compiled(x), -x)
+    assert len(workers) == 1
+
+
+def test_an_interrupt_while_the_arena_grows_leaves_no_stale_address() -> None:
+    model = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 4))
+    small, large = randn(2000, 4), randn(9000, 4)
+    compiled = sw.compile(model, (small,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    expected = compiled(small)
+
+    def interrupt(workspace, name: str, value: object) -> None:
+        vars(workspace)[name] = value
+        if name == "memory":
+            raise KeyboardInterrupt
+
+    patch = mock.patch.object(executable._Workspace, "__setattr__", interrupt)
+    with patch, pytest.raises(KeyboardInterrupt):
+        compiled(large)
+    assert_same_bits(compiled(small), expected)
 
 
 def test_results_belong_to_the_caller() -> None:

@@ -53,6 +53,7 @@ class _Workspace:
     def prepare(self, sized: _Sized, threads: int) -> None:
         if sized is self._sized and threads <= self._threads:
             return
+        self._sized = None  # If Ctrl-C comes now, the job's addresses must not be used again.
         needed = sized.arena_bytes + threads * sized.scratch_bytes
         if needed > self.memory.size:
             self.memory = allocate(needed)

@@ -74,21 +74,31 @@ class Pool:
             return self._run(None, job, 1)
         try:
             while self._size < threads:
-                self._hire()
+                if not self._hire():
+                    threads = self._size
             return self._run(self._address, job, threads)
         finally:
             self._in_use.release()
 
-    def _hire(self) -> None:
-        lock = _python_function("PyThread_allocate_lock", _pointer)()
-        _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
-        self._words[_SEATS + self._size * _SEAT_WORDS + 1] = lock
+    def _hire(self) -> bool:
+        """Start a worker for the next seat, unless the system has no more threads to give."""
+        seat = self._size
+        slot = _SEATS + seat * _SEAT_WORDS + 1
+        if not self._words[slot]:
+            lock = _python_function("PyThread_allocate_lock", _pointer)()
+            _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
+            self._words[slot] = lock
         serve = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("serve"))
-        name = f"stridewise-{self._size}"
-        threading.Thread(
-            target=serve, args=(self._address, self._size), name=name, daemon=True
-        ).start()
-        self._size += 1
+        worker = threading.Thread(
+            target=serve, args=(self._address, seat), name=f"stridewise-{seat}", daemon=True
+        )
+        # Counted first, in case of Ctrl-C: an empty seat is harmless, but a shared one is not.
+        self._size = seat + 1
+        try:
+            worker.start()
+        except RuntimeError:
+            self._size = seat
+        return self._size > seat
 
 
 @functools.cache
