@@ -53,6 +53,14 @@ def test_special_values(dim: int) -> None:
     check(lambda x: (x.amax(dim), x.amin(dim), x.sum(dim), x.softmax(dim), x.argmax(dim)), x)
 
 
+def test_axes_that_nothing_varies_along() -> None:
+    def model(x):
+        repeated = x.repeat(2, 3)
+        return repeated.sum(), repeated.amax()
+
+    check(model, randn(1, 64))
+
+
 def test_empty_reductions() -> None:
     check(lambda x: (x.sum(1), x.mean(1), x.prod(1), x.sum(0)), randn(3, 0))
 
