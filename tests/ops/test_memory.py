@@ -60,6 +60,30 @@ def write_after_a_private_transpose(x: torch.Tensor) -> torch.Tensor:
     return (x + 1).t_().unsqueeze_(0).add_(x[0, :4])
 
 
+def shift_through_copies(x: torch.Tensor) -> torch.Tensor:
+    x[1:] = x[:-1].clone()
+    x[:, :-1] = x[:, 1:] * 1
+    x.copy_(x.flip(0).roll(1, 1))
+    x[:, :4] = x[:, :4].t().clone()
+    return x.cumsum(1)
+
+
+def write_through_another_dtype(x: torch.Tensor) -> Any:
+    before = x.view(torch.int32) & 0xFF
+    x.view(torch.int32)[::2] ^= -(2**31)
+    return before, x + 1
+
+
+def write_to_copies_of_an_expanded_tensor(x: torch.Tensor) -> Any:
+    spread, rows = x[0].expand(4, 6), torch.tensor([2, 0])
+    return (
+        spread.clone().add_(x),
+        spread.index_put((rows,), x[:2]),
+        spread.scatter(0, rows[:, None], 5.0),
+        spread.select_scatter(x[3], 0, 1),
+    )
+
+
 LAYOUTS: dict[str, Views] = {
     "plain": lambda s: (s[:24].view(4, 6),),
     "offset": lambda s: (s[5:29].view(4, 6),),
@@ -75,6 +99,9 @@ LAYOUTS: dict[str, Views] = {
         write_through_a_view,
         write_by_index_and_mask,
         write_to_out,
+        shift_through_copies,
+        write_through_another_dtype,
+        write_to_copies_of_an_expanded_tensor,
         write_through_a_reshape,
         write_after_a_private_transpose,
     ],
