@@ -1,6 +1,7 @@
 """Fusion through views, and what the generated loops contain."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from oracle import TARGETS, check, kinds
 from torch import nn, randn
 
 import stridewise as sw
+from stridewise.ir.scalar import Apply
 
 
 def test_maps_fuse_through_views() -> None:
@@ -23,6 +25,27 @@ def test_maps_fuse_through_views() -> None:
 def test_views_and_maps_fuse_into_a_reduction() -> None:
     compiled = check(lambda x, y: (x.t()[2:] * y).abs().sum(1).sqrt(), randn(50, 9), randn(50))
     assert kinds(compiled) == ["reduce"]
+
+
+@pytest.mark.parametrize("between", [lambda x: x, torch.neg], ids=["views", "maps"])
+def test_repeated_shuffles_compile_in_linear_time(between) -> None:
+    def model(x):
+        for _ in range(16):
+            x = between(x.reshape(6, 10).t()).reshape(4, 15).t()
+        return x
+
+    check(model, randn(60))
+
+
+def test_a_long_chain_is_not_rebuilt_at_each_link() -> None:
+    def model(x):
+        for _ in range(100):
+            x = x * 1.01 + 0.5
+        return x
+
+    with mock.patch.object(Apply, "rebuilt", autospec=True, side_effect=Apply.rebuilt) as rebuilt:
+        assert kinds(check(model, randn(33))) == ["map"]
+    assert rebuilt.call_count < 5000
 
 
 def test_identical_layers_share_their_code() -> None:
@@ -98,3 +121,8 @@ def test_a_transpose_turns_squares_in_registers(shape, dtype: torch.dtype, targe
     x = (torch.randn(shape) * 3).round().to(dtype)
     compiled = check(lambda x, y: (x * y).mT.contiguous(), x, x[0, :, :1].flip(0), target=target)
     assert "gather" not in compiled.source() and "scatter" not in compiled.source()
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_scan_across_the_grain_is_not_a_transpose(dim: int) -> None:
+    check(lambda x: x.t().expand(3, -1, -1).cumsum(dim), randn(40, 50))

@@ -225,7 +225,7 @@ class Carried(Node):
 
 
 class Fold(Sweep):
-    """The first of several accumulators, once all have been updated for each of `steps` in order."""
+    """The first of several accumulators, once all are updated for each of `steps` in order."""
 
     steps: tuple[Var, ...]
     initial: tuple[Node, ...]
@@ -337,7 +337,8 @@ class Stage:
 
     def element(self, at: Sequence[Index]) -> Node:
         """The expression for one element. The axes must not have been split."""
-        return substitute(self.value, {v: i for v, i in zip(self.at, at) if isinstance(v, Var)})
+        moved = {v: i for v, i in zip(self.at, at) if isinstance(v, Var) and v is not i}
+        return substitute(self.value, moved) if moved else self.value
 
     def reindexed(self, values: Mapping[Var, Index]) -> Stage:
         """This stage with loops, its own or inner ones, renamed, split or merged."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 
@@ -9,6 +10,7 @@ from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
 from stridewise.ir.fused import Aggregate, Stage, Sweep, find, loop_variables, typical
 
+_MOST_DIVISIONS = 48
 _splits: weakref.WeakKeyDictionary[Stage, Stage | None] = weakref.WeakKeyDictionary()
 
 
@@ -47,6 +49,19 @@ def merge_axes(stage: Stage) -> Stage:
                 merged = axis(outer.extent * inner.extent)
                 return merge_axes(stage.reindexed({outer: 0, inner: merged}))
     return stage
+
+
+def is_tangled(stage: Stage) -> bool:
+    """Whether an index is too long to work with. Each reshape of a transpose can double it."""
+    return any(_divisions(index) > _MOST_DIVISIONS for index in stage.indices)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _divisions(index: Index) -> int:
+    """How many quotients and remainders of loops `index` has, when written out."""
+    if isinstance(index, int | Var) or not loop_variables(index):
+        return 0
+    return isinstance(index, Div | Mod) + sum(map(_divisions, index.operands))
 
 
 def _swept(stage: Stage) -> set[Index]:

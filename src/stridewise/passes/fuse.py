@@ -26,10 +26,10 @@ from stridewise.ir.fused import (
 )
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
-from stridewise.passes.axes import split_axes
+from stridewise.passes.axes import is_tangled, split_axes
 from stridewise.passes.contraction import Contraction, find_contraction
 
-_MOST_NODES = 300
+_FEW_NODES, _MOST_NODES = 16, 300
 _CHEAP_OPS = {
     *(Op.NEG, Op.ABS, Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR),
     *(Op.SHL, Op.SHR, Op.EQ, Op.NE, Op.LT, Op.LE, Op.SELECT, Op.CAST, Op.BITCAST),
@@ -105,15 +105,25 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
         producer = flow.private_producer(read.tensor)
         if not producer or accesses[read.tensor] > 1 or read.checks:
             continue
+        if _size(producer) + _size(consumer) > _MOST_NODES:
+            continue
         if volume(consumer.axes) > volume(producer.axes) or _is_also_looped_over(consumer, read):
             continue
         has_loops = bool(find(Aggregate, producer.value))
         if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Sweep)):
             continue
-        fused = inlined(consumer, producer)
-        if _size(fused) <= _MOST_NODES and (not flow.contraction(producer) or _tiles_well(fused)):
+        fused = inlined(_in_axes_of(producer, consumer, read), producer)
+        if _is_manageable(fused) and (not flow.contraction(producer) or _tiles_well(fused)):
             return fused
     return None
+
+
+def _in_axes_of(producer: Stage, consumer: Stage, read: Element) -> Stage:
+    """Renaming the smaller of the two keeps a long chain from being rebuilt at each link."""
+    is_aligned = read.at == consumer.at and producer.tensor.shape == consumer.tensor.shape
+    if is_aligned and _size(producer) > max(_size(consumer), _FEW_NODES):
+        return consumer.reindexed(dict(zip(consumer.axes, producer.axes)))
+    return consumer
 
 
 def _is_also_looped_over(consumer: Stage, read: Element) -> bool:
@@ -144,7 +154,7 @@ def fuse_producers(graph: Graph) -> Graph:
         rule = _joins_rows if find(Aggregate, producer.value) else _is_worth_recomputing
         if readers and rule(flow, producer, readers):
             fused = [inlined(reader, producer) for reader in readers]
-            if all(_size(stage) <= _MOST_NODES for stage in fused):
+            if all(map(_is_manageable, fused)):
                 for stage in fused:
                     flow.update(stage)
     return flow.graph()
@@ -216,6 +226,10 @@ def _evaluations(stage: Stage, tensor: Value) -> int:
 
 def _bytes(tensor: Value) -> int:
     return typical(tensor.size) * tensor.dtype.itemsize
+
+
+def _is_manageable(stage: Stage) -> bool:
+    return _size(stage) <= _MOST_NODES and not is_tangled(stage)
 
 
 def _size(stage: Stage) -> int:

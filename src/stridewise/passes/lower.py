@@ -52,6 +52,7 @@ from stridewise.ir.scalar import (
     select,
     substitute,
 )
+from stridewise.passes.axes import is_tangled
 
 Reader = Callable[[Sequence[Index]], Node]
 
@@ -97,6 +98,8 @@ class _Lowering:
         match operation:
             case View(results=(result,)):
                 self._views[result] = operation
+                if any(step.transform == "Merge" for step in operation.chain.maps):
+                    self._copy_if_tangled(operation)
             case Constant(results=(result,), data=data):
                 if data.size == 1 or (data.size and not any(data.strides)):
                     self._readers[result] = lambda _: const(data.flat[0], result.dtype)
@@ -138,6 +141,15 @@ class _Lowering:
                 raise UnsupportedError(
                     f"{type(operation).__name__} ({operation.origin}) has no kernel."
                 )
+
+    def _copy_if_tangled(self, view: View) -> None:
+        (source,), (result,) = view.operands, view.results
+        if source in self._views:
+            axes, at = Stage.over(result)
+            copy = Stage(result, axes, at, self.read(result, at), (view.origin,))
+            if is_tangled(copy):
+                del self._views[result]
+                self.stages.append(copy)
 
     def _stage(self, stage: Stage) -> None:
         if isinstance(stage.value, Const | IndexValue | Element):  # Nothing to compute.

@@ -83,10 +83,10 @@ def pack_panel(
     if by_column >= by_depth:
         with k.loop(depth.extent) as d:
             for j in range(0, width, lanes):
-                vector = k.cell(const(0, value.dtype), lanes)
+                cell = k.cell(const(0, value.dtype), lanes)
                 with k.vector(first + j, lanes, column.extent) as at:
-                    k.set(vector, substitute(value, {depth: d, column: at}))
-                k.store_whole(into, base + d * width + j, k.get(vector), lanes)
+                    k.set(cell, substitute(value, {depth: d, column: at}))
+                k.store_whole(into, base + d * width + j, k.get(cell), lanes)
         return
     with k.loop(width // lanes) as group:
         start = first + group * lanes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise import coords
 from stridewise.coords import Var, ceil_div, minimum, product, stride, unflatten
-from stridewise.ir.fused import Load, extents, find, typical
+from stridewise.ir.fused import Load, Sweep, extents, find, typical
 from stridewise.ir.scalar import substitute, walk
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
@@ -20,7 +20,8 @@ _MOST_NODES = 16  # The expression is printed once for each lane.
 def as_transpose(nest: Nest, chip: Chip) -> tuple[Var, Var] | None:
     """The loop that everything is read along, and the one that the result is stored along."""
     nodes, lanes = list(walk(nest.value)), chip.lanes(nest.value.dtype)
-    if len(nodes) > _MOST_NODES or any(node.binds for node in nodes) or lanes < 4:
+    is_map = not any(node.binds or isinstance(node, Sweep) for node in nodes)
+    if len(nodes) > _MOST_NODES or not is_map or lanes < 4:
         return None
     reads = find(Load, nest.value)
     long = [v for v in nest.axes if typical(v.extent) >= lanes]
