@@ -45,6 +45,19 @@ def test_any_number_of_threads_gives_the_same_bits(compiled: sw.Compiled) -> Non
     assert compiled.source() == source
 
 
+def test_every_thread_treats_subnormals_as_the_caller_does() -> None:
+    x = torch.full((1 << 22,), 1e-39)
+    compiled = sw.compile(lambda x: x * 0.5, (x,), threads=2)
+    for flushes in (False, True, False):
+        torch.set_flush_denormal(flushes)
+        try:
+            results = [compiled(x) for _ in range(8)]
+            expected = x * 0.5
+        finally:
+            torch.set_flush_denormal(False)
+        assert_same_bits(results, [expected] * 8)
+
+
 def test_threads_follow_torch_unless_set(compiled: sw.Compiled) -> None:
     torch.set_num_threads(3)
     compiled.threads = None

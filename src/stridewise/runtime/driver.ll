@@ -15,7 +15,8 @@
 %Seat = type { i64, ptr, [14 x i64] }
 ;           state (0: spinning, 1: called, 2: asleep, 3: working), the lock that its worker sleeps on
 %Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, [11 x i64], [0 x %Seat] }
-;           finished units, job, threads, yield, acquire, release, padding, seats
+;           finished units, job, threads, yield, acquire, release, the caller's floating-point mode
+;           (such as flushing subnormals, which would make bits depend on who ran what), seats
 
 define internal i64 @word(ptr %structure, i64 %field) {
   %slot = getelementptr i64, ptr %structure, i64 %field
@@ -232,6 +233,8 @@ answer:
   %still_needed = extractvalue { i64, i1 } %starting, 1
   br i1 %still_needed, label %work, label %idle
 work:
+  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  ADOPT_MODE
   %job = call ptr @pointer(ptr %pool, i64 16)
   %threads = call i64 @word(ptr %pool, i64 17)
   call i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads)
@@ -270,6 +273,8 @@ entry:
   store ptr %job, ptr %job_slot
   %threads_slot = getelementptr %Pool, ptr %pool, i64 0, i32 2
   store i64 %threads, ptr %threads_slot
+  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  RECORD_MODE
   br label %call
 call:
   %i = phi i64 [1, %entry], [%j, %called]

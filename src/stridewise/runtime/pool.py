@@ -21,9 +21,17 @@ from stridewise.runtime.machine import Machine, host
 
 MAX_THREADS = 1024
 
-_PAUSES = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+_INSTRUCTIONS = {
+    "x86_64": {
+        "PAUSE": "call void @llvm.x86.sse2.pause()",
+        "RECORD_MODE": "call void @llvm.x86.sse.stmxcsr(ptr %mode)",
+        "ADOPT_MODE": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)",
+    },
+    "aarch64": {
+        "PAUSE": "call void @llvm.aarch64.hint(i32 1)",
+        "RECORD_MODE": "%fpcr = call i64 @llvm.aarch64.get.fpcr()\nstore i64 %fpcr, ptr %mode",
+        "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
+    },
 }
 _FUNCTIONS, _SEATS, _SEAT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
@@ -31,7 +39,9 @@ _word, _pointer = ctypes.c_int64, ctypes.c_void_p
 
 def driver_source(architecture: str) -> str:
     text = resources.files(__package__).joinpath("driver.ll").read_text()
-    return text.replace("PAUSE", _PAUSES[architecture])
+    for name, instructions in _INSTRUCTIONS[architecture].items():
+        text = text.replace(name, instructions)
+    return text
 
 
 @functools.cache
