@@ -112,6 +112,15 @@ def test_writes_reach_the_same_memory_in_every_layout(function: Any) -> None:
         same_effect(compiled, function, views)
 
 
+def test_a_write_after_contiguous_reaches_only_a_contiguous_argument() -> None:
+    def function(x: torch.Tensor) -> torch.Tensor:
+        return x.contiguous().add_(1) * 2
+
+    compiled = sw.compile(function, (torch.randn(8, 12),), strict=True)
+    same_effect(compiled, function, lambda x: (x.view(8, 12),))
+    same_effect(compiled, function, lambda x: (x.view(12, 8).t(),))
+
+
 def test_writes_through_each_kind_of_view() -> None:
     function = write_to_a_diagonal_and_pieces
     same_effect(

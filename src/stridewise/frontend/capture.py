@@ -21,7 +21,7 @@ from stridewise.frontend import trees
 from stridewise.frontend.assignments import Assignments
 from stridewise.frontend.assumptions import branches_taken, traced_sizes
 from stridewise.frontend.exported import import_exported, user_tensors
-from stridewise.frontend.memory import sight_of
+from stridewise.frontend.memory import ContiguousCalls, sight_of
 from stridewise.frontend.origins import record_innermost_lines
 from stridewise.ir.program import Program
 from stridewise.runtime.placement import place
@@ -40,7 +40,7 @@ def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights:
         )
     arguments = tuple(args), dict(kwargs or {})
     first = _Trace(model, arguments, dynamic_shapes)
-    sight = sight_of(first.exported.graph)
+    sight = sight_of(first.exported.graph, first.made_contiguous)
     placements, storages = place(_tensors(arguments), (), sight) if sight else ((), [])
     if placements and dynamic_shapes:  # Placements hold for one size, so leave them to variants.
         copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
@@ -156,7 +156,10 @@ class _Trace:
                 )
             traced: list[Any] = []
             self._assignments = Assignments(wrapper)
-            self._returns: Tree = trees.from_value(model(*args, **kwargs), traced)
+            with ContiguousCalls() as calls:
+                result = model(*args, **kwargs)
+            self.made_contiguous = calls.storages
+            self._returns: Tree = trees.from_value(result, traced)
             return self._assignments.as_writes(traced)
 
         # `dynamic_shapes` goes by the model's own parameter names. A builtin has none.

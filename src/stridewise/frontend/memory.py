@@ -5,12 +5,13 @@ Values have no strides, so this follows the fake tensors that tracing left on th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stridewise.coords import Chain, Index, Shape, product
@@ -58,10 +59,22 @@ def memory_order(example: torch.Tensor) -> list[int]:
     return [places.get(dim, dim) for dim in range(example.dim())]
 
 
-def sight_of(graph: torch.fx.Graph) -> Sight:
+class ContiguousCalls(TorchFunctionMode):
+    """Collects the storages that `contiguous()` is called on: a graph omits it where it is idle."""
+
+    def __init__(self) -> None:
+        self.storages: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.contiguous and args[0].layout is torch.strided:
+            self.storages.add(args[0].untyped_storage()._cdata)
+        return func(*args, **(kwargs or {}))
+
+
+def sight_of(graph: torch.fx.Graph, made_contiguous: Collection[int] = ()) -> Sight:
     """How much of its arguments' layout a graph, not yet functionalized, depends on."""
     sight = Sight.NONE
-    maybe_copied: set[int] = set()
+    maybe_copied = set(made_contiguous)
     for node in graph.nodes:
         op: Any = node.target
         if not isinstance(op, OpOverload):

@@ -95,7 +95,8 @@ class _Printer(Instructions):
         formals = ", ".join([*pointers, *map(str, self._symbols.values()), span])
         features = ",".join(f"+{feature}" for feature in self._cpu.machine.features)
         attributes = (
-            f'nounwind "no-builtins" "target-features"="{features}" "tune-cpu"="{self._cpu.tuning}" '
+            f'nounwind "no-builtins" "target-features"="{features}" '
+            f'"tune-cpu"="{self._cpu.tuning}" '
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         )
         text = [
