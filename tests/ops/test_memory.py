@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,6 +120,23 @@ def test_a_write_after_contiguous_reaches_only_a_contiguous_argument() -> None:
     compiled = sw.compile(function, (torch.randn(8, 12),), strict=True)
     same_effect(compiled, function, lambda x: (x.view(8, 12),))
     same_effect(compiled, function, lambda x: (x.view(12, 8).t(),))
+
+
+def test_a_write_to_a_reshape_is_seen_by_its_source_and_needs_no_second_trace_if_not() -> None:
+    def unseen(x: torch.Tensor) -> torch.Tensor:
+        return F.dropout((x * 2).flatten().add_(1), training=False, inplace=True)
+
+    def seen(x: torch.Tensor) -> torch.Tensor:
+        y = x * 2
+        return y.flatten().add_(1).sum() + y
+
+    for function, needs_second_trace in ((unseen, False), (seen, True)):
+        original = torch.export.ExportedProgram.run_decompositions
+        with mock.patch.object(
+            torch.export.ExportedProgram, "run_decompositions", autospec=True, side_effect=original
+        ) as second_trace:
+            check(function, torch.randn(3, 4))
+        assert second_trace.called == needs_second_trace
 
 
 def test_writes_through_each_kind_of_view() -> None:

@@ -20,6 +20,7 @@ _STATISTICS = {
     aten._batch_norm_impl_index.default,
 }
 """Ops whose schemas hide that, in training, they write to running statistics."""
+_RESHAPES = {aten.view.default, aten.reshape.default, aten.flatten.using_ints}
 
 
 def out_of_place(op: Any) -> OpOverload | None:
@@ -34,8 +35,8 @@ def out_of_place(op: Any) -> OpOverload | None:
     found = getattr(packet, op._overloadname, None)
     if not isinstance(found, OpOverload) or found._schema.is_mutable:
         return None
-    same = [a.name for a in found._schema.arguments] == [a.name for a in op._schema.arguments]
-    return found if same and op.namespace == "aten" else None
+    ours, theirs = ([a.name for a in x._schema.arguments[1:]] for x in (op, found))
+    return found if ours == theirs and op.namespace == "aten" else None
 
 
 def functionalized(exported: ExportedProgram) -> ExportedProgram:
@@ -65,8 +66,11 @@ def is_functional(graph: torch.fx.Graph) -> bool:
         """Whether no input or other live tensor shares the memory of `tensor`."""
         if not isinstance(getattr(tensor, "target", None), OpOverload):
             return False
+        if tensor.target in _RESHAPES:
+            if not is_private(tensor.args[0], tensor):
+                return False
         # An earlier write has passed this test itself.
-        if not (tensor.target._schema.is_mutable or _is_fresh(tensor)):
+        elif not (tensor.target._schema.is_mutable or _is_fresh(tensor)):
             return False
         return all(u is writer or (order[u] < order[writer] and _is_fresh(u)) for u in tensor.users)
 
