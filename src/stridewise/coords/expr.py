@@ -286,7 +286,7 @@ def substitute(x: Index, values: Mapping[Any, Index]) -> Index:
         replacement: Index = values.get(x, x)
         return replacement
     affected = frozenset().union(*(atom.variables for atom in values))
-    done = dict(values)
+    done: dict[Expr, Index] = dict(values)
 
     def visit(x: Index) -> Index:
         if isinstance(x, int) or affected.isdisjoint(x.variables):
