@@ -16,7 +16,7 @@ from stridewise.runtime.placement import find_clash, place
 from stridewise.runtime.tensors import NUMPY, Framework, framework_of, to_array, torch_framework
 from stridewise.signature import Input, Memory, Placements, Signature
 
-Body = Callable[[list[Any], dict[Var, int], Framework, int], Sequence[Any]]
+Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
 """From checked inputs and a thread count to results. It may add sizes that depend on data."""
 
 _shape_of = operator.attrgetter("shape")
@@ -60,7 +60,7 @@ class Caller:
         if signature.writes:
             self._check_writes(given)
         self.latest_sizes = sizes = solved.copy()
-        results = list(self._body(tensors, sizes, framework, threads))
+        results = self._body(tensors, sizes, framework, threads)
         for result, position in signature.writes:
             _overwrite(given[position], results[result])
         for result, position, chain in signature.aliases:

@@ -11,7 +11,7 @@ from typing import Any
 from stridewise.coords import Var, evaluate, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.runtime.calling import Caller
+from stridewise.runtime.calling import Body, Caller
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.machine import usable_cores
 from stridewise.runtime.pool import MAX_THREADS
@@ -91,7 +91,13 @@ class Compiled:
         compile_variant: Callable[[Any], Compiled],
     ) -> None:
         # Not a method, so that no cycle keeps the weights once the last reference is dropped.
-        self._run = functools.partial(_run_parts, parts, results)
+        self._run: Body = functools.partial(_run_parts, parts, results)
+        if len(parts) == 1 and isinstance(whole := parts[0].run, Executable):
+            count = len(inputs) + len(whole.plan.outputs)
+            if parts[0].operands == (*range(len(inputs)),) and [*results] == [
+                *range(len(inputs), count)
+            ]:
+                self._run = whole.__call__  # There is nothing to route.
         self._caller = Caller(signature, inputs, self._run, lambda x: compile_variant(x)._caller)
         self._parts = parts
         self._threads: int | None = None

@@ -47,13 +47,11 @@ class _Workspace:
         self.address = ctypes.addressof(self.job)
         self.memory = allocate(0)
         self._plan = plan
-        self._sized: _Sized | None = None
-        self._threads = 0
+        self.sized: _Sized | None = None
+        self.threads = 0
 
     def prepare(self, sized: _Sized, threads: int) -> None:
-        if sized is self._sized and threads <= self._threads:
-            return
-        self._sized = None  # If Ctrl-C comes now, the job's addresses must not be used again.
+        self.sized = None  # If Ctrl-C comes now, the job's addresses must not be used again.
         needed = sized.arena_bytes + threads * sized.scratch_bytes
         if needed > self.memory.size:
             self.memory = allocate(needed)
@@ -61,7 +59,7 @@ class _Workspace:
         scratch = arena + sized.arena_bytes, sized.scratch_bytes
         self.job[:_HEADER] = [sized.address, len(plan.steps), *scratch, len(plan.verdicts)]
         self.job[_HEADER + ARENA] = arena
-        self._sized, self._threads = sized, threads
+        self.sized, self.threads = sized, threads
 
 
 class Executable:
@@ -83,7 +81,7 @@ class Executable:
         threads: int,
     ) -> list[Any]:
         """`inputs` must be contiguous, and of the types that the plan was made for."""
-        key = tuple(sizes.items())
+        key = tuple(sizes.items()) if sizes else ()
         sized = self._sized.get(key) or self._size(key)
         if threads > sized.useful_threads:
             threads = sized.useful_threads
@@ -98,7 +96,8 @@ class Executable:
         except IndexError:
             workspace = _Workspace(self.plan)
         try:
-            workspace.prepare(sized, threads)
+            if workspace.sized is not sized or workspace.threads < threads:
+                workspace.prepare(sized, threads)
             workspace.job[_TENSORS] = [*map(framework.address, (*inputs, *outputs))]
             failed = shared_pool().run(workspace.address, threads)
             if failed < len(self.plan.verdicts):

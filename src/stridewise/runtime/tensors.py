@@ -131,4 +131,4 @@ def framework_of(tensors: Sequence[Any], default: Framework = NUMPY) -> Framewor
     if not tensors:
         return default
     torch = sys.modules.get("torch")
-    return torch_framework() if torch and isinstance(tensors[0], torch.Tensor) else NUMPY
+    return torch_framework() if torch and torch.Tensor in type(tensors[0]).__mro__ else NUMPY
