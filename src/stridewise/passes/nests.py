@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stridewise.coords import Index, Var, axis, unproved
-from stridewise.ir.fused import Buffer, Element, Graph, Inside, Load, Stage, Weight, load
+from stridewise.ir.fused import (
+    Buffer,
+    Element,
+    Graph,
+    Inside,
+    Load,
+    Lookup,
+    Stage,
+    Weight,
+    find,
+    load,
+)
 from stridewise.ir.program import Origin, Value
 from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
 from stridewise.passes.axes import merge_axes
@@ -20,6 +32,11 @@ class Nest:
     axes: tuple[Var, ...]
     offset: Index
     value: Node
+
+    @cached_property
+    def gathered(self) -> frozenset[Buffer]:
+        """The buffers that are read at positions that are data."""
+        return frozenset(x.buffer for at in find(Lookup, self.value) for x in find(Load, at.body))
 
     @property
     def stage(self) -> Stage:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise.coords import Index, Symbol, Var, maximum, minimum, product
-from stridewise.ir.fused import Aggregate, Graph, Load, Lookup, Weight, extents, find
+from stridewise.ir.fused import Aggregate, Graph, Weight, extents, find
 from stridewise.ir.program import Value
 from stridewise.kernel.ir import Kernel, Packing
 from stridewise.passes.memory import plan_arena
@@ -112,9 +112,8 @@ def _amounts(launch: Launch) -> tuple[Index, Index]:
     nest = launch.nest
     inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
     steps = points(nest.axes) + inner
-    gathered = {read.buffer for x in find(Lookup, nest.value) for read in find(Load, x.body)}
     sizes = (
-        (minimum(x.size, steps) if buffer in gathered else x.size) * x.dtype.itemsize
+        (minimum(x.size, steps) if buffer in nest.gathered else x.size) * x.dtype.itemsize
         for buffer, x in zip(nest.buffers, launch.tensors)
     )
     return steps + inner, sum(sizes)

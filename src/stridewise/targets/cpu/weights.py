@@ -12,7 +12,7 @@ import numpy as np
 from stridewise.coords import Index, dims, flatten, stride
 from stridewise.coords.arrays import concrete, view
 from stridewise.dtypes import Array
-from stridewise.ir.fused import Load, Lookup, Weight, find, load, typical
+from stridewise.ir.fused import Load, Weight, load, typical
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, rewrite
 from stridewise.kernel.ir import Packing
@@ -75,9 +75,10 @@ def holds_all_of(packing: Packing, weight: Value) -> bool:
 
 def gathered_weights(launch: Launch) -> list[Value]:
     """The weights that `launch` reads at positions that are data."""
-    buffers = {read.buffer for x in find(Lookup, launch.nest.value) for read in find(Load, x.body)}
     pairs = zip(launch.nest.buffers, launch.tensors)
-    return [tensor for buffer, tensor in pairs if buffer in buffers and buffer.is_constant]
+    return [
+        tensor for buffer, tensor in pairs if buffer in launch.nest.gathered and buffer.is_constant
+    ]
 
 
 def reading_packed(launch: Launch, packings: Mapping[Value, Packing]) -> Launch:
