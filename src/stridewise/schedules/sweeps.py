@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.coords import MAX_SIZE, Index, Var, ceil_div, minimum, product, unflatten
 from stridewise.dtypes import i64
 from stridewise.ir.fused import Buffer, Carried, Fold, Load, Ranking, Scattered, extents, find, load
 from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
@@ -33,7 +33,8 @@ def schedule_sort(nest: Nest, ranking: Ranking) -> Kernel:
             k.store(keys, i, substitute(ranking.key, row | {ranking.along: i}))
             k.store(positions, i, index_value(i))
         half = k.cell(const(0, i64))
-        with k.loop(ranking.along.bounds[1].bit_length()) as level:
+        # A product of sizes has a bound past 64 bits, but a row is no longer than memory.
+        with k.loop(min(ranking.along.bounds[1], MAX_SIZE).bit_length()) as level:
             run = k.hold(const(1, i64) << index_value(level))
             with k.when(run < index_value(length)):
                 source = k.locate(k.get(half), 0, length)
