@@ -48,9 +48,9 @@ def test_a_damaged_file(image: bytes, path) -> None:
 
 
 def test_a_newer_file(image: bytes, path) -> None:
-    start = image[:8] + (2).to_bytes(4, "little")
+    start = image[:8] + (3).to_bytes(4, "little")
     newer = start + zlib.crc32(start).to_bytes(4, "little") + b"anything may follow"
-    assert "version 2, which is newer" in refusal(path, newer)
+    assert "version 3, which is newer" in refusal(path, newer)
 
 
 def test_a_manifest_that_breaks_the_format(image: bytes, path) -> None:

@@ -1,12 +1,15 @@
 """What holds later releases to the format: a file of each version, and the specification's words.
 
-`version1.sw` is `compiled().save(...)`, from the release that introduced it. Never write it again.
+Each `version*.sw` is `compiled().save(...)`, from the release that introduced that version. Never
+write one again.
 """
 
 import dataclasses
+import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from oracle import assert_close
@@ -60,8 +63,15 @@ def compiled() -> sw.Compiled:
     )
 
 
-def test_a_file_of_version_1() -> None:
-    loaded, model = sw.load(HERE / "version1.sw"), Everything()
+def pickled() -> sw.Compiled:
+    """`version1.pickle` holds this, from the release that wrote `version1.sw`."""
+    weight = table(3, 4)
+    return sw.compile(lambda x, *, by: {"y": x @ weight * by}, (table(2, 3),), {"by": 2}, threads=1)
+
+
+@pytest.mark.parametrize("version", range(1, container.VERSION + 1))
+def test_a_file_of_each_version(version: int) -> None:
+    loaded, model = sw.load(HERE / f"version{version}.sw"), Everything()
     for count, shift in ((3, -100), (12, 7), (49, 100)):
         ids, options = torch.arange(count) * 3 % 20, {"shift": torch.tensor([shift])}
         with torch.compiler.set_stance("force_eager"):
@@ -75,6 +85,50 @@ def test_a_file_of_version_1() -> None:
         loaded(ids.clamp(min=20), **options, mode="plain")
     with pytest.raises(sw.InputError, match="from 3 to 50"):
         loaded(ids.repeat(2), **options, mode="plain")
+
+
+def test_a_pickle_of_version_1() -> None:
+    loaded, x = pickle.loads((HERE / "version1.pickle").read_bytes()), torch.randn(2, 3)
+    assert_close(loaded(x, by=2), {"y": x @ table(3, 4) * 2})
+    assert loaded.threads == 1
+    with pytest.raises(sw.InputError, match="by"):
+        loaded(x, by=3)
+
+
+def first(manifest, op: str):
+    return next(x for x in manifest["program"]["operations"] if x["op"] == op)
+
+
+@pytest.mark.parametrize(
+    "extend",
+    [
+        lambda x: x.update(novel=None),
+        lambda x: x["options"].update(novel=1),
+        lambda x: x["options"]["narrow"].update(novel="safe"),
+        lambda x: x["options"]["narrow"].update(sizes="novel"),
+        lambda x: x["pieces"][0].update(novel=1),
+        lambda x: x["weights"].append(["novel", []]),
+        lambda x: x["indices"].append(["novel", 1, 2]),
+        lambda x: x["scalars"].append(["float32", "novel", 0]),
+        lambda x: x["signature"].update(novel=[]),
+        lambda x: x["signature"].update(returns=["novel"]),
+        lambda x: first(x, "sort").update(op="novel"),
+        lambda x: first(x, "sort").update(novel=True),
+        lambda x: first(x, "scan").update(combiner="novel"),
+        lambda x: first(x, "assert").update(error="novel"),
+        lambda x: first(x, "cond")["branches"][1].update(novel=1),
+        lambda x: first(x, "view")["chain"]["maps"].append(["novel", [], [], []]),
+    ],
+)
+def test_what_a_later_release_adds_is_refused_by_name(path, extend) -> None:
+    old, manifest, _ = container.read(np.fromfile(HERE / "version2.sw", np.uint8), "")
+    data = container.Data()
+    data.add(old)
+    extend(manifest)
+    with path.open("wb") as file:
+        container.write(file, data, manifest, None)
+    with pytest.raises(sw.Error, match=r"uses 'novel', which this release does not know.*Upgrade"):
+        sw.load(path)
 
 
 def test_there_is_a_file_of_every_version() -> None:
@@ -99,6 +153,6 @@ def test_the_words_are_those_of_the_specification(kind: str, words) -> None:
 
 def test_no_option_is_forgotten() -> None:
     """A new option that changes results belongs in the manifest."""
-    written = container.read(container.mapped(str(HERE / "version1.sw")), "").manifest["options"]
+    written = container.read(np.fromfile(HERE / "version2.sw", np.uint8), "").manifest["options"]
     names = {field.name for field in dataclasses.fields(Options)}
     assert names == {*written, "tuning_seconds", "weights"}

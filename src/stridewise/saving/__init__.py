@@ -16,7 +16,7 @@ from stridewise.errors import FileError, InputError, UnsupportedError
 from stridewise.recipe import Recipe
 from stridewise.runtime.compiled import Compiled, check_threads
 from stridewise.runtime.memory import allocate
-from stridewise.saving import code, container
+from stridewise.saving import code, container, strict
 from stridewise.saving.manifest import read_manifest, write_manifest
 
 
@@ -96,7 +96,8 @@ def _write(compiled: Compiled, recipe: Recipe, file: BinaryIO) -> None:
 def _read(image: Array, name: str, target: str | None, **live: Any) -> Compiled:
     try:
         data, manifest, cache = container.read(image, name)
-        recipe = read_manifest(manifest, data)
+        with strict.reading(manifest, name) as entries:
+            recipe = read_manifest(entries, data)
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise FileError(f"{name} does not follow the format: {error!r}.") from error
     outline = replace(recipe.outline, signature=replace(recipe.outline.signature, **live))

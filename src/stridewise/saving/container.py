@@ -23,7 +23,7 @@ from stridewise.dtypes import Array
 from stridewise.errors import FileError, MissingFileError
 from stridewise.runtime.memory import aligned
 
-VERSION = 1
+VERSION = 2
 
 MAGIC = b"\x89STRIDE\n"
 _START = struct.Struct("<8sII")  # The magic, the version, and a checksum of those two.

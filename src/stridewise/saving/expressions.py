@@ -129,7 +129,7 @@ class Reader:
                 return self.index(a) % self.index(b)
             case ["min", a, b]:
                 return minimum(self.index(a), self.index(b))
-        raise ValueError(f"{row} is no index")
+        raise KeyError(row[0])
 
     def _scalar(self, dtype: dtypes.DType, row: Any) -> Node:
         match row:

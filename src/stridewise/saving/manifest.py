@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pkgutil
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from stridewise import dtypes
 from stridewise.coords.packing import Packing
 from stridewise.dtypes import Array
-from stridewise.narrowing import Narrow
+from stridewise.narrowing import Case, Narrow, Policy
 from stridewise.recipe import Layout, Recipe, Store
 from stridewise.runtime.plan import Packed
 from stridewise.saving.container import Data, spanned
@@ -67,9 +67,14 @@ def _write_options(options: Options) -> dict[str, Any]:
     }
 
 
+def _read_narrow(entry: Any) -> Narrow:
+    policies = {word: word for word in get_args(Policy)}
+    return Narrow(**{case: policies[entry[case]] for case in get_args(Case)})
+
+
 def _read_options(entry: Any) -> Options:
     return Options(
         fast_algorithms=entry["fast_algorithms"],
-        narrow=entry["narrow"] and Narrow(**entry["narrow"]),
+        narrow=entry["narrow"] and _read_narrow(entry["narrow"]),
         ranges=tuple((name, low, high) for name, low, high in entry["ranges"]),
     )

@@ -131,4 +131,4 @@ def _read_details(r: Reader, op: Any, results: tuple[Value, ...]) -> tuple[Any, 
             return Cond, tuple(read_program(r, branch) for branch in op["branches"])
         case "assert":
             return Assert, *r.indices(op["range"]), op["message"], _ERRORS[op["error"]]
-    raise ValueError(f"{op['op']!r} is no operation")
+    raise KeyError(op["op"])
