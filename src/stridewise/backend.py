@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import SkipFrame
 from torch._functorch import config as aot_config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import GraphModule
-from torch.utils.weak import WeakIdRef
+from torch._inductor import config as inductor_config
+from torch.fx import GraphModule, Node
 
 from stridewise import api
-from stridewise.errors import InputError
-from stridewise.frontend.aot import activations, import_graph
+from stridewise.errors import InputError, UnsupportedError
+from stridewise.frontend.aot import Run, activations, import_graph
 from stridewise.frontend.devices import target_for, without_vendor_ops
+from stridewise.frontend.dynamo import lost_backward, ranges_by_node, rebound_arguments
+from stridewise.frontend.freezing import Frozen, note_writes
+from stridewise.frontend.joint import partition
+from stridewise.frontend.overlap import apart, overlaps
+from stridewise.frontend.tangents import UnusedResults, differentiable_results
+
+_AS_IN_EAGER = {
+    # Otherwise the gradient of a result whose elements overlap is copied into as little memory.
+    "guess_tangent_strides_as_outputs": False,
+    # Otherwise the gradients of a region with autocast off are cast like those around it.
+    "backward_pass_autocast": "off",
+}
+
+
+class _Overlap(Exception):
+    """The call writes to an argument that shares memory with another. It has not done so yet."""
 
 
 def backend(
@@ -26,83 +43,131 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `mode` is accepted and has no effect."""
-    settings = {"target": target_for(examples), **(options or {})}
-    api.check_options(settings, others=["freeze"])
-    freeze = settings.pop("freeze", False)
-    if settings.get("weights") is not None and not freeze:
-        raise InputError('The option "weights" needs a snapshot of them: add "freeze": True.')
-    arguments = module.graph.find_nodes(op="placeholder")
-    sources = [node.name for node in arguments]
-    # Dynamo calls `ids` `L_ids_`. Only a node's target keeps the case.
-    declared = {f"L_{name}_": ends for name, ends in (settings.pop("ranges", None) or {}).items()}
-    promises = {node.name: declared[node.target] for node in arguments if node.target in declared}
-    channels_last: set[str] = set()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    compiler = _Compiler(placeholders, {"target": target_for(examples), **(options or {})})
+    if name := lost_backward(module.graph):
+        compiler.decline(f"torch.compile drops the backward of {name} under torch.func")
+        raise SkipFrame
+    if rebound := rebound_arguments(module.graph):
+        compiler.decline("the model assigns to a tensor's .data, which copy_() would avoid")
+        return _in_eager(module, rebound)
+    trace = aot_autograd(
+        fw_compiler=compiler.forward,
+        bw_compiler=compiler.backward,
+        inference_compiler=compiler.inference,
+        partition_fn=compiler.partition,
+    )
+    # Without `fallback_random`, a draw that nothing reads is dropped, and later ones change.
+    keeping_draws = inductor_config.patch(fallback_random=True)
+    with aot_config.patch(_AS_IN_EAGER), keeping_draws, without_vendor_ops(examples):
+        compiled = trace(module, apart(examples, placeholders))
 
-    def compile_graph(graph: GraphModule, names: Sequence[str] = sources, **how: Any) -> Any:
+    def call(*arguments: Any) -> Any:
+        try:
+            return compiler.watched(compiled(*arguments))
+        except _Overlap:
+            warnings.warn(
+                "Stridewise leaves this call to PyTorch: the model writes to an argument that "
+                "shares memory with another. Pass a copy of one to run it compiled.",
+                stacklevel=3,
+            )
+        return module(*arguments)
+
+    return call
+
+
+def _in_eager(module: GraphModule, written: Sequence[int]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        note_writes(arguments[i] for i in written)
+        return module(*arguments)
+
+    return call
+
+
+class _Compiler:
+    """Compiles the graphs that AOTAutograd makes of one of Dynamo's."""
+
+    def __init__(self, placeholders: Sequence[Node], settings: dict[str, Any]) -> None:
+        api.check_options(settings, others=["freeze"])
+        self._freezes = settings.pop("freeze", False)
+        if settings.get("weights") is not None and not self._freezes:
+            raise InputError('The option "weights" needs a snapshot of them: add "freeze": True.')
+        self._ranges = ranges_by_node(settings.pop("ranges", None) or {}, placeholders)
+        self._settings, self._names = settings, [node.name for node in placeholders]
+        self._channels_last: set[str] = set()
+        self._differentiable: list[int] = []
+        self._unused = UnusedResults()
+
+    def decline(self, reason: str) -> None:
+        """Say why PyTorch must run the graph."""
+        if self._settings.get("strict"):
+            raise UnsupportedError(
+                f'This cannot be compiled: {reason}. Pass "strict": False to run it in PyTorch.'
+            )
+        warnings.warn(f"Stridewise leaves this code to PyTorch: {reason}.", stacklevel=1)
+
+    def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
+        self._differentiable = [*differentiable_results(joint.graph).values()]
+        return partition(joint, inputs, **options)
+
+    def watched(self, results: Any) -> Any:
+        if len(self._differentiable) > 1:
+            self._unused.watch(results, self._differentiable)
+        return results
+
+    def forward(self, graph: GraphModule, _: Any) -> Run:
+        _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
+        self._channels_last = activations(graph.graph, _metadata().num_forward)
+        return _guarded(self._compile(graph, self._names))
+
+    def backward(self, graph: GraphModule, _: Any) -> Run:
+        return _boxed(self._unused.skipping(graph, lambda x: self._compile(x, shares_memory=False)))
+
+    def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
+        if not self._freezes:
+            return _guarded(self._compile(graph, self._names))
+        if any(isinstance(x, torch.SymInt) for x in examples):
+            import_graph(graph)  # Dynamo checks only what is assumed of the sizes by now.
+        weights = _positions(_metadata().static_input_indices) - _written()
+        return _guarded(Frozen(lambda x: self._compile(graph, self._names, frozen=x), weights))
+
+    def _compile(self, graph: GraphModule, names: Sequence[str] = (), **how: Any) -> Run:
         names = names if len(graph.graph.find_nodes(op="placeholder")) == len(names) else ()
-        imported = import_graph(graph, names, channels_last=channels_last, **how)
+        imported = import_graph(graph, names, channels_last=self._channels_last, **how)
         # Only some of a model's graphs take an argument, and its name may pass on to a float.
         taken = {x.name for x in imported.program.inputs if x.dtype.is_integer}
-        ranges = {name: ends for name, ends in promises.items() if name in taken}
-        return _boxed(imported.adapt(api.compile(imported.program, ranges=ranges, **settings)))
-
-    def forward(graph: GraphModule, _: Any) -> Any:
-        _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
-        channels_last.update(activations(graph.graph, _metadata().num_forward))
-        return compile_graph(graph)
-
-    def backward(graph: GraphModule, _: Any) -> Any:
-        return compile_graph(graph, names=(), shares_memory=False)
-
-    def inference(graph: GraphModule, _: Any) -> Any:
-        if not freeze:
-            return compile_graph(graph)
-        inputs = _metadata().input_info
-        weights = [i for i in _metadata().static_input_indices if not inputs[i].mutates_data]
-        return _boxed(_frozen(lambda frozen: compile_graph(graph, frozen=frozen), weights))
-
-    compiler = aot_autograd(
-        fw_compiler=forward,
-        bw_compiler=backward,
-        inference_compiler=inference,
-        partition_fn=_partition,
-    )
-    # Otherwise the gradient of a result whose elements overlap is copied into as little memory.
-    with aot_config.patch(guess_tangent_strides_as_outputs=False), without_vendor_ops(examples):
-        return compiler(module, examples)
+        ranges = {name: ends for name, ends in self._ranges.items() if name in taken}
+        return imported.adapt(api.compile(imported.program, ranges=ranges, **self._settings))
 
 
-def _partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """Save tensors rather than their views, and recompute what is cheaper to fuse than to save."""
-    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+def _guarded(run: Run) -> Run:
+    """`run`, with the precautions that a graph needs if it writes to its arguments."""
+    written = _written()
+
+    def call(arguments: list[Any]) -> list[Any]:
+        note_writes(arguments[i] for i in written)
+        if overlaps(arguments, written):
+            raise _Overlap
+        return run(arguments)
+
+    return _boxed(call if written else run)
 
 
 def _metadata() -> Any:
     return TracingContext.get().fw_metadata
 
 
-def _boxed(function: Any) -> Any:
+def _written() -> set[int]:
+    inputs = enumerate(_metadata().input_info)
+    return _positions([i for i, x in inputs if x.mutates_data or x.mutates_metadata])
+
+
+def _positions(inputs: Sequence[int]) -> set[int]:
+    """Where the graph takes these inputs: after the tokens that order its side effects."""
+    return {len(_metadata().tokens) + i for i in inputs}
+
+
+def _boxed(function: Run) -> Run:
     """Tell AOTAutograd to pass the arguments as one list."""
-    function._boxed_call = True
+    function._boxed_call = True  # type: ignore[attr-defined]
     return function
-
-
-def _frozen(
-    compile_with: Callable[[Mapping[int, torch.Tensor]], Any], weights: Sequence[int]
-) -> Any:
-    """Dynamo gives modules of one class the same graph, so each set of weights has its snapshot."""
-    snapshots: dict[tuple[int, ...], tuple[Any, list[WeakIdRef]]] = {}
-    positions = frozenset(weights)
-
-    def call(arguments: list[Any]) -> Any:
-        key = tuple(id(arguments[i]) for i in weights)
-        if key not in snapshots:
-            watchers = [
-                WeakIdRef(arguments[i], lambda _: snapshots.pop(key, None)) for i in weights
-            ]
-            snapshots[key] = compile_with({i: arguments[i] for i in weights}), watchers
-        return snapshots[key][0]([x for i, x in enumerate(arguments) if i not in positions])
-
-    return call

@@ -7,22 +7,29 @@ results that own their memory, and hands out each of the graph's results as a vi
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
+from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTInput, ForwardTokenAOTInput
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from stridewise.coords import Expr, Index, Shape, product
+from stridewise.coords import MAX_SIZE, Expr, Index, Shape, Symbol, product
+from stridewise.errors import UnsupportedError
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.memory import lineage, memory_order
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
+
+Run = Callable[[list[Any]], list[Any]]
+"""A graph's calling convention."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +38,22 @@ class Imported:
     """Returns the owners, and then the graph's results, with a geometry in place of each view."""
     orders: Mapping[int, Sequence[int]]
     """The memory order of each argument that is not row-major."""
+    tokens: Sequence[int]
+    """The arguments that only order side effects. They are traced as tensors and passed as None."""
+    host_sizes: Run
+    """From the graph's arguments to the sizes that the program takes after them."""
     sources: Sequence[tuple[int | None, bool]]
     """For each result: its place among the arguments and the owners, and whether it is a view."""
     devices: Sequence[torch.device]
     """Where each owner belongs, if a GPU is involved: a model makes all in one place."""
 
-    def adapt(self, compiled: Callable[..., Any]) -> Callable[[list[Any]], list[Any]]:
+    def adapt(self, compiled: Callable[..., Any]) -> Run:
         """`compiled` with the calling convention of the graph."""
 
         def call(arguments: list[Any]) -> list[Any]:
-            ordered = arguments.copy()
+            ordered = arguments + self.host_sizes(arguments)
+            for position in self.tokens:
+                ordered[position] = torch.empty(0)
             for position, order in self.orders.items():
                 ordered[position] = ordered[position].permute(order)
             owners, results = compiled(*ordered)
@@ -50,10 +63,15 @@ class Imported:
             for i, (source, is_view) in enumerate(self.sources):
                 if source is not None:
                     x = tensors[source]
-                    results[i] = _reinterpret_tensor(x, *results[i]) if is_view else x
+                    results[i] = _alias(x, *results[i]) if is_view else x
             return results  # type: ignore[no-any-return]
 
         return call
+
+
+def _alias(x: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """No view to autograd, but with the version of `x`, by which it sees a saved tensor change."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
 
 
 def activations(forward: Graph, first_saved: int) -> set[str]:
@@ -88,12 +106,56 @@ def import_graph(
     return graph.finish()
 
 
+class _HostSizes(Sizes):
+    """A size that no index expresses, such as `int(1.7 * n)`, is a symbol that Python computes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.computed: list[Any] = []
+
+    def _index(self, expr: Any) -> Index:
+        if expr in self.symbols:
+            return self.symbols[expr]
+        try:
+            return super()._index(expr)
+        except UnsupportedError:
+            if free_unbacked_symbols(expr):
+                raise
+        known = self._environment.bound_sympy(expr)
+        low, high = int(max(known.lower, -MAX_SIZE)), int(min(known.upper, MAX_SIZE))
+        self.symbols[expr] = Symbol(f"s{len(self.symbols)}", low, high)
+        self.computed.append(expr)
+        return self.symbols[expr]
+
+    def evaluator(self, examples: Sequence[Any]) -> Run:
+        """From arguments like `examples` to the values of the computed sizes."""
+        if not self.computed:
+            return lambda _: []
+        computed = self.computed
+        symbols = [
+            n.node.expr if isinstance(n, torch.SymInt) else None for n in _sizes_of(examples)
+        ]
+
+        @functools.lru_cache
+        def evaluate(*sizes: int) -> list[int]:
+            values = {x: sympy.Integer(n) for x, n in zip(symbols, sizes) if x is not None}
+            return [int(expr.xreplace(values)) for expr in computed]
+
+        return lambda arguments: evaluate(*_sizes_of(arguments))
+
+
+def _sizes_of(arguments: Sequence[Any]) -> list[Any]:
+    return [n for x in arguments for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+
+
 class _Graph:
     """A graph being imported: its arguments first, then its operations, then its results."""
 
     def __init__(self, module: GraphModule, channels_last: Collection[str]) -> None:
         self._module, self._channels_last = module, channels_last
-        self._importer = Importer(Sizes())
+        self._sizes = _HostSizes()
+        self._importer = Importer(self._sizes)
+        self._examples: list[Any] = []
         self._arguments: list[Any] = []
         self._parameters: list[tuple[str, Tree]] = []
         self._orders: dict[int, list[int]] = {}
@@ -107,7 +169,9 @@ class _Graph:
         importer, example = self._importer, _example(node)
         if weight is not None:
             self._arguments.append(importer.weight(weight, name, copy=False))
-        elif example is None:
+            return
+        self._examples.append(node.meta["val"])
+        if example is None:
             self._arguments.append(importer.sizes.size(node.meta["val"]))
             self._parameters.append((name, Size(self._arguments[-1])))
         else:
@@ -160,15 +224,23 @@ class _Graph:
     def finish(self) -> Imported:
         owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
         returns = _container(tuple, [owners, _container(list, self._returned)])
-        parameters = tuple(self._parameters)
+        computed = (self._sizes.symbols[expr] for expr in self._sizes.computed)
+        parameters = (*self._parameters, *((x.name, Size(x)) for x in computed))
         signature = Signature(parameters, len(parameters), returns, is_from_torch=True)
         program = self._importer.program(self._owners, signature)
         uses_gpu = any(is_on_gpu(_example(node)) for node in self._module.graph.nodes)
-        return Imported(program, self._orders, self._sources, self._devices * uses_gpu)
+        host_sizes = self._sizes.evaluator(self._examples)
+        tokens = [i for x, i in self._places.items() if x.op == "placeholder" and _is_token(x)]
+        devices = self._devices * uses_gpu
+        return Imported(program, self._orders, tokens, host_sizes, self._sources, devices)
 
     def _order(self, node: Node) -> list[int]:
         x = node.meta["val"]
         return [0, *range(2, x.dim()), 1] if node.name in self._channels_last else memory_order(x)
+
+
+def _is_token(node: Node) -> bool:
+    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
 
 
 def _outputs(graph: Graph) -> list[Any]:
