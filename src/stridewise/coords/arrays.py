@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -38,7 +39,8 @@ def view(array: Array, chain: Chain, fill: Any = 0, sizes: Sizes = MappingProxyT
 
 
 def _apply(array: Array, step: Map, fill: Any, sizes: Sizes) -> Array:
-    upper, shape = dims(step.upper), concrete(step.upper, sizes)
+    # No elements, a step apart, span less than nothing.
+    upper, shape = dims(step.upper), tuple(max(n, 0) for n in concrete(step.upper, sizes))
     if array.size == 0 or 0 in shape:
         return np.full(shape, fill, array.dtype)
     if step.transform in ("Merge", "Unmerge"):
@@ -60,7 +62,8 @@ def _apply(array: Array, step: Map, fill: Any, sizes: Sizes) -> Array:
             strides = (np.array(array.strides, np.int64) @ matrix).tolist()
             return np.lib.stride_tricks.as_strided(start, shape, strides).view(array.dtype)
     points = grid(upper, sizes)
-    coords = [np.broadcast_to(on_grid(result, points), shape) for result in results]
-    valid = np.all([(at >= 0) & (at < n) for at, n in zip(coords, array.shape)], axis=0)
-    values = array[tuple(np.clip(at, 0, n - 1) for at, n in zip(coords, array.shape))]
-    return np.where(valid, values, np.asarray(fill, array.dtype))
+    # Broadcast last, so that no array of positions is larger than it must be.
+    coords = [*zip((on_grid(result, points) for result in results), array.shape)]
+    values = array[tuple(np.clip(at, 0, n - 1) for at, n in coords)]
+    valid = functools.reduce(np.logical_and, ((at >= 0) & (at < n) for at, n in coords))
+    return np.where(np.broadcast_to(valid, shape), values, np.asarray(fill, array.dtype))

@@ -1,85 +1,107 @@
 """What tracing takes for granted: that every size is at least 2. It records no guard for that.
 
-A compiled model also serves sizes 0 and 1, so the choices that rested on the assumption are
+A compiled model also serves sizes 0 and 1, so the choices that Python code makes from sizes are
 collected here, and checked at each call like any guard. With those known, PyTorch's own guards
-against a size of 1, which only choose between strides, can go.
+against a size of 1, which only choose between strides, can go. `demands` does the same for ops.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
+from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from stridewise.frontend.sizes import Sizes, example_value
+from stridewise.coords import variables
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.sizes import Sizes
+from stridewise.frontend.sources import small_size_test
+from stridewise.frontend.threads import tracing
 
-_TORCH = torch.__path__[0]
-_routes_are_equivalent = ContextVar("routes_are_equivalent", default=False)
-
-
-@contextmanager
-def branches_taken() -> Iterator[list[Any]]:
-    """Collects the facts about sizes that the model's own Python code branches on."""
-    facts: list[Any] = []
-    decide: Any = torch.SymBool.__bool__
-
-    def record(fact: torch.SymBool) -> bool:
-        holds: bool = decide(fact)
-        # PyTorch's own tests of a size only choose between equivalent routes.
-        is_pytorch = sys._getframe(1).f_code.co_filename.startswith(_TORCH)
-        if not (is_pytorch or _routes_are_equivalent.get()):
-            facts.append(fact.node.expr if holds else sympy.Not(fact.node.expr))
-        return holds
-
-    torch.SymBool.__bool__ = record  # type: ignore[method-assign]
-    try:
-        yield facts
-    finally:
-        torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
-
-
-@contextmanager
-def equivalent_routes() -> Iterator[None]:
-    """A promise that in here, the route taken for larger sizes is right for a size of 1 too."""
-    token = _routes_are_equivalent.set(True)
-    try:
-        yield
-    finally:
-        _routes_are_equivalent.reset(token)
+_facts: ContextVar[list[Any] | None] = ContextVar("facts", default=None)
+_CHOSEN_IN_A_SUBGRAPH = sympy.Symbol("chosen_in_a_subgraph")
+"""Dynamo traces the branches of a `cond` with symbols of its own, so its facts name no size."""
+_EQUIVALENT_ROUTES = {torch.nn.functional.multi_head_attention_forward.__code__}
+"""Functions of PyTorch whose shortcuts for a size of 1 give what the general route gives."""
 
 
 def traced_sizes(
     exported: ExportedProgram, dynamic_shapes: Any = None, branches: Sequence[Any] | None = None
 ) -> Sizes:
     """`branches` are None for a program that was traced elsewhere. Any other may be edited."""
-    # A lower bound of 2 is tracing's own, unless the user may have declared it.
-    declared = [getattr(dim, "min", None) for dim in pytree.tree_leaves(dynamic_shapes)]
-    least = 2 if 2 in declared else 1
-    ranges = {
-        symbol: (least if known.lower == 2 else known.lower, known.upper)
-        for symbol, known in exported.range_constraints.items()
-    }
-    graph = exported.graph
-    examples = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
+    examples = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
     shapes = (x.shape if isinstance(x, torch.Tensor) else [x] for x in examples)
     sizes = [n for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
     if not sizes:
-        return Sizes(ranges)
-    environment, extents = sizes[0].node.shape_env, {n.node.expr for n in sizes}
-    guards = [guard.expr for guard in environment.guards]
-    guards += [x.expr for group in environment.deferred_runtime_asserts.values() for x in group]
-    if branches is not None:
-        guards += _take_assertions(exported)
-        guards = [fact for fact in guards if not _only_rules_out_one(fact, extents)] + [*branches]
-    return Sizes(ranges, map(environment.replace, [*guards, *_shapes_inferred(graph)]))
+        return Sizes(_ranges(exported, 1))
+    environment = sizes[0].node.shape_env
+    if branches is None:
+        return _sizes_traced_elsewhere(exported, environment)
+    points = _turning_points(exported.graph, sizes)
+    guards = [*_guards(environment), *_take_assertions(exported)]
+    guards = [fact for fact in guards if not _only_chooses_strides(fact, points)]
+    if any(isinstance(node.target, HigherOrderOperator) for node in exported.graph.nodes):
+        least = 2 if _CHOSEN_IN_A_SUBGRAPH in branches else 1
+        symbols = (x for x in exported.range_constraints if x.is_Symbol and x.is_positive)
+        guards += [_unevaluated(x, ">=", least) for x in symbols]
+    # A lower bound of 2 is tracing's own, unless the user may have declared it.
+    declared = [getattr(dim, "min", None) for dim in pytree.tree_leaves(dynamic_shapes)]
+    return Sizes(_ranges(exported, 2 if 2 in declared else 1), [*guards, *branches])
+
+
+def _ranges(exported: ExportedProgram, in_place_of_two: int) -> dict[Any, tuple[Any, Any]]:
+    """Only a tensor's size is taken to be at least 2. An integer argument's symbol has no sign."""
+    return {
+        symbol: (in_place_of_two if symbol.is_positive and x.lower == 2 else x.lower, x.upper)
+        for symbol, x in exported.range_constraints.items()
+    }
+
+
+def _guards(environment: Any) -> list[Any]:
+    deferred = (x for group in environment.deferred_runtime_asserts.values() for x in group)
+    return [guard.expr for guard in (*environment.guards, *deferred)]
+
+
+def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any) -> Sizes:
+    """Its branches went unrecorded. A size of 1 is served unless the source shows a test for it."""
+    if exported._guards_code and not environment.guards:
+        _replay_guards(exported)
+    try:
+        test, in_place_of_two = small_size_test(exported.graph), 1
+    except OSError:
+        test, in_place_of_two = None, 2
+    sizes = Sizes(_ranges(exported, in_place_of_two), _guards(environment))
+    least, dropped = (2, test) if test else (1, "any test for an empty tensor")
+    why = f"export dropped {dropped}: compile the module itself for smaller sizes"
+    for x in (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")):
+        for size in sizes.shape(x) if isinstance(x, torch.Tensor) else ():
+            sizes.assumed += [(v - least, f"{v} >= {least} ({why})") for v in variables(size)]
+    return sizes
+
+
+def _replay_guards(exported: ExportedProgram) -> None:
+    """A loaded program has its guards only as code. Run on the examples, that records them."""
+    module: Any = exported.module()
+    if not hasattr(module, "_guards_fn"):
+        raise UnsupportedError(
+            "The program has guards on its sizes, which cannot be read without its example "
+            "inputs. Save it with them, or compile the module itself."
+        )
+    module._guards_fn(*(x.meta["val"] for x in module.graph.find_nodes(op="placeholder")))
 
 
 def _take_assertions(exported: ExportedProgram) -> list[Any]:
@@ -96,41 +118,119 @@ def _take_assertions(exported: ExportedProgram) -> list[Any]:
     return facts
 
 
-def _only_rules_out_one(fact: Any, extents: Collection[Any]) -> bool:
-    return isinstance(fact, sympy.Ne) and (fact.rhs == 1 or fact.lhs - fact.rhs + 1 in extents)
-
-
-def _shapes_inferred(graph: torch.fx.Graph) -> Iterator[Any]:
-    """The facts under which the views in `graph` have the shapes that were traced."""
+def _turning_points(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set[Any]:
+    """Expressions that are zero where strides change: at a size of 1, or a slice of everything."""
+    points = {n.node.expr - 1 for n in sizes}
     for node in graph.nodes:
-        name = getattr(node.target, "_opname", "")
-        if name not in ("select", "slice", "squeeze"):
-            continue
-        given: Any = torch.fx.node.map_arg(node.args, lambda source: source.meta["val"])
-        x, *args = given
-        shape, result = (list(map(_expression, z.shape)) for z in (x, node.meta["val"]))
-        if all(size.is_Integer for size in shape):
-            continue
-        if name == "squeeze":
-            dims = pytree.tree_leaves(args) if args else range(len(shape))
-            yield from (sympy.Ne(shape[dim], 1) for dim in dims if not shape[dim].is_Integer)
-        elif name == "select":
-            size, index = shape[args[0]], _expression(args[1])
-            yield sympy.And(-size <= index, index < size)
-        else:
-            dim, start, end, step = args + [0, None, None, 1][len(args) :]
-            start = _clamped(0 if start is None else start, shape[dim])
-            end = shape[dim] if end is None else _clamped(end, shape[dim])
-            excess = result[dim] * _expression(step) - sympy.Max(end - start, 0)
-            yield sympy.And(excess >= 0, excess < _expression(step))
+        if getattr(node.target, "_opname", "") in ("slice", "narrow"):
+            part, whole = (x.meta["val"].shape for x in (node, node.all_input_nodes[0]))
+            gaps = [_expression(a) - _expression(b) for a, b in zip(part, whole)]
+            points.update(gaps, (-gap for gap in gaps))
+    return points
 
 
-def _expression(number: int | torch.SymInt) -> Any:
-    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
+def _only_chooses_strides(fact: Any, turning_points: Collection[Any]) -> bool:
+    return isinstance(fact, sympy.Ne) and (fact.rhs == 1 or fact.lhs - fact.rhs in turning_points)
 
 
-def _clamped(position: int | torch.SymInt, size: Any) -> Any:
-    """Where a slice's bound falls."""
-    at = _expression(position)
-    is_from_end = example_value(position) < 0
-    return sympy.Max(size + at, 0) if is_from_end else sympy.Min(at, size)
+@contextmanager
+def branches_taken() -> Iterator[list[Any]]:
+    """Collects the facts about sizes on which the graph that is being traced depends."""
+    facts: list[Any] = []
+
+    def by_dynamo(number: SymNodeVariable, *args: Any) -> Any:
+        if _facts.get() is facts:
+            facts.append(_CHOSEN_IN_A_SUBGRAPH)
+        return decide(number, *args)
+
+    with tracing, ExitStack() as patches, _collecting(facts):
+        for (owner, name), implied in _IMPLICATIONS.items():
+            recording = _recording(getattr(owner, name), implied)
+            patches.enter_context(mock.patch.object(owner, name, recording))
+        decide = SymNodeVariable.evaluate_expr
+        patches.enter_context(mock.patch.object(SymNodeVariable, "evaluate_expr", by_dynamo))
+        yield facts
+
+
+def equivalent_routes() -> AbstractContextManager[None]:
+    """A promise that in here, the route taken for larger sizes is right for a size of 1 too."""
+    return _collecting(None)
+
+
+@contextmanager
+def _collecting(facts: list[Any] | None) -> Iterator[None]:
+    token = _facts.set(facts)
+    try:
+        yield
+    finally:
+        _facts.reset(token)
+
+
+def _recording(method: Any, implied: Callable[..., Iterator[Any]]) -> Any:
+    @functools.wraps(method)
+    def record(*args: Any) -> Any:
+        result, facts = method(*args), _facts.get()
+        # The tracer is off inside an op, whose own tests of sizes only choose between strides.
+        if facts is None or result is NotImplemented or not get_proxy_mode():
+            return result
+        if sys._getframe(1).f_code not in _EQUIVALENT_ROUTES:
+            facts.extend(implied(*map(_expression, (result, *args[:2]))))
+        return result
+
+    return record
+
+
+def _expression(x: Any) -> Any:
+    node = getattr(x, "node", x)
+    return node.expr if isinstance(node, SymNode) else x
+
+
+def _unevaluated(a: Any, relation: str, b: Any) -> Any:
+    """SymPy takes sizes to be positive, and would reduce `n != 0` to true."""
+    return sympy.Rel(a, b, relation, evaluate=False)
+
+
+def _decided(holds: Any, fact: Any, *_: Any) -> Iterator[Any]:
+    yield sympy.sympify(fact) if holds else sympy.Not(fact)
+
+
+def _fixed(value: Any, number: Any) -> Iterator[Any]:
+    yield _unevaluated(number, "==", value)
+
+
+def _compared(relation: str, result: Any, a: Any, b: Any) -> Iterator[Any]:
+    if isinstance(result, sympy.logic.boolalg.BooleanAtom) and not isinstance(b, bool):
+        fact = _unevaluated(a, relation, b)
+        yield fact if result else fact.negated
+
+
+def _bounding(relation: str, result: Any, *operands: Any) -> Iterator[Any]:
+    return (_unevaluated(result, relation, x) for x in operands)
+
+
+def _magnitude(result: Any, _: Any) -> Iterator[Any]:
+    yield _unevaluated(result, ">=", 0)
+
+
+def _divided(place: int, _: Any, *operands: Any) -> Iterator[Any]:
+    if isinstance(divisor := operands[place], sympy.Expr) and divisor.is_integer:
+        yield _unevaluated(divisor, "!=", 0)
+
+
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_DIVISIONS = "floordiv", "truediv", "mod"
+_IMPLICATIONS: dict[tuple[Any, str], Callable[..., Iterator[Any]]] = {
+    (torch.SymBool, "__bool__"): _decided,
+    (torch.SymBool, "__int__"): _decided,
+    (symbolic_shapes, "expect_true"): _decided,  # `torch._check`
+    (torch.SymInt, "__int__"): _fixed,
+    (torch.SymInt, "__index__"): _fixed,
+    (torch.SymFloat, "__float__"): _fixed,
+    (torch.SymInt, "__sym_max__"): functools.partial(_bounding, ">="),
+    (torch.SymInt, "__sym_min__"): functools.partial(_bounding, "<="),
+    (torch.SymInt, "__abs__"): _magnitude,
+    **{(torch.SymInt, f"__{x}__"): functools.partial(_compared, r) for x, r in _RELATIONS.items()},
+    **{(torch.SymInt, f"__{x}__"): functools.partial(_divided, 1) for x in _DIVISIONS},
+    **{(torch.SymInt, f"__r{x}__"): functools.partial(_divided, 0) for x in _DIVISIONS},
+}
+"""For each method, the facts that its result implies, from the result and the operands."""

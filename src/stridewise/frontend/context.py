@@ -82,6 +82,11 @@ class Context(Builder):
     def dtype(self) -> DType:
         return self.results[0].dtype
 
+    def expand(self, x: Value, shape: Shape) -> Value:
+        """Where a symbol stands for another size, a copy has each call check that they agree."""
+        x = super().expand(x, shape)
+        return x if x.shape == tuple(shape) else self.generate(shape, lambda _, v: v, [x])
+
     def without_leading(self, x: Value, rank: int) -> Value:
         """`x` with at most `rank` dimensions. Those that go have size one."""
         return self.reshape(x, x.shape[max(len(x.shape) - rank, 0) :])

@@ -8,27 +8,32 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from stridewise.coords import Expr, Index, at_most, maximum
 from stridewise.dtypes import Kind, boolean, f64, i64
-from stridewise.errors import UnsupportedError
+from stridewise.errors import InputError, UnsupportedError
+from stridewise.frontend.assumptions import branches_taken
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
+from stridewise.frontend.demands import DEMANDS, fits_a_word, well_formed
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
 from stridewise.frontend.memory import READS_STRIDES, storage_of
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.ops import RULES
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.promotion import MAY_MIX_TYPES
-from stridewise.frontend.sizes import Sizes
-from stridewise.ir.program import Cond, Constant, Operation, Program, Value
+from stridewise.frontend.sizes import Condition, Sizes
+from stridewise.ir.program import Assert, Cond, Constant, Operation, Program, Value
+from stridewise.ir.scalar import index_value
 from stridewise.recording import record
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import Signature
@@ -57,6 +62,23 @@ class _Use(NamedTuple):
         """Which of several results the graph goes on to use."""
         return {x.args[1] for x in self.node.users if x.target is operator.getitem and x.users}
 
+    @property
+    def name(self) -> str:
+        """What tables of rules know the op by."""
+        return str(self.op).removeprefix("aten.").removesuffix(".default")
+
+    @property
+    def results(self) -> list[Value]:
+        return [x for x in pytree.tree_leaves(self.types) if isinstance(x, Value)]
+
+    def bound(self) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments, with their defaults filled in."""
+        parameters = self.op._schema.arguments
+        named = dict(zip((a.name for a in parameters), self.args)) | dict(self.kwargs)
+        values = [(a, named.get(a.name, a.default_value)) for a in parameters]
+        keywords = {a.name: value for a, value in values if a.kwarg_only}
+        return [value for a, value in values if not a.kwarg_only], keywords
+
 
 class Correspondence(NamedTuple):
     """A graph, and what each of its nodes became."""
@@ -73,6 +95,8 @@ class Importer:
         self.builder = Context()
         self.inputs = self.builder.inputs
         self._decompositions = Decompositions()
+        self._branches: dict[torch.fx.GraphModule, list[Any]] = {}
+        """The facts about sizes that each decomposition branched on."""
         self._learned: dict[Any, Any] = {}
         """The numbers that fallbacks give, by PyTorch's expressions for them."""
 
@@ -128,12 +152,15 @@ class Importer:
             attempts = [self._by_rule, self._by_decomposition]
         else:
             attempts = [self._by_branches] * (op is torch.ops.higher_order.cond)
-        start = len(self.builder.operations)
+        start, assumed = len(self.builder.operations), len(self.sizes.assumed)
         for attempt in attempts:
             try:
-                return self._conformed(attempt(use), types)
+                result = self._conformed(attempt(use), types)
+                if self.sizes.symbols:
+                    self._assume(self._demands(use, result, start))
+                return result
             except Declined:
-                del self.builder.operations[start:]
+                del self.builder.operations[start:], self.sizes.assumed[assumed:]
         if depth:
             raise Declined
         return self._by_fallback(use)
@@ -162,25 +189,44 @@ class Importer:
         except UnsupportedError:
             raise Declined from None
 
+    def _demands(self, use: _Use, result: Any, start: int) -> list[Condition]:
+        """What an op needs of sizes, given where the operations that it became start."""
+        conditions: list[Condition] = []
+        is_tidying = use.depth and use.name.startswith("squeeze")  # Its result has a traced shape.
+        if (demand := DEMANDS.get(use.name)) and not is_tidying:
+            conditions += demand([x.shape for x in use.results], *use.bound()[0])
+        if isinstance(result, Expr) and not self.sizes.depends_on_data(result):
+            conditions += fits_a_word(result)
+        for operation in self.builder.operations[start:] if not use.depth else ():
+            conditions += well_formed(operation)
+        return conditions
+
+    def _assume(self, conditions: Iterable[Condition]) -> None:
+        """Have each call check `conditions`: at its start, or once the sizes are known."""
+        b = self.builder
+        for margin, meaning in conditions:
+            if at_most(0, margin):
+                continue
+            if self.sizes.depends_on_data(margin):
+                holds = b.tensor(index_value(margin) >= 0, boolean)
+                problem = f"{b.origin.op} needs {meaning}, for a size that depends on data."
+                b.add(Assert((holds,), (), 1, 2, problem, InputError))
+            else:
+                self.sizes.assumed.append((margin, f"{meaning} (for {b.origin.op})"))
+
     def _by_rule(self, use: _Use) -> Any:
-        op, args, ignored = use.op, use.args, _PLACEMENT
-        rule = RULES.get(str(op).removeprefix("aten.").removesuffix(".default"))
-        if not rule:
+        if not (rule := RULES.get(use.name)):
             raise Declined
-        if op._opname not in MAY_MIX_TYPES:
-            tensors = (x for x in pytree.tree_leaves((args, use.kwargs)) if isinstance(x, Value))
+        args, kwargs = use.bound()
+        if use.op._opname not in MAY_MIX_TYPES:
+            tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value))
             self.builder.refuse_promotion([x for x in tensors if x.dtype.is_float])
-        if op._opname in READS_STRIDES:
-            args = (storage_of(self.builder, self.sizes, use.node.args[0], use.known), *args[1:])
-            ignored = set()
-        named = dict(zip((a.name for a in op._schema.arguments), args)) | dict(use.kwargs)
-        values = [(a, named.get(a.name, a.default_value)) for a in op._schema.arguments]
-        self.builder.results = [x for x in pytree.tree_leaves(use.types) if isinstance(x, Value)]
-        result = rule(
-            self.builder,
-            *(value for a, value in values if not a.kwarg_only),
-            **{a.name: value for a, value in values if a.kwarg_only and a.name not in ignored},
-        )
+        if use.op._opname in READS_STRIDES:
+            args[0] = storage_of(self.builder, self.sizes, use.node.args[0], use.known)
+        else:
+            kwargs = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
+        self.builder.results = use.results
+        result = rule(self.builder, *args, **kwargs)
         # Rules may leave out the results that only training needs.
         if any(result[i] is None for i in use.taken):
             raise Declined
@@ -189,7 +235,13 @@ class Importer:
     def _by_decomposition(self, use: _Use) -> Any:
         if use.depth == _MOST_NESTED_DECOMPOSITIONS:
             raise Declined
-        module = self._decompositions.expand(use.op, use.node)
+        with contextlib.ExitStack() as stack:
+            facts = stack.enter_context(branches_taken()) if self.sizes.is_checked_by_calls else []
+            module = self._decompositions.expand(use.op, use.node)
+        try:  # Only the first use of an expansion traces it.
+            self._assume(self.sizes.translated(self._branches.setdefault(module, facts)))
+        except UnsupportedError:
+            raise Declined from None
         sources = pytree.tree_leaves((use.node.args, use.node.kwargs))
         operands = [use.known[x] for x in sources if isinstance(x, torch.fx.Node)]
         results = self.run(module, operands, use.depth + 1)
@@ -201,8 +253,8 @@ class Importer:
         weights = {op.results[0]: op.data for op in b.operations if isinstance(op, Constant)}
         passed = [*dict.fromkeys(x for x in operands if isinstance(x, Value) and x not in weights)]
         branches = []
-        for module in modules:
-            inner = Importer(self.sizes)
+        for module, is_skipped in zip(modules, self._skipping(use)):
+            inner, first = Importer(self.sizes), len(self.sizes.assumed)
             inner.inputs += [Value(x.dtype, x.shape, x.name) for x in passed]
             own = dict(zip(passed, inner.inputs))
             own |= {x: inner.builder.constant(weights[x]) for x in operands if x in weights}
@@ -210,11 +262,22 @@ class Importer:
             pairs = zip(results, expected, strict=True)
             if not all(isinstance(x, Value) and x.shape == y.shape for x, y in pairs):
                 raise Declined  # The sizes depend on the branch.
+            needed = self.sizes.assumed[first:]
+            self.sizes.assumed[first:] = [(maximum(x, is_skipped), why) for x, why in needed]
             signature = Signature.plain([x.name for x in passed], len(results))
             branches.append(inner.program(results, signature))
         flag = b.reshape(b.tensor(condition, boolean), ())
         b.add(Cond((flag, *passed), tuple(expected), (branches[0], branches[1])))
         return use.types
+
+    def _skipping(self, use: _Use) -> tuple[Index, Index]:
+        """For each branch of a `cond`, an index that is nonnegative where sizes rule it out."""
+        fact = getattr(use.node.args[0], "meta", {}).get("val")
+        if isinstance(fact, torch.SymBool) and not free_unbacked_symbols(fact):
+            with contextlib.suppress(UnsupportedError):
+                margin = self.sizes.margin(fact)
+                return -1 - margin, margin
+        return -1, -1
 
     def _by_fallback(self, use: _Use) -> Any:
         if reason := obstacle(use.op, use.args):

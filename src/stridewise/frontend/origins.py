@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import traceback
 from typing import Any
@@ -13,7 +14,7 @@ from stridewise.frontend.fallback import name_of
 from stridewise.ir.program import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_NOT_THE_USERS = (torch.__path__[0], __file__.rpartition("frontend")[0], "<eval_with_key>")
+_NOT_THE_USERS = (torch.__path__[0] + os.sep, __file__.rpartition("frontend")[0], "<eval_with_key>")
 
 
 def record_innermost_lines() -> None:
@@ -28,9 +29,14 @@ def record_innermost_lines() -> None:
         mode.tracer._filter_traceback_frames = innermost
 
 
-def origin_of(node: torch.fx.Node) -> Origin:
+def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
+    """The user's files and lines that led to `node`, outermost first."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [f"{path}:{line}" for path, line in frames if not path.startswith(_NOT_THE_USERS)]
+    return [(path, int(line)) for path, line in frames if not path.startswith(_NOT_THE_USERS)]
+
+
+def origin_of(node: torch.fx.Node) -> Origin:
+    lines = [f"{path}:{line}" for path, line in frames_of(node)]
     name = getattr(node.target, "_opname", None) or name_of(node.target, node.args)
     return Origin(name, lines[-1] if lines else "", _module_of(node))
 

@@ -6,12 +6,12 @@ import functools
 import operator
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 
 from stridewise.coords import (
@@ -24,10 +24,15 @@ from stridewise.coords import (
     maximum,
     minimum,
     product,
+    variables,
 )
+from stridewise.coords.expr import terms
 from stridewise.dtypes import boolean, f64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, Op, apply, const, index_value
+
+Condition: TypeAlias = tuple[Index, str]
+"""An index that must not be negative, and what that means."""
 
 _FINEST_STEP = 1 << 10
 """Sizes times a multiple of its reciprocal are exact in f64."""
@@ -40,9 +45,17 @@ class Sizes:
         self, ranges: Mapping[Any, tuple[Any, Any]] = {}, facts: Iterable[Any] = ()
     ) -> None:
         """`ranges` overrule the environment's, and `facts` are what tracing assumed beyond them."""
-        self._ranges, self._facts = ranges, tuple(dict.fromkeys(facts))
+        self._ranges, self._facts = ranges, [*facts]
         self._environment: Any = None
         self.symbols: dict[Any, Symbol] = {}
+        self._restated: dict[Any, Symbol] = {}
+        self.assumed: list[Condition] = []
+        """What the ops that have been imported need of the arguments' sizes."""
+
+    @property
+    def is_checked_by_calls(self) -> bool:
+        """False under `torch.compile`, which guards sizes itself and traces 0 and 1 apart."""
+        return bool(self._ranges)
 
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.size, tensor.shape))
@@ -51,33 +64,52 @@ class Sizes:
         if isinstance(size, int):
             return size
         self._environment = size.node.shape_env
-        return self._index(size.node.expr)
+        index = self._index(size.node.expr)
+        # Rules broadcast only a literal 1, and a guard may have fixed `n - 2` or `n // 2` at that.
+        if size.node.hint == 1 and not isinstance(index, int) and statically_known_true(size == 1):
+            self.assumed.append((minimum(index - 1, 1 - index), f"{index} == 1"))
+            return 1
+        return index
 
     def real(self, number: torch.SymFloat) -> Node:
         self._environment = number.node.shape_env
         return self._real(number.node.expr)
 
     def truth(self, fact: torch.SymBool) -> Node:
+        margin = self.margin(fact)
+        return const(margin >= 0, boolean) if isinstance(margin, int) else index_value(margin) >= 0
+
+    def margin(self, fact: torch.SymBool) -> Index:
+        """An index that is nonnegative exactly where `fact` holds."""
         self._environment, expr = fact.node.shape_env, fact.node.expr
-        if not expr.free_symbols:
-            return const(bool(expr), boolean)
-        return index_value(self._margin(expr)) >= 0
+        return self._margin(expr) if expr.free_symbols else bool(expr) - 1
 
-    def conditions(self) -> tuple[tuple[Index, str], ...]:
-        """The facts, as nonnegative indices. The graph itself asserts those that depend on data."""
-        facts = (fact for fact in self._facts if not free_unbacked_symbols(fact))
-        known = (f for f in facts if f.free_symbols and f.free_symbols <= self.symbols.keys())
-        margins = {self._margin(fact): fact for fact in known}
-        return tuple(
-            (margin, str(fact.xreplace(self._names())))
-            for margin, fact in margins.items()
-            if not at_most(0, margin)
-        )
+    def conditions(self) -> tuple[Condition, ...]:
+        """What each call must check of its arguments' sizes."""
+        meanings: dict[Index, str] = {}
+        for margin, meaning in (*self.translated(self._facts), *self.assumed):
+            meanings.setdefault(margin, meaning)
+        return tuple(item for item in meanings.items() if not at_most(0, item[0]))
 
-    def _names(self) -> dict[Any, Any]:
-        return {theirs: sympy.Symbol(ours.name) for theirs, ours in self.symbols.items()}
+    def translated(self, facts: Iterable[Any]) -> list[Condition]:
+        """`facts` as conditions. The graph itself asserts those that depend on data."""
+        known = {theirs for theirs in self.symbols if not free_unbacked_symbols(theirs)}
+        # Unlike PyTorch's symbols these may be zero, so SymPy leaves a fact about that alone.
+        plain = {x: sympy.Symbol(self.symbols[x].name, integer=True) for x in known}
+        replacements = self._environment.replacements if known else {}
+        plain |= {old: self._environment.replace(old).xreplace(plain) for old in replacements}
+        restated = (fact.xreplace(plain) for fact in dict.fromkeys(facts) if fact.free_symbols)
+        ours = self._restated = {plain[theirs]: self.symbols[theirs] for theirs in known}
+        kept = (fact for fact in restated if fact.free_symbols and fact.free_symbols <= ours.keys())
+        return [(self._margin(fact), str(fact)) for fact in kept]
+
+    def depends_on_data(self, index: Index) -> bool:
+        given = (ours for theirs, ours in self.symbols.items() if not free_unbacked_symbols(theirs))
+        return not variables(index).issubset(given)
 
     def _symbol(self, symbol: Any) -> Symbol:
+        if symbol in self._restated:
+            return self._restated[symbol]
         if symbol not in self.symbols:
             known = self._environment.var_to_range[symbol]
             low, high = self._ranges.get(symbol, (known.lower, known.upper))
@@ -124,7 +156,7 @@ class Sizes:
         if expr.is_Number:
             return const(float(expr), f64)
         if expr.is_integer:
-            return index_value(self._index(expr)).to(f64)
+            return _as_float(self._index(expr))
         name, operands = type(expr).__name__, [self._real(x) for x in expr.args]
         if name == "ToFloat":
             return operands[0]
@@ -138,7 +170,6 @@ class Sizes:
         )
 
     def _margin(self, fact: Any) -> Index:
-        """An index that is nonnegative exactly where `fact` holds."""
         if isinstance(fact, sympy.Not):
             return -1 - self._margin(fact.args[0])
         if isinstance(fact, sympy.And | sympy.Or):
@@ -156,6 +187,16 @@ class Sizes:
             "!=": distance - 1,
         }
         return margins[fact.rel_op]
+
+
+def _as_float(index: Index) -> Node:
+    """A polynomial is evaluated in floats, since one such as `n**3` can overflow 64 bits."""
+    if all(len(monomial) <= 2 for monomial in terms(index)):
+        return index_value(index).to(f64)
+    total: Node = const(0, f64)
+    for monomial, factor in terms(index).items():
+        total += functools.reduce(operator.mul, map(_as_float, monomial), const(factor, f64))
+    return total
 
 
 def _power(base: Index, exponent: Index) -> Index:

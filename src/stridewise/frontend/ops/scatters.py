@@ -201,7 +201,7 @@ def embedding_bag(
     marks = scatter_at(b, zeros, ones, {0: offsets}, Op.ADD)
     bags = b.map(lambda n: n - 1, running(b, Op.ADD, marks, 0))
     if padding is not None:
-        bags = b.map(lambda bag, i: select(i.eq(padding), -1, bag), bags, ids)
+        bags = b.map(lambda bag, i: select(i.eq(scalar(padding, i.dtype)), -1, bag), bags, ids)
     rows = b.wide(take(b, table, Selection.of(b, table.shape, {0: ids}, 0)))
     if weights:
         rows = b.map(lambda v, w: v * w.to(v.dtype), rows, b.reshape(weights, (count, 1)))

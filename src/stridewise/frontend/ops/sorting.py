@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.coords import Chain, Index, bounds, ceil_div
+from stridewise.coords import MAX_SIZE, Chain, Index, bounds, ceil_div
 from stridewise.dtypes import i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
@@ -114,7 +114,7 @@ def searchsorted(
 
     def position(at: list[Node], value: Node, read: Callable[..., Node]) -> Node:
         low, high = index_value(0), index_value(length)
-        for _ in range(bounds(length)[1].bit_length()):
+        for _ in range(min(bounds(length)[1], MAX_SIZE).bit_length()):
             middle = low + high >> 1
             probe = read(*at[: len(rows.shape) - 1], middle).to(dtype)
             is_past = (low >= high) | (probe > value if is_right else probe >= value)
