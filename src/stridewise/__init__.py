@@ -18,6 +18,7 @@ _HOMES = {
     "Compiled": "runtime.compiled",
     "Error": "errors",
     "InputError": "errors",
+    "MismatchError": "errors",
     "Narrow": "narrowing",
     "NarrowingError": "errors",
     "ParseError": "errors",
@@ -27,7 +28,7 @@ _HOMES = {
     "capture": "api",
     "compile": "api",
     "explain": "explanation",
-    "interpret": "api",
+    "interpret": "building",
     "load": "saving",
     "morph": "passes.morph",
     "parse": "mlir",
@@ -38,9 +39,10 @@ _MODULES = ("errors", "hf", "nn", "testing")
 if TYPE_CHECKING:
     from stridewise.api import capture as capture
     from stridewise.api import compile as compile
-    from stridewise.api import interpret as interpret
+    from stridewise.building import interpret as interpret
     from stridewise.errors import Error as Error
     from stridewise.errors import InputError as InputError
+    from stridewise.errors import MismatchError as MismatchError
     from stridewise.errors import NarrowingError as NarrowingError
     from stridewise.errors import ParseError as ParseError
     from stridewise.errors import PromotionError as PromotionError

@@ -9,6 +9,10 @@ class UnsupportedError(Error):
     """The program or an option asks for something that cannot be compiled."""
 
 
+class MismatchError(UnsupportedError):
+    """A new build does not give eager's results."""
+
+
 class PromotionError(Error):
     """Arithmetic would widen an FP8 tensor, which only a cast may do."""
 

@@ -68,6 +68,23 @@ class Branch:
     join: Callable[[list[Any]], Any] | None = None
     split: Callable[[Any], Sequence[Any] | None] | None = None
 
+    def make(self, items: list[Any]) -> Any:
+        if self.join:
+            return self.join(items)
+        return self.kind(zip(self.keys, items) if self.kind is dict else items)
+
+    def items(self, given: Any) -> Sequence[Any] | None:
+        """What `given` holds for each key, or None if it has another structure."""
+        items: Sequence[Any] | None = None
+        if self.split:
+            items = self.split(given)
+        elif self.kind is dict:
+            if isinstance(given, Mapping) and given.keys() == set(self.keys):
+                items = [given[key] for key in self.keys]
+        elif isinstance(given, tuple | list):
+            items = given
+        return items if items is not None and len(items) == len(self.keys) else None
+
 
 class Input(NamedTuple):
     name: str
@@ -211,10 +228,7 @@ def _built(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
         return evaluate(tree.value, sizes)
     if isinstance(tree, Fixed):
         return copy.copy(tree.value)
-    children = [_built(child, results, sizes) for child in tree.children]
-    if tree.join:
-        return tree.join(children)
-    return tree.kind(zip(tree.keys, children) if tree.kind is dict else children)
+    return tree.make([_built(child, results, sizes) for child in tree.children])
 
 
 def _sorted(symbols: Iterable[Var]) -> list[Var]:
@@ -252,16 +266,8 @@ def _match(
                     f"Argument '{name}' is {given!r}, but capture fixed it at {value!r}. "
                     "Compile again for this value, or make it a tensor."
                 )
-        case Branch(kind, keys, children, _, split):
-            items: Sequence[Any] | None = None
-            if split:
-                items = split(given)
-            elif kind is dict:
-                if isinstance(given, Mapping) and given.keys() == set(keys):
-                    items = [given[key] for key in keys]
-            elif isinstance(given, tuple | list):
-                items = given
-            if items is None or len(items) != len(keys):
+        case Branch(kind, keys, children):
+            if (items := tree.items(given)) is None:
                 raise InputError(
                     f"Argument '{name}' must be a {kind.__name__} with the entries {list(keys)}, "
                     "as in the example."

@@ -70,4 +70,7 @@ def _items(value: Any) -> Mapping[Any, Any]:
         return value
     if isinstance(value, tuple | list):
         return dict(zip(getattr(value, "_fields", range(len(value))), value))
-    return {} if callable(value) else getattr(value, "__dict__", {})
+    if callable(value):
+        return {}
+    in_slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return in_slots | getattr(value, "__dict__", {})

@@ -31,6 +31,8 @@ from stridewise.signature import Input, Memory, Placements, Signature
 Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
 """From checked inputs and a thread count to results. It may add sizes that depend on data."""
 
+VariantCheck = Callable[["Caller", tuple[Any, ...], Mapping[str, Any]], object]
+
 _shape_of = operator.attrgetter("shape")
 _CACHED_SHAPES = 256
 _CACHED_VARIANTS = 16
@@ -50,6 +52,7 @@ class Caller:
         self._body, self._prepare, self._choose_framework = body, prepare, choose_framework
         self._solved: dict[Any, dict[Var, int]] = {}
         self._variants: dict[Any, Caller] = {}
+        self.check_variant: VariantCheck | None = None
         self.latest_sizes: Mapping[Var, int] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], threads: int = 1) -> Any:
@@ -93,7 +96,10 @@ class Caller:
         if not (variant := self._variants.get(key)):
             if len(self._variants) >= _CACHED_VARIANTS:
                 self._variants.clear()
-            variant = self._variants[key] = self._prepare(memory.recapture(args, kwargs))
+            variant = self._prepare(memory.recapture(args, kwargs))
+            if check := self.check_variant:
+                check(variant, args, kwargs)
+            variant.check_variant, self._variants[key] = check, variant
         return variant
 
     def _check_writes(self, given: Sequence[Any]) -> None:

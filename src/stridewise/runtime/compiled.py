@@ -14,13 +14,13 @@ from stridewise.coords import Index, Var, evaluate, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.narrowing import NarrowingReport
-from stridewise.runtime.calling import Body, Caller
+from stridewise.runtime.calling import Body, Caller, VariantCheck
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.gpu.tensors import TorchOnGpu, framework_anywhere
 from stridewise.runtime.machine import usable_cores
 from stridewise.runtime.plan import Packed
 from stridewise.runtime.pool import MAX_THREADS
-from stridewise.runtime.report import KernelReport, Report
+from stridewise.runtime.report import Checked, KernelReport, Report
 from stridewise.runtime.tensors import Framework, framework_of, to_array, to_host
 from stridewise.signature import Input, Signature
 
@@ -132,12 +132,18 @@ class Compiled:
         self._caller = Caller(
             signature, inputs, self._run, lambda x: compile_variant(x)._caller, choose
         )
+        self.signature, self.inputs = signature, inputs
         self._parts, self._results, self._narrowing = parts, results, narrowing
         self._recipe: Any = None  # What saving needs, which the runtime never looks into.
         self._threads: int | None = None
+        self.checked = Checked(unchecked="There is no eager form to compare it with.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._caller(args, kwargs, self.threads)
+
+    def check_variants(self, check: VariantCheck) -> None:
+        """Have `check` see each variant, and the arguments it was built for, before it is used."""
+        self._caller.check_variant = check
 
     def _every_part(self) -> Iterator[Part]:
         for part in self._parts:
@@ -170,6 +176,7 @@ class Compiled:
             weight_bytes=sum(x.weight_bytes for x in native),
             arena_bytes=evaluate(memory, {**least, **self._caller.latest_sizes}),
             narrowing=self._narrowing,
+            **self.checked._asdict(),
         )
 
     # Saving is built on the runtime, so the runtime knows it only by name.

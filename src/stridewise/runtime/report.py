@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stridewise.narrowing import NarrowingReport
 
@@ -19,6 +20,13 @@ class KernelReport:
     """The source ops that were fused into it."""
 
 
+class Checked(NamedTuple):
+    """The outcome of comparing a build with eager, as `Report` has it."""
+
+    error: float | None = None
+    unchecked: str | None = None
+
+
 @dataclass(frozen=True)
 class Report:
     kernels: tuple[KernelReport, ...]
@@ -29,6 +37,10 @@ class Report:
     arena_bytes: int
     """Intermediates and one thread's scratch. With symbolic sizes: at those of the latest call."""
     narrowing: tuple[NarrowingReport, ...] = ()
+    error: float | None = None
+    """The results' relative L2 distance from eager's, on the examples."""
+    unchecked: str | None = None
+    """Why there is no `error`."""
 
     def __str__(self) -> str:
         rows = [("#", "kind", "function", "schedule", "ops")]
@@ -41,6 +53,11 @@ class Report:
             f"of weights, {self.arena_bytes / 1e6:.2f} MB of arena"
         )
         lines.append(f"Run in PyTorch: {', '.join(self.fallbacks) or 'nothing'}")
+        lines.append(
+            f"Not checked: {self.unchecked}"
+            if self.error is None
+            else f"Error against eager: {self.error:.2g}"
+        )
         if self.narrowing:
             heads = "narrowed", "case", "range", "action", "how", "source"
             lines += "", *_table([heads, *(entry.cells for entry in self.narrowing)])

@@ -1,35 +1,18 @@
-"""Finding the first op at which a compiled model departs from its source.
-
-The model is compiled twice: as it is, and with every op's result kept in memory. The reference then
-repeats each op on the compiled operands, so an op answers only for its own error. If all agree and
-the whole does not, a bisection compiles ever shorter beginnings of the model, fused as usual.
-"""
+"""Holding a compiled model to its source: op by op on request, and as a whole for each build."""
 
 from __future__ import annotations
 
-import bisect
-import functools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from stridewise import api, dtypes
-from stridewise.dtypes import Array
+from stridewise.building import Settings
 from stridewise.errors import InputError
-from stridewise.ir.program import Constant, Origin, Program, Value, View
+from stridewise.ir.program import Program
 from stridewise.recording import log
-from stridewise.structures import restored
-from stridewise.targets.families import narrowing_for
-from stridewise.verification.comparison import Comparison, compare, default_tolerance, scale_of
-from stridewise.verification.reference import Interpreted, Reference, Step
+from stridewise.verification.reference import Interpreted, Reference
 from stridewise.verification.result import Verification
-from stridewise.verification.trial import Trial
-
-_MAY_CANCEL = {"sum", "mean"}
-"""Their results can be nothing but rounding, so their errors are measured against their terms."""
+from stridewise.verification.search import search
 
 
 def verify(
@@ -52,6 +35,7 @@ def verify(
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance must be None or a number from 0 up, not {tolerance!r}.")
+    settings = Settings.of(options)
     reference: Reference
     if isinstance(model, Program):
         reference = Interpreted(model)
@@ -60,146 +44,8 @@ def verify(
 
         log.info("tracing")
         reference = Eager(model, args, kwargs, dynamic_shapes)
-    trial = Trial(reference.program, args, kwargs, options)
-    found = trial.outcome(api.compile(reference.program, **options))
-    visible = _visible(reference.program)
-    if narrowing_for(options.get("target", "cpu"), options.get("narrow")).float_tensors == "safe":
-        visible = {x for x in visible if x.dtype != dtypes.f64}  # Only their f32 are computed.
-    result = _Search(reference, trial, tolerance, visible).run(found)
+    result = search(reference, args, kwargs, settings, tolerance)
     if options.get("weights") and not result.ok:
         note = f"Weights in {options['weights']} are rounded. Raise the tolerance to accept that."
         return replace(result, notes=(*result.notes, note))
     return result
-
-
-class _Search:
-    def __init__(
-        self, reference: Reference, trial: Trial, tolerance: float | None, visible: set[Value]
-    ) -> None:
-        self._reference, self._trial, self._tolerance = reference, trial, tolerance
-        self._steps = reference.steps
-        self._visible = visible
-        # An error that has come through many ops may stem from the narrowest type on the way.
-        types = {x.dtype for x in self._visible if x.dtype.is_float} or {dtypes.f32}
-        stored = {t for t in types if t.bits > 8} or {dtypes.f32}  # Casts to FP8 are exact.
-        self._overall = max(map(default_tolerance, stored)) if tolerance is None else tolerance
-
-    def run(self, found: Mapping[str, Array]) -> Verification:
-        output = self._worst_output(found, self._trial.outcome(self._reference))
-        log.info("comparing each op")
-        apart, _ = self._trial.probe(self._visible_in(self._steps))
-        ops = tuple(self._own_errors(apart))
-        result = functools.partial(Verification, ops, output)
-        if first := _first_failure(ops):
-            return result(first, "op")
-        if output.ok:
-            return result()
-        log.info("searching for the first divergence")
-        with restored(self._trial.inputs):
-            replay = self._reference.replay(self._trial.inputs, self._trial.sizes.copy(), {})
-            exact = [[np.array(x) for x in results] for results in replay]
-        expected = {
-            x: a for s, arrays in zip(self._steps, exact) for x, a in zip(s.results, arrays)
-        }
-        results = [Step(Origin(), (), self._reference.program.results)]
-        if _first_failure(self._drift(results, apart, expected)):
-            return result(_first_failure(self._drift(self._steps, apart, expected)), "accumulation")
-        if fused := self._bisect(expected):
-            return result(fused[0], "fusion", fused[1])
-        if first := self._traced_otherwise(expected):
-            return result(first, "tracing")
-        return result(output, "output")
-
-    def _visible_in(self, steps: Iterable[Step]) -> list[Value]:
-        return [x for step in steps for x in step.results if x in self._visible]
-
-    def _worst_output(self, found: Mapping[str, Array], wanted: Mapping[str, Array]) -> Comparison:
-        comparisons = [
-            compare(Origin(name), found[name], array, self._overall)
-            if name in found
-            else Comparison(*Origin(name), math.inf, 0, "it is missing")
-            for name, array in wanted.items()
-        ]
-        return _worst(comparisons or [Comparison(*Origin("output"), 0, 0)])
-
-    def _own_errors(self, apart: Mapping[Value, Array]) -> Iterator[Comparison]:
-        trial = self._trial
-        known = {**dict(zip(self._reference.program.inputs, trial.inputs)), **apart}
-        with restored(trial.inputs):
-            replay = self._reference.replay(trial.inputs, trial.sizes.copy(), apart)
-            for step, arrays in zip(self._steps, replay):
-                terms = step.operands if step.origin.op in _MAY_CANCEL else ()
-                scale = max((scale_of(known[x]) for x in terms if x in known), default=0)
-                comparisons = [
-                    compare(step.origin, apart[x], array, self._tolerance, scale)
-                    for x, array in zip(step.results, arrays)
-                    if x in apart
-                ]
-                if comparisons:
-                    yield _worst(comparisons)
-                if any(x.error == math.inf and not x.tolerance for x in comparisons):
-                    return  # Later ops may not accept another shape.
-
-    def _drift(
-        self, steps: Iterable[Step], found: Mapping[Value, Array], expected: Mapping[Value, Array]
-    ) -> Iterator[Comparison]:
-        for step in steps:
-            for x in step.results:
-                if x in found and x in expected:
-                    yield compare(step.origin, found[x], expected[x], self._overall)
-
-    def _bisect(self, expected: Mapping[Value, Array]) -> tuple[Comparison, tuple[str]] | None:
-        """The op that turns a beginning of the model that agrees into one that does not."""
-        steps, results = self._steps, self._reference.program.results
-
-        @functools.cache
-        def failure(last: int) -> tuple[Comparison, tuple[str]] | None:
-            needed = set(results).union(*(step.operands for step in steps[last + 1 :]))
-            live = [x for x in self._visible_in(steps[: last + 1]) if x in needed]
-            found, compiled = self._trial.probe(live)
-            if not (wrong := _first_failure(self._drift(steps[: last + 1], found, expected))):
-                return None
-            op, line, module = steps[last].origin
-            kernels = [x for x in compiled.report.kernels if op in x.ops][-1:]
-            notes = (f"Its kernel fuses {', '.join(x.ops)}: {x.schedule}." for x in kernels)
-            return replace(wrong, op=op, line=line, module=module), ("".join(notes),)
-
-        if not steps or not failure(len(steps) - 1):
-            return None
-        return failure(bisect.bisect(range(len(steps)), False, key=lambda i: bool(failure(i))))
-
-    def _traced_otherwise(self, expected: Mapping[Value, Array]) -> Comparison | None:
-        """The first op of the graph whose result the model itself never makes."""
-        with restored(self._trial.inputs):
-            made = self._reference.watch(self._trial.args, self._trial.kwargs)
-        if made is None:
-            return None
-        for step in self._steps:
-            for array in (expected[x] for x in self._visible_in([step])):
-                alike = [
-                    compare(step.origin, array, x.reshape(array.shape), self._overall)
-                    for x in (*made, *self._trial.inputs)
-                    if (x.dtype, x.size) == (array.dtype, array.size)
-                ]
-                if alike and not (nearest := min(alike, key=lambda x: x.error)).ok:
-                    return nearest
-        return None
-
-
-def _visible(program: Program) -> set[Value]:
-    """The values that a probe may return. One that returned weights would change their storage."""
-    values: set[Value] = set(program.inputs)
-    weights: set[Value] = set()
-    for op in program.operations:
-        is_weight = isinstance(op, Constant) and op.data.size > 1
-        is_view_of_one = isinstance(op, View) and op.operands[0] in weights
-        (weights if is_weight or is_view_of_one else values).update(op.results)
-    return values
-
-
-def _worst(comparisons: Iterable[Comparison]) -> Comparison:
-    return max(comparisons, key=lambda x: (not x.ok, x.error))
-
-
-def _first_failure(comparisons: Iterable[Comparison]) -> Comparison | None:
-    return next((x for x in comparisons if not x.ok), None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,12 +64,51 @@ def compare(
     return Comparison(*origin, error, tolerance, worst)
 
 
+def relative_l2(found: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+    """Over all floats, or if there are none all integers. Masks and infinities add no weight."""
+    pairs = [(found.get(name), x) for name, x in expected.items()]
+    floats = [(a, b) for a, b in pairs if b.dtype.kind not in "biu"]
+    distance = size = 0.0
+    for ours, theirs in floats or pairs:
+        if ours is None or ours.shape != theirs.shape:
+            return math.inf
+        a, b = _wide(ours), _wide(theirs)
+        with np.errstate(all="ignore"):
+            gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+            distance += float(np.sum(np.square(gaps, dtype=np.float64)))
+            magnitudes = np.abs(b)
+            is_counted = magnitudes < _mask_limit(theirs)
+            size += float(np.sum(np.square(magnitudes, dtype=np.float64), where=is_counted))
+    if not distance:
+        return 0.0
+    return math.sqrt(distance / size) if size and distance < math.inf else math.inf
+
+
+def by_value(source: Array, found: Array, expected: Array, any_order: bool) -> tuple[Array, Array]:
+    """A result of a selection from `source`. If both sides chose equal elements, they agree."""
+    if found.shape != expected.shape:
+        return found, expected
+    for axis in range(source.ndim):
+        sides = [x if x.ndim == source.ndim else np.expand_dims(x, axis) for x in (found, expected)]
+        with contextlib.suppress(IndexError, ValueError):  # The op worked along another axis.
+            is_index = found.dtype == np.int64
+            chosen = [np.take_along_axis(source, x, axis) for x in sides] if is_index else sides
+            is_distinct = not is_index or np.diff(np.sort(sides[0], axis), axis=axis).all()
+            ours, theirs = (np.sort(_wide(x), axis) if any_order else _wide(x) for x in chosen)
+            if is_distinct and np.array_equal(ours, theirs, equal_nan=True):
+                return expected, expected
+    return found, expected
+
+
 def scale_of(array: Array) -> float:
     """The largest magnitude, apart from masks such as `finfo.min`, which would hide any error."""
-    dtype = dtypes.BY_NAME[array.dtype.name]
-    limit = float(dtype.finfo.max) / 2 if dtype.is_float and dtype.bits > 8 else math.inf
     magnitudes = np.abs(_wide(array))
-    return float(np.max(magnitudes, where=magnitudes < limit, initial=0))
+    return float(np.max(magnitudes, where=magnitudes < _mask_limit(array), initial=0))
+
+
+def _mask_limit(array: Array) -> float:
+    dtype = dtypes.BY_NAME[array.dtype.name]
+    return float(dtype.finfo.max) / 2 if dtype.is_float and dtype.bits > 8 else math.inf
 
 
 def _wide(array: Array) -> Array:

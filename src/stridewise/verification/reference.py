@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from stridewise.api import interpret
+from stridewise.building import interpret
 from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.ir.interpret import execute

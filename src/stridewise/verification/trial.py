@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stridewise import api
+from stridewise.building import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.compiled import Compiled
@@ -18,8 +18,8 @@ from stridewise.structures import flat_inputs, named_arrays, restored
 
 
 class Trial:
-    def __init__(self, program: Program, args: Any, kwargs: Any, options: Mapping[str, Any]):
-        self._program, self._options = program, options
+    def __init__(self, program: Program, args: Any, kwargs: Any, settings: Settings):
+        self._program, self._settings = program, settings
         self.args, self.kwargs = tuple(args), dict(kwargs or {})
         signature = program.signature
         self.inputs, self.sizes = flat_inputs(signature, program.parameters, args, self.kwargs)
@@ -49,7 +49,7 @@ class Trial:
         program = replace(self._program, results=results, signature=signature)
         program = program.with_operations(program.operations)
         with warnings.catch_warnings(action="ignore"):  # The whole model has given them.
-            compiled = api.compile(program, **{**self._options, "tune": False})
+            compiled = build(program, self._settings._replace(tune=False))
         with restored(self.inputs):
             tensors = compiled(*self.args, **self.kwargs)
         return dict(zip(results, named_arrays(tensors).values())), compiled

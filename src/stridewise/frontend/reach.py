@@ -1,0 +1,297 @@
+"""The Python objects that a model can reach, found without running it.
+
+The search follows attributes, items, closures and globals. It goes by the names that the code
+found so far mentions, so it stays out of the rest of a library, and of the program around a model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dis
+import functools
+import itertools
+import random
+import sys
+import threading
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "sympy", "stridewise"}
+"""Packages that keep no state on a model's behalf, apart from random generators."""
+_DRAW_RANDOM_NUMBERS = {"random", "numpy", "numpy.random"}
+_RECORDS = (
+    torch.nn.Module,
+    types.SimpleNamespace,
+    argparse.Namespace,
+    threading.local,
+    collections.UserDict,
+    collections.UserList,
+)
+MEMBERS = ("_modules", "_parameters", "_buffers")
+_USED_IMPLICITLY = {
+    *MEMBERS,
+    *("forward", "training", "data", "_forward_hooks", "_forward_pre_hooks"),
+    *("_non_persistent_buffers_set", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("__call__", "__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__len__"),
+    *("__enter__", "__exit__", "__wrapped__"),
+}
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_GROWS = {"append", "extend", "add"}
+_LOCAL_OPERANDS = ("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP")
+_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to"}
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+MEMOIZED: Any = type(functools.cache(len))
+
+
+class Found(NamedTuple):
+    value: Any
+    name: str
+    """As the user would write it, such as `layers.0.cache['keys']`."""
+    is_owned: bool
+    """Whether it is part of a module or of the model itself, and not only used by their code."""
+
+
+class Member(NamedTuple):
+    """A parameter or a buffer, in one of the places where it is registered."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+    tensor: torch.Tensor
+    is_buffer: bool
+
+
+class Variable(NamedTuple):
+    """A global, or an attribute of a class."""
+
+    namespace: Any
+    key: str
+
+
+class Reach:
+    def __init__(self, model: Any) -> None:
+        self.objects: dict[int, Found] = {}
+        self.variables: dict[tuple[int, str], Variable] = {}
+        self.words: set[str] = set(_USED_IMPLICITLY)
+        """The names and the strings in the code."""
+        self._code: set[types.CodeType] = set()
+        self._unmentioned: dict[str, list[Found]] = collections.defaultdict(list)
+        self._queue = collections.deque([Found(model, "", True)])
+        hooks = torch.nn.modules.module
+        for table in (hooks._global_forward_hooks, hooks._global_forward_pre_hooks):
+            self._queue += (Found(hook, "", False) for hook in table.values())
+        while self._queue:
+            found = self._queue.popleft()
+            if type(found.value) not in _ATOMS and id(found.value) not in self.objects:
+                is_owned = found.is_owned or is_a(found.value, torch.nn.Module)
+                found = self.objects[id(found.value)] = found._replace(is_owned=is_owned)
+                self._queue += self._inside(*found)
+
+    @property
+    def modules(self) -> dict[torch.nn.Module, str]:
+        return {x: name for x, name, _ in self.objects.values() if is_a(x, torch.nn.Module)}
+
+    def members(self) -> Iterator[Member]:
+        for module, prefix in self.modules.items():
+            for kind in ("_parameters", "_buffers"):
+                holder: Any = own_dict(module).get(kind)
+                for key, tensor in holder.items() if is_a(holder, dict) else ():
+                    if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                        yield Member(joined(prefix, key), holder, key, tensor, kind == "_buffers")
+
+    def reads(self, name: str) -> bool:
+        """Whether any code does more with a variable or attribute than set it or add to it."""
+        for code in self._code:
+            if name in code.co_consts:
+                return True
+            if name in (*code.co_names, *code.co_freevars):
+                for this, following in itertools.pairwise(dis.get_instructions(code)):
+                    is_read = this.argval == name and this.opname.startswith("LOAD")
+                    if is_read and not (
+                        type(following.argval) is str and following.argval in _GROWS
+                    ):
+                        return True
+        return False
+
+    @property
+    def compares_identities(self) -> bool:
+        """Whether the code may be able to tell one tensor passed twice from two equal ones."""
+        return any(map(_compares_identities, self._code))
+
+    def _inside(self, value: Any, name: str, is_owned: bool) -> Iterator[Found]:
+        if is_a(value, types.FunctionType):
+            yield from self._used_by(value)
+        elif is_a(value, types.MethodType):
+            yield Found(value.__self__, name, is_owned)
+            yield Found(value.__func__, name, False)
+        elif is_a(value, types.ModuleType | type):
+            yield from self._open(value)
+        elif is_a(value, types.CellType):
+            yield from (Found(x, name, False) for x in attributes(value).values())
+        elif is_a(value, functools.partial):
+            for x in (value.func, *value.args, *value.keywords.values()):
+                yield Found(x, name, False)
+        elif is_a(value, property | classmethod | staticmethod | functools.cached_property):
+            for key in ("fget", "fset", "__func__", "func"):
+                yield Found(getattr(value, key, None), name, False)
+        elif is_a(value, dict):
+            is_members = name.rpartition(".")[2] in MEMBERS
+            for key, x in [*dict.items(value)]:
+                if type(x) not in _ATOMS:
+                    path = joined(name.rpartition(".")[0], key) if is_members else item(name, key)
+                    yield Found(x, path, is_owned)
+        elif is_a(value, list | tuple | collections.deque):
+            items = enumerate([*value])
+            yield from (
+                Found(x, item(name, i), is_owned) for i, x in items if type(x) not in _ATOMS
+            )
+        elif callable(value) and not is_record(value):
+            yield from self._behind(value, name)
+        if is_record(value):
+            yield Found(type(value), "", False)
+            for key, x in attributes(value).items():
+                found = Found(x, joined(name, key), is_owned)
+                if key in self.words or is_a(x, torch.Tensor):
+                    yield found
+                else:
+                    self._unmentioned[key].append(found)
+
+    def _behind(self, function: Any, name: str) -> Iterator[Found]:
+        """What a builtin method is bound to, or what a library's wrapper calls."""
+        if is_a(owner := getattr(function, "__self__", None), (*GENERATORS, list, dict, Iterator)):
+            yield Found(owner, name, False)
+        if not is_a(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+            yield Found(attributes(function).get("__wrapped__"), name, False)
+
+    def _used_by(self, function: types.FunctionType) -> Iterator[Found]:
+        code, namespace = function.__code__, function.__globals__
+        cells = zip(function.__closure__ or (), code.co_freevars)
+        if _is_machinery(namespace.get("__name__")):  # A decorator holds the user's function.
+            for cell, name in cells:
+                held = attributes(cell).values()
+                yield from (Found(x, name, False) for x in held if callable(x))
+            return
+        yield from (Found(cell, name, False) for cell, name in cells)
+        positional = zip(
+            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
+        )
+        for name, x in (*positional, *(function.__kwdefaults__ or {}).items()):
+            yield Found(x, name, False)
+        if vars(function):
+            yield Found(vars(function), function.__name__, False)
+        for inner in _nested(code):
+            self._code.add(inner)
+            for name in inner.co_names:
+                self.variables[id(namespace), name] = Variable(namespace, name)
+                value = namespace.get(name, sys.modules.get(name))
+                if not _is_dependency(value, namespace):
+                    yield Found(value, name, False)
+            strings = (x for x in inner.co_consts if type(x) is str and x.isidentifier())
+            for word in {*inner.co_names, *strings} - self.words:
+                self.words.add(word)
+                yield from self._unmentioned.pop(word, ())
+
+    def _open(self, namespace: Any) -> Iterator[Found]:
+        is_class = is_a(namespace, type)
+        package = namespace.__module__ if is_class else vars(namespace).get("__name__")
+        if _is_machinery(package) and (is_class or package not in _DRAW_RANDOM_NUMBERS):
+            return
+        yield from (Found(base, "", False) for base in (namespace.__bases__ if is_class else ()))
+        for key, x in [*vars(namespace).items()]:
+            if not (callable(x) or key.startswith("__")):
+                holder = namespace if is_class else vars(namespace)
+                self.variables[id(holder), key] = Variable(holder, key)
+            found = Found(x, joined(namespace.__name__, key), False)
+            if key in self.words:
+                yield found
+            else:
+                self._unmentioned[key].append(found)
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance` would ask the object for its class, which makes a lazy proxy do its work."""
+    return issubclass(type(value), kinds)
+
+
+def is_record(value: Any) -> bool:
+    """Whether the attributes of `value` are the user's business."""
+    if is_a(value, type | types.ModuleType | torch.Tensor):
+        return False
+    return is_a(value, _RECORDS) or not _is_machinery(type(value).__module__)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots, read without running any of its own code."""
+    found = {}
+    for key, slot in slots(value).items():
+        try:
+            found[key] = slot.__get__(value)
+        except (AttributeError, ValueError):  # It is empty.
+            continue
+    return found | own_dict(value)
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    try:
+        getter = threading.local if is_a(value, threading.local) else object
+        return getter.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def slots(value: Any) -> Mapping[str, Any]:
+    kind = type(value)
+    if kind is types.CellType:
+        return {"cell_contents": vars(kind)["cell_contents"]}
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
+    return {key: x for key, x in members if is_a(x, types.MemberDescriptorType)}
+
+
+def joined(name: str, attribute: str) -> str:
+    return f"{name}.{attribute}" if name else attribute
+
+
+def item(name: str, key: Any) -> str:
+    return f"{name}[{key!r}]" if type(key) in _ATOMS else f"{name}[...]"
+
+
+def _is_machinery(package: Any) -> bool:
+    return str(package).partition(".")[0] in _MACHINERY
+
+
+def _is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
+    """Whether `value` is code of another package, which an installed one uses for its plumbing."""
+    if "-packages" not in str(namespace.get("__file__")):
+        return False
+    if is_a(value, types.FunctionType | type):
+        home = str(value.__module__)
+    elif is_a(value, types.ModuleType):
+        home = str(vars(value).get("__name__"))
+    else:
+        return False
+    is_own = home.partition(".")[0] == str(namespace.get("__name__")).partition(".")[0]
+    return not (is_own or home in _DRAW_RANDOM_NUMBERS)
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compares_identities(code: types.CodeType) -> bool:
+    if dis.opmap["IS_OP"] not in code.co_code[::2] and _TELL_IDENTITY.isdisjoint(code.co_names):
+        return False
+    return any(
+        (this.opname == "IS_OP" and before.opname.startswith(_LOCAL_OPERANDS))
+        or (this.opname.startswith("LOAD_") and str(this.argval) in _TELL_IDENTITY)
+        for before, this in itertools.pairwise(dis.get_instructions(code))
+    )

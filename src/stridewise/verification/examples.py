@@ -1,0 +1,109 @@
+"""Arguments to check a build on, made from the user's examples."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from stridewise.coords import Var, evaluate
+from stridewise.errors import Error
+from stridewise.runtime.tensors import torch_framework
+from stridewise.signature import Branch, Input, Leaf, Signature, Size, Tree
+
+_STEPS = (-1, 1, 2, 4, 8, 16)
+"""What to add to a size. A smaller one costs least, but it may have to stay a multiple."""
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def tensors(call: Call) -> list[Any]:
+    return [x for x in pytree.tree_leaves(call) if isinstance(x, torch.Tensor | np.ndarray)]
+
+
+def plain(call: Call) -> Call:
+    """With each tensor contiguous, and in memory of its own."""
+    return _mapped(call, lambda x: x.detach().clone(memory_format=torch.contiguous_format))
+
+
+def copied(call: Call) -> Call:
+    """With tensors that lie in new memory as the old ones did: strides and overlaps stay."""
+    copy_storage = functools.cache(lambda storage: storage.clone())
+    copies: dict[int, Any] = {}
+
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        if id(x) not in copies:
+            place = x.storage_offset(), x.shape, x.stride()
+            dense = x.resolve_conj().resolve_neg()
+            if dense is x:
+                dense = torch.empty(0, dtype=x.dtype).set_(
+                    copy_storage(x.untyped_storage()), *place
+                )
+            copies[id(x)] = x, dense
+        return copies[id(x)][1]  # type: ignore[no-any-return]
+
+    return _mapped(call, copy)
+
+
+def compact(call: Call) -> Call:
+    """Without the rest of any storage that a tensor is a part of."""
+    return _mapped(call, lambda x: x.detach().clone())
+
+
+def at_other_sizes(call: Call, signature: Signature, inputs: Sequence[Input]) -> list[Call]:
+    """One call with other values for the size symbols, if the build takes any that are near."""
+    try:
+        given, numbers = signature.flatten(*call)
+        sizes = signature.solve(inputs, [x.shape for x in given], numbers)
+    except Error:
+        return []
+    for other in _nearby(sizes):
+        shapes = [tuple(evaluate(n, other) for n in x.shape) for x in inputs[: len(given)]]
+        others = [(name, size, evaluate(size, other)) for name, size, _ in numbers]
+        with contextlib.suppress(Error):
+            signature.solve(inputs, shapes, others)
+            trees = dict(signature.parameters)
+            args = (_resized(x, tree, shapes, other) for x, tree in zip(call.args, trees.values()))
+            kwargs = {k: _resized(x, trees[k], shapes, other) for k, x in call.kwargs.items()}
+            return [Call(tuple(args), kwargs)]
+    return []
+
+
+def _nearby(sizes: Mapping[Var, int]) -> Iterator[dict[Var, int]]:
+    """First with all of them changed, then with one."""
+    for symbols in (sizes, *([x] for x in sizes)) if sizes else ():
+        for step in _STEPS:
+            yield {**sizes, **{x: sizes[x] + step for x in symbols}}
+        yield {**sizes, **{x: sizes[x] * 2 for x in symbols}}
+
+
+def _resized(value: Any, tree: Tree, shapes: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
+    if isinstance(tree, Size):
+        return evaluate(tree.value, sizes)
+    if isinstance(tree, Leaf):
+        tensor = _tensor(value)
+        for dim, (old, new) in enumerate(zip(tensor.shape, shapes[tree.position])):
+            if old != new:  # Repeating the example keeps its values valid, as for token ids.
+                tensor = tensor[(slice(None),) * dim + (torch.arange(new) % max(old, 1),)]
+        return tensor.contiguous()
+    if isinstance(tree, Branch):
+        items = tree.items(value) or ()
+        return tree.make([_resized(x, t, shapes, sizes) for x, t in zip(items, tree.children)])
+    return value
+
+
+def _mapped(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    kinds = (torch.Tensor, np.ndarray)
+    return Call(*pytree.tree_map_only(kinds, lambda x: change(_tensor(x)), tuple(call)))
+
+
+def _tensor(x: Any) -> Any:
+    return torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
