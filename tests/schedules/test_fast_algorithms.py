@@ -44,11 +44,26 @@ def test_winograd_with_symbolic_sizes() -> None:
         assert_close(run(compiled, x), model(x))
 
 
-def test_winograd_can_be_turned_off_and_then_nan_stays_in_its_windows() -> None:
-    x = torch.randn(1, 3, 28, 28)
-    x[0, 0, 9, 9] = torch.nan
-    compiled = check(network(64, 64, 1), x, fast_algorithms=False)
+def test_winograd_can_be_turned_off() -> None:
+    compiled = check(network(64, 64, 1), torch.randn(1, 3, 28, 28), fast_algorithms=False)
     assert "Winograd" not in str(compiled.report)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("shape", "channels"), [((2, 3, 19, 33), 50), ((8, 3, 2, 6), 128)])
+def test_winograd_keeps_an_outlier_in_its_windows(shape, channels, target) -> None:
+    """Each pixel is held to its own magnitude, which is zero where the image is blank."""
+    model, x = network(channels, channels, 1)[:2], torch.randn(shape)
+    model[0].bias = model[1].bias = None
+    x[1, :, :, 2:] = 0
+    compiled = sw.compile(model, (x,), target=target)
+    assert "Winograd" in str(compiled.report)
+    for i, outlier in enumerate([1e4, -1e8, 1e30, torch.inf, -torch.inf, torch.nan]):
+        image = x.clone()
+        image[0, 0, i % shape[2], -i] = outlier
+        actual, expected = run(compiled, image), model(image).detach()
+        scale = expected.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True).clamp(min=1e-30)
+        assert_close(actual / scale, expected / scale, tolerance=3e-5)
 
 
 def test_winograd_keeps_batch_items_apart() -> None:

@@ -7,7 +7,14 @@ interpolation. That takes 4 multiplies a result for `m = 2`, and 2.25 for `m = 4
     for task in this run:                # a block of patches, and a panel of filters
         transform the patches, unless the last task did
         for point: multiply              # the same tiles as any GEMM
-        interpolate, apply the epilogue and store
+        for patch:
+            interpolate
+            if that rounded too much: convolve directly
+            apply the epilogue and store
+
+Every product mixes the whole patch, and what a result does not depend on must cancel out of it. A
+NaN or an infinity never does, and a huge value leaves its rounding error behind. So the products
+are compared with the results at each pixel, and where they dwarf them the plain sum takes over.
 """
 
 from __future__ import annotations
@@ -15,8 +22,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,12 +42,12 @@ from stridewise.coords import (
 )
 from stridewise.dtypes import Array, f32
 from stridewise.ir.fused import Buffer, Load, extents, inside, load, typical
-from stridewise.ir.scalar import Node, fma
+from stridewise.ir.scalar import Node, const, fma
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.contraction import Contraction
 from stridewise.passes.nests import Nest
-from stridewise.schedules.blocks import Task, prefetch_slab, tasks
+from stridewise.schedules.blocks import prefetch_slab, tasks
 from stridewise.schedules.chip import CACHE_LINE, Chip
 from stridewise.schedules.packing import memory_order, weights_chain
 from stridewise.schedules.tiles import Tile, best_tile, multiply, spill, store_result
@@ -48,9 +55,13 @@ from stridewise.schedules.variant import Variant
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """With infinity. Near-reciprocal pairs round several times less than the usual 1 and 2."""
+_MOST_CANCELLATION = 64.0
+"""How many times the norm of a pixel's results that of its patch's products may be."""
 _FEWEST_CHANNELS = 32
 _BYTES_PER_SLOT = 4
 """What memory delivers to a core in the time of one vector multiply-add."""
+
+_Place = dict[Var, Index]
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,10 @@ class Winograd:
     @property
     def filter(self) -> Var:
         return self.product.columns[0]
+
+    @property
+    def taps(self) -> list[Var]:
+        return [tap for _, tap in self.windows]
 
     @property
     def axes(self) -> list[Var]:
@@ -192,6 +207,7 @@ def schedule_winograd(plan: Winograd) -> Kernel:
     chain = chain.unmerge(0, (panels, tile.columns)).pass_through([0, 2, 3, 1])
     mixing = np.kron(*[_matrices(plan.m)[1]] * 2)
     weights = k.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
+    taps = k.packed(plan.weights.buffer, chain)
     slab_size = channel.extent * tile.columns
 
     # Each point has a plane. An extra line keeps the planes from sharing cache sets.
@@ -200,6 +216,7 @@ def schedule_winograd(plan: Winograd) -> Kernel:
         rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.columns)
     )
     patches, sums = (k.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
+    results = k.scratch(f32, plan.m**2 * tile.columns)
 
     with tasks(k, tile, plan.block_tiles, 2, height=height, panels=panels) as task:
         with (
@@ -224,74 +241,115 @@ def schedule_winograd(plan: Winograd) -> Kernel:
             spill(k, products, sums, point * sum_plane + t * tile.rows * tile.columns, tile.columns)
         last = coords.minimum(task.last * tile.rows, height - task.top)
         with k.loop(last, task.first * tile.rows) as row:
-            _interpolate(k, plan, task, row, sums, sum_plane)
+            corner = _corner(k, plan, task.top + row)
+            energy = _interpolate(k, plan, sums, row * tile.columns, sum_plane, results)
+            with k.when(~_is_accurate(k, plan, corner, energy, results)):
+                _convolve_directly(k, plan, corner, taps, task.panel, results)
+            _store(k, plan, corner, task.panel, results)
     sizes = f"{product(extents(plan.axes))} x {plan.filter.extent} x {9 * channel.extent}"
     return k.finish("gemm", f"{sizes}, Winograd F({plan.m}x{plan.m}, 3x3), {tile} tiles, prepacked")
 
 
-def _pixels(
-    k: KernelBuilder, plan: Winograd, patch: Index, side: int
-) -> list[list[tuple[dict[Var, Index], tuple[Check, ...]]]]:
-    """For a square from the corner of `patch`: each pixel's place, and whether it is needed."""
-    corner = dict(
-        zip(
-            plan.axes,
-            (k.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches)),
-        )
-    )
+def _corner(k: KernelBuilder, plan: Winograd, patch: Index) -> _Place:
+    """The place of a patch's first result."""
+    at = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches))
+    tiled = dict(plan.windows)
+    return {v: i * plan.m if v in tiled else i for v, i in zip(plan.axes, at)}
 
-    def pixel(*steps: int) -> tuple[dict[Var, Index], tuple[Check, ...]]:
-        moved = {v: corner[v] * plan.m + step for (v, _), step in zip(plan.windows, steps)}
-        return corner | moved, unproved(
-            Check(i, v.extent + side - plan.m) for v, i in moved.items()
-        )
 
-    return [[pixel(y, x) for x in range(side)] for y in range(side)]
+def _pixel(
+    plan: Winograd, corner: _Place, steps: Sequence[Index], margin: int = 0
+) -> tuple[_Place, tuple[Check, ...]]:
+    """The place `steps` from `corner`, and whether it is within `margin` of the last result."""
+    moved = {v: corner[v] + step for (v, _), step in zip(plan.windows, steps)}
+    return corner | moved, unproved(Check(i, v.extent + margin) for v, i in moved.items())
+
+
+def _read(plan: Winograd, place: _Place, needed: Sequence[Check]) -> Node:
+    image = plan.image
+    checks = unproved((*unproved(image.checks, place), *needed))
+    return load(image.buffer, coords.substitute(image.offset, place), checks)
 
 
 def _transform_patch(
     k: KernelBuilder, plan: Winograd, patch: Index, into: Buffer, offset: Index, plane: Index
 ) -> None:
-    image, first_tap = plan.image, dict.fromkeys((tap for _, tap in plan.windows), 0)
-    pixels = _pixels(k, plan, patch, plan.m + 2)
+    corner = _corner(k, plan, patch) | dict.fromkeys(plan.taps, 0)
+    side = range(plan.m + 2)
     for channel in k.vectors(plan.channel.extent, plan.tile.lanes):
-
-        def read(
-            place: dict[Var, Index], needed: tuple[Check, ...], channel: Index = channel
-        ) -> Node:
-            place = {**place, **first_tap, plan.channel: channel}
-            checks = unproved((*unproved(image.checks, place), *needed))
-            return load(image.buffer, coords.substitute(image.offset, place), checks)
-
-        square = _transformed(
-            _matrices(plan.m)[0], [[read(*pixel) for pixel in row] for row in pixels]
-        )
-        for point, value in enumerate(itertools.chain(*square)):
+        at = corner | {plan.channel: channel}
+        square = [[_read(plan, *_pixel(plan, at, (y, x), margin=2)) for x in side] for y in side]
+        for point, value in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[0], square))):
             k.store(into, point * plane + offset + channel, value)
 
 
 def _interpolate(
-    k: KernelBuilder, plan: Winograd, task: Task, row: Index, sums: Buffer, plane: Index
-) -> None:
+    k: KernelBuilder, plan: Winograd, sums: Buffer, offset: Index, plane: Index, results: Buffer
+) -> Node:
+    """Fill `results`, as `[y][x][column]`. Returns the sum of the squares of the products."""
     tile, side = plan.tile, plan.m + 2
-    pixels = _pixels(k, plan, task.top + row, plan.m)
-    with (
-        k.loop(tile.vectors) as j,
-        k.vector(
-            task.panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent
-        ) as column,
-    ):
-        offset = row * tile.columns + j * tile.lanes
+    energy = k.cell(const(0, f32), tile.lanes)
+    with k.loop(tile.vectors) as j:
+        start = offset + j * tile.lanes
         products = [
-            [
-                k.load_whole(sums, (y * side + x) * plane + offset, tile.lanes, column)
-                for x in range(side)
-            ]
+            [k.load_whole(sums, (y * side + x) * plane + start, tile.lanes) for x in range(side)]
             for y in range(side)
         ]
-        totals = [k.hold(x) for x in itertools.chain(*_transformed(_matrices(plan.m)[2], products))]
-        for total, (place, needed) in zip(totals, itertools.chain(*pixels)):
-            with k.when(inside(needed)):
-                store_result(
-                    k, plan.nest, {plan.product.total: total}, {**place, plan.filter: column}
-                )
+        k.set(energy, sum(map(_sum_of_squares, products), k.get(energy)))
+        for i, total in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[2], products))):
+            k.store_whole(results, i * tile.columns + j * tile.lanes, total, tile.lanes)
+    return k.across_lanes(Node.__add__, energy)
+
+
+def _sum_of_squares(values: Sequence[Node]) -> Node:
+    return functools.reduce(lambda total, x: fma(x, x, total), values[1:], values[0] * values[0])
+
+
+def _each_result(
+    k: KernelBuilder, plan: Winograd, corner: _Place
+) -> Iterator[tuple[_Place, Index]]:
+    """The caller's loop body runs for each result in the image: its place, and its offset."""
+    with k.loop(plan.m) as y, k.loop(plan.m) as x:
+        place, needed = _pixel(plan, corner, (y, x))
+        with k.when(inside(needed)):
+            yield place, (y * plan.m + x) * plan.tile.columns
+
+
+def _is_accurate(
+    k: KernelBuilder, plan: Winograd, corner: _Place, energy: Node, results: Buffer
+) -> Node:
+    """Whether each pixel's results stand well above the rounding errors of the products."""
+    tile = plan.tile
+    floor = k.hold(energy * _MOST_CANCELLATION**-2)
+    verdict = k.cell(energy < math.inf)
+    for _, offset in _each_result(k, plan, corner):
+        starts = range(0, tile.columns, tile.lanes)
+        squares = _sum_of_squares([k.load_whole(results, offset + j, tile.lanes) for j in starts])
+        own = k.across_lanes(Node.__add__, k.cell(squares, tile.lanes))
+        k.set(verdict, k.get(verdict) & (own >= floor))
+    return k.get(verdict)
+
+
+def _convolve_directly(
+    k: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
+) -> None:
+    """Fill `results` with plain sums, a row of the patch at a time."""
+    tile, depth = replace(plan.tile, rows=plan.m), [*plan.taps, plan.channel]
+    column = k.placeholder(tile.columns)
+    position = coords.flatten([*depth, column], extents([*depth, column]))
+    right = load(taps, panel * 9 * plan.channel.extent * tile.columns + position)
+    with k.loop(plan.m) as y:
+        left = [_read(plan, *_pixel(plan, corner, (y, x))) for x in range(plan.m)]
+        totals = multiply(k, tile, left, right, column, depth)
+        spill(k, totals, results, y * plan.m * tile.columns, tile.columns)
+
+
+def _store(k: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, results: Buffer) -> None:
+    tile = plan.tile
+    for place, offset in _each_result(k, plan, corner):
+        with (
+            k.loop(tile.vectors) as j,
+            k.vector(panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
+        ):
+            total = k.load_whole(results, offset + j * tile.lanes, tile.lanes, at)
+            store_result(k, plan.nest, {plan.product.total: total}, {**place, plan.filter: at})
