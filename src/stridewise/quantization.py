@@ -54,7 +54,8 @@ def quantize_all(
 
 
 def _quantized(dtype: DType, matrix: Array, depth: Collection[int]) -> Quantized | None:
-    if not matrix.size:
+    lengths = [size if dim in depth else 1 for dim, size in enumerate(matrix.shape)]
+    if not matrix.size or np.prod(lengths) < _FEWEST_IN_A_ROW:
         return None
     with np.errstate(over="ignore"):
         wide = matrix.astype(np.float32, copy=False)
@@ -62,9 +63,6 @@ def _quantized(dtype: DType, matrix: Array, depth: Collection[int]) -> Quantized
         peak = max(wide.max(), -wide.min())
         fits = peak == 0 or float(dtype.finfo.tiny) <= peak <= float(dtype.finfo.max)
         return Quantized(wide.astype(dtype.numpy), None) if fits else None
-    lengths = [size if dim in depth else 1 for dim, size in enumerate(matrix.shape)]
-    if np.prod(lengths) < _FEWEST_IN_A_ROW:
-        return None
     if (longest := max(lengths)) == np.prod(lengths):
         block = next((n for n in _BLOCKS if longest % n == 0), longest)
         lengths[lengths.index(longest)] = block

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import TARGETS, agrees, assert_close
 from torch import nn
 from torch.export import Dim
@@ -97,7 +98,24 @@ def test_a_matrix_that_the_type_cannot_hold_is_left_alone(name, value):
 @pytest.mark.parametrize(("name", "size"), [("int8", torch.finfo().min), ("float16", 1e-9)])
 def test_a_table_beyond_the_range_of_the_type_is_left_alone(name, size):
     table, rows = torch.full((32, 32), size).triu(1), torch.tensor([3, 5])
-    assert torch.equal(sw.compile(lambda i: table[i], (rows,), weights=name)(rows), table[rows])
+    assert torch.equal(
+        sw.compile(lambda i: F.embedding(i, table), (rows,), weights=name)(rows), table[rows]
+    )
+
+
+@pytest.mark.parametrize("name", ["int8", "bfloat16"])
+def test_other_uses_of_a_matrix_stay_exact(name):
+    layer, angles = nn.Linear(64, 32, bias=False), 4000 * torch.rand(32, 64)
+
+    def model(x, at):
+        gathers = angles[at], angles.index_select(0, at), layer.weight[at]
+        return layer(x), *gathers, layer.weight.t() * x[0, 0]
+
+    args = torch.randn(2, 64), torch.tensor([3, 31])
+    product, *others = sw.compile(model, args, weights=name)(*args)
+
+    assert_close(product, rounded(layer, name)(args[0]))
+    assert all(map(torch.equal, others, model(*args)[1:]))
 
 
 def test_branches_that_share_a_matrix_share_its_codes():

@@ -1,6 +1,6 @@
 """The `weights` option: matrices become narrow constants, and an op that widens them.
 
-That op is never run by itself. Fusion moves it into the loads of the products and gathers.
+That op is never run by itself. Fusion moves it into the loads of the products and embeddings.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from stridewise.dtypes import Array, DType, f32
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.rebuild import rebuild
-from stridewise.ir.scalar import Apply, Arg, Extract, IndexValue, Node, Op, rewrite, walk
+from stridewise.ir.scalar import Apply, Arg, Extract, Node, Op, rewrite, walk
 from stridewise.quantization import Quantized, quantize_all
 
 Depths = dict[Value, frozenset[int]]
@@ -30,28 +30,26 @@ def quantize_weights(program: Program, dtype: DType) -> Program:
             jobs[keys[x]] = constant.data, depth
     done = dict(zip(jobs, quantize_all(jobs.values(), dtype)))
     stored = {x: done[key] for x, key in keys.items()}
-    # A model in bf16 need not round what was widened, only for a product to widen it again.
-    unrounded: dict[Value, Value] = {}
+    # Only products and embeddings read these. For any other use the constant stays as it was.
+    widened: dict[Value, Value] = {}
 
     def rule(b: Builder, op: Operation) -> Sequence[Value] | None:
         match op:
             case Constant(results=(result,)) if quantized := stored.get(result):
-                wide = _widened(b, quantized)
-            case View((source,), (result,), chain, fill) if source in unrounded:
-                wide = b.view(unrounded[source], chain, fill.value)
-            case Structured() if _is_product(op) and any(x in unrounded for x in op.operands):
-                return b.add(_reading(op, unrounded))
-            case _:
-                return None
-        if (rounded := b.cast(wide, result.dtype)) is not wide:
-            unrounded[rounded] = wide
-        return [rounded]
+                widened[result] = _widened(b, quantized)
+            case View((source,), (result,), chain, fill) if source in widened:
+                widened[result] = b.view(widened[source], chain, fill.value)
+            case Structured() if factors := _widened_among(_factors(op), widened):
+                return b.add(_reading(op, factors))
+            case Structured() if tables := _widened_among(_tables(op), widened):
+                return b.add(op.reading({x: b.cast(wide, x.dtype) for x, wide in tables.items()}))
+        return None
 
     return rebuild(program, rule)
 
 
 def _matrices(program: Program, makers: Mapping[Value, Operation]) -> Depths:
-    """The constant factors of products and tables of gathers, with their rows' dimensions."""
+    """The constant factors of products and tables of embeddings, with their rows' dimensions."""
     factors: Depths = {}
     tables: Depths = {}
 
@@ -66,14 +64,28 @@ def _matrices(program: Program, makers: Mapping[Value, Operation]) -> Depths:
     for op in program.every_operation():
         if not isinstance(op, Structured):
             continue
-        for x, at in zip(op.inputs, op.maps) if _is_product(op) else ():
+        for x, at in zip(_factors(op), op.maps):
             note(factors, x, at or (), op.reduced)
-        for read in (node for node in walk(*op.body) if isinstance(node, Extract)):
-            table = op.operands[read.position]
-            if len(table.shape) == 2 and isinstance(read.at[1], IndexValue):  # It takes whole rows.
-                row, column = map(axis, table.shape)
-                note(tables, table, (row, column), frozenset([column]))
+        for table in _tables(op):
+            row, column = map(axis, table.shape)
+            note(tables, table, (row, column), frozenset([column]))
     return tables | factors
+
+
+def _factors(op: Structured) -> Sequence[Value]:
+    return op.inputs if _is_product(op) else ()
+
+
+def _tables(op: Structured) -> Sequence[Value]:
+    """An embedding's weight. Another table that is gathered from may hold anything: angles, say."""
+    if not op.origin.op.lstrip("_").startswith("embedding"):
+        return ()
+    tables = (op.operands[x.position] for x in walk(*op.body) if isinstance(x, Extract))
+    return [x for x in tables if len(x.shape) == 2]
+
+
+def _widened_among(values: Sequence[Value], widened: Mapping[Value, Value]) -> dict[Value, Value]:
+    return {x: widened[x] for x in values if x in widened}
 
 
 def _is_product(op: Structured) -> bool:
@@ -96,7 +108,7 @@ def _widened(b: Builder, quantized: Quantized) -> Value:
 
 
 def _reading(op: Structured, unrounded: Mapping[Value, Value]) -> Structured:
-    """`op` with some factors replaced by their f32 forms."""
+    """`op` with some factors in f32: a model in bf16 need not round what it would widen again."""
     wide = op.reading(unrounded)
 
     def retyped(node: Node) -> Node | None:
