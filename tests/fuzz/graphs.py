@@ -7,7 +7,7 @@ their symbolic sizes. A line is kept only if eager accepts it in all of them.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,10 @@ class Graph:
         self.weights: list[Tensor] = []
         self.values: list[Tensor] = []
         self.lines: list[str] = []
+        self.state = torch.nn.Module()
+        """Holds the buffers. The source knows it as `self`."""
+        for world in self.worlds:
+            world["self"] = self.state
 
     def size(self) -> Size:
         """The first world is the one traced, where a symbol's size must not be 1."""
@@ -90,7 +94,9 @@ class Graph:
         source = self.random.choice(self.values[-2:] * 4 + self.values)
         try:
             expression = rule(self, source)
-            results = [eval(expression, world) for world in self.worlds]
+            for world in self.worlds:
+                exec(f"result = {expression}", world)
+            results = [world.pop("result") for world in self.worlds]
             if len({y.dim() for y in results}) > 1 or results[0].dim() > 5:
                 raise ValueError("bad rank")
             if not all(0 < y.numel() <= MOST_ELEMENTS and y.abs().max() < 1e4 for y in results):
@@ -277,7 +283,9 @@ RULES = {
 """With how often each is tried."""
 
 
-def random_graph(seed: int, is_dynamic: bool) -> tuple[Graph, list[Tensor]]:
+def random_graph(
+    seed: int, is_dynamic: bool, rules: Mapping[Callable[[Graph, Tensor], str], int] = RULES
+) -> tuple[Graph, list[Tensor]]:
     """A graph, and the values that it returns."""
     g = Graph(seed, is_dynamic)
     while not g.values:
@@ -286,7 +294,7 @@ def random_graph(seed: int, is_dynamic: bool) -> tuple[Graph, list[Tensor]]:
             g.values.append(g.leaf(*shape, weight=0))
     length = g.random.randint(2, 9)
     while len(g.lines) < length:
-        g.grow(g.random.choices(list(RULES), list(RULES.values()))[0])
+        g.grow(g.random.choices(list(rules), list(rules.values()))[0])
     unread = [x for x in g.values if sum(f"{x}" in line for line in g.lines) == 1]
     extra = g.random.sample(g.values, g.random.choice([0, 0, 1]))
     return g, [x for x in g.values[1:] if x in unread] + extra

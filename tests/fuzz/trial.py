@@ -1,14 +1,20 @@
-"""One trial of the fuzzer."""
+"""One trial of the fuzzer: a random model, and a sequence of calls to it and to eager twins."""
 
 import contextlib
+import random
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from oracle import TARGETS, TOLERANCE, run
+from oracle import TARGETS, TOLERANCE, every_thread_working, run
+from torch.export import Dim
 
 import stridewise as sw
-from fuzz.graphs import Graph, random_graph, varies
+from fuzz.calls import Call, random_calls
+from fuzz.graphs import RULES, Graph, random_graph, varies
+from fuzz.rules import EFFECTS, PURE
 
 _ROUNDING_MARGIN = 8
 """How many times eager's own rounding error is allowed, where a graph amplifies it."""
@@ -16,59 +22,127 @@ _ROUNDING_MARGIN = 8
 Model = Callable[..., Sequence[torch.Tensor]]
 
 
-def trial(seed: int, targets: Sequence[str] = TARGETS) -> None:
-    """Raise an error, with the graph's source in a note, unless it compiles to eager's answers."""
-    is_dynamic, trains, target = seed % 3 == 0, seed % 7 == 0, targets[seed % len(targets)]
-    graph, outputs = random_graph(seed, is_dynamic)
+def trial(seed: int, targets: Sequence[str] = TARGETS) -> Counter[str]:
+    """Raise an error, with the model's source in a note, unless it compiles to eager's answers.
+
+    Returns how many calls agreed with eager, and how many were refused.
+    """
+    rng = random.Random(seed)
+    trains, target = seed % 7 == 0, targets[seed % len(targets)]
+    is_dynamic, has_effects, is_strided = (rng.random() < share for share in (0.4, 0.4, 0.4))
+    rules = RULES if trains else RULES | PURE | (EFFECTS if has_effects else {})
+    graph, outputs = random_graph(seed, is_dynamic, rules)
     source = graph.source(outputs)
-    model, precise = (_function(graph, source, dtype) for dtype in (torch.float32, torch.float64))
-    cases = [[world[x.name] for x in graph.inputs] for world in graph.worlds]
     try:
+        twins = _Twins(graph, source)
         if trains:
-            torch.compiler.reset()
-            options = {"target": target, "strict": True}
-            ours = torch.compile(model, backend="stridewise", dynamic=is_dynamic, options=options)
-            _compare(*map(_with_gradients, (ours, model, precise)), cases[0])
-            return
-        shapes = [
-            {dim: torch.export.Dim.AUTO for dim, size in enumerate(x.shape) if varies(size)}
-            for x in graph.inputs
-        ]
-        compiled = sw.compile(model, cases[0], dynamic_shapes=shapes, target=target, strict=True)
-        for args in cases if is_dynamic else cases[:1]:
-            # Tracing may narrow the sizes, and refusing the others is right.
-            with contextlib.suppress(*[sw.InputError] * (args is not cases[0])):
-                _compare(lambda *xs: run(compiled, *xs), model, precise, args)
+            return twins.train(target, is_dynamic)
+        calls = list(random_calls(graph, rng, is_strided))
+        twins.compile(calls[0], target, names_sizes=rng.random() < 0.5)
+        # Tracing may narrow the sizes, and refusing the others is right.
+        return Counter(
+            twins.call(
+                call, may_refuse=is_dynamic and call is not calls[0], repeats=not has_effects
+            )
+            for call in calls
+        )
     except Exception as error:
         error.add_note(f"Seed {seed}, for {target}{', with gradients' * trains}:\n{source}")
         raise
 
 
-def _function(graph: Graph, source: str, dtype: torch.dtype) -> Model:
+class _Twins:
+    """A model three times over: to compile, to run in eager, and to run in f64."""
+
+    def __init__(self, graph: Graph, source: str) -> None:
+        self.graph = graph
+        types = torch.float32, torch.float32, torch.float64
+        self.ours, self.eager, self.precise = (_module(graph, source, dtype) for dtype in types)
+
+    def compile(self, call: Call, target: str, names_sizes: bool) -> None:
+        """Only a named size may be 0, but tracing refuses one whose range it would narrow."""
+        named: dict[Any, Any] = {}
+
+        def attempt(dim_for: Callable[[Any], Any]) -> sw.Compiled:
+            shapes = tuple(
+                {dim: dim_for(size) for dim, size in enumerate(x.shape) if varies(size)}
+                for x in self.graph.inputs
+            )
+            options = {"dynamic_shapes": shapes if any(shapes) else None, "target": target}
+            return sw.compile(self.ours, call.made(torch.float32)[0], strict=True, **options)
+
+        with contextlib.suppress(sw.UnsupportedError):
+            if names_sizes:
+                self.compiled = attempt(lambda size: named.setdefault(size, Dim(f"n{len(named)}")))
+                return
+        self.compiled = attempt(lambda _: Dim.AUTO)
+
+    def call(self, call: Call, may_refuse: bool, repeats: bool) -> str:
+        """Compares the results, the arguments' memory and the buffers."""
+
+        def compiled(*args: torch.Tensor) -> Any:
+            if repeats and call.is_plain:
+                return run(self.compiled, *args)
+            with every_thread_working():
+                return self.compiled(*args)
+
+        def outcome(function: Model, model: torch.nn.Module, dtype: torch.dtype) -> list[Any]:
+            args, storages = call.made(dtype)
+            return [*function(*args), *storages, *model.buffers()]
+
+        try:
+            results = outcome(compiled, self.ours, torch.float32)
+            expected = outcome(self.eager, self.eager, torch.float32)
+            _compare(results, expected, outcome(self.precise, self.precise, torch.float64))
+        except Exception as error:
+            if may_refuse and isinstance(error, sw.InputError):
+                self.ours.load_state_dict(self.eager.state_dict())
+                return "refused"
+            error.add_note(f"Called with:\n{call}")
+            raise
+        return "agreed"
+
+    def train(self, target: str, is_dynamic: bool) -> Counter[str]:
+        torch.compiler.reset()
+        options = {"target": target, "strict": True}
+        ours = torch.compile(self.ours, backend="stridewise", dynamic=is_dynamic, options=options)
+        args = [self.graph.worlds[0][x.name] for x in self.graph.inputs]
+        wide = [_cast(x, torch.float64) for x in args]
+        _compare(*map(_with_gradients, (ours, self.eager, self.precise), (args, args, wide)))
+        return Counter(agreed=1)
+
+
+def _module(graph: Graph, source: str, dtype: torch.dtype) -> torch.nn.Module:
     scope = {name: _cast(x, dtype) for name, x in graph.worlds[0].items()}
-    exec(source, scope)
-    return scope["model"]
+    forward = textwrap.indent(source.replace("def model(", "def forward(self, "), "    ")
+    exec(f"class Model(torch.nn.Module):\n{forward}", scope)
+    module = scope["Model"]()
+    for name, buffer in graph.state.named_buffers():
+        module.register_buffer(name, torch.arange(buffer.numel()).cos().view_as(buffer).to(dtype))
+    return module
 
 
-def _with_gradients(model: Model) -> Model:
-    def both(*args: torch.Tensor) -> list[torch.Tensor]:
-        args = tuple(x.detach().requires_grad_(x.is_floating_point()) for x in args)
-        results = model(*args)
-        loss = sum((y * torch.arange(y.numel()).cos().view(y.shape)).sum() for y in results)
-        leaves = [x for x in args if x.requires_grad]
-        gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-        return [y.detach() for y in (*results, *gradients)]
-
-    return both
+def _with_gradients(model: Model, args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    args = tuple(x.detach().requires_grad_(x.is_floating_point()) for x in args)
+    results = model(*args)
+    loss = sum((y * torch.arange(y.numel()).cos().view(y.shape)).sum() for y in results)
+    leaves = [x for x in args if x.requires_grad]
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return [y.detach() for y in (*results, *gradients)]
 
 
-def _compare(ours: Model, eager: Model, precise: Model, args: Sequence[torch.Tensor]) -> None:
-    truths = precise(*(_cast(x, torch.float64) for x in args))
-    for result, expected, truth in zip(ours(*args), eager(*args), truths, strict=True):
-        margin = TOLERANCE * max(truth.abs().max().item(), 1)
-        margin += _ROUNDING_MARGIN * (expected - truth).abs().max().item()
+def _compare(*outcomes: Sequence[torch.Tensor]) -> None:
+    """Ours, eager's and eager's in f64."""
+
+    def largest(x: torch.Tensor) -> float:
+        return x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
+
+    for result, expected, truth in zip(*outcomes, strict=True):
+        margin = TOLERANCE * max(largest(truth), 1) + _ROUNDING_MARGIN * largest(expected - truth)
         assert result.dtype == expected.dtype
-        torch.testing.assert_close(result.double(), truth, rtol=0, atol=margin)
+        torch.testing.assert_close(
+            result.double(), truth.double(), rtol=0, atol=margin, equal_nan=True
+        )
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:

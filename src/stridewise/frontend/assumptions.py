@@ -24,6 +24,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from stridewise.coords import variables
@@ -53,6 +54,7 @@ def traced_sizes(
         return _sizes_traced_elsewhere(exported, environment)
     points = _turning_points(exported.graph, sizes)
     guards = [*_guards(environment), *_take_assertions(exported)]
+    environment.deferred_runtime_asserts.pop(None, None)  # A second trace would put them back.
     guards = [fact for fact in guards if not _only_chooses_strides(fact, points)]
     if any(isinstance(node.target, HigherOrderOperator) for node in exported.graph.nodes):
         least = 2 if _CHOSEN_IN_A_SUBGRAPH in branches else 1
@@ -106,16 +108,25 @@ def _replay_guards(exported: ExportedProgram) -> None:
 
 def _take_assertions(exported: ExportedProgram) -> list[Any]:
     """Remove those about the arguments' sizes: checked before the call, they can be explained."""
+
+    def is_from_sizes(node: Any) -> bool:
+        number = getattr(node, "meta", {}).get("val")
+        return isinstance(number, py_sym_types) and not free_unbacked_symbols(number)
+
     facts = []
-    for node in [*exported.graph.nodes]:
-        if node.target is torch.ops.aten._assert_scalar.default:
-            fact = getattr(node.args[0], "meta", {}).get("val")
-            if isinstance(fact, torch.SymBool) and not free_unbacked_symbols(fact):
-                facts.append(fact.node.expr)
-                exported.graph.erase_node(node)
-    if facts:
-        exported.graph_module.recompile()
-    return facts
+    for node in reversed([*exported.graph.nodes]):
+        if node.target is torch.ops.aten._assert_scalar.default and is_from_sizes(node.args[0]):
+            facts.append(node.all_input_nodes[0].meta["val"].node.expr)
+            exported.graph.erase_node(node)
+        # What only fed an assertion may read a stride, which no kernel can.
+        elif node.op == "call_function" and is_from_sizes(node) and _is_idle(node):
+            exported.graph.erase_node(node)
+    exported.graph_module.recompile()
+    return facts[::-1]
+
+
+def _is_idle(node: torch.fx.Node) -> bool:
+    return not node.users and not node.meta.get("unbacked_bindings")
 
 
 def _turning_points(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set[Any]:

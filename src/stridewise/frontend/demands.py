@@ -237,3 +237,9 @@ def _grid_sampling(_: Any, x: Value, *__: Any) -> Conditions:
 @DEMANDS("_batch_norm_with_update _batch_norm_with_update_functional")
 def _batch_norm(_: Any, x: Value, *__: Any) -> Conditions:
     return _nonempty(x.shape)
+
+
+@DEMANDS("scaled_dot_product_attention")
+def _attention(_: Any, query: Value, *__: Any) -> Conditions:
+    """With no features the default scale is infinite, and eager does not apply it."""
+    return _nonempty(query.shape[-1:])
