@@ -49,7 +49,7 @@ def _save_widened(model: Any, *args: Any, state_dict: Tensors | None = None, **h
         if (codes := tensors.pop(f"{name}.weight_codes", None)) is not None:
             tensors.pop(f"{name}.weight_scales", None)
             if codes.data_ptr() not in widened:
-                widened[codes.data_ptr()] = module.weight
+                widened[codes.data_ptr()] = module.widened()
             tensors[f"{name}.weight"] = widened[codes.data_ptr()]
     return type(model).save_pretrained(model, *args, state_dict=tensors, **how)
 
@@ -136,6 +136,7 @@ def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Mat
             raise UnsupportedError(
                 f"'{name}' cannot stay in FP8: {kind.__name__} merges it with other tensors."
             )
+        codes, scales = (x.clone() for x in matrices[name])  # A file's pages cannot be watched.
         for module in homes[blank.data_ptr()]:
-            store(module, *matrices[name])
+            store(module, codes, scales)
     return model

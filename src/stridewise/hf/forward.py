@@ -6,21 +6,19 @@ import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules import module as every_module
 
 from stridewise.errors import InputError, SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
 from stridewise.hf.forward_capture import Call, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
+from stridewise.hf.watch import Build, Declined, Version, Watch
 from stridewise.runtime.compiled import Compiled
-
-_MOST_BUILDS = 8
-"""Each holds a copy of the weights."""
 
 _in_pytorch = contextvars.ContextVar("in_pytorch", default=False)
 """Set while a model runs in PyTorch, so that the models inside it do too."""
@@ -35,61 +33,72 @@ def accelerate_forward(model: torch.nn.Module, **options: Any) -> None:
         model.forward = CompiledForward(model, options)
 
 
-@dataclass
-class _Kind:
-    """What is known about the calls that differ only in their tensors' sizes and contents."""
-
-    builds: list[Compiled] = field(default_factory=list)
-    shapes: list[Mapping[str, torch.Size]] = field(default_factory=list)
-
-
-class _Declined(Exception):
-    """PyTorch must run this call, for the reason given."""
+class _Failed(Declined):
+    """The call cannot be compiled, and neither can others of its kind."""
 
 
 class CompiledForward:
     """Stands in for `model.forward`, and has its signature, which `transformers` inspects."""
 
     def __init__(self, model: torch.nn.Module, options: Mapping[str, Any]) -> None:
-        self._model, self.__wrapped__ = model, model.forward
-        parameters = inspect.signature(model.forward).parameters.values()
-        self._positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+        self._model, self._replaced = model, vars(model).get("forward")
         self._warned: set[str] = set()
         self.reset(options)
 
     def reset(self, options: Mapping[str, Any]) -> None:
-        self._options = options
-        self._kinds: dict[Hashable, _Kind] = {}
-        self._watch: Watch | None = None
-        self._failures: dict[Hashable, str] = {}
-        """Kept when the weights change: tracing again would be slow, and fail again."""
+        self.options = options
+        self.watch = Watch(self._model, self, is_strict=bool(options.get("strict")))
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The model's own `forward`. That of its class is looked up each time, as in eager."""
+        own: Callable[..., Any] = self._replaced or type(self._model).forward.__get__(self._model)
+        return own
 
     @property
     def builds(self) -> list[Compiled]:
         """What has been compiled for the model as it is now."""
-        return [build for kind in self._kinds.values() for build in kind.builds]
+        return [build.compiled for build in self.watch.builds]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kinds": {}, "_watch": None, "_failures": {}}
+        return {"_model": self._model, "__wrapped__": self._replaced, "_options": self.options}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._model, self._replaced, self._warned = state["_model"], state["__wrapped__"], set()
+        self.reset(state["_options"])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _in_pytorch.get():
             return self.__wrapped__(*args, **kwargs)
-        named = dict(zip(self._positional, args)) | kwargs
+        named = dict(zip(_positional_names(self.__wrapped__), args)) | kwargs if args else kwargs
         if self.is_traced() or len(named) != len(args) + len(kwargs):
             return self.eager(*args, **kwargs)
+        call = Call(named)
+        with tracing:
+            version = self.watch.current()
         try:
-            return self._compiled(Call(named))
-        except _Declined as declined:
-            reason = str(declined)
-        name = type(self._model).__name__
-        if self._options.get("strict"):
-            raise UnsupportedError(f"{name} cannot run compiled: {reason}")
-        result = self.eager(*args, **kwargs)  # If the call is at fault, this says how.
+            return self._compiled(version, call)
+        except _Failed as failed:
+            reason, kind = str(failed), call.kind
+        except Declined as declined:
+            reason, kind = str(declined), None
+        with tracing:
+            if kind is None:
+                self.refuse_if_strict(reason)
+            result = self.eager(*args, **kwargs)  # A bad call raises here, and spoils nothing.
+            if kind is not None:
+                version.failures[kind] = reason
+            self.watch.keep_failures(version)
+        self.refuse_if_strict(reason)
         if reason not in self._warned:
             self._warned.add(reason)
+            name = type(self._model).__name__
             warnings.warn(f"PyTorch will run {name}, not Stridewise: {reason}", stacklevel=4)
         return result
+
+    def refuse_if_strict(self, reason: str) -> None:
+        if self.options.get("strict"):
+            raise UnsupportedError(f"{type(self._model).__name__} cannot run compiled: {reason}")
 
     def is_traced(self) -> bool:
         with tracing:  # The flags are global, and another thread may be the one that traces.
@@ -99,55 +108,54 @@ class CompiledForward:
         with _running_in_pytorch(), tracing:
             return self.__wrapped__(*args, **kwargs)
 
-    def _compiled(self, call: Call) -> Any:
-        with tracing:
-            if self._watch is None or self._watch.has_changed():
-                self._kinds, self._watch = {}, Watch(self._model)
-            watch = self._watch
-            if reason := watch.obstacle or _obstacle(call):
-                raise _Declined(reason)
-            kind = self._kinds.setdefault(call.kind, _Kind())
-        for build in self._builds_for(kind, call):
+    def _compiled(self, version: Version, call: Call) -> Any:
+        if reason := version.obstacle or _obstacle(call):
+            raise Declined(reason)
+        tensors = version.attributes.tensors if torch.is_grad_enabled() else ()
+        trained = [x for x in tensors if x.requires_grad]
+        for build in self._builds_for(version, call):
+            if trained and build.state:  # A backward pass would run the model, and write, again.
+                raise Declined("it writes to its buffers, and gradients are on. Use no_grad().")
             with suppress(SizeError):
-                result = build(**call.tensors)
+                result = build.compiled(**call.tensors)
                 break
-        if torch.is_grad_enabled():
-            rerun = functools.partial(self._rerun, call, watch)
-            attach_gradients(result, rerun, watch.parameters, call.tensors.values())
+        if trained:
+            rerun = functools.partial(self._rerun, call, build)
+            attach_gradients(result, rerun, trained, call.tensors.values())
         return result
 
-    def _rerun(self, call: Call, watch: Watch) -> Any:
+    def _rerun(self, call: Call, build: Build) -> Any:
         with tracing:
-            if watch.has_changed():
+            if build not in self.watch.current().builds:
                 raise InputError(
-                    "The model's weights or mode changed between forward and backward. "
+                    "The model's weights, settings or mode changed between forward and backward. "
                     "Call backward first."
                 )
             return self.eager(**call.arguments({}))
 
-    def _builds_for(self, kind: _Kind, call: Call) -> Iterator[Compiled]:
+    def _builds_for(self, version: Version, call: Call) -> Iterator[Build]:
         """Those that exist, and then new ones for as long as the caller asks."""
-        position = 0
+        kind = call.kind
+        tried: list[Build] = []
         while True:
             with tracing:
-                if position == len(kind.builds):
-                    kind.builds.append(self._build(kind, call))
-            yield kind.builds[position]
-            position += 1
+                untried = (x for x in version.builds if x.kind == kind and x not in tried)
+                tried.append(next(untried, None) or self._build(version, call, tried))
+            yield tried[-1]
 
-    def _build(self, kind: _Kind, call: Call) -> Compiled:
-        if failure := self._failures.get(call.kind):
-            raise _Declined(failure)
-        if len(self.builds) >= _MOST_BUILDS:
-            raise _Declined(f"it has been compiled {_MOST_BUILDS} times for other arguments.")
+    def _build(self, version: Version, call: Call, earlier: list[Build]) -> Build:
+        if failure := version.failures.get(call.kind):
+            raise Declined(failure)
+
+        def make() -> Build:
+            shapes = [x.detail for x in earlier]
+            compiled = compile_call(self._model, self.eager, call, shapes, self.options)
+            return Build(call.kind, compiled, call.shapes)
+
         try:
-            build = compile_call(self._model, self.eager, call, kind.shapes, self._options)
+            return self.watch.build(version, make)
         except UnsupportedError as error:
-            self.eager(**call.arguments({}))  # A bad call raises here, and is not held against it.
-            self._failures[call.kind] = str(error)
-            raise _Declined(str(error)) from None
-        kind.shapes.append(call.shapes)
-        return build
+            raise _Failed(str(error)) from None
 
 
 @contextmanager
@@ -159,9 +167,27 @@ def _running_in_pytorch() -> Iterator[None]:
         _in_pytorch.reset(token)
 
 
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    if inspect.ismethod(forward):
+        return _parameter_names(forward.__func__)[1:]
+    return _parameter_names.__wrapped__(forward)  # In the cache, it would keep its model alive.
+
+
+@functools.lru_cache
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+
+
+def has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
 def _obstacle(call: Call) -> str | None:
     if (argument := call.opaque) is not None:
         return f"it was given a {type(argument).__name__}."
+    if has_global_hooks():
+        return "there are forward hooks for all modules."
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on."
     if not all(x.is_cpu and x.numel() for x in call.tensors.values()):
@@ -169,40 +195,3 @@ def _obstacle(call: Call) -> str | None:
     if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors.values()):
         return "an argument needs a gradient."
     return None
-
-
-class Watch:
-    """Notices what outdates a snapshot of a model: other weights, layers, hooks or modes."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._modules, self.parameters = [*model.modules()], [*model.parameters()]
-        self._weights = [*self.parameters, *model.buffers()]
-        self._versioned = [x for x in self._weights if not x.is_inference()]
-        self._hooks = [
-            hooks for x in self._modules[1:] for hooks in (x._forward_hooks, x._forward_pre_hooks)
-        ]
-        self._members = [
-            held for x in self._modules for held in (x._modules, x._parameters, x._buffers)
-        ]
-        self._state = self._current()
-
-    @property
-    def obstacle(self) -> str | None:
-        modes, hooks, *_ = self._state
-        if any(modes):
-            return "it is in training mode. Call eval() on it first."
-        return "it has forward hooks." if hooks else None
-
-    def has_changed(self) -> bool:
-        return self._current() != self._state
-
-    def _current(self) -> tuple[list[Any], ...]:
-        hooks = (hook for hooks in self._hooks if hooks for hook in hooks.values())
-        return (
-            [x.training for x in self._modules],
-            # Its own hooks only record what `transformers` was asked to return.
-            [x for x in hooks if not getattr(x, "__module__", "").startswith("transformers.")],
-            [id(x) for members in self._members if members for x in members.values()],
-            [x._version for x in self._versioned],
-            [x.data_ptr() for x in self._weights],
-        )

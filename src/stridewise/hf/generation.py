@@ -3,6 +3,7 @@ that it calls is replaced."""
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import warnings
@@ -16,25 +17,32 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.threads import tracing
 from stridewise.hf import openmp
 from stridewise.hf.decoder import Decoder
-from stridewise.hf.forward import CompiledForward, Watch
+from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
+from stridewise.hf.watch import Build, Declined, Version
 from stridewise.runtime.compiled import Compiled
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 _RENAMED = {"past_key_values": "cache"}
+_INERT = (
+    *(type(None), int, float, str, torch.Tensor),
+    *(transformers.GenerationConfig, transformers.Cache, transformers.PreTrainedTokenizerBase),
+)
+
+_undisturbed = contextvars.ContextVar[dict[Any, Version] | None]("undisturbed", default=None)
+"""Set in a `generate` that runs none of the caller's code: one look at a model serves all steps."""
 
 
 def is_decoder(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
 
 
-def accelerate_generation(model: Any, **options: Any) -> None:
+def accelerate_generation(model: Any) -> None:
     """Put a decoder in front of the model's compiled `forward`, if it is such a model."""
-    parameters = inspect.signature(model.forward).parameters
-    if isinstance(model.forward, CachedForward):
-        model.forward.reset(options)
-    elif is_decoder(model) and parameters.keys() >= {"input_ids", "position_ids", "cache"}:
-        model.forward = CachedForward(model, options)
+    if not isinstance(model.forward, CompiledForward) or not is_decoder(model):
+        return
+    if inspect.signature(model.forward).parameters.keys() >= {"input_ids", "position_ids", "cache"}:
+        model.forward = CachedForward(model)
         model.generate = _Generate(model.generate)
 
 
@@ -53,30 +61,37 @@ class _Generate:
         self.__wrapped__ = generate
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with openmp.one_thread():
-            return self.__wrapped__(*args, **kwargs)
+        is_stock = getattr(self.__wrapped__, "func", None) is transformers.GenerationMixin.generate
+        is_closed = is_stock and "custom_generate" not in kwargs
+        is_closed = is_closed and all(map(_is_inert, (*args, *kwargs.values())))
+        token = _undisturbed.set({} if is_closed else None)
+        try:
+            with openmp.one_thread():
+                return self.__wrapped__(*args, **kwargs)
+        finally:
+            _undisturbed.reset(token)
+
+
+def _is_inert(argument: Any) -> bool:
+    """Whether an argument of `generate` brings no code that could change the model."""
+    if isinstance(argument, list):
+        return all(map(_is_inert, argument))
+    if isinstance(argument, transformers.TextStreamer):
+        return type(argument).__module__.startswith(("transformers.", "stridewise."))
+    return isinstance(argument, _INERT)
 
 
 class CachedForward:
     """Serves the calls that want only logits and a cache, and hands the others on."""
 
-    def __init__(self, model: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
         self.__wrapped__: CompiledForward = model.forward
-        self.reset(options)
-
-    def reset(self, options: Mapping[str, Any]) -> None:
-        self._options = options
-        self._decoder: Decoder | None = None
-        self._watch: Watch | None = None
 
     @property
     def builds(self) -> list[Compiled]:
         """What has been compiled for the model as it is now."""
-        return ([self._decoder.compiled] if self._decoder else []) + self.__wrapped__.builds
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoder": None, "_watch": None}
+        return self.__wrapped__.builds
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with openmp.every_thread():
@@ -90,7 +105,7 @@ class CachedForward:
             return self.__wrapped__(*args, **kwargs)
         cache = given.get("cache")
         is_under_way = KeyValues.behind(cache) is not None
-        decoder = self._current(is_under_way) if self._serves(given, is_under_way) else None
+        decoder = self._current() if self._serves(given, is_under_way) else None
         if not decoder or not ("position_ids" in given or decoder.counts_from_zero):
             return self.__wrapped__(*args, **kwargs)
         result = decoder(
@@ -123,23 +138,48 @@ class CachedForward:
             and not _may_be_packed(given)
         )
 
-    def _current(self, is_under_way: bool) -> Decoder | None:
-        """The decoder for the model as it is. Looking for changes is too slow for every token."""
-        if is_under_way and self._decoder:
-            return self._decoder
+    def _current(self) -> Decoder | None:
+        """The decoder for the model as it is."""
+        watch, seen = self.__wrapped__.watch, _undisturbed.get()
+        if seen and (version := seen.get(self)) and (decoder := _decoder_of(version)):
+            watch.count_call(version)
+            return decoder
         with tracing:
-            if self._watch is None or self._watch.has_changed():
-                self._decoder, watch = None, Watch(self._model)
-                self._decoder = None if watch.obstacle else self._compile()
-                self._watch = watch
-            return self._decoder
+            version = watch.current()
+            if version.obstacle or has_global_hooks():
+                return None
+            decoder = _decoder_of(version) or self._compile(version)
+        model = self._model
+        is_wrapped = model.forward is not self or model._forward_pre_hooks or model._forward_hooks
+        if seen is not None and not is_wrapped:
+            seen[self] = version
+        return decoder
 
-    def _compile(self) -> Decoder | None:
-        try:
-            return Decoder(self._model, self.__wrapped__.eager, self._options)
-        except UnsupportedError as error:
-            message = f"{type(self._model).__name__} cannot generate compiled: {error}"
-            if self._options.get("strict"):
-                raise UnsupportedError(message) from None
-            warnings.warn(message, stacklevel=2)
+    def _compile(self, version: Version) -> Decoder | None:
+        forward = self.__wrapped__
+        if failure := version.failures.get(Decoder):
+            forward.refuse_if_strict(failure)
             return None
+
+        def make() -> Build:
+            decoder = Decoder(self._model, forward.eager, forward.options)
+            return Build(Decoder, decoder.compiled, decoder)
+
+        try:
+            forward.watch.build(version, make)
+        except UnsupportedError as error:
+            version.failures[Decoder] = str(error)
+            self._decline(str(error))
+        except Declined as declined:
+            self._decline(str(declined))
+        return _decoder_of(version)
+
+    def _decline(self, reason: str) -> None:
+        message = f"{type(self._model).__name__} cannot generate compiled: {reason}"
+        if self.__wrapped__.options.get("strict"):
+            raise UnsupportedError(message) from None
+        warnings.warn(message, stacklevel=3)
+
+
+def _decoder_of(version: Version) -> Decoder | None:
+    return next((x.detail for x in version.builds if x.kind is Decoder), None)

@@ -1,21 +1,31 @@
 """Modules whose matrices are held as narrow codes and scales, and widened when they are read.
 
-Capture sees the widening as ordinary ops, which the compiler moves into its products' loads.
+Capture sees the widening as ordinary ops, which the compiler moves into its products' loads. Anyone
+else is lent a wide copy, which becomes the module's parameter if it turns out to have been edited.
 """
 
 from __future__ import annotations
 
 import math
+import weakref
+from collections import Counter
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from stridewise.dtypes import DType
+from stridewise.dtypes import Array, DType
+from stridewise.errors import InputError
+from stridewise.frontend.threads import tracing
+from stridewise.hf.contents import is_aliased, is_marked, mark, placement
 from stridewise.quantization import quantize_all
 from stridewise.runtime.tensors import to_array, torch_framework
 
 _classes: dict[type[nn.Module], type[nn.Module]] = {}
+_modules: weakref.WeakSet[_Stored] = weakref.WeakSet()
+"""All that are stored. Those with the same codes are tied."""
+_loans: list[_Loan] = []
 
 
 def store(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor | None) -> None:
@@ -26,6 +36,7 @@ def store(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor | None) -
     if not isinstance(module, _Stored):
         del module.weight
         module.__class__ = _stored_class(type(module))
+        _modules.add(module)  # type: ignore[arg-type]
     module.register_buffer("weight_codes", codes)
     module.register_buffer("weight_scales", scales)
 
@@ -45,20 +56,36 @@ def store_matrices(model: nn.Module, dtype: DType) -> None:
 
     They widen to f32, so the rest of the model becomes f32 too.
     """
+    settle_loans()
     users: dict[torch.Tensor, list[nn.Module]] = {}
     for module in model.modules():
         if _depth(module) and isinstance(weight := module._parameters.get("weight"), torch.Tensor):
             users.setdefault(weight, []).append(module)
+    # One that some other kind of module holds too may be a table of anything, and must stay tied.
+    holders = Counter[Any](x for module in model.modules() for x in module._parameters.values())
+    users = {x: modules for x, modules in users.items() if holders[x] == len(modules)}
+    is_double = any(x.dtype is torch.float64 for x in users)
 
     jobs = [(to_array(weight), _depth(modules[-1])) for weight, modules in users.items()]
-    tensor = torch_framework().from_array
-    for modules, stored in zip(users.values(), quantize_all(jobs, dtype)):
-        if stored:
-            codes = tensor(stored.codes)
-            scales = None if stored.scales is None else tensor(stored.scales)
+    results = quantize_all(jobs, dtype)
+    for modules in reversed(users.values()):
+        if stored := results.pop():
+            scales = None if stored.scales is None else _owned(stored.scales)
+            codes = _owned(stored.codes)
             for module in modules:
                 store(module, codes, scales)
-    model.float()
+
+    def in_f32(x: torch.Tensor) -> torch.Tensor:
+        is_precise_table = x.dtype is torch.float64 and not is_double
+        return x.float() if x.is_floating_point() and not is_precise_table else x
+
+    model._apply(in_f32)
+
+
+def _owned(array: Array) -> torch.Tensor:
+    """A copy in PyTorch's own memory, which alone can be watched without being read."""
+    tensor: torch.Tensor = torch_framework().from_array(array)
+    return tensor.clone()
 
 
 def _depth(module: nn.Module) -> tuple[int, ...]:
@@ -76,13 +103,61 @@ class _Stored(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        codes, scales = self.weight_codes, self.weight_scales
-        if scales is None:
-            return codes.float()
-        pairs = [(count, size // count) for count, size in zip(scales.shape, codes.shape)]
-        spread = scales.view([n for count, _ in pairs for n in (count, 1)])
-        spread = spread.expand([n for pair in pairs for n in pair])
-        return codes.float() * spread.reshape(codes.shape)
+        if torch.compiler.is_dynamo_compiling():
+            loan = self._loan()
+            return self.widened() if loan is None else loan.weight
+        with tracing:
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
+                loan = self._loan()
+                return loan.weight if loan and loan.is_touched() else self.widened()
+            settle_loans()
+            if not isinstance(self, _Stored):
+                return self.weight
+            if not (loan := self._loan()):
+                _loans.append(loan := _Loan(self))
+            return loan.weight
+
+    def widened(self) -> torch.Tensor:
+        return _widened(self.weight_codes, self.weight_scales)
+
+    def _loan(self) -> _Loan | None:
+        # A tracer may have copied the module, or swapped its buffers, but not both.
+        for loan in _loans:
+            if loan.lender is self or loan.codes is self.weight_codes:
+                return loan
+        return None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        with tracing:
+            loan = next((x for x in _loans if x.weight is value), None)
+            if loan and loan.codes is self.weight_codes:
+                return None  # It is tied to that already, or `+=` is putting it back.
+            if not isinstance(value, nn.Parameter | None):
+                raise InputError(f"A weight must be a Parameter, not a {type(value).__name__}.")
+            if loan:
+                loan.adopt()
+            settle_loans()
+            if isinstance(self, _Stored):
+                _unstore(self, value)
+            self.register_parameter("weight", value)
+        return None
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        settle_loans()
+        plain: Any = super() if isinstance(self, _Stored) else self
+        plain._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **how: Any) -> None:
+        with tracing:
+            settle_loans()
+            if isinstance(self, _Stored) and f"{prefix}weight" in state_dict:
+                (self._loan() or _Loan(self)).adopt()
+            elif isinstance(self, _Stored) and f"{prefix}weight_codes" in state_dict:
+                _loans[:] = [x for x in _loans if x.codes is not self.weight_codes]  # Outdated.
+        plain: Any = super() if isinstance(self, _Stored) else self
+        plain._load_from_state_dict(state_dict, prefix, *args, **how)
 
     def _apply(self, fn: object, recurse: bool = True) -> _Stored:
         """`model.float()` and its like would make wide copies, or round the scales."""
@@ -93,7 +168,75 @@ class _Stored(nn.Module):
             self._buffers.update(kept)
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        settle_loans()
+        if not isinstance(self, _Stored):
+            return self.__reduce_ex__(protocol)
         return _blank, (type(self).__bases__[1],), vars(self).copy()
+
+
+def _widened(codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    if scales is None:
+        return codes.float()
+    pairs = [(count, size // count) for count, size in zip(scales.shape, codes.shape)]
+    spread = scales.view([n for count, _ in pairs for n in (count, 1)])
+    spread = spread.expand([n for pair in pairs for n in pair])
+    return codes.float() * spread.reshape(codes.shape)
+
+
+class _Loan:
+    """The wide copy of a stored matrix, for as long as anyone can write to it."""
+
+    def __init__(self, lender: _Stored) -> None:
+        self.lender, self.codes, self._scales = lender, lender.weight_codes, lender.weight_scales
+        with torch.inference_mode(False):
+            self.weight = nn.Parameter(lender.widened(), requires_grad=False)
+        mark(self.weight)
+        self._storage, self._placement = self.weight.untyped_storage(), placement(self.weight)
+
+    def is_touched(self) -> bool:
+        return not is_marked(self.weight) or placement(self.weight) != self._placement
+
+    def is_edited(self) -> bool:
+        if self.weight.requires_grad or self.weight.dtype is not torch.float32:
+            return True
+        if not self.is_touched():
+            return False
+        original = _widened(self.codes, self._scales)
+        return not torch.equal(self.weight.view(torch.int32), original.view(torch.int32))
+
+    def is_returned(self) -> bool:
+        """Whether no one else holds the copy, or a view of it. If so, it is freed."""
+        if is_aliased(self.weight):
+            return False
+        reference = weakref.ref(self.weight)
+        del self.weight
+        if (weight := reference()) is not None:
+            self.weight = weight
+        return weight is None
+
+    def adopt(self) -> None:
+        """Make the copy the parameter of each module that shares the codes."""
+        if self in _loans:
+            _loans.remove(self)
+        for module in [x for x in _modules if getattr(x, "weight_codes", None) is self.codes]:
+            _unstore(module, self.weight)
+
+
+def settle_loans() -> None:
+    """Keep the edits that were made to stored matrices, and free the copies that were only read."""
+    with tracing:
+        for loan in [*_loans]:
+            if loan.is_edited():
+                loan.adopt()
+            elif loan.is_returned():
+                _loans.remove(loan)
+
+
+def _unstore(module: _Stored, weight: nn.Parameter | None) -> None:
+    _modules.discard(module)
+    del module.weight_codes, module.weight_scales
+    module.__class__ = type(module).__bases__[1]
+    module._parameters = {"weight": weight, **module._parameters}
 
 
 def _stored_class(kind: type[nn.Module]) -> type[nn.Module]:
@@ -104,4 +247,6 @@ def _stored_class(kind: type[nn.Module]) -> type[nn.Module]:
 
 def _blank(kind: type[nn.Module]) -> nn.Module:
     """What unpickling starts from: the class has no name to be found by."""
-    return object.__new__(_stored_class(kind))
+    module = object.__new__(_stored_class(kind))
+    _modules.add(module)  # type: ignore[arg-type]
+    return module

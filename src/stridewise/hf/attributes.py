@@ -1,0 +1,255 @@
+"""A snapshot of all that a model's `forward` can reach in Python, but for tensors' contents.
+
+That is its modules, their configs and classes, and the functions in them with their closures and
+globals. Data is compared by value, so a setting that is put back is no change. Other objects are
+compared by identity, and each has a record of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+import sys
+import zlib
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import nn
+from torch._C._dynamo.guards import dict_version
+from transformers import PreTrainedConfig
+
+from stridewise.hf.readings import Probe, Reading, Readings
+
+_OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
+"""The packages whose functions and helper objects hold nothing that decides a model's results."""
+_EVERY_NAME = "__dict__"
+_ALWAYS_READ = {"__call__", "forward", "training"}
+_MEMBERS = {"_modules", "_parameters", "_buffers"}
+_BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ - _MEMBERS
+_NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
+
+
+@contextlib.contextmanager
+def recording_reads(names: set[str]) -> Iterator[None]:
+    """Add to `names` those of the attributes that any module or config is asked for."""
+
+    def recording(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def get(holder: Any, name: str) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and (
+                name != _EVERY_NAME or _package(sys._getframe(1).f_globals) not in _OPAQUE
+            ):
+                names.add(name)
+            return original(holder, name)
+
+        return get
+
+    with contextlib.ExitStack() as patches:
+        for kind in (nn.Module, PreTrainedConfig):
+            get = recording(kind.__getattribute__)
+            patches.enter_context(mock.patch.object(kind, "__getattribute__", get))
+        yield
+
+
+def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Its forward hooks, but for those by which `transformers` collects outputs on request."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [x for x in hooks if not str(getattr(x, "__module__", "")).startswith("transformers.")]
+
+
+class Attributes:
+    """Of a module, config or class, only the attributes in `names` count.
+
+    So a note that the caller leaves on the model changes nothing. `names` gains those that the
+    user's functions mention, which covers the reads that `recording_reads` cannot see.
+    """
+
+    def __init__(self, model: nn.Module, forward: Any, names: set[str]) -> None:
+        while True:
+            self._names = frozenset(names | _ALWAYS_READ)
+            self._records = self._reachable(model, forward)
+            for record in self._records:
+                names |= record.mentions
+            if names <= self._names:
+                break
+        self.tensors = [x.subject for x in self._records if isinstance(x.subject, torch.Tensor)]
+        self._gather()
+
+    def are_current(self) -> bool:
+        if self._readings.hold() and not any(self._empty):
+            return True
+        for position, old in enumerate(self._records):
+            if any(old.empty) or not all(reading.holds() for reading in old.readings):
+                new = _Record(old.subject, self._names, old.is_root)
+                if new.value != old.value:
+                    return False
+                self._records[position] = new
+        self._gather()
+        return True
+
+    def _reachable(self, model: nn.Module, forward: Any) -> list[_Record]:
+        records: dict[int, _Record] = {}
+        pending = [forward, model]
+        while pending:
+            if id(subject := pending.pop()) not in records:
+                record = records[id(subject)] = _Record(subject, self._names, subject is model)
+                pending += record.references
+        return [*records.values()]
+
+    def _gather(self) -> None:
+        readings = {(x.probe, id(x.subject)): x for r in self._records for x in r.readings}
+        self._readings = Readings(readings.values())
+        self._empty = [x for record in self._records for x in record.empty]
+
+
+class _Record:
+    """One object's fields as a `value` to compare, and the means to tell quickly that it holds."""
+
+    def __init__(self, subject: Any, names: Collection[str], is_root: bool) -> None:
+        self.subject, self.is_root, self._names = subject, is_root, names
+        self.readings: list[Reading] = []
+        self.empty: list[Any] = []
+        """Most containers of a module are empty, and those are quicker to test than to probe."""
+        self.references: list[Any] = []
+        self.mentions: set[str] = set()
+        self._seen: list[Any] = []
+        """Kept alive, so that no other object gets an id that a reading holds."""
+        self.value = self._frozen(self._fields(), ())
+
+    def _fields(self) -> tuple[Any, ...]:
+        match x := self.subject:
+            case nn.Module():
+                return self._module(x)
+            case PreTrainedConfig():
+                return self._instance(x, self._read(vars(x), x.attribute_map.values()))
+            case FunctionType() if _package(x.__globals__) not in _OPAQUE:
+                return self._function(x)
+            case ModuleType() if _package(vars(x)) not in _OPAQUE | {"transformers"}:
+                return self._selected(vars(x), self._read(vars(x)))
+            case type() if issubclass(x, nn.Module) or not _is_opaque(x):
+                (namespace,) = gc.get_referents(vars(x))  # The dict behind the read-only view.
+                return x.__bases__, self._selected(namespace, self._read(namespace))
+            case torch.Tensor() | ModuleType() | type():
+                return ()
+            case _ if isinstance(x, SimpleNamespace | Namespace) or not _is_opaque(type(x)):
+                if hasattr(x, "__dict__"):
+                    return self._instance(x, vars(x))
+                self._probe(_member_ids, x)
+                return tuple(gc.get_referents(x))
+        return (getattr(x, "__wrapped__", None),) if callable(x) else ()
+
+    def _module(self, module: nn.Module) -> tuple[Any, ...]:
+        names = (self._read(vars(module)) | _MEMBERS) - _BOOKKEEPING
+        if self.is_root:  # Its hooks, and whatever wraps its `forward`, run around a build.
+            return self._instance(module, names - {"forward"})
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            self._watch(hooks, dict_version)
+        return *self._instance(module, names), bool(foreign_hooks(module))
+
+    def _function(self, function: FunctionType) -> tuple[Any, ...]:
+        space = function.__globals__
+        mentions = {*_mentions(function.__code__)}
+        if _package(space) == "transformers":
+            # Its functions get patched. Its data is registries, which any other model adds to.
+            helpers = [name for name in mentions if inspect.isfunction(space.get(name))]
+            return self._selected(space, helpers), getattr(function, "__wrapped__", None)
+        self.mentions = mentions
+        # A script's other globals change all the time, so the dict's version would never hold.
+        self._probe(_global_ids, (space, mentions))
+        self._probe(_member_ids, function)
+        used = tuple((name, space.get(name)) for name in sorted(mentions))
+        defaults = function.__defaults__, function.__kwdefaults__
+        return function.__code__, defaults, function.__closure__, used
+
+    def _instance(self, instance: Any, names: Iterable[str]) -> tuple[Any, ...]:
+        self._probe(type, instance)
+        return type(instance), self._selected(vars(instance), names)
+
+    def _read(self, namespace: Mapping[str, Any], aliased: Iterable[str] = ()) -> set[str]:
+        if _EVERY_NAME in self._names and not isinstance(self.subject, type | ModuleType):
+            return {*namespace}
+        return {*filter(self._names.__contains__, namespace), *aliased}
+
+    def _selected(self, namespace: dict[str, Any], names: Iterable[str]) -> tuple[Any, ...]:
+        self._probe(dict_version, namespace)
+        return tuple((name, namespace[name]) for name in sorted(names) if name in namespace)
+
+    def _frozen(self, x: Any, within: tuple[int, ...]) -> Any:
+        if x is None or isinstance(x, str | bytes):
+            return x
+        self._seen.append(x)
+        if isinstance(x, _NUMBERS):
+            return type(x), repr(x)  # Unlike `==`, this tells 0.0 from -0.0 and NaN from nothing.
+        if isinstance(x, np.ndarray):
+            self._probe(_digest, x)
+            return _digest(x)
+        if id(x) in within:
+            return type(x), within.index(id(x))
+        if (parts := self._parts(x)) is None:
+            self.references.append(x)
+            return id(x)
+        within = *within, id(x)
+        return type(x), *[self._frozen(part, within) for part in parts]
+
+    def _parts(self, x: Any) -> Iterable[Any] | None:
+        """What `x` consists of, if it is data."""
+        match x:
+            case tuple() | frozenset():
+                return x
+            case dict():
+                self._watch(x, dict_version)
+                return *x.keys(), *x.values()
+            case list() | set() | deque():
+                self._watch(x, _member_ids)
+                return x
+            case CellType():
+                self._probe(_member_ids, x)
+                return gc.get_referents(x)
+            case MethodType() | partial() | property() | staticmethod() | classmethod():
+                return gc.get_referents(x)
+        return None
+
+    def _probe(self, probe: Probe, subject: Any) -> None:
+        self.readings.append(Reading.of(probe, subject))
+
+    def _watch(self, container: Collection[Any], probe: Probe) -> None:
+        if container:
+            self._probe(probe, container)
+        else:
+            self.empty.append(container)
+
+
+def _package(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def _is_opaque(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _OPAQUE
+
+
+def _mentions(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that `code` names, in its inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _mentions(constant)
+
+
+def _member_ids(holder: Any) -> list[int]:
+    return [*map(id, gc.get_referents(holder))]
+
+
+def _global_ids(used: tuple[dict[str, Any], Collection[str]]) -> list[int]:
+    space, names = used
+    return [*map(id, map(space.get, names))]
+
+
+def _digest(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return array.dtype, array.shape, zlib.crc32(array.tobytes())

@@ -1,0 +1,162 @@
+"""Noticing a write to a weight by any route, without reading the weights at every call.
+
+A write through `.data` or NumPy bumps no version counter. But PyTorch can mark a storage as
+copy-on-write, and clears the mark whenever it hands out a pointer that could write. With no second
+owner nothing is copied, so the mark is a dirty bit that all aliases of a weight share. A storage
+that has lost it is compared by its checksum, since it may only have been read.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import filterfalse
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.hf.readings import Reading, Readings
+
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address = torch._C._data_address  # type: ignore[attr-defined]
+_PLACEMENT = (_address, Tensor.storage_offset, Tensor.size, Tensor.stride)
+"""What an assignment to `.data` changes. `data_ptr` would clear the mark."""
+
+
+def mark(tensor: Tensor) -> bool:
+    """Whether its storage took the mark. Only memory that PyTorch allocated does."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def placement(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(probe(tensor) for probe in _PLACEMENT)
+
+
+def is_aliased(tensor: Tensor, owners: int = 1) -> bool:
+    """Whether more than `owners` tensors are on its memory. A NumPy array holds one too."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > owners + 1
+
+
+def note_checkpoint(model: torch.nn.Module) -> None:
+    """Let the weights that `transformers` loaded move out of the file that they are mapped from."""
+    for tensor in filter(_is_dense, (*model.parameters(), *model.buffers())):
+        if getattr(tensor, "_is_hf_initialized", False):
+            _Memory.of(tensor).may_move = True
+
+
+@dataclass
+class _Memory:
+    """What is known of a storage. It has one mark, so all the models on it share this too."""
+
+    checksum: int | None = None
+    is_exposed: bool = False
+    """Someone may hold a pointer that can write, so the mark would prove nothing."""
+    may_move: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor) -> _Memory:
+        return _memories.setdefault(tensor.untyped_storage(), _Memory())
+
+
+_memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+_writes = 0
+"""How many were found. One model's look puts back the marks that another has yet to miss."""
+
+
+def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
+    """That of its storage, which is marked again unless it could then be written unnoticed."""
+    global _writes
+    memory, storage = _Memory.of(tensor), tensor.untyped_storage()
+    if memory.checksum is not None and is_marked(tensor):
+        return memory.checksum
+    checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(_address(tensor)))
+    if not is_aliased(tensor, owners):
+        memory.is_exposed = False
+    elif memory.checksum is None:
+        memory.is_exposed = not storage.resizable()  # As it is once NumPy has had it.
+    elif not is_trusted:
+        memory.is_exposed = True
+    _writes += memory.checksum not in (None, checksum)
+    memory.checksum = checksum
+    if memory.is_exposed or storage.is_shared() or mark(tensor):
+        return checksum
+    if memory.may_move and not is_aliased(tensor):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.data.clone()
+        return _checksum(tensor, 1, is_trusted)
+    return checksum
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    has_bytes = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    return has_bytes and not is_wrapper and torch._C._has_storage(tensor)
+
+
+def _has_mark(tensor: Tensor) -> bool:
+    return _is_dense(tensor) and is_marked(tensor)
+
+
+def _value(tensor: Tensor, owners: Counter[Any], is_trusted: bool) -> tuple[Any, ...]:
+    if not _is_dense(tensor):  # Its bytes are out of reach.
+        return tensor.device, tensor.dtype, None if tensor.is_inference() else tensor._version
+    checksum = _checksum(tensor, owners[tensor.untyped_storage()], is_trusted)
+    return checksum, tensor.dtype, tensor.storage_offset(), tensor.size(), tensor.stride()
+
+
+class Contents:
+    """The values of some tensors, as of the last look."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = [*tensors]
+        self._values: dict[int, Any] = {}
+        self._storages: dict[int, Any] = {}
+        self._look(self._tensors, is_trusted=False)
+        self._arm()
+
+    @property
+    def unmarked_bytes(self) -> int:
+        """How much is read at every look."""
+        return sum(x.nbytes for x in self._unmarked if id(x) in self._storages)
+
+    def written(self, is_trusted: bool = False) -> set[int]:
+        """The ids of the tensors that have changed since the last look.
+
+        `is_trusted` says that only the compiler has had them meanwhile, and it keeps no pointer.
+        """
+        if self._writes != _writes or not self._placements.hold():
+            written = self._look(self._tensors, is_trusted)
+            self._arm()
+            return written
+        cleared = [*filterfalse(is_marked, self._marked)]
+        if not cleared and not self._unmarked:
+            return set()
+        written = self._look(cleared + self._unmarked, is_trusted)
+        if not all(map(is_marked, cleared)) or any(map(_has_mark, self._unmarked)):
+            self._arm()
+        return written
+
+    def _look(self, tensors: list[Tensor], is_trusted: bool) -> set[int]:
+        self._storages |= {id(x): x.untyped_storage() for x in tensors if _is_dense(x)}
+        owners = Counter(self._storages.values())
+        values = {id(x): _value(x, owners, is_trusted) for x in tensors}
+        written = {key for key, value in values.items() if value != self._values.get(key)}
+        self._values |= values
+        self._writes = _writes
+        return written
+
+    def _arm(self) -> None:
+        self._storages = {id(x): x.untyped_storage() for x in self._tensors if _is_dense(x)}
+        self._marked = [*filter(_has_mark, self._tensors)]
+        self._unmarked = [*filterfalse(_has_mark, self._tensors)]
+        self._placements = Readings(Reading.of(f, x) for f in _PLACEMENT for x in self._marked)

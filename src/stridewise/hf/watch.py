@@ -1,0 +1,168 @@
+"""Which builds are right for a model as it is now, and whether another is worth making."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from stridewise.hf.attributes import Attributes, foreign_hooks, recording_reads
+from stridewise.hf.contents import Contents
+from stridewise.hf.stored import settle_loans
+from stridewise.runtime.compiled import Compiled
+
+_MOST_BUILDS = 8
+"""Each build holds a copy of the weights, so their number bounds the memory that is used."""
+_FREE_CHANGES = 8
+"""After so many short-lived builds in a row, each further one waits twice as many calls."""
+_LONG_LIFE = 256
+"""A build that has served this many calls, or decoding steps, was worth making."""
+_SLOW_BYTES = 2**25
+"""A checksum of this much takes about ten milliseconds."""
+
+
+class Declined(Exception):
+    """PyTorch must run this call, for the reason given."""
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    kind: Hashable
+    """The calls that it is for."""
+    compiled: Compiled
+    detail: Any
+    """Whatever else its maker needs to remember."""
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """The buffers that it writes. It takes them as arguments, and has no copy to outdate."""
+        return self.compiled._caller.signature.state
+
+
+@dataclass(eq=False)
+class Version:
+    """One setting of a model's attributes, with the builds for it and for the current weights."""
+
+    attributes: Attributes
+    obstacle: str | None
+    contents: Contents | None = None
+    builds: list[Build] = field(default_factory=list)
+    failures: dict[Hashable, str] = field(default_factory=dict)
+    """These outlast a write to the weights: tracing again would be slow, and fail again."""
+    calls: int = 0
+    was_traced: bool = False
+
+
+class Watch:
+    """Follows one model. Its callers hold the lock `tracing`."""
+
+    def __init__(self, model: nn.Module, forward: Any, is_strict: bool) -> None:
+        self._model, self._forward, self._is_strict = model, forward, is_strict
+        self._versions: list[Version] = []
+        """The current one comes first. The others come back when an adapter is switched, say."""
+        self._names: set[str] = set()
+        self._short_lives = 0
+        self._has_warned = False
+
+    @property
+    def builds(self) -> list[Build]:
+        """Those for the model as it was last seen."""
+        return self._versions[0].builds if self._versions else []
+
+    def current(self) -> Version:
+        """The version for a call that is about to be made."""
+        settle_loans()
+        version = self._matching()
+        if not version.obstacle:
+            self._drop_outdated(version)
+        self.count_call(version)
+        return version
+
+    def count_call(self, version: Version) -> None:
+        version.calls += 1
+        if version.calls == _LONG_LIFE and version.builds:
+            self._short_lives = 0
+
+    def build(self, version: Version, make: Callable[[], Build]) -> Build:
+        """Add to the current version's builds, or raise `Declined`."""
+        if version is not self._matching():
+            raise Declined("another thread changed it during the call.")
+        if len(version.builds) >= _MOST_BUILDS:
+            raise Declined(f"it has been compiled {_MOST_BUILDS} times for other arguments.")
+        if not version.was_traced:
+            patience = min(2 ** (self._short_lives - _FREE_CHANGES), _LONG_LIFE)
+            if version.calls <= patience and not self._is_strict:
+                raise Declined("it keeps changing. It is compiled again once it stays the same.")
+            self._short_lives += 1
+            version.was_traced = True
+        while sum(len(x.builds) for x in self._versions) >= _MOST_BUILDS:
+            self._versions.pop()
+        try:
+            with recording_reads(self._names):
+                build = make()
+            version.builds.append(build)
+        finally:
+            self._renew(version)
+        return build
+
+    def keep_failures(self, version: Version) -> None:
+        """After PyTorch has run the model: what `forward` itself changes earns no new attempt."""
+        if version.failures:
+            self._matching().failures |= version.failures
+
+    def _matching(self) -> Version:
+        version = next((x for x in self._versions if x.attributes.are_current()), None)
+        if version is None:
+            version = Version(self._attributes(), _obstacle(self._model))
+        elif version is self._versions[0]:
+            return version
+        # A version must not keep alive the weights that the model has dropped.
+        held = {*map(id, version.attributes.tensors)}
+        self._versions = [version] + [
+            x
+            for x in self._versions
+            if x is not version
+            and (x.builds or x.failures)
+            and held.issuperset(map(id, x.attributes.tensors))
+        ]
+        return version
+
+    def _attributes(self) -> Attributes:
+        return Attributes(self._model, self._forward, self._names)
+
+    def _drop_outdated(self, version: Version, is_trusted: bool = False) -> None:
+        if version.contents is None:
+            version.contents = Contents(version.attributes.tensors)
+        elif written := version.contents.written(is_trusted):
+            version.builds = [x for x in version.builds if written.issubset(map(id, x.state))]
+            if not version.builds:
+                self._versions, version.calls, version.was_traced = [version], 0, False
+        self._warn_if_slow(version.contents)
+
+    def _renew(self, version: Version) -> None:
+        """A trace shows which attributes count, and may have set some that are filled lazily."""
+        settle_loans()
+        self._drop_outdated(version, is_trusted=True)
+        version.attributes = self._attributes()
+        version.contents = Contents(version.attributes.tensors)
+
+    def _warn_if_slow(self, contents: Contents) -> None:
+        if not self._has_warned and (size := contents.unmarked_bytes) > _SLOW_BYTES:
+            self._has_warned = True
+            warnings.warn(
+                f"Each call of {type(self._model).__name__} reads {size >> 20} MB of its weights "
+                "to see if they were written, because something else holds their memory. Delete "
+                "any state_dict, NumPy array or result with gradients that you have kept, or give "
+                "the model its own copies.",
+                stacklevel=2,
+            )
+
+
+def _obstacle(model: nn.Module) -> str | None:
+    modules = [*model.modules()]
+    if any(x.training for x in modules):
+        return "it is in training mode. Call eval() on it first."
+    return "it has forward hooks." if any(map(foreign_hooks, modules[1:])) else None
