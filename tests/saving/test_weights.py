@@ -53,7 +53,6 @@ MODELS = {  # The last entry: whether the code reads all that the file holds, so
     "both ways": lambda: (BothWays(384, 288, bias=False), randn(4, 384), True),
     "bfloat16": lambda: (nn.Linear(501, 383).bfloat16(), randn(3, 501).bfloat16(), True),
     "convolution": lambda: (nn.Conv2d(100, 130, 3, stride=2), randn(1, 100, 7, 7), True),
-    "part unread": lambda: (Slices(1), randn(4, 192), False),
     "winograd": lambda: (
         nn.Sequential(nn.Conv2d(3, 96, 1), nn.Conv2d(96, 128, 3, padding=1), nn.Conv2d(128, 32, 1)),
         randn(1, 3, 24, 24),

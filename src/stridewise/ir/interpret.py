@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.coords import Var, evaluate
-from stridewise.coords.arrays import Sizes, concrete, grid, on_grid, view
+from stridewise.coords import Var, evaluate, variables
+from stridewise.coords.arrays import Sizes, concrete, on_grid, view
 from stridewise.dtypes import Array, DType
 from stridewise.ir.program import (
     Assert,
@@ -26,6 +27,9 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, identity, walk
+
+_BLOCK = 1 << 16
+"""Operations are evaluated in blocks of this many elements, which bounds the temporaries."""
 
 _UFUNCS: dict[Op, np.ufunc] = {
     Op.ADD: np.add,
@@ -59,13 +63,10 @@ def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Se
         case Structured():
             with np.errstate(all="ignore"):
                 return _structured(operation, operands, sizes)
-        case Scan(results=(result,)):
-            wide = operands[0].astype(_exact(result.dtype))
-            with np.errstate(all="ignore"):
-                running = _UFUNCS[operation.combiner].accumulate(wide, operation.dim, wide.dtype)
-            return [Op.CAST.compute(result.dtype, running)]
+        case Scan():
+            return [_by_rows(_scan, operation, operands[0])]
         case Sort():
-            return [_sort(operation, operands[0]).astype(operation.results[0].dtype.numpy)]
+            return [_by_rows(_sort, operation, operands[0])]
         case Scatter():
             return [_scatter(operation, *operands)]
         case Cond():
@@ -86,12 +87,27 @@ def _exact(dtype: DType) -> np.dtype[Any]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
 
 
-def _sort(op: Sort, keys: Array) -> Array:
-    keys = keys.astype(_exact(op.operands[0].dtype))
+def _by_rows(compute: Callable[[Any, Array], Array], op: Scan | Sort, operand: Array) -> Array:
+    """`compute` takes a matrix whose rows lie along `op.dim`."""
+    moved = np.moveaxis(operand, op.dim, -1)
+    rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
+    result, count = _empty(rows.shape, op.results[0].dtype), _BLOCK // (rows.shape[1] + 1) + 1
+    for start in range(0, len(rows), count):
+        wide = rows[start : start + count].astype(_exact(op.operands[0].dtype))
+        result[start : start + count] = compute(op, wide)
+    return np.moveaxis(result.reshape(moved.shape), -1, op.dim)
+
+
+def _scan(op: Scan, rows: Array) -> Array:
+    with np.errstate(all="ignore"):
+        running = _UFUNCS[op.combiner].accumulate(rows, 1, rows.dtype, out=rows)
+    return Op.CAST.compute(op.results[0].dtype, running)
+
+
+def _sort(op: Sort, rows: Array) -> Array:
     if not op.descending:
-        return np.argsort(keys, op.dim, stable=True)
-    backward = np.flip(np.argsort(np.flip(keys, op.dim), op.dim, stable=True), op.dim)
-    return np.asarray(keys.shape[op.dim] - 1 - backward)
+        return np.argsort(rows, stable=True)
+    return np.asarray(rows.shape[1] - 1 - np.argsort(rows[:, ::-1], stable=True)[:, ::-1])
 
 
 def _scatter(op: Scatter, base: Array, updates: Array, *coordinates: Array) -> Array:
@@ -105,29 +121,87 @@ def _scatter(op: Scatter, base: Array, updates: Array, *coordinates: Array) -> A
 
 
 def _structured(op: Structured, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
-    points = grid(op.loops, sizes)
-    extents = [evaluate(loop.extent, sizes) for loop in op.loops]
+    extents = {loop: evaluate(loop.extent, sizes) for loop in op.loops}
     if op.accumulates:
         results = [np.array(initial) for initial in operands[len(op.inputs) :]]
     else:
-        results = [np.empty(concrete(x.shape, sizes), x.dtype.numpy) for x in op.results]
-    if 0 in extents:
+        results = [_empty(concrete(x.shape, sizes), x.dtype) for x in op.results]
+    if 0 in extents.values():
         return results
-    reduced = {loop: extent for loop, extent in zip(op.loops, extents) if loop in op.reduced}
-    first = points | dict.fromkeys(reduced, 0)
-    places = [tuple(on_grid(index, first) for index in coords) for coords in op.result_maps]
-    rules = [op.reduction(i) for i in range(len(results))]
-    if reduced and all(rules):
-        for result, place, (combiner, term) in zip(results, places, filter(None, rules)):
-            total = _reduce(op, combiner, term, operands, points, extents)
-            _store(result, place, combiner.compute(term.dtype, result[place], total))
-        return results
-    for step in itertools.product(*map(range, reduced.values())):
-        here = points | dict(zip(reduced, step))
-        values = _evaluate(op, op.body, [*operands[: len(op.inputs)], *results], here)
-        for result, place, value in zip(results, places, [np.array(value) for value in values]):
-            _store(result, place, value)
+    reduced = {loop: n for loop, n in extents.items() if loop in op.reduced}
+    parallel = {loop: n for loop, n in extents.items() if loop not in op.reduced}
+    rules = [rule for i in range(len(results)) if (rule := op.reduction(i))]
+    is_associative = bool(reduced) and len(rules) == len(results)
+    if is_associative:
+        arrays = [*(loops for rule in rules for loops in _spans(op, *rule)), set(parallel)]
+    else:
+        arrays = [set(parallel)]
+    lengths = _block_lengths(extents, arrays)
+    for block in _blocks(op, parallel, lengths):
+        points = {**sizes, **block}
+        first = points | dict.fromkeys(reduced, 0)
+        places = [tuple(on_grid(index, first) for index in coords) for coords in op.result_maps]
+        if is_associative:
+            for result, place, (combiner, term) in zip(results, places, rules):
+                parts = (
+                    _reduce(op, combiner, term, operands, points | inner)
+                    for inner in _blocks(op, reduced, lengths)
+                )
+                total = functools.reduce(_UFUNCS[combiner], parts)
+                _store(result, place, combiner.compute(term.dtype, result[place], total))
+            continue
+        for step in itertools.product(*map(range, reduced.values())):
+            here = points | dict(zip(reduced, step))
+            values = _evaluate(op, op.body, [*operands[: len(op.inputs)], *results], here)
+            for result, place, value in zip(results, places, [np.array(x) for x in values]):
+                _store(result, place, value)
     return results
+
+
+def _empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype.numpy)
+    except ValueError:  # NumPy's error for more bytes than addresses.
+        raise MemoryError(f"Cannot allocate {dtype}{list(shape)}.") from None
+
+
+def _spans(op: Structured, combiner: Op, term: Node) -> list[set[Var]]:
+    """The loops of each array that `_reduce` makes."""
+
+    def loops_of(factor: Node) -> set[Var]:
+        maps = (op.maps[x.position] or () for x in walk(factor) if isinstance(x, Arg))
+        read = {v for at in maps for index in at for v in variables(index)}
+        return (read | factor.variables) & set(op.loops)
+
+    factors = _factors(combiner, term)
+    return [*map(loops_of, factors)] if factors else [set(op.loops)]
+
+
+def _factors(combiner: Op, term: Node) -> tuple[Node, ...]:
+    is_product = combiner is Op.ADD and isinstance(term, Apply) and term.op is Op.MUL
+    return term.children if is_product else ()
+
+
+def _block_lengths(extents: Mapping[Var, int], arrays: Sequence[set[Var]]) -> dict[Var, int]:
+    """Lengths of loops at which no array, given as its loops, has more than `_BLOCK` elements."""
+    lengths = dict(extents)
+    for loops in arrays:
+        while math.prod(lengths[loop] for loop in loops) > _BLOCK:
+            longest = max((loop for loop in lengths if loop in loops), key=lengths.__getitem__)
+            lengths[longest] = (lengths[longest] + 1) // 2
+    return lengths
+
+
+def _blocks(
+    op: Structured, extents: Mapping[Var, int], lengths: Mapping[Var, int]
+) -> Iterator[dict[Var, Array]]:
+    """The values of some of `op`'s loops, block by block, each along its own dimension."""
+    shapes = {loop: [-1 if x is loop else 1 for x in op.loops] for loop in extents}
+    for starts in itertools.product(*(range(0, n, lengths[x]) for x, n in extents.items())):
+        yield {
+            loop: np.arange(start, min(start + lengths[loop], n)).reshape(shapes[loop])
+            for (loop, n), start in zip(extents.items(), starts)
+        }
 
 
 def _store(result: Array, place: tuple[Any, ...], value: Array) -> None:
@@ -140,14 +214,14 @@ def _reduce(
     term: Node,
     operands: Sequence[Array],
     points: Mapping[Var, Any],
-    extents: Sequence[int],
 ) -> Array:
+    extents = [points[loop].size for loop in op.loops]
     over = tuple(i for i, loop in enumerate(op.loops) if loop in op.reduced)
     wide = _exact(term.dtype)
-    if combiner is Op.ADD and isinstance(term, Apply) and term.op is Op.MUL:
+    if factors := _factors(combiner, term):
         # einsum spares a contraction the memory of its whole loop nest.
         arguments: list[Any] = []
-        for factor in _evaluate(op, term.operands, operands, points):
+        for factor in _evaluate(op, factors, operands, points):
             varying = [i for i, size in enumerate(np.shape(factor)) if size > 1]
             arguments += [np.squeeze(factor).astype(wide), varying]
         seen = {*arguments[1], *arguments[3]}

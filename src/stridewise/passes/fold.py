@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Container
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.coords import Index, Symbol, at_most, variables
-from stridewise.coords.arrays import concrete
 from stridewise.dtypes import FLOAT8_FORMATS, Array
+from stridewise.errors import InputError
 from stridewise.ir import interpret
 from stridewise.ir.program import (
     Assert,
@@ -21,6 +24,7 @@ from stridewise.ir.program import (
     Value,
     View,
 )
+from stridewise.passes.trim import trim_weights
 
 _SMALL_BYTES = 1 << 18
 """Folding may grow a tensor up to this size."""
@@ -29,10 +33,45 @@ _MOST_STEPS = 1 << 26
 
 
 def fold_constants(program: Program) -> Program:
+    operations, computed, folded = _plan(program)
+    rest = program.with_operations(op for op in operations if op not in folded).operations
+    staying = {*program.results, *(x for op in rest for x in op.operands)}
+    last_use = {x: op for op in computed for x in op.operands}
     known: dict[Value, Array] = {}
-    footprint: dict[Value, int] = {}  # The bytes of weights behind a known value.
+    replacements: dict[Operation, list[Operation]] = {}
+    for operation in computed:
+        operands = [known[x] for x in operation.operands]
+        if isinstance(operation, Assert):
+            # A failure belongs to the call, as in eager.
+            replacements[operation] = [] if _holds(operation, *operands) else [operation]
+        else:
+            known.update(zip(operation.results, interpret.execute(operation, operands, {})))
+            if operation in folded:
+                replacements[operation] = [
+                    Constant((), (x,), _compact(known[x]), origin=operation.origin)
+                    for x in operation.results
+                    if x in staying
+                ]
+        # A long computation on a weight must not hold each of its steps.
+        for x in {*operation.operands, *operation.results}:
+            if last_use.get(x, operation) is operation:
+                del known[x]
+    body = (new for op in operations for new in replacements.get(op, [op]))
+    return trim_weights(program.with_operations(body))
+
+
+class _Plan(NamedTuple):
+    operations: list[Operation]
+    computed: list[Operation]
+    """Those that the interpreter runs."""
+    folded: set[Operation]
+    """Those of them that are replaced by their results."""
+
+
+def _plan(program: Program) -> _Plan:
+    plan = _Plan([], [], set())
+    footprint: dict[Value, Index] = {}  # The bytes of weights behind each known value.
     asserted: set[object] = set()
-    operations: list[Operation] = []
     for operation in program.operations:
         if isinstance(operation, Cond):
             if_true, if_false = map(fold_constants, operation.branches)
@@ -42,40 +81,40 @@ def fold_constants(program: Program) -> Program:
             if claim in asserted:
                 continue
             asserted.add(claim)
+        plan.operations.append(operation)
         stored = sum(footprint.get(x, 0) for x in operation.operands)
-        if not _can_fold(operation, known, stored):
-            operations.append(operation)
+        if not _can_fold(operation, footprint, stored):
             continue
-        arrays = interpret.execute(operation, [known[x] for x in operation.operands], {})
-        known.update(zip(operation.results, arrays))
+        plan.computed.append(operation)
         # Views stay views, and arithmetic on positions stays visible to range analysis.
         if isinstance(operation, View) or _is_positional(operation, stored):
             footprint |= dict.fromkeys(operation.results, stored)
-            operations.append(operation)
-            continue
-        for result, array in zip(operation.results, arrays):
-            footprint[result] = array.nbytes if array.size > 1 else 0
-            operations.append(Constant((), (result,), _compact(array), origin=operation.origin))
-    return program.with_operations(operations)
+        else:
+            plan.folded.add(operation)
+            footprint |= {x: x.size * x.dtype.itemsize * (x.size != 1) for x in operation.results}
+    return plan
 
 
-def _can_fold(operation: Operation, known: dict[Value, Array], stored: int) -> bool:
+def _holds(operation: Assert, values: Array) -> bool:
+    try:
+        interpret.execute(operation, [values], {})
+    except InputError:
+        return False
+    return True
+
+
+def _can_fold(operation: Operation, known: Container[Value], stored: Index) -> bool:
     if isinstance(operation, Constant):
         return True
     if isinstance(operation, Call | Cond) or not all(x in known for x in operation.operands):
         return False
     if _has_symbols(operation) or _widens_a_matrix(operation):
         return False
-    if isinstance(operation, Structured):
-        if np.prod([float(loop.bounds[1] + 1) for loop in operation.loops]) > _MOST_STEPS:
-            return False
-    elif isinstance(operation, Assert):
-        # A failure belongs to the call, as in eager.
-        values = known[operation.operands[0]].astype(np.int64)
-        low, high = concrete((operation.low, operation.high), {})
-        return bool(((values >= low) & (values < high)).all())
+    loops = operation.loops if isinstance(operation, Structured) else ()
+    if math.prod(loop.bounds[1] + 1 for loop in loops) > _MOST_STEPS:
+        return False
     size = sum(x.size * x.dtype.itemsize for x in operation.results)
-    return at_most(size, max(stored, _SMALL_BYTES))
+    return at_most(size, stored) or at_most(size, _SMALL_BYTES)
 
 
 def _widens_a_matrix(operation: Operation) -> bool:
@@ -105,7 +144,7 @@ def _has_symbols(operation: Operation) -> bool:
     return any(isinstance(v, Symbol) for index in indices for v in variables(index))
 
 
-def _is_positional(operation: Operation, stored: int) -> bool:
+def _is_positional(operation: Operation, stored: Index) -> bool:
     is_map = isinstance(operation, Structured) and not operation.reduced
     return is_map and stored == 0 and not any(x.dtype.is_float for x in operation.results)
 
