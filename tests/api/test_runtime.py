@@ -162,7 +162,9 @@ def test_an_interrupt_never_puts_two_workers_in_one_seat() -> None:
         with pytest.raises(KeyboardInterrupt):
             compiled(x)
         assert_same_bits(compiled(x), -x)
-    assert len(workers) == 1
+    while all(worker.is_alive() for worker in workers):  # The one that came second leaves.
+        workers[0].join(0.01)
+    assert sum(worker.is_alive() for worker in workers) == 1
 
 
 def test_an_interrupt_while_the_arena_grows_leaves_no_stale_address() -> None:

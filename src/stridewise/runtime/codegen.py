@@ -23,6 +23,7 @@ from stridewise import forking
 from stridewise.errors import Error
 from stridewise.runtime import cache, llvm_worker
 from stridewise.runtime.machine import Machine, usable_cores
+from stridewise.runtime.processes import ending
 
 _MOST_WORKERS = 8
 _JOBS_PER_WORKER = 200  # LLVM leaks a little with each.
@@ -64,10 +65,11 @@ class _Worker:
             self._process.stdin.flush()
             return bytes(pickle.load(self._process.stdout))
         except (OSError, EOFError, pickle.UnpicklingError):
-            self._process.wait()
+            status = self._process.wait()
             self._messages.seek(0)
             message = self._messages.read().decode(errors="replace")[-2000:]
-            raise Error(f"LLVM could not build the generated code:\n{message}") from None
+            how = ending(status, message)
+            raise Error(f"LLVM could not build the generated code. Its process {how}") from None
 
     def kill(self) -> None:
         self._process.kill()

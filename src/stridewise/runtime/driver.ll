@@ -2,8 +2,8 @@
 ; structures, and must agree with them.
 ;
 ; A kernel is a number of independent units. Each thread has an even share of them, which it claims
-; piece by piece; when its own share is gone it claims from the others'. Threads wait for work to be
-; finished, never for each other, so one that is slow, asleep or without a core holds nobody up.
+; piece by piece; when its own share is gone it claims from the others'. Steps wait for work to be
+; finished, never for threads. Only the return waits for each worker that has started on the job.
 
 %Job = type { ptr, i64, ptr, i64, i64, [0 x i64] }
 ;           steps, step count, desks, bytes of a desk, verdict count, regions
@@ -14,9 +14,10 @@
 ;           argument count, (region, offset) of each argument
 %Seat = type { i64, ptr, [14 x i64] }
 ;           state (0: spinning, 1: called, 2: asleep, 3: working), the lock that its worker sleeps on
-%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, [11 x i64], [0 x %Seat] }
+%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, i64, i64, [9 x i64], [0 x %Seat] }
 ;           finished units, job, threads, yield, acquire, release, the caller's floating-point mode
-;           (such as flushing subnormals, which would make bits depend on who ran what), seats
+;           (such as flushing subnormals, which would make bits depend on who ran what), whether a
+;           caller has the pool, seats
 
 define internal i64 @word(ptr %structure, i64 %field) {
   %slot = getelementptr i64, ptr %structure, i64 %field
@@ -207,7 +208,7 @@ done:
 ; A worker's whole life.
 define void @serve(ptr %pool, i64 %thread) {
 entry:
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %thread
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %thread
   br label %idle
 idle:
   %spins = phi i64 [0, %entry], [%next, %spin], [0, %answer], [0, %drowsy], [0, %sleep], [0, %work]
@@ -278,7 +279,7 @@ entry:
   br label %call
 call:
   %i = phi i64 [1, %entry], [%j, %called]
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %i
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %i
   %state = atomicrmw xchg ptr %seat, i64 1 acq_rel
   %is_asleep = icmp eq i64 %state, 2
   br i1 %is_asleep, label %wake, label %called
@@ -297,7 +298,7 @@ work:
   br label %dismiss
 dismiss:  ; A worker that has not started is no longer needed. The others must let go of the job.
   %k = phi i64 [1, %work], [%l, %dismiss]
-  %other = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %k
+  %other = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %k
   cmpxchg ptr %other, i64 1, i64 0 acq_rel acquire
   call void @await(ptr %pool, ptr %other, i64 0, i64 2)
   %l = add i64 %k, 1
@@ -307,17 +308,24 @@ done:
   ret void
 }
 
-; Run a job, with the caller as thread 0. With one thread, the pool is not touched. Returns the
-; number of the first verdict that reports a failure, or else the number of verdicts.
+; Run a job, with the caller as thread 0. With one thread, the pool is not touched, and a caller that
+; finds it taken works alone. Returns the number of the first verdict that reports a failure, or else
+; the number of verdicts.
 define i64 @run(ptr %pool, ptr %job, i64 %threads) {
 entry:
   %alone = icmp eq i64 %threads, 1
-  br i1 %alone, label %solo, label %team
+  br i1 %alone, label %solo, label %take
+take:
+  %taken = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %taking = cmpxchg ptr %taken, i64 0, i64 1 acquire monotonic
+  %was_free = extractvalue { i64, i1 } %taking, 1
+  br i1 %was_free, label %team, label %solo
 solo:
   call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 1)
   br label %judge
 team:
   call void @run_as_team(ptr %pool, ptr %job, i64 %threads)
+  store atomic i64 0, ptr %taken release, align 8
   br label %judge
 judge:
   %count = call i64 @word(ptr %job, i64 4)

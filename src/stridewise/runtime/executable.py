@@ -141,7 +141,10 @@ class Executable:
                 words += (
                     (NOWHERE, weights[offset]) if region == WEIGHTS else (region, value(offset))
                 )
-        table = np.array(words, np.int64)
+        try:
+            table = np.array(words, np.int64)
+        except OverflowError:
+            raise MemoryError("At these sizes, a tensor has over 2**63 bytes.") from None
         desk_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
         amount = sum(value(step.flops) + value(step.bytes) for step in plan.steps)
         outputs, in_place = [], dict(plan.in_place)

@@ -22,6 +22,13 @@ def aligned(size: int) -> int:
 
 def allocate(size: int) -> Array:
     """Zeroed, aligned bytes: on huge pages if there are many, where the system has them."""
+    try:
+        return _allocate(size)
+    except (OSError, OverflowError, ValueError):  # Which it is depends on the size and the system.
+        raise MemoryError(f"Cannot allocate {size:,} bytes.") from None
+
+
+def _allocate(size: int) -> Array:
     if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory, alignment = np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT
     else:

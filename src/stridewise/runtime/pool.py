@@ -76,7 +76,8 @@ class Pool:
         self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
             _word, _pointer, _pointer, _word
         )(_driver().address("run"))
-        self._in_use = threading.Lock()
+        self._hiring = threading.RLock()
+        self._seated: dict[int, threading.Thread] = {}
         self._size = 1
         # Never freed: the workers outlive everything that Python could tie it to.
         allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
@@ -94,16 +95,18 @@ class Pool:
             self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value or 0
 
     def run(self, job: int, threads: int) -> int:
-        """Run a job with the GIL released. A caller that finds the pool busy works alone."""
-        if threads == 1 or not self._in_use.acquire(blocking=False):
+        """Run a job with the GIL released. A caller that finds the pool busy works alone.
+
+        The driver takes the pool and gives it back, since in Python Ctrl-C could come between.
+        """
+        if threads == 1:
             return self._run(None, job, 1)
-        try:
-            while self._size < threads:
-                if not self._hire():
-                    threads = self._size
-            return self._run(self._address, job, threads)
-        finally:
-            self._in_use.release()
+        if self._size < threads:
+            with self._hiring:
+                while self._size < threads:
+                    if not self._hire():
+                        threads = self._size
+        return self._run(self._address, job, threads)
 
     def _hire(self) -> bool:
         """Start a worker for the next seat, unless the system has no more threads to give."""
@@ -114,16 +117,19 @@ class Pool:
             _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
             self._words[slot] = lock
         serve = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("serve"))
-        worker = threading.Thread(
-            target=serve, args=(self._address, seat), name=f"stridewise-{seat}", daemon=True
-        )
-        # Counted first, in case of Ctrl-C: an empty seat is harmless, but a shared one is not.
-        self._size = seat + 1
+
+        def work() -> None:
+            # After a Ctrl-C in `start`, the seat is hired for again, and may then have two workers.
+            if self._seated.setdefault(seat, worker) is worker:
+                serve(self._address, seat)
+
+        worker = threading.Thread(target=work, name=f"stridewise-{seat}", daemon=True)
         try:
             worker.start()
         except RuntimeError:
-            self._size = seat
-        return self._size > seat
+            return False
+        self._size = seat + 1
+        return True
 
 
 @functools.cache
