@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class Store:
 
     layouts: Mapping[int, Layout]
     pieces: tuple[Packed, ...]
+    unchanged: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Guards each reading of the pieces. Those in a mapped file can be overwritten."""
 
     def joined(self, keys: Sequence[int]) -> Array:
         """The bytes of some weights, end to end."""
@@ -55,7 +58,8 @@ class Store:
                 if sources not in stacks:
                     size = sum(self.layouts[key].bytes for key in sources)
                     stacks[sources] = np.zeros(size, np.uint8)
-                unpack(data, packing, stacks[sources])
+                with self.unchanged():
+                    unpack(data, packing, stacks[sources])
         weights = {}
         for sources, rest in stacks.items():
             for key in sources:

@@ -58,7 +58,8 @@ def test_narrowing_and_its_guards(reloaded) -> None:
     compiled = sw.compile(model, (n, x), narrow=narrow, ranges={"n": (-5, 1000)})
     assert not compiled(n, x)[1].equal(x / 3)
     for loaded in reloaded(compiled):
-        assert loaded.report.narrowing == compiled.report.narrowing
+        for entry, original in zip(loaded.report.narrowing, compiled.report.narrowing, strict=True):
+            assert entry.cells[:-1] == original.cells[:-1] and original.line.endswith(entry.line)
         assert_same_bits(loaded(n, x), compiled(n, x))
         with pytest.raises(sw.InputError, match="found 1001, but the valid range is -5 to 1000"):
             loaded(n + 2, x)

@@ -10,7 +10,7 @@ from stridewise.cli import models, options, output
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.recording import log
-from stridewise.saving.container import replacing
+from stridewise.runtime.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         log.info("saving")
         compiled.save(path)
     if arguments.source:
-        with replacing(arguments.source) as file:
+        with replacing(arguments.source, may_stream=True) as file:
             file.write(compiled.source().encode())
     report, seconds = compiled.report, time.perf_counter() - began
     inputs = model.describe_inputs()

@@ -18,6 +18,7 @@ from stridewise.narrowing import KEEP, Narrow, read_promises
 from stridewise.passes.fold import fold_constants
 from stridewise.passes.morph import FORMS, morph
 from stridewise.passes.narrow import narrow
+from stridewise.runtime.files import replacing
 
 _NAMED, _CATEGORY = (
     {name for name, row in TABLE.items() if row.form == form} for form in FORMS[:2]
@@ -128,4 +129,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output == "-":
         sys.stdout.write(str(program))
     else:
-        Path(arguments.output).write_text(str(program), "utf-8")
+        with replacing(arguments.output, may_stream=True) as file:
+            file.write(str(program).encode())

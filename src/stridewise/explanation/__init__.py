@@ -23,7 +23,7 @@ from stridewise.ir.program import Program
 from stridewise.profiling import latencies, time_parts
 from stridewise.recording import log, recording
 from stridewise.runtime.compiled import Compiled
-from stridewise.saving.container import replacing
+from stridewise.runtime.files import replacing
 from stridewise.structures import flat_inputs, restored
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.limits import measure_limits

@@ -11,15 +11,16 @@ import hashlib
 import os
 import re
 import sys
-import tempfile
 from pathlib import Path
+
+from stridewise.runtime.files import PARTIAL, replacing
 
 MOST_BYTES = 256 << 20
 
 _SHELVES = 256
 """Entries are spread over this many folders, each of which is trimmed on its own."""
 _DIGEST_BYTES = 32
-_OURS = re.compile(r"[0-9a-f]{64}(\.\w+)?")
+_OURS = re.compile(rf"[0-9a-f]{{64}}(\.\w+)?|{re.escape(PARTIAL)}\w+")
 
 
 def folder() -> Path:
@@ -48,10 +49,8 @@ def write(key: object, value: bytes) -> None:
     path = _path(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
-        with os.fdopen(descriptor, "wb") as file:
+        with replacing(path, is_durable=False) as file:  # The digest shows a torn entry.
             file.write(_digest(path, value) + value)
-        os.replace(partial, path)
         _trim(path.parent)
 
 

@@ -24,6 +24,8 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array, DType, Kind
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.runtime.compiled import Choice, Compiled
+from stridewise.runtime.files import replacing, write_scratch
+from stridewise.runtime.processes import ending
 from stridewise.runtime.tensors import Framework, to_array
 
 _NO_FAILURE = -(1 << 31)
@@ -64,7 +66,7 @@ class TosaGraph:
         """The contents of a `.tosa` file."""
         translate = _find("tosa-translate")
         with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
-            Path(folder, "graph.mlir").write_text(self.source)
+            write_scratch(Path(folder, "graph.mlir"), self.source.encode())
             _run([translate, "--serialize", "graph.mlir", "-o", "graph.tosa"], folder)
             return Path(folder, "graph.tosa").read_bytes()
 
@@ -93,8 +95,8 @@ class TosaGraph:
             job[f"{key}_name"] = names = [f"Tosa{side}_{i}" for i in range(count)]
             job[f"{key}_file"] = [f"{name}.npy" for name in names]
         with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
-            Path(folder, "job.json").write_text(json.dumps(job))
-            Path(folder, "graph.tosa").write_bytes(self.flatbuffer)
+            write_scratch(Path(folder, "job.json"), json.dumps(job).encode())
+            write_scratch(Path(folder, "graph.tosa"), self.flatbuffer)
             for name, (array, port) in zip(job["ifm_file"], inputs):
                 _save(Path(folder, name), array, port)
             _run([model, "--test_desc", "./job.json"], folder)
@@ -131,7 +133,7 @@ def _run(command: Sequence[str], folder: str) -> None:
     if done.returncode:
         lines = (done.stderr + done.stdout).decode(errors="replace").splitlines()
         said = "\n".join(line[:300] for line in lines[:10])
-        raise Error(f"{name} failed with status {done.returncode}:\n{said}")
+        raise Error(f"{name} {ending(done.returncode, said)}")
 
 
 def _save(path: Path, array: Array, port: Port) -> None:
@@ -139,7 +141,7 @@ def _save(path: Path, array: Array, port: Port) -> None:
     signless = np.dtype(f"i{dtype.itemsize}") if dtype.kind is Kind.UINT else dtype.numpy
     description = _DESCRIPTIONS.get(dtype, signless.str)
     header = {"descr": description, "fortran_order": False, "shape": port.shape_in_graph}
-    with path.open("wb") as file:
+    with replacing(path, is_durable=False) as file:
         np.lib.format.write_array_header_1_0(file, header)
         file.write(array.tobytes())
 

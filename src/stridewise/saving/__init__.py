@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pickle
@@ -15,14 +16,16 @@ from stridewise.dtypes import Array
 from stridewise.errors import FileError, InputError, UnsupportedError
 from stridewise.recipe import Recipe
 from stridewise.runtime.compiled import Compiled, check_threads
+from stridewise.runtime.files import replacing
 from stridewise.runtime.memory import allocate
 from stridewise.saving import code, container, strict
 from stridewise.saving.manifest import read_manifest, write_manifest
+from stridewise.saving.mapping import MappedFile
 
 
 def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
     recipe, name = _recipe_of(compiled), _spelled(path)
-    with container.replacing(name) as file:
+    with replacing(name) as file:
         if name.lower().endswith(".tosa"):
             from stridewise.runtime.tosa import only_graph  # Loading a model never needs it.
 
@@ -37,13 +40,14 @@ def load(
     """The model that `Compiled.save` wrote. The file holds machine code, so it must be trusted.
 
     Args:
-        path: The file. It is mapped, so replace it by renaming, never by writing into it.
+        path: The file. It is mapped: if it is overwritten in place, calls raise an error.
         threads: The initial `Compiled.threads`.
         target: Compile for this instead of the target that it was saved with.
     """
     check_threads(threads)
     name = _spelled(path)
-    compiled = _read(container.mapped(name), name, target)
+    file = MappedFile(name)
+    compiled = _read(file.image, name, target, file)
     compiled.threads = threads
     return compiled
 
@@ -66,7 +70,7 @@ def pickled(compiled: Compiled) -> tuple[Any, ...]:
 def _unpickled(content: bytes, live: dict[str, Any], threads: int | None) -> Compiled:
     image = allocate(len(content))
     image[:] = np.frombuffer(content, np.uint8)
-    compiled = _read(image, "The pickled model", None, **live)
+    compiled = _read(image, "The pickled model", None, None, **live)
     compiled.threads = threads
     return compiled
 
@@ -89,20 +93,25 @@ def _recipe_of(compiled: Compiled) -> Recipe:
 
 def _write(compiled: Compiled, recipe: Recipe, file: BinaryIO) -> None:
     data = container.Data()
-    manifest = write_manifest(recipe, data)
-    container.write(file, data, manifest, code.write_cache(compiled, recipe, data))
+    with recipe.store.unchanged():
+        manifest = write_manifest(recipe, data)
+        container.write(file, data, manifest, code.write_cache(compiled, recipe, data))
 
 
-def _read(image: Array, name: str, target: str | None, **live: Any) -> Compiled:
+def _read(
+    image: Array, name: str, target: str | None, file: MappedFile | None, **live: Any
+) -> Compiled:
+    unchanged = file.unchanged if file else contextlib.nullcontext
     try:
-        data, manifest, cache = container.read(image, name)
-        with strict.reading(manifest, name) as entries:
-            recipe = read_manifest(entries, data)
+        with unchanged():
+            data, manifest, cache = container.read(image, name)
+            with strict.reading(manifest, name) as entries:
+                recipe = read_manifest(entries, data)
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise FileError(f"{name} does not follow the format: {error!r}.") from error
     outline = replace(recipe.outline, signature=replace(recipe.outline.signature, **live))
-    recipe = replace(recipe, outline=outline)
-    if target in (None, recipe.target) and (compiled := code.read_cache(cache, recipe, data)):
+    recipe = replace(recipe, outline=outline, store=replace(recipe.store, unchanged=unchanged))
+    if target in (None, recipe.target) and (compiled := code.read_cache(cache, recipe, data, file)):
         compiled._recipe = recipe
         return compiled
     from stridewise.saving.recompile import recompile  # Only now is the compiler needed.

@@ -27,8 +27,10 @@ from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.executable import Executable
 from stridewise.runtime.machine import Machine, host
 from stridewise.runtime.memory import allocate
-from stridewise.runtime.plan import Packed
+from stridewise.runtime.plan import Packed, Plan
 from stridewise.saving.container import Data, spanned
+from stridewise.saving.mapping import MappedExecutable, MappedFile
+from stridewise.saving.places import without_folders
 
 
 @functools.cache
@@ -57,7 +59,7 @@ def write_cache(compiled: Compiled, recipe: Recipe, data: Data) -> dict[str, Any
     }
 
 
-def read_cache(cache: Any, recipe: Recipe, data: Array) -> Compiled | None:
+def read_cache(cache: Any, recipe: Recipe, data: Array, file: MappedFile | None) -> Compiled | None:
     """The model, if the cache holds the code that compiling it here would give."""
     if not cache or cache["release"] != release():
         return None
@@ -70,8 +72,8 @@ def read_cache(cache: Any, recipe: Recipe, data: Array) -> Compiled | None:
 
         if find_cpu(None).machine != machine:
             return None
-    pool.adopt_driver(spanned(data, cache["driver"]).tobytes())
-    objects, constructors = _shared(recipe), _constructors(recipe, data)
+    objects, constructors = _shared(recipe), _constructors(recipe, data, file)
+    pool.adopt_driver(constructors["bytes"](*cache["driver"]))
     for name, *fields in cache["rows"]:
         construct = constructors.get(name) or _find_class(name)
         objects.append(construct(*(objects[x[0]] if type(x) is list else x for x in fields)))
@@ -86,7 +88,16 @@ def _shared(recipe: Recipe) -> list[Any]:
     return [*known, tuple, *(piece.data for piece in recipe.store.pieces)]
 
 
-def _constructors(recipe: Recipe, data: Array) -> dict[str, Callable[..., Any]]:
+def _constructors(
+    recipe: Recipe, data: Array, file: MappedFile | None
+) -> dict[str, Callable[..., Any]]:
+    def copied(*span: int) -> bytes:
+        with recipe.store.unchanged():
+            return spanned(data, span).tobytes()
+
+    def executable(plan: Plan) -> Executable:
+        return MappedExecutable(plan, file) if file and plan.weights else Executable(plan)
+
     def repacked(sources: tuple[int, ...], packing: Packing | None) -> Array:
         weights = recipe.store.joined(sources)
         memory = allocate(packed_bytes(packing) if packing else weights.size)
@@ -98,7 +109,8 @@ def _constructors(recipe: Recipe, data: Array) -> dict[str, Callable[..., Any]]:
         "list": lambda *items: list(items),
         "frozenset": lambda *items: frozenset(items),
         "dict": lambda *pairs: dict(pairs),
-        "bytes": lambda *span: spanned(data, span).tobytes(),
+        "bytes": copied,
+        "executable": executable,
         "memory": lambda *span: spanned(data, span),
         "repacked": repacked,
         "dtype": dtypes.BY_NAME.__getitem__,
@@ -140,7 +152,9 @@ class _Table:
         self._numbers = {id(x): i for i, x in enumerate(self._objects)}
 
     def reference(self, x: Any) -> Any:
-        if x is None or type(x) in (bool, int, float, str):
+        if type(x) is str:
+            return without_folders(x)
+        if x is None or type(x) in (bool, int, float):
             return x
         if id(x) not in self._numbers:
             name, *fields = self._taken_apart(x)
@@ -169,7 +183,7 @@ class _Table:
                 caller = x._caller
                 return "model", caller.signature, caller.inputs, x._parts, x._results, x._narrowing
             case Executable():
-                return _class_name(Executable), x.plan
+                return "executable", x.plan
             case DType():
                 return "dtype", x.name
             case enum.Enum():

@@ -5,22 +5,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import mmap
-import os
-import secrets
-import stat
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
-
-import numpy as np
 
 from stridewise.coords.packing import as_bytes
 from stridewise.dtypes import Array
-from stridewise.errors import FileError, MissingFileError
+from stridewise.errors import FileError
 from stridewise.runtime.memory import aligned
 
 VERSION = 2
@@ -28,7 +21,7 @@ VERSION = 2
 MAGIC = b"\x89STRIDE\n"
 _START = struct.Struct("<8sII")  # The magic, the version, and a checksum of those two.
 _SECTIONS = struct.Struct("<QIQIQI8x")  # A length and a checksum for each.
-_HEADER_BYTES = 64  # Its last four are a checksum of the others.
+HEADER_BYTES = 64  # Its last four are a checksum of the others.
 _NAMES = "data", "manifest", "cache"
 
 
@@ -61,7 +54,7 @@ def spanned(data: Array, span: Sequence[int]) -> Array:
 
 
 def write(file: BinaryIO, data: Data, manifest: Any, cache: Any) -> None:
-    file.write(bytes(_HEADER_BYTES))
+    file.write(bytes(HEADER_BYTES))
     table: list[int] = []
     for chunks in (data.chunks, [_deflated(manifest)], [_deflated(cache)]):
         length = checksum = 0
@@ -76,11 +69,15 @@ def write(file: BinaryIO, data: Data, manifest: Any, cache: Any) -> None:
 
 def read(image: Array, name: str) -> Contents:
     """What the bytes `image` hold, once every one of them has been checked."""
+    data, *documents = checked_sections(image, name)
+    return Contents(data, *(json.loads(zlib.decompress(x.data)) for x in documents))
 
+
+def checked_sections(image: Array, name: str) -> list[Array]:
     def refusal(problem: str) -> FileError:
         return FileError(f"{name} is {problem}. Copy it again, or save the model again.")
 
-    header = image[:_HEADER_BYTES].tobytes()
+    header = image[:HEADER_BYTES].tobytes()
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise FileError(f"{name} is not a saved Stridewise model: `Compiled.save` writes those.")
     if len(header) >= _START.size and _is_sealed(header[: _START.size]):
@@ -90,65 +87,22 @@ def read(image: Array, name: str) -> Contents:
                 f"{name} has format version {version}, which is newer than the {VERSION} that this "
                 "release reads. Upgrade Stridewise."
             )
-    if len(header) < _HEADER_BYTES:
+    if len(header) < HEADER_BYTES:
         raise refusal(f"truncated: it has only {len(header)} bytes")
     if not _is_sealed(header):
         raise refusal("damaged, or of a newer format version: its header fails its checksum")
     table = _SECTIONS.unpack_from(header, _START.size)
-    size = _HEADER_BYTES + sum(table[::2])
+    size = HEADER_BYTES + sum(table[::2])
     if image.size != size:
         problem = "truncated" if image.size < size else "damaged"
         raise refusal(f"{problem}: it has {image.size:,} bytes, and should have {size:,}")
-    sections, rest = [], image[_HEADER_BYTES:]
+    sections, rest = [], image[HEADER_BYTES:]
     for section, length, checksum in zip(_NAMES, table[::2], table[1::2]):
         sections.append(rest[:length])
         rest = rest[length:]
         if zlib.crc32(sections[-1].data) != checksum:
             raise refusal(f"damaged: its {section} section fails its checksum")
-    data, *documents = sections
-    return Contents(data, *(json.loads(zlib.decompress(x.data)) for x in documents))
-
-
-def mapped(path: str) -> Array:
-    """The file's bytes, on pages that every process that maps it shares."""
-    with _explained(f"Cannot read {path}"):
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise OSError(0, "it is not a regular file")
-        with open(path, "rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return np.empty(0, np.uint8)
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-
-
-@contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete, and else vanishes."""
-    with _explained(f"Cannot write {path}"):
-        final = os.path.realpath(path)
-        exists = os.path.exists(final)
-        if not os.path.basename(path) or (exists and not os.path.isfile(final)):
-            raise OSError(0, "it is not a regular file")
-        partial = os.path.join(os.path.dirname(final), f".stridewise-{secrets.token_hex(8)}")
-        try:
-            with open(partial, "xb") as file:
-                if exists:
-                    os.chmod(partial, stat.S_IMODE(os.stat(final).st_mode))
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, final)
-        finally:
-            with contextlib.suppress(OSError):
-                os.remove(partial)
-
-
-@contextlib.contextmanager
-def _explained(attempt: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"{attempt}: {error.strerror or error}.") from None
+    return sections
 
 
 def _deflated(document: Any) -> bytes:

@@ -24,6 +24,7 @@ from stridewise.ir.program import (
 from stridewise.ir.scalar import Const
 from stridewise.recipe import Stored
 from stridewise.saving.expressions import SCALAR_OPS, Reader, Writer
+from stridewise.saving.places import without_folders
 from stridewise.signature import Signature
 
 _ERRORS = {"input": InputError, "index": BadIndexError, "division": DivisionError}
@@ -40,7 +41,7 @@ def write_program(w: Writer, program: Program, weights: Mapping[int, int]) -> di
                 **_details(w, op, weights),
                 "operands": [numbers[x] for x in op.operands],
                 "results": [[x.dtype.name, w.indices(x.shape)] for x in op.results],
-                "origin": [op.origin.op, op.origin.line, op.origin.module],
+                "origin": [op.origin.op, without_folders(op.origin.line), op.origin.module],
             }
         )
         numbers.update((x, i) for i, x in enumerate(op.results, count))
@@ -80,7 +81,7 @@ def _details(w: Writer, op: Operation, weights: Mapping[int, int]) -> dict[str, 
             return {
                 "op": "assert",
                 "range": w.indices((op.low, op.high)),
-                "message": op.message,
+                "message": without_folders(op.message),
                 "error": _ERROR_WORDS[op.error],
             }
     raise AssertionError(f"the format has no operation like {type(op).__name__}")

@@ -23,8 +23,10 @@ from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.runtime import cache
 from stridewise.runtime.codegen import Accelerator, build_objects
+from stridewise.runtime.files import write_scratch
 from stridewise.runtime.gpu.plan import Function
 from stridewise.runtime.machine import usable_cores
+from stridewise.runtime.processes import ending
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipInit": (c_uint,),
@@ -172,11 +174,12 @@ def link(code: bytes) -> bytes:
         return linked
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
-        source.write_bytes(code)
+        write_scratch(source, code)
         command = [_linker(), "-shared", "--no-undefined", str(source), "-o", str(result)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise Error(f"{command[0]} could not link the generated code:\n{done.stderr[-2000:]}")
+            how = ending(done.returncode, done.stderr[-2000:])
+            raise Error(f"{command[0]} could not link the generated code. It {how}")
         linked = result.read_bytes()
     cache.write(key, linked)
     return linked

@@ -1,0 +1,101 @@
+"""Writing files: completely, or not at all. Every write goes through `replacing`."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from stridewise.errors import FileError, MissingFileError
+
+PARTIAL = ".stridewise-"
+"""How the name of a file begins while it is being written."""
+
+_DESCRIPTORS = "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"
+
+
+@contextlib.contextmanager
+def replacing(
+    path: str | os.PathLike[str], *, may_stream: bool = False, is_durable: bool = True
+) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is complete, and else vanishes.
+
+    A link is followed, and the old file's owner and permissions are kept.
+
+    Args:
+        path: Where the file goes.
+        may_stream: Allow a pipe or a device, which is sent the content once that is complete.
+        is_durable: Wait for the disk, so that a power cut leaves the old content or the new.
+    """
+    with explained(f"Cannot write {path}"):
+        is_folder, is_stream = os.path.isdir(path) or not os.path.basename(path), _is_stream(path)
+        if is_folder or (is_stream and not may_stream):
+            raise OSError(0, "it is not a regular file")
+        with _sending(path) if is_stream else _renaming(path, is_durable) as file:
+            yield file
+
+
+def write_scratch(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file that another program reads at once, and nobody needs after a power cut."""
+    with replacing(path, is_durable=False) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def explained(attempt: str) -> Iterator[None]:
+    """Turns the system's errors into ours."""
+    try:
+        yield
+    except (BrokenPipeError, FileError):
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(f"{attempt}: {error.strerror or error}.") from None
+
+
+def _is_stream(path: str | os.PathLike[str]) -> bool:
+    """A descriptor is one even if it leads to a file, since its owner would not see a new file."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    return is_special or os.path.abspath(path).startswith(_DESCRIPTORS)
+
+
+@contextlib.contextmanager
+def _sending(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    content = io.BytesIO()
+    yield content
+    with open(path, "ab") as stream:
+        stream.write(content.getvalue())
+
+
+@contextlib.contextmanager
+def _renaming(path: str | os.PathLike[str], is_durable: bool) -> Iterator[BinaryIO]:
+    final = os.path.realpath(path)
+    partial = os.path.join(os.path.dirname(final), PARTIAL + secrets.token_hex(8))
+    try:
+        with open(partial, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                _inherit_access(final, partial)
+            yield file
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, final)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(partial)
+
+
+def _inherit_access(old: str, new: str) -> None:
+    status = os.stat(old)
+    if not os.access(old, os.W_OK):  # Renaming would succeed, whatever the file's owner meant.
+        raise OSError(errno.EACCES, "it is read-only")
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    os.chmod(new, stat.S_IMODE(status.st_mode))
