@@ -46,6 +46,17 @@ def written(x):
     return y
 
 
+def written_through_a_copy(x):
+    y = x + 1
+    y.T.flatten().zero_()
+    return y
+
+
+def written_copy(x):
+    y = x + 1
+    return y.sum() + y.T.contiguous().relu_()
+
+
 def by_size(x):
     return torch.cond(rows(x) > 1, lambda x: x[1] + 1, lambda x: x.sum(0), (x,))
 
@@ -80,6 +91,12 @@ LEAST_SERVED = {
     "last but one": (2, lambda x: x[-2:-1] + 1),
     "steps": (0, lambda x: x[::2] + 1),
     "written slice": (1, written),
+    "written through a copy": (2, written_through_a_copy),
+    "written copy": (0, written_copy),
+    "attention with no features": (
+        1,
+        lambda x: F.scaled_dot_product_attention(x.T, x.T, torch.eye(3)),
+    ),
     "diagonal": (1, lambda x: x.diagonal(2) + 1),
     "narrow": (2, lambda x: x.narrow(0, 1, 1) + 1),
     "unfold": (2, lambda x: x.unfold(0, 2, 1).sum()),

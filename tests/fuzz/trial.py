@@ -18,6 +18,8 @@ from fuzz.rules import EFFECTS, PURE
 
 _ROUNDING_MARGIN = 8
 """How many times eager's own rounding error is allowed, where a graph amplifies it."""
+_OPTIONS = {"strict": True, "check": False}
+"""The compiler's own check would turn a wrong answer into a refusal."""
 
 Model = Callable[..., Sequence[torch.Tensor]]
 
@@ -69,7 +71,7 @@ class _Twins:
                 for x in self.graph.inputs
             )
             options = {"dynamic_shapes": shapes if any(shapes) else None, "target": target}
-            return sw.compile(self.ours, call.made(torch.float32)[0], strict=True, **options)
+            return sw.compile(self.ours, call.made(torch.float32)[0], **options, **_OPTIONS)
 
         with contextlib.suppress(sw.UnsupportedError):
             if names_sizes:
@@ -104,7 +106,7 @@ class _Twins:
 
     def train(self, target: str, is_dynamic: bool) -> Counter[str]:
         torch.compiler.reset()
-        options = {"target": target, "strict": True}
+        options = {"target": target, **_OPTIONS}
         ours = torch.compile(self.ours, backend="stridewise", dynamic=is_dynamic, options=options)
         args = [self.graph.worlds[0][x.name] for x in self.graph.inputs]
         wide = [_cast(x, torch.float64) for x in args]

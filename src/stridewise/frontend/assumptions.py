@@ -29,6 +29,7 @@ from torch.utils import _pytree as pytree
 
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
+from stridewise.frontend.copies import stays_a_copy, written_copies
 from stridewise.frontend.sizes import Sizes
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
@@ -50,19 +51,22 @@ def traced_sizes(
     if not sizes:
         return Sizes(_ranges(exported, 1))
     environment = sizes[0].node.shape_env
+    copies = [*written_copies(exported.graph)]
+    facts = [fact for node in copies for fact in stays_a_copy(node)]
     if branches is None:
-        return _sizes_traced_elsewhere(exported, environment)
+        return _sizes_traced_elsewhere(exported, environment, facts)
     points = _turning_points(exported.graph, sizes)
     guards = [*_guards(environment), *_take_assertions(exported)]
     environment.deferred_runtime_asserts.pop(None, None)  # A second trace would put them back.
-    guards = [fact for fact in guards if not _only_chooses_strides(fact, points)]
+    if not copies:
+        guards = [fact for fact in guards if not _only_chooses_strides(fact, points)]
     if any(isinstance(node.target, HigherOrderOperator) for node in exported.graph.nodes):
         least = 2 if _CHOSEN_IN_A_SUBGRAPH in branches else 1
         symbols = (x for x in exported.range_constraints if x.is_Symbol and x.is_positive)
         guards += [_unevaluated(x, ">=", least) for x in symbols]
     # A lower bound of 2 is tracing's own, unless the user may have declared it.
     declared = [getattr(dim, "min", None) for dim in pytree.tree_leaves(dynamic_shapes)]
-    return Sizes(_ranges(exported, 2 if 2 in declared else 1), [*guards, *branches])
+    return Sizes(_ranges(exported, 2 if 2 in declared else 1), [*guards, *branches, *facts])
 
 
 def _ranges(exported: ExportedProgram, in_place_of_two: int) -> dict[Any, tuple[Any, Any]]:
@@ -78,7 +82,7 @@ def _guards(environment: Any) -> list[Any]:
     return [guard.expr for guard in (*environment.guards, *deferred)]
 
 
-def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any) -> Sizes:
+def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any, facts: list[Any]) -> Sizes:
     """Its branches went unrecorded. A size of 1 is served unless the source shows a test for it."""
     if exported._guards_code and not environment.guards:
         _replay_guards(exported)
@@ -86,7 +90,7 @@ def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any) -> Size
         test, in_place_of_two = small_size_test(exported.graph), 1
     except OSError:
         test, in_place_of_two = None, 2
-    sizes = Sizes(_ranges(exported, in_place_of_two), _guards(environment))
+    sizes = Sizes(_ranges(exported, in_place_of_two), [*_guards(environment), *facts])
     least, dropped = (2, test) if test else (1, "any test for an empty tensor")
     why = f"export dropped {dropped}: compile the module itself for smaller sizes"
     for x in (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")):
