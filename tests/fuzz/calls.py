@@ -26,12 +26,9 @@ class Call(NamedTuple):
     def made(self, dtype: torch.dtype) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """New arguments with floats of `dtype`, and their storages, which end at a fence."""
         types = (dtype if x.is_floating_point() else x.dtype for x in self.storages)
-        storages = [fenced(x.shape, t, at_end=True).copy_(x) for x, t in zip(self.storages, types)]
-        views = [
-            storages[i].as_strided(shape, strides, storages[i].storage_offset() + offset)
-            for i, shape, strides, offset in self.arguments
-        ]
-        return views, storages
+        copies = (fenced(x.shape, t, at_end=True).copy_(x) for x, t in zip(self.storages, types))
+        storages = [torch.from_numpy(x.numpy()) for x in copies]  # The fences are no part of them.
+        return [storages[i].as_strided(*layout) for i, *layout in self.arguments], storages
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.arguments))
