@@ -11,7 +11,7 @@ BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugg
 	overheads serving training tuning webgpu)
 BENCHMARKS_WITH_PEERS := bench-flows bench-generation
 
-.PHONY: demo test docs conformance fuzz gpu-sweep gpu-traffic narrowing tosa vendors lint
+.PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing tosa vendors lint
 .PHONY: bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)
 
 demo: .venv/dev.installed
@@ -23,7 +23,7 @@ test: lint $(TOSA)/installed
 docs: .venv/dev.installed $(TOSA)/installed
 	RUN_DOWNLOADS=1 $(BIN)/pytest tests/test_docs.py $(ARGS)
 
-conformance fuzz: .venv/dev.installed
+conformance families fuzz: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m $@ $(ARGS)
 
 gpu-sweep gpu-traffic: gpu-%: .venv/dev.installed

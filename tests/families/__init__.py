@@ -1,0 +1,1 @@
+"""`hf.accelerate` against eager, on a tiny model of each architecture in `transformers`."""
