@@ -190,11 +190,17 @@ def test_the_cache_is_updated_in_place() -> None:
     }
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_running_past_the_context_is_an_error(name: str) -> None:
-    assert_same_tokens(name, prompt(1, CONTEXT - 2), max_new_tokens=2)
-    with pytest.raises(sw.InputError, match=f"context is {CONTEXT}.*max_new_tokens"):
-        twins(name)[0].generate(prompt(1, CONTEXT - 2), max_new_tokens=4)
+def test_rotary_positions_go_past_the_context() -> None:
+    assert_same_tokens("llama", prompt(1, CONTEXT - 2), max_new_tokens=40)
+
+
+def test_learned_positions_end_at_the_context() -> None:
+    assert_same_tokens("gpt2", prompt(1, CONTEXT - 2), max_new_tokens=3)
+    with pytest.raises(IndexError):
+        twins("gpt2")[1].generate(prompt(1, CONTEXT - 2), max_new_tokens=4)
+    with pytest.raises(IndexError, match=f"context is {CONTEXT}.*max_new_tokens") as caught:
+        twins("gpt2")[0].generate(prompt(1, CONTEXT - 2), max_new_tokens=4)
+    assert isinstance(caught.value, sw.InputError)
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import transformers
 
-from stridewise.errors import UnsupportedError
+from stridewise.errors import SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
 from stridewise.hf import openmp
-from stridewise.hf.decoder import Decoder
+from stridewise.hf.decoder import ContextError, Decoder
 from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
 from stridewise.hf.watch import Build, Declined, Version
@@ -44,6 +44,10 @@ def accelerate_generation(model: Any) -> None:
     if inspect.signature(model.forward).parameters.keys() >= {"input_ids", "position_ids", "cache"}:
         model.forward = CachedForward(model)
         model.generate = _Generate(model.generate)
+
+
+def _caches_by_default(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "use_cache", True))
 
 
 def _may_be_packed(given: Mapping[str, Any]) -> bool:
@@ -108,15 +112,29 @@ class CachedForward:
         decoder = self._current() if self._serves(given, is_under_way) else None
         if not decoder or not ("position_ids" in given or decoder.counts_from_zero):
             return self.__wrapped__(*args, **kwargs)
-        result = decoder(
-            given["input_ids"],
-            given.get("attention_mask"),
-            given.get("position_ids"),
-            given.get("logits_to_keep", 0),
-            transformers.DynamicCache() if cache is None else cache,
-        )
-        if cache is None and not given.get("use_cache", self._model.config.use_cache):
+        try:
+            result = decoder(
+                given["input_ids"],
+                given.get("attention_mask"),
+                given.get("position_ids"),
+                given.get("logits_to_keep", 0),
+                transformers.DynamicCache(config=self._model.config) if cache is None else cache,
+            )
+        except SizeError as error:
+            return self._in_pytorch(error, args, kwargs)
+        if cache is None and not given.get("use_cache", _caches_by_default(self._model)):
             return type(result)(logits=result.logits)
+        return result
+
+    def _in_pytorch(self, error: SizeError, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """A step whose sizes the decoder does not serve. Some models grow their tables for it."""
+        try:
+            result = self.__wrapped__.eager(*args, **kwargs)
+        except (IndexError, RuntimeError) as failure:
+            if isinstance(error, ContextError):
+                raise error from failure
+            raise
+        self._decline("its code takes another branch for a text of this length.")
         return result
 
     def _serves(self, given: Mapping[str, Any], is_under_way: bool) -> bool:

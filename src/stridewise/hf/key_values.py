@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-GRAIN = 32
-"""Room comes in multiples of this many tokens, so that sizes stay the same for many steps."""
-_SPARE = 8  # Attention reads the unused room too, so it is at most this fraction, or one grain.
+BLOCK = 32
+"""Capacity comes in multiples of this many tokens, so that sizes stay the same for many steps."""
+_SPARE = 8  # Attention may read the spare capacity, so it is at most this fraction, or one block.
 
 
 class Geometry(NamedTuple):
@@ -22,8 +22,9 @@ class Geometry(NamedTuple):
     features: int
     dtype: torch.dtype
 
-    def zeros(self, batch: int, room: int) -> torch.Tensor:
-        return torch.zeros(self.layers, 2, batch, self.heads, room, self.features, dtype=self.dtype)
+    def zeros(self, batch: int, capacity: int) -> torch.Tensor:
+        shape = self.layers, 2, batch, self.heads, capacity, self.features
+        return torch.zeros(shape, dtype=self.dtype)
 
     @staticmethod
     def of(cache: Any) -> Geometry | None:
@@ -57,9 +58,11 @@ def _is_whole(layer: Any) -> bool:
 class KeyValues:
     """`tensor` is `[layer, key or value, batch, head, token, feature]`, filled up to `length`."""
 
-    def __init__(self, tensor: torch.Tensor, length: int) -> None:
+    def __init__(self, tensor: torch.Tensor, length: int, window: int | None) -> None:
         self.tensor, self.length = tensor, length
-        _, _, self.batch, _, self.room, _ = tensor.shape
+        self.window = window
+        """The sliding window, if every layer of the original cache dropped what lay before it."""
+        _, _, self.batch, _, self.capacity, _ = tensor.shape
         self.is_current = True
 
     @staticmethod
@@ -71,9 +74,11 @@ class KeyValues:
 
     @staticmethod
     def adopt(cache: Any, geometry: Geometry, batch: int, needed: int) -> KeyValues:
-        """Move what `cache` holds into a tensor with room for `needed` tokens."""
-        length, room = cache.get_seq_length(), needed + needed // _SPARE
-        shared = KeyValues(geometry.zeros(batch, -(-room // GRAIN) * GRAIN), length)
+        """Move what `cache` holds into a tensor with space for `needed` tokens."""
+        length, capacity = cache.get_seq_length(), needed + needed // _SPARE
+        shared = KeyValues(
+            geometry.zeros(batch, -(-capacity // BLOCK) * BLOCK), length, _window(cache)
+        )
         if old := KeyValues.behind(cache):
             shared.tensor[..., :length, :] = old.tensor[..., :length, :]
         elif length:
@@ -81,6 +86,16 @@ class KeyValues:
                 place[0], place[1] = layer.keys, layer.values
         cache.layers[:] = [_SharedLayer(shared, i) for i in range(geometry.layers)]
         return shared
+
+
+def _window(cache: Any) -> int | None:
+    windows = {
+        layer.shared.window
+        if type(layer) is _SharedLayer
+        else getattr(layer, "sliding_window", None)
+        for layer in cache.layers
+    }
+    return windows.pop() if len(windows) == 1 else None
 
 
 def _half(which: int) -> Any:
@@ -105,22 +120,29 @@ class _SharedLayer(DynamicLayer):
 
 
 class TracedCache(Cache):
-    """What the model is given while it is captured. Its new tokens go to `slots`."""
+    """What the model is given while it is captured. Its new tokens go to `places`.
 
-    def __init__(self, tensor: torch.Tensor, slots: torch.Tensor) -> None:
+    The model sees the first `length` keys, or for None the whole capacity.
+    """
+
+    def __init__(self, tensor: torch.Tensor, places: torch.Tensor, length: int | None) -> None:
         super().__init__(layers=[DynamicLayer() for _ in range(tensor.shape[0])])
-        self.tensor, self._slots = tensor, slots
+        self.tensor, self._places, self._length = tensor, places, length
 
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        at = [torch.full((1,), layer_idx), None, None, None, self._slots]
+        at = [torch.full((1,), layer_idx), None, None, None, self._places]
         new = torch.stack([key_states, value_states]).permute(3, 0, 1, 2, 4)
         self.tensor = torch.ops.aten.index_put.default(self.tensor, at, new)
-        return self.tensor[layer_idx, 0], self.tensor[layer_idx, 1]
+        seen = self._seen()
+        return seen[layer_idx, 0], seen[layer_idx, 1]
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._slots[0]
+        return self._places[0]
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.tensor.shape[-2], 0
+        return self._seen().shape[-2], 0
+
+    def _seen(self) -> torch.Tensor:
+        return self.tensor if self._length is None else self.tensor.narrow(-2, 0, self._length)

@@ -1,0 +1,91 @@
+"""Capturing one step of a causal language model, for every batch size and length."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from stridewise import api
+from stridewise.coords import variables
+from stridewise.hf.forward_capture import attention_for_any_length
+from stridewise.hf.key_values import BLOCK, Geometry, TracedCache
+from stridewise.hf.spare_capacity import ignores_spare_capacity
+from stridewise.ir.program import Program
+from stridewise.signature import Leaf
+
+
+class Step(NamedTuple):
+    """From ids, positions, a mask, cache positions, the rows to keep and the cache, to logits."""
+
+    program: Program
+    reads_spare: bool
+    """Whether the mask spans the cache's capacity. Otherwise it spans only the tokens so far."""
+
+
+def capture_step(model: Any, forward: Callable[..., Any], geometry: Geometry) -> Step:
+    # Other kinds of attention add their masks, so trying them would only waste a trace.
+    if model.config.get_text_config()._attn_implementation == "sdpa":
+        program, ignores_spare = _capture(model, forward, geometry, reads_spare=True)
+        if ignores_spare:
+            return Step(program, reads_spare=True)
+    return Step(_capture(model, forward, geometry, reads_spare=False)[0], reads_spare=False)
+
+
+def _capture(
+    model: Any, forward: Callable[..., Any], geometry: Geometry, reads_spare: bool
+) -> tuple[Program, bool]:
+    """The step, and whether it reads the spare capacity with no effect on its results."""
+    keeps_few = "logits_to_keep" in inspect.signature(model.forward).parameters
+    ignores_spare = False
+
+    def step(
+        input_ids: Any, position_ids: Any, visible: Any, places: Any, last: Any, state: Any
+    ) -> Any:
+        nonlocal ignores_spare
+        mode: Any = get_proxy_mode()
+        inputs = [mode.tracer.tensor_tracker[x].proxy.node for x in (visible, state)]
+        cache = TracedCache(state, places, None if reads_spare else visible.shape[1])
+        logits = forward(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=visible,
+            cache=cache,
+            use_cache=True,
+            return_dict=True,
+            **({"logits_to_keep": last} if keeps_few else {}),
+        ).logits
+        ignores_spare = reads_spare and ignores_spare_capacity(*inputs)
+        return logits if keeps_few else logits[:, last], cache.tensor
+
+    batch, count, kept = Dim("batch"), Dim("tokens"), Dim("kept")
+    capacity = BLOCK * Dim("blocks")
+    length, example_length = (capacity, 3 * BLOCK) if reads_spare else (Dim.DYNAMIC, 7)
+    tokens = torch.zeros(2, 5, dtype=torch.long)
+    examples = [
+        (tokens, {0: batch, 1: count}),
+        (tokens, {0: batch, 1: count}),
+        (torch.ones(2, example_length, dtype=torch.bool), {0: batch, 1: length}),
+        (torch.arange(5), {0: count}),
+        (torch.arange(4), {0: kept}),
+        (geometry.zeros(2, 3 * BLOCK), {2: batch, 4: capacity}),
+    ]
+    wrapper = torch.nn.Module()
+    wrapper.model, wrapper.forward = model, step
+    args, shapes = zip(*examples)
+    with attention_for_any_length(), torch.inference_mode(False):
+        program = api.borrowing_capture(wrapper, args, None, shapes)
+    # A branch on the number of keys leaves a condition, and nothing in the graph.
+    blocks = variables(program.parameters[len(args) - 1].shape[-2])
+    ignores_spare &= not any(blocks & variables(x) for x, _ in program.signature.conditions)
+    # The new cache replaces the old. Saying so here spares the second trace that a write needs.
+    writes = (*program.signature.writes, (len(program.results) - 1, len(args) - 1))
+    logits = Leaf(len(program.results) - 2)
+    # Without `memory`, strided ids are copied. A variant for their strides would lack this write.
+    signature = replace(program.signature, returns=logits, writes=writes, memory=None)
+    return replace(program, signature=signature), ignores_spare
