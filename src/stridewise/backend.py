@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,14 +16,17 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from stridewise import api
+from stridewise.building import Settings
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.aot import Run, activations, import_graph
 from stridewise.frontend.devices import target_for, without_vendor_ops
 from stridewise.frontend.dynamo import lost_backward, ranges_by_node, rebound_arguments
 from stridewise.frontend.freezing import Frozen, note_writes
+from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.frontend.joint import partition
 from stridewise.frontend.overlap import apart, overlaps
 from stridewise.frontend.tangents import UnusedResults, differentiable_results
+from stridewise.verification.first_call import checked_at_first_call
 
 _AS_IN_EAGER = {
     # Otherwise the gradient of a result whose elements overlap is copied into as little memory.
@@ -51,6 +55,7 @@ def backend(
     if rebound := rebound_arguments(module.graph):
         compiler.decline("the model assigns to a tensor's .data, which copy_() would avoid")
         return _in_eager(module, rebound)
+    decompose_interpolations(module)
     trace = aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,
@@ -87,20 +92,21 @@ def _in_eager(module: GraphModule, written: Sequence[int]) -> Callable[..., Any]
 class _Compiler:
     """Compiles the graphs that AOTAutograd makes of one of Dynamo's."""
 
-    def __init__(self, placeholders: Sequence[Node], settings: dict[str, Any]) -> None:
-        api.check_options(settings, others=["freeze"])
-        self._freezes = settings.pop("freeze", False)
-        if settings.get("weights") is not None and not self._freezes:
+    def __init__(self, placeholders: Sequence[Node], options: Mapping[str, Any]) -> None:
+        settings = Settings.of(options, others=["freeze"])
+        self._freezes = options.get("freeze", False)
+        if settings.weights is not None and not self._freezes:
             raise InputError('The option "weights" needs a snapshot of them: add "freeze": True.')
-        self._ranges = ranges_by_node(settings.pop("ranges", None) or {}, placeholders)
-        self._settings, self._names = settings, [node.name for node in placeholders]
+        self._settings = settings._replace(ranges=None)
+        self._ranges = ranges_by_node(settings.ranges or {}, placeholders)
+        self._names = [node.name for node in placeholders]
         self._channels_last: set[str] = set()
         self._differentiable: list[int] = []
         self._unused = UnusedResults()
 
     def decline(self, reason: str) -> None:
         """Say why PyTorch must run the graph."""
-        if self._settings.get("strict"):
+        if self._settings.strict:
             raise UnsupportedError(
                 f'This cannot be compiled: {reason}. Pass "strict": False to run it in PyTorch.'
             )
@@ -118,26 +124,34 @@ class _Compiler:
     def forward(self, graph: GraphModule, _: Any) -> Run:
         _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
         self._channels_last = activations(graph.graph, _metadata().num_forward)
-        return _guarded(self._compile(graph, self._names))
+        return _guarded(self._checked(graph, _metadata().num_forward, {}))
 
     def backward(self, graph: GraphModule, _: Any) -> Run:
-        return _boxed(self._unused.skipping(graph, lambda x: self._compile(x, shares_memory=False)))
+        def compile_variant(variant: GraphModule) -> Run:
+            imported = import_graph(variant, channels_last=self._channels_last, is_backward=True)
+            return imported.adapt(api.compile(imported.program, **self._settings._asdict()))
+
+        return _boxed(self._unused.skipping(graph, compile_variant))
 
     def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
+        compile_with = functools.partial(self._checked, graph, _metadata().num_forward)
         if not self._freezes:
-            return _guarded(self._compile(graph, self._names))
+            return _guarded(compile_with({}))
         if any(isinstance(x, torch.SymInt) for x in examples):
             import_graph(graph)  # Dynamo checks only what is assumed of the sizes by now.
         weights = _positions(_metadata().static_input_indices) - _written()
-        return _guarded(Frozen(lambda x: self._compile(graph, self._names, frozen=x), weights))
+        return _guarded(Frozen(compile_with, weights))
 
-    def _compile(self, graph: GraphModule, names: Sequence[str] = (), **how: Any) -> Run:
-        names = names if len(graph.graph.find_nodes(op="placeholder")) == len(names) else ()
-        imported = import_graph(graph, names, channels_last=self._channels_last, **how)
+    def _checked(self, graph: GraphModule, visible: int, frozen: Mapping[int, torch.Tensor]) -> Run:
+        is_plain = len(graph.graph.find_nodes(op="placeholder")) == len(self._names)
+        imported = import_graph(graph, self._names if is_plain else (), frozen, self._channels_last)
         # Only some of a model's graphs take an argument, and its name may pass on to a float.
         taken = {x.name for x in imported.program.inputs if x.dtype.is_integer}
         ranges = {name: ends for name, ends in self._ranges.items() if name in taken}
-        return imported.adapt(api.compile(imported.program, ranges=ranges, **self._settings))
+        settings = self._settings._replace(ranges=ranges)
+        compiled = api.compile(imported.program, **settings._asdict())
+        run = imported.adapt(compiled)
+        return checked_at_first_call(run, compiled, graph, frozen, visible, settings)
 
 
 def _guarded(run: Run) -> Run:

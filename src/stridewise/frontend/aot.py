@@ -90,13 +90,13 @@ def import_graph(
     names: Sequence[str] = (),
     frozen: Mapping[int, torch.Tensor] = {},
     channels_last: Collection[str] = (),
-    shares_memory: bool = True,
+    is_backward: bool = False,
 ) -> Imported:
     """The arguments at the positions in `frozen` become weights, and are left out of the call.
 
-    Without `shares_memory` each result is a tensor of its own, as gradients must be.
+    Each result of a backward graph is a tensor of its own, as gradients must be.
     """
-    graph = _Graph(module, channels_last)
+    graph, shares_memory = _Graph(module, channels_last, is_backward), not is_backward
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         graph.take(node, names[position] if names else node.name, frozen.get(position))
     outputs = _outputs(module.graph)
@@ -111,11 +111,9 @@ class _HostSizes(Sizes):
 
     def __init__(self) -> None:
         super().__init__()
-        self.computed: list[Any] = []
+        self.computed: dict[Any, Symbol] = {}
 
     def _index(self, expr: Any) -> Index:
-        if expr in self.symbols:
-            return self.symbols[expr]
         try:
             return super()._index(expr)
         except UnsupportedError:
@@ -123,15 +121,13 @@ class _HostSizes(Sizes):
                 raise
         known = self._environment.bound_sympy(expr)
         low, high = int(max(known.lower, -MAX_SIZE)), int(min(known.upper, MAX_SIZE))
-        self.symbols[expr] = Symbol(f"s{len(self.symbols)}", low, high)
-        self.computed.append(expr)
-        return self.symbols[expr]
+        return self.computed.setdefault(expr, Symbol(f"c{len(self.computed)}", low, high))
 
     def evaluator(self, examples: Sequence[Any]) -> Run:
         """From arguments like `examples` to the values of the computed sizes."""
         if not self.computed:
             return lambda _: []
-        computed = self.computed
+        computed = [*self.computed]
         symbols = [
             n.node.expr if isinstance(n, torch.SymInt) else None for n in _sizes_of(examples)
         ]
@@ -151,10 +147,13 @@ def _sizes_of(arguments: Sequence[Any]) -> list[Any]:
 class _Graph:
     """A graph being imported: its arguments first, then its operations, then its results."""
 
-    def __init__(self, module: GraphModule, channels_last: Collection[str]) -> None:
+    def __init__(
+        self, module: GraphModule, channels_last: Collection[str], is_backward: bool
+    ) -> None:
         self._module, self._channels_last = module, channels_last
         self._sizes = _HostSizes()
         self._importer = Importer(self._sizes)
+        self._importer.builder.is_backward = is_backward
         self._examples: list[Any] = []
         self._arguments: list[Any] = []
         self._parameters: list[tuple[str, Tree]] = []
@@ -224,7 +223,7 @@ class _Graph:
     def finish(self) -> Imported:
         owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
         returns = _container(tuple, [owners, _container(list, self._returned)])
-        computed = (self._sizes.symbols[expr] for expr in self._sizes.computed)
+        computed = self._sizes.computed.values()
         parameters = (*self._parameters, *((x.name, Size(x)) for x in computed))
         signature = Signature(parameters, len(parameters), returns, is_from_torch=True)
         program = self._importer.program(self._owners, signature)

@@ -73,6 +73,8 @@ class Context(Builder):
         self.inputs: list[Value] = []
         self.results: list[Value] = []
         """The types that PyTorch gives the current op's results."""
+        self.is_backward = False
+        """Whether autograd derived the graph, so that a pool's indices are the pool's own."""
 
     @property
     def shape(self) -> Shape:

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Declined
 from stridewise.frontend.devices import without_vendor_ops
+from stridewise.frontend.interpolation import DECOMPOSITIONS
 
 
 @functools.cache
@@ -60,6 +61,8 @@ def _likeness(node: torch.fx.Node) -> Any:
 
 
 def _candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
+    if op in DECOMPOSITIONS:
+        yield DECOMPOSITIONS[op]
     if op._can_decompose():
         yield op.decompose
     if op in _table() and torch.Tag.nondeterministic_seeded not in op.tags:

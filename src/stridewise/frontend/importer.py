@@ -28,6 +28,7 @@ from stridewise.frontend.demands import DEMANDS, fits_a_word, well_formed
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
 from stridewise.frontend.memory import READS_STRIDES, storage_of
 from stridewise.frontend.mutation import out_of_place
+from stridewise.frontend.numbers import refuse_overflow
 from stridewise.frontend.ops import RULES
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.promotion import MAY_MIX_TYPES
@@ -149,6 +150,8 @@ class Importer:
         elif has_new_sizes or any(x.dtype.kind is Kind.COMPLEX for x in tensors):
             attempts = []
         elif isinstance(op, OpOverload):
+            if not depth:
+                refuse_overflow(self.builder, op, node, args, kwargs)
             attempts = [self._by_rule, self._by_decomposition]
         else:
             attempts = [self._by_branches] * (op is torch.ops.higher_order.cond)

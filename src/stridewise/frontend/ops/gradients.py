@@ -57,6 +57,8 @@ class _Covering:
 
 def _max_pool(count: int, b: Context, gradient: Value, x: Value, *settings: Any) -> Value:
     *window, _, indices = settings
+    if not b.is_backward:  # The model's own indices may point outside their windows.
+        return _scattered(count, b, gradient, x, indices)
     plane = x.shape[-count:]
     covering = _Covering(b, plane, *window)
     offsets = b.reshape(b.generate((product(plane),), lambda at: at[0]), plane + (1,) * count)
@@ -103,11 +105,14 @@ def _shared_out(b: Context, gradient: Value, dim: int, size: Index) -> Value:
     return b.reduce(Op.ADD, b.generate(pairs.shape, share, [pairs]), [dim], keep=False)
 
 
-def _adaptive_max_pool(count: int, b: Context, gradient: Value, x: Value, indices: Value) -> Value:
+def _scattered(count: int, b: Context, gradient: Value, x: Value, indices: Value) -> Value:
+    """Each gradient goes where its index says. Eager skips an index of -1."""
     gradient, indices, zeros = (
         b.view(z, Chain(z.shape).merge(len(z.shape) - count, count))
         for z in (gradient, indices, b.full(x.shape, 0, x.dtype))
     )
+    gradient = b.map(lambda g, i: select(i.eq(-1), 0, g), gradient, indices)
+    indices = b.map(lambda i: select(i.eq(-1), 0, i), indices)
     return b.reshape(scatter(b, zeros, -1, indices, gradient, reduce="add"), x.shape)
 
 
@@ -115,7 +120,7 @@ for _n in (2, 3):
     rule(f"max_pool{_n}d_with_indices_backward")(functools.partial(_max_pool, _n))
     rule(f"avg_pool{_n}d_backward")(functools.partial(_avg_pool, _n))
     rule(f"_adaptive_avg_pool{_n}d_backward")(functools.partial(_adaptive_avg_pool, _n))
-    rule(f"adaptive_max_pool{_n}d_backward")(functools.partial(_adaptive_max_pool, _n))
+    rule(f"adaptive_max_pool{_n}d_backward")(functools.partial(_scattered, _n))
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -1,4 +1,4 @@
-"""The kinds of resampling that PyTorch has no decomposition for: of volumes, and antialiased."""
+"""Sampling by a grid, and antialiased resizing. A tap that eager does not read adds nothing."""
 
 from __future__ import annotations
 
@@ -17,43 +17,61 @@ from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, apply, const, select
 
 rule = Rules()
-_NEAREST = 1
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def _position(x: Node, size: Node, padding: int, aligns_corners: bool) -> Node:
-    """A coordinate, which runs from -1 to 1 across a dimension, in elements."""
-    x = (x + 1) / 2 * (size - 1) if aligns_corners else ((x + 1) * size - 1) / 2
+def _padded(x: Node, size: Node, rank: int, padding: int, aligns_corners: bool) -> Node:
+    """Where the padding takes the position `x` from."""
     if padding == _REFLECTION:
         low, span = (0.0, size - 1) if aligns_corners else (-0.5, size)
         rest, flips = apply(Op.REM, abs(x - low), span), apply(Op.FLOOR, abs(x - low) / span)
         x = select(span > 0, select(apply(Op.REM, flips, 2).eq(0), rest, span - rest) + low, 0)
     if padding == _ZEROS:
         return x
-    x = select(x < 0, 0, x)
+    # A NaN goes to the first pixel of an image, but to the last of a volume.
+    x = select(x > 0, x, 0) if rank == 2 else select(x < 0, 0, x)
     return select(x < size - 1, x, size - 1)
 
 
-@rule("grid_sampler_3d")
-def grid_sample(
-    b: Context, x: Value, grid: Value, mode: int, padding: int, aligns_corners: bool
-) -> Value:
-    x, grid = b.wide(x), b.wide(grid)
+def _taps(
+    coordinate: Node, size: Node, rank: int, mode: int, padding: int, aligns_corners: bool
+) -> list[tuple[Node, Node]]:
+    """The positions and weights for a coordinate, which runs from -1 to 1 across a dimension."""
+    x = (coordinate + 1) / 2 * (size - 1) if aligns_corners else ((coordinate + 1) * size - 1) / 2
+    if mode == _BICUBIC:
+        low, t = apply(Op.FLOOR, x), x - apply(Op.FLOOR, x)
+        near = [(1.25 * d - 2.25) * d * d + 1 for d in (t, 1 - t)]
+        far = [((3.75 - 0.75 * d) * d - 6) * d + 3 for d in (t + 1, 2 - t)]
+        weights = enumerate([far[0], *near, far[1]], -1)
+        return [(_padded(low + i, size, rank, padding, aligns_corners), w) for i, w in weights]
+    x = _padded(x, size, rank, padding, aligns_corners)
+    if mode == _NEAREST:
+        return [(apply(Op.ROUNDEVEN, x), const(1, x.dtype))]
+    low = apply(Op.FLOOR, x)
+    return [(low, low + 1 - x), (low + 1, x - low)]
+
+
+@rule("grid_sampler_2d grid_sampler_3d")
+def grid_sample(b: Context, x: Value, grid: Value, *how: Any) -> Value:
+    x, grid, rank = b.wide(x), b.wide(grid), len(x.shape) - 2
 
     def element(at: list[Node], read: Callable[..., Node], point: Callable[..., Node]) -> Node:
         choices = []  # For each dimension: its neighbours, their weights, and whether they exist.
         for dim, length in enumerate(x.shape[2:]):
-            size, coordinate = scalar(length, x.dtype), point(at[0], *at[2:], const(2 - dim, i64))
-            p = _position(coordinate, size, padding, aligns_corners)
-            low = apply(Op.FLOOR, p)
-            near: list[tuple[Node, Node]] = [(low, low + 1 - p), (low + 1, p - low)]
-            if mode == _NEAREST:
-                near = [(apply(Op.ROUNDEVEN, p), const(1, x.dtype))]
-            choices.append([(i.to(i64), weight, (i >= 0) & (i < size)) for i, weight in near])
+            size = scalar(length, x.dtype)
+            taps = _taps(point(at[0], *at[2:], const(rank - 1 - dim, i64)), size, rank, *how)
+            choices.append([(i.to(i64), weight, (i >= 0) & (i < size)) for i, weight in taps])
         total: Node = const(0, x.dtype)
         for corner in itertools.product(*choices):
-            indices, (u, v, w), (deep, high, wide) = zip(*corner)
-            total += select(deep & high & wide, read(*at[:2], *indices) * (w * v * u), 0)
+            indices, weights, exist = zip(*corner)
+            weight = functools.reduce(Node.__mul__, reversed(weights))
+            is_inside, value = functools.reduce(Node.__and__, exist), read(*at[:2], *indices)
+            # Outside an image eager reads a zero, which a NaN's weight spoils. A volume it skips.
+            if rank == 2:
+                total += select(is_inside, value, 0) * weight
+            else:
+                total += select(is_inside, value * weight, 0)
         return total
 
     return b.generate(b.shape, element, tables=[x, grid])
@@ -94,7 +112,9 @@ def _antialiased(
         positions = {dim: b.constant(np.minimum(taps, last))}
         windows = take(b, x, Selection.of(b, x.shape, positions, dim))
         shares = b.reshape(b.constant(weights), weights.shape + (1,) * (len(x.shape) - dim - 1))
-        x = b.reduce(Op.ADD, b.map(Node.__mul__, windows, shares), [dim + 1], keep=False)
+        counts = b.reshape(b.constant(taps <= last), shares.shape)
+        terms = b.map(lambda v, share, keep: select(keep, v, 0) * share, windows, shares, counts)
+        x = b.reduce(Op.ADD, terms, [dim + 1], keep=False)
     return x
 
 

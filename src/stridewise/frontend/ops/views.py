@@ -7,7 +7,7 @@ from typing import Any
 
 from stridewise.coords import Chain, Index, bounds, clamp
 from stridewise.dtypes import DType, Kind, boolean
-from stridewise.frontend.context import Context, Declined, Rules, wrap
+from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
@@ -17,8 +17,8 @@ rule = Rules()
 @rule("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive")
 @rule("_to_copy to.dtype to.device to.dtype_layout to.other type_as")
 @rule("prims.convert_element_type")
-def same(b: Context, x: Value, *_: Any, **__: Any) -> Value:
-    return x  # The importer converts every result to its dtype.
+def same(b: Context, x: Value | Scalar, *_: Any, **__: Any) -> Value:
+    return b.tensor(x, b.dtype)
 
 
 @rule("view.dtype view_copy.dtype")
@@ -62,8 +62,8 @@ def expand(b: Context, x: Value, *_: Any, **__: Any) -> Value:
 
 
 @rule("copy")
-def copy(b: Context, x: Value, source: Value, *_: Any) -> Value:
-    return b.expand(b.without_leading(source, len(x.shape)), x.shape)
+def copy(b: Context, x: Value, source: Value | Scalar, *_: Any) -> Value:
+    return b.expand(b.without_leading(b.tensor(source, x.dtype), len(x.shape)), x.shape)
 
 
 @rule("permute")
