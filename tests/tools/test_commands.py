@@ -101,10 +101,18 @@ def test_each_command_takes_each_kind_of_file(model, stridewise):
 
 
 @pytest.mark.parametrize("model", ["net.pt2", "net.mlir", "net.sw"])
-def test_a_size_out_of_range_becomes_the_nearest(model, stridewise):
-    code, results, errors = stridewise(f"bench {model} --batch 65 --seconds .01")
-    assert (code, results["inputs"]["x"]) == (0, [64, 64])
-    assert errors.count("warning: --batch 65 is outside the model's range. Using 64.") == 1
+def test_a_size_out_of_range_is_an_error(model, stridewise):
+    code, results, _ = stridewise(f"bench {model} --batch 65 --seconds .01")
+    assert code == 1 and re.search(r"--batch 65 is outside .* \d\.\.64", results["error"])
+
+
+def test_a_size_is_what_was_asked_for_or_says_that_it_is_not(stridewise):
+    shapes = [{0: 2 * torch.export.Dim("pairs", max=8)}]
+    sw.compile(torch.neg, (torch.ones(4, 3),), dynamic_shapes=shapes).save("pairs.sw")
+    code, results, errors = stridewise("bench pairs.sw --batch 6 --length 5 --seconds .01")
+    assert (code, *results["inputs"].values()) == (0, [6, 3])
+    assert "--length has no effect" in errors
+    assert "in steps of 2" in stridewise("bench pairs.sw --batch 7")[1]["error"]
 
 
 def test_a_saved_model_runs_without_torch(stridewise):

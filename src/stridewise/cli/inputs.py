@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.cli.tensor_files import Given
-from stridewise.coords import MAX_SIZE, Index, Var, bounds, evaluate, variables
+from stridewise.coords import MAX_SIZE, Index, Var, bounds, evaluate, stride, substitute, variables
 from stridewise.dtypes import Array, DType, i64
 from stridewise.errors import InputError
 from stridewise.signature import Branch, Fixed, Input, Leaf, Signature, Size, Tree
@@ -93,18 +93,16 @@ def made_up(
     One with a promised range is moved into that.
     """
     generator, sizes = np.random.default_rng(0), dict[Var, int]()
+    wishes, used = {"--batch": batch, "--length": length}, set()
 
     def chosen(size: Index, is_batch: bool) -> int:
-        """The nearest that the model takes. Only a miss of what was asked for is worth a word."""
-        wish, default = (batch, BATCH) if is_batch else (length, LENGTH)
-        for symbol in variables(size):
-            if symbol not in sizes:
-                low, high = symbol.bounds
-                sizes[symbol] = nearest = min(max(wish or default, low), high)
-                if wish and wish != nearest:
-                    flag = "--batch" if is_batch else "--length"
-                    message = f"{flag} {wish} is outside the model's range. Using {nearest}."
-                    warnings.warn(message, stacklevel=1)
+        flag, default = ("--batch", BATCH) if is_batch else ("--length", LENGTH)
+        for symbol in sorted(variables(size) - sizes.keys(), key=repr):
+            low, high = symbol.bounds
+            sizes[symbol] = min(max(default, low), high)
+            if wish := wishes[flag]:
+                sizes[symbol] = _solved(size, symbol, flag, wish)
+                used.add(flag)
         return int(evaluate(size, sizes))
 
     values: dict[Tree, Any] = {}
@@ -119,22 +117,36 @@ def made_up(
             whole = min(max(1, low), high)
             array = generator.standard_normal(shape) if dtype.is_float else np.full(shape, whole)
             values[slot] = np.asarray(array).astype(dtype.numpy)
+    for flag in (flag for flag, wish in wishes.items() if wish and flag not in used):
+        warnings.warn(f"{flag} has no effect: the model has fixed sizes there.", stacklevel=1)
     return _call(signature, values)
+
+
+def _solved(size: Index, symbol: Var, flag: str, wish: int) -> int:
+    """The value of `symbol` at which `size`, a multiple of it plus a number, is `wish`."""
+    offset, step = substitute(size, {symbol: 0}), stride(size, symbol)
+    if not isinstance(offset, int) or not isinstance(step, int):
+        return wish
+    (low, high), (value, rest) = symbol.bounds, divmod(wish - offset, step)
+    if rest or not low <= value <= high:
+        steps = f", in steps of {step}" * (step != 1)
+        raise InputError(f"{flag} {wish} is outside the model's range, {_spelled(size)}{steps}.")
+    return value
+
+
+def _spelled(size: Index) -> int | str:
+    if isinstance(size, int):
+        return size
+    low, high = bounds(size)
+    return f"{low}.." if high >= MAX_SIZE else f"{low}..{high}"
 
 
 def described(signature: Signature, inputs: Sequence[Input]) -> dict[str, dict[str, Any]]:
     """The dtype and the shape of each argument, with its range in the place of an open size."""
-
-    def spelled(size: Index) -> int | str:
-        if isinstance(size, int):
-            return size
-        low, high = bounds(size)
-        return f"{low}.." if high >= MAX_SIZE else f"{low}..{high}"
-
     found = {}
     for name, slot in _slots(signature):
         _, dtype, shape = inputs[slot.position] if isinstance(slot, Leaf) else (name, i64, ())
-        found[name] = {"dtype": dtype.name, "shape": [*map(spelled, shape)]}
+        found[name] = {"dtype": dtype.name, "shape": [*map(_spelled, shape)]}
     return found
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import logging
 import os
 import re
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -103,8 +101,6 @@ class Model:
         if self._files or not may_make_up:
             return inputs.from_files(*interface, self._files)
         batch, length = self._arguments.batch, self._arguments.length
-        if (batch or length) and all(type(n) is int for x in interface[1] for n in x.shape):
-            warnings.warn(f"{self.name} has fixed sizes, and keeps them.", stacklevel=1)
         return inputs.made_up(*interface, batch, length, self.options.get("ranges", {}))
 
     def compile(self) -> sw.Compiled:
@@ -119,17 +115,9 @@ class Exported(Model):
     def _exported(self) -> Any:
         _require("torch")
         log.info("loading the export")
-        import torch
+        from stridewise.cli.exports import read_export  # Takes seconds.
 
-        logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs tracebacks.
-        with open(self.name, "rb") as file, warnings.catch_warnings(action="ignore"):
-            try:
-                return torch.export.load(file)
-            except Exception:  # Its message only points to the tracebacks.
-                raise InputError(
-                    f"{self.name} is not a whole file from torch.export.save, or is from a version "
-                    f"of PyTorch that {torch.__version__} cannot read. Export the model again."
-                ) from None
+        return read_export(self.name)
 
     @cached_property
     def program(self) -> sw.Program:

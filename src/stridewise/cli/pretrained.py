@@ -126,7 +126,9 @@ class Pretrained(Model):
 
     def _made_up(self, batch: int | None, length: int | None) -> dict[str, torch.Tensor]:
         def size(name: str, given: int | None, default: int) -> int:
-            low, high = self._open.get(name) or (1, default)
+            low, high = self._open.get(name) or (1, given or default)
+            if given and not low <= given <= high:
+                raise InputError(f"--{name} {given} is outside --dynamic {name}={low}:{high}.")
             return given or min(max(default, low), high)
 
         config, first = self._module.config, self._module.main_input_name

@@ -18,7 +18,7 @@ MAX_TERMS = 64
 _MAX_DEGREE, _MAX_DEPTH, _MAX_PARTS = 16, 48, 3000
 """Limits on one index, whose algebra would otherwise let a short text take exponential time."""
 
-_INTEGER = re.compile(r"\d{1,19}(?!\d)", re.ASCII)
+_INTEGER = re.compile(r"0x[0-9A-Fa-f]{1,16}|\d{1,19}(?!\d)", re.ASCII)
 _SUM = re.compile(r"\+|-(?!>)")
 _PRODUCT = re.compile(r"\*|(?:floordiv|ceildiv|mod)\b")
 
@@ -72,7 +72,7 @@ def read_formula(s: Scanner, positions: dict[str, int]) -> Formula:
     def factor() -> None:
         start = s.position
         if number := s.match(_INTEGER):
-            postfix.append(int(number[0]))
+            postfix.append(int(number[0], 16 if "x" in number[0] else 10))
         elif s.accept("-"):
             with s.nested():
                 factor()

@@ -40,7 +40,8 @@ FORMATS = {
     "linalg.pack": _PACK,
     "linalg.unpack": _UNPACK,
     "ml_program.global": (
-        "(? private ?) (? public ?) (? mutable =is_mutable ?) @sym_name (? ( $value ) ?) : _ {}"
+        "(? private ?) (? public ?) (? nested ?) (? mutable =is_mutable ?)"
+        " @sym_name (? ( $value ) ?) : _ {}"
     ),
     "ml_program.global_load": "@global : R {}",
     "ml_program.global_load_const": "@global : R {}",

@@ -43,6 +43,7 @@ _READERS = {
     **read_tosa_windows.READERS,
 }
 
+_HIDDEN = "private", "nested"
 _ROUNDS = 6
 """How often to read a function in search of what its sizes are. Each call checks the rest."""
 
@@ -77,7 +78,7 @@ def _members(ops: Sequence[syntax.Op]) -> Iterator[syntax.Op]:
 
 def _entry(parser: Parser, symbols: dict[str, syntax.Op]) -> syntax.Op:
     defined = {name: op for name, op in symbols.items() if any(r.ops for r in op.regions)}
-    public = [op for op in defined.values() if op.attributes.get("sym_visibility") != "private"]
+    public = [op for op in defined.values() if op.attributes.get("sym_visibility") not in _HIDDEN]
     candidates = [defined["main"]] if "main" in defined else public or list(defined.values())
     if not candidates:
         raise parser.error("there is no function with a body")

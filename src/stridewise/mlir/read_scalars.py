@@ -16,6 +16,7 @@ from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Arg, Node, Op, apply, as_index, const, index_value
 from stridewise.mlir import affine, read_arith, syntax
 from stridewise.mlir.affine import AffineMap
+from stridewise.mlir.attributes import UnreadableError
 from stridewise.mlir.importer import Importer, Reader
 from stridewise.mlir.site import Datum, Site
 from stridewise.mlir.types import Literal, from_bytes
@@ -37,6 +38,8 @@ _DIVISIONS = {
 def constant(im: Importer, literal: Any) -> Datum:
     if isinstance(literal, bool):
         return const(literal, boolean)
+    if isinstance(literal, UnreadableError):
+        raise literal
     if not isinstance(literal, Literal):
         raise VerificationError("its value must be a number or a dense tensor")
     dtype, data = literal.type.dtype, literal.data

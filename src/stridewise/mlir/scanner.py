@@ -21,7 +21,7 @@ WORD = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 _SPACE = re.compile(r"(?:[ \t\n\f\v\0]+|//[^\n]*)*+")
 _STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"')
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)", re.DOTALL)
-_SKIPPED = re.compile(r'(?:->|>=|"(?:[^"\\\n]++|\\.)*+"|[^"()<>\[\]{}])*+')
+_SKIPPED = re.compile(r'(?:->|>=|<=|"(?:[^"\\\n]++|\\.)*+"|[^"()<>\[\]{}])*+')
 _EXCERPT = 60
 
 

@@ -12,6 +12,7 @@ from stridewise.errors import VerificationError
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node
 from stridewise.mlir import syntax
+from stridewise.mlir.attributes import UnreadableError
 from stridewise.mlir.syntax import Region
 from stridewise.mlir.types import MAX_RANK, Literal, Type
 
@@ -41,6 +42,8 @@ class Site:
 
     def attribute(self, name: str, kind: type[T]) -> T:
         value = self.op.attributes.get(name)
+        if isinstance(value, UnreadableError):
+            raise value
         if not isinstance(value, kind):
             raise VerificationError(f"its attribute '{name}' is missing or malformed")
         return value

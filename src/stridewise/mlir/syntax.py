@@ -17,7 +17,7 @@ from stridewise.mlir.types import FunctionType, Literal, Type
 DYNAMIC = -(1 << 63)
 """In a list of static sizes, stands for the next operand."""
 
-_VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?", re.ASCII)
+_VALUE = re.compile(r"%[\w$.-]+(?:\s*#\d+)?", re.ASCII)
 _RESULTS = re.compile(r"(%[\w$.-]+)(?:\s*:\s*(\d{1,3}))?", re.ASCII)
 _LABEL = re.compile(r"\^[\w$.-]+", re.ASCII)
 _FLAGS = re.compile(r"(?:fastmath|overflow)\s*<[\w\s,]*>|(?:exact|nneg|to_nearest_even)\b")
@@ -66,7 +66,8 @@ class Parser(AttributeParser):
         ops = []
         while not self.at_end:
             if self.accept("{-#"):
-                self.separated(self._metadata)
+                if not self.sees("#-}"):
+                    self.separated(self._metadata)
                 self.expect("#-}")
             elif alias := self.match(ALIAS):
                 self.expect("=")
@@ -121,8 +122,8 @@ class Parser(AttributeParser):
         return [found[1], *(f"{found[1]}#{i}" for i in range(1, int(found[2] or 1)))]
 
     def _use(self) -> Use:
-        start = self.position
-        return Use(self.token(_VALUE, "a value, such as %0").removesuffix("#0"), start)
+        start, name = self.position, self.token(_VALUE, "a value, such as %0")
+        return Use("".join(name.split()).removesuffix("#0"), start)
 
     def _uses(self) -> list[Use]:
         return self.separated(self._use) if self.sees("%") else []
@@ -158,7 +159,7 @@ class Parser(AttributeParser):
     def _generic(self, op: Op) -> None:
         op.operands = self.enclosed("()", self._use)
         if self.accept("<"):
-            op.attributes = self.dictionary()
+            op.attributes |= self.aliased(dict) or self.dictionary()
             self.expect(">")
         if self.sees("("):
             op.regions = self.enclosed("()", self._region)
@@ -196,7 +197,7 @@ class Parser(AttributeParser):
                 case _ if item[0] in "$@":
                     op.attributes[item[1:]] = self.attribute()
                 case _ if item[0] == "#":
-                    op.attributes[item[1:]] = self.integer()
+                    op.attributes[item[1:]] = self.aliased(Literal) or self.integer()
                 case _ if item[0] == "=" != item:
                     op.attributes[item[1:]] = True
                 case _ if item[0] == "[" != item:
@@ -236,11 +237,14 @@ class Parser(AttributeParser):
     def _structured(self, op: Op) -> None:
         """The ops of linalg and tm_tensor are all made of the same few clauses."""
         payload = None
+        op.attributes |= self.aliased(dict) or {}
         if self.peek(_PAYLOAD):
             self.expect("{")
             payload = Op("", self.position, op.line)
             payload.name, payload.attributes = self.token(WORD, "an op"), self.dictionary()
             self.expect("}")
+        elif self.sees("<{"):
+            self._formatted(op, ["<", "{}", ">"])
         elif self.sees("<"):
             op.attributes["kind"] = self.skip_brackets().strip()
         while True:
@@ -310,6 +314,8 @@ class Parser(AttributeParser):
         op.regions = [self._region(arguments) if self.sees("{") else Region([], [], [])]
 
     def _loop(self, op: Op) -> None:
+        if self.accept("unsigned"):
+            op.attributes["unsignedCmp"] = True
         names = [self._use().name]
         self._formatted(op, _items("= % to % step %"))
 
