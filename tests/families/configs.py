@@ -74,6 +74,7 @@ _ADJUSTMENTS: dict[str, dict[str, Any]] = {
     "hiera": {"image_size": [IMAGE, IMAGE]},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},

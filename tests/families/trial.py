@@ -58,7 +58,7 @@ def judge(family: str, check: bool = False) -> Iterator[Verdict]:
         for method in methods(family):
             yield Verdict(family, method, Outcome.SKIPPED, f"No tiny model: {_summary(error)}")
         return
-    hf.accelerate(twin)
+    hf.accelerate(twin, check=check)
     reasons: list[str] = []
     for method in methods(family):
         outcome, detail = _compare(_calls(family, method), eager, twin)
@@ -121,6 +121,8 @@ def _compare(calls: list[Call], eager: Any, twin: Any) -> tuple[Outcome, str]:
                     return Outcome.WRONG, f"Call {number}: {mismatch}"
     matches = (_REFUSAL.match(str(warning.message)) for warning in caught)
     reasons = [*dict.fromkeys(_first_sentence(x["reason"]) for x in matches if x)]
+    if alarms := [x for x in reasons if "disagrees with eager" in x]:
+        return Outcome.WRONG, alarms[0]
     builds = {call.args[0] for call in compiled.call_args_list}
     if ops := sorted({op for build in builds for op in build.report.fallbacks}):
         reasons.append(f"PyTorch runs {', '.join(ops)}.")

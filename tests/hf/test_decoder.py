@@ -6,6 +6,7 @@ from families import configs, models
 from oracle import assert_close
 
 from stridewise import hf
+from stridewise.frontend.ops import RULES
 
 
 def logits_of_each_step(model, length, new):
@@ -29,7 +30,8 @@ def test_a_model_that_places_tokens_by_the_number_of_keys():
     assert_same_steps(pair, 7, 30)
     assert_same_steps(pair, 4, 2)
     assert_close(fast(models.tokens(1, 1)).logits, eager(models.tokens(1, 1)).logits)
-    assert len(fast.forward.builds) == 1
+    (build,) = fast.forward.builds
+    assert 0 < build.report.error < 1e-5
 
 
 @torch.no_grad()
@@ -47,21 +49,21 @@ def test_a_window_that_only_the_cache_enforces():
 def test_sizes_stay_the_same_for_many_steps():
     fast, _ = twins("qwen2")
     cache = fast(models.tokens(1, 4)).cache
-    arenas = set()
+    sizes = set()
     for _ in range(20):
         fast(models.tokens(1, 1), cache=cache)
-        arenas.add(tuple(fast.forward.builds[0]._caller.latest_sizes.values()))
-    assert len(arenas) == 1
+        sizes.add(tuple(fast.forward.builds[0]._caller.latest_sizes.values()))
+    assert len(sizes) == 1
 
 
 _ROPES = {
-    "yarn": {"factor": 4.0, "original_max_position_embeddings": 12},
     "longrope": {
         "factor": 2.0,
         "original_max_position_embeddings": 10,
         "short_factor": [1.0] * 4,
         "long_factor": [3.0] * 4,
     },
+    "dynamic": {"factor": 4.0},
 }
 
 
@@ -71,11 +73,22 @@ def test_scaled_rotary_positions_past_the_context_and_back(scaling):
     rope = {"rope_type": scaling, "rope_theta": 100.0, **_ROPES[scaling]}
     sizes = {"max_position_embeddings": 12, "num_hidden_layers": 1}
     pair = twins("llama", strict=scaling != "dynamic", rope_parameters=rope, **sizes)
+    builds = set()
     for length, new in [(7, 14), (16, 2), (5, 2)]:
         assert_same_steps(pair, length, new)
+        builds.update(pair[0].forward.builds)
+    assert len(builds) == (scaling != "dynamic")
 
 
 def test_a_table_of_positions_that_grows_in_eager():
     pair = twins("xglm", strict=False, num_layers=1)
     with pytest.warns(match="a text of this length"):
         assert_same_steps(pair, configs.CONTEXT - 1, 5)
+
+
+def test_a_wrong_decoder_is_not_used(monkeypatch):
+    monkeypatch.setitem(RULES, "sin", RULES["cos"])
+    pair = twins("llama", strict=False, num_hidden_layers=1)
+    with pytest.warns() as caught:
+        assert_same_steps(pair, 7, 3)
+    assert "disagrees with eager" in str(caught[0].message) and "sin" in str(caught[0].message)

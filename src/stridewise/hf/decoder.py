@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from stridewise import api
+from stridewise.building import Settings
 from stridewise.errors import BadIndexError, InputError, SizeError, UnsupportedError
 from stridewise.forking import cached_property
 from stridewise.hf.decoder_capture import capture_step
+from stridewise.hf.decoder_check import check_decoder
 from stridewise.hf.forward_capture import options_for
 from stridewise.hf.key_values import Geometry, KeyValues
+from stridewise.verification.sandbox import Sandbox
 
 
 class ContextError(SizeError, IndexError):
@@ -35,17 +39,19 @@ def check_context(limit: int, length: int) -> None:
 class Decoder:
     def __init__(self, model: Any, forward: Callable[..., Any], options: Mapping[str, Any]) -> None:
         """`forward` is the model's own, which runs in PyTorch."""
-        probe = _probe(forward)
+        probe = _probe(model, forward)
         geometry = Geometry.of(probe.get("cache"))
         if not geometry or set(probe) != {"logits", "cache"}:
             raise UnsupportedError("its state is more than the same keys and values in each layer.")
-        self._geometry, self._forward = geometry, forward
+        self._geometry, self._model, self._forward = geometry, model, forward
         self._output: Any = type(probe)
         self._limit, self._vocabulary = context_limit(model), probe.logits.shape[-1]
         # Chunks are counted from the first token that the mask shows, so it must show them all.
         self._is_chunked = bool(getattr(model.config.get_text_config(), "attention_chunk_size", 0))
         program, self._reads_spare = capture_step(model, forward, geometry)
-        self.compiled = api.compile(program, **options_for(options, ("input_ids", "position_ids")))
+        settings = Settings.of(options_for(options, ("input_ids", "position_ids")))
+        self.compiled = api.compile(program, **settings._asdict())
+        self.compiled.checked = check_decoder(self, model, forward, self._vocabulary, settings)
 
     @cached_property
     def counts_from_zero(self) -> bool:
@@ -55,7 +61,7 @@ class Decoder:
         """
         places = torch.arange(3)[None]
         call = {"input_ids": 2 - places, "attention_mask": places != 1, "use_cache": False}
-        with torch.no_grad():
+        with _leaving_no_trace(self._model):
             own, counted = (
                 self._forward(**call, position_ids=x, return_dict=True).logits
                 for x in (None, places)
@@ -110,11 +116,18 @@ class Decoder:
         return output
 
 
-def _probe(forward: Callable[..., Any]) -> Any:
+def _probe(model: Any, forward: Callable[..., Any]) -> Any:
     """The model's own output for one token."""
     try:
-        with torch.no_grad():
+        with _leaving_no_trace(model):
             ids = torch.zeros(1, 1, dtype=torch.long)
             return forward(input_ids=ids, use_cache=True, return_dict=True)
     except Exception as error:
         raise UnsupportedError(f"it cannot start a cache from one token: {error}") from error
+
+
+@contextmanager
+def _leaving_no_trace(model: Any) -> Iterator[None]:
+    """A call can change a model: a short text resets the frequencies of dynamic RoPE."""
+    with Sandbox(model, ()).undone(), torch.no_grad():
+        yield
