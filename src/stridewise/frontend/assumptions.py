@@ -8,11 +8,12 @@ against a size of 1, which only choose between strides, can go. `demands` does t
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import sympy
@@ -33,6 +34,9 @@ from stridewise.frontend.copies import stays_a_copy, written_copies
 from stridewise.frontend.sizes import Sizes
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
+
+_Implication: TypeAlias = Callable[..., Iterator[Any]]
+"""From a method's result and operands to the facts that the result rests on."""
 
 _facts: ContextVar[list[Any] | None] = ContextVar("facts", default=None)
 _CHOSEN_IN_A_SUBGRAPH = sympy.Symbol("chosen_in_a_subgraph")
@@ -181,7 +185,7 @@ def _collecting(facts: list[Any] | None) -> Iterator[None]:
         _facts.reset(token)
 
 
-def _recording(method: Any, implied: Callable[..., Iterator[Any]]) -> Any:
+def _recording(method: Any, implied: _Implication) -> Any:
     @functools.wraps(method)
     def record(*args: Any) -> Any:
         result, facts = method(*args), _facts.get()
@@ -227,14 +231,36 @@ def _magnitude(result: Any, _: Any) -> Iterator[Any]:
     yield _unevaluated(result, ">=", 0)
 
 
-def _divided(place: int, _: Any, *operands: Any) -> Iterator[Any]:
-    if isinstance(divisor := operands[place], sympy.Expr) and divisor.is_integer:
+def _divided(_: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
+    """Python raises for a divisor of zero, where a kernel would go on."""
+    divisor = sympy.sympify(divisor)
+    if divisor.is_integer:
         yield _unevaluated(divisor, "!=", 0)
+        return
+    for symbol, size in itertools.product(divisor.free_symbols, (0, 1)):
+        if symbol.is_integer and divisor.subs(symbol, size).is_zero:
+            yield _unevaluated(symbol, "!=", size)
+
+
+def _remainder(result: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
+    yield from _divided(result, dividend, divisor)
+    if result == dividend and sympy.sympify(divisor).is_positive:
+        yield _unevaluated(result, "<", divisor)
+
+
+def _power(result: Any, base: Any, exponent: Any) -> Iterator[Any]:
+    if sympy.sympify(exponent).is_negative:
+        yield from _divided(result, 1, base)
+
+
+def _reflected(implied: _Implication) -> _Implication:
+    return lambda result, right, left: implied(result, left, right)
 
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_DIVISIONS = "floordiv", "truediv", "mod"
-_IMPLICATIONS: dict[tuple[Any, str], Callable[..., Iterator[Any]]] = {
+_ARITHMETIC = {"floordiv": _divided, "truediv": _divided, "mod": _remainder, "pow": _power}
+_NUMBERS = torch.SymInt, torch.SymFloat
+_IMPLICATIONS: dict[tuple[Any, str], _Implication] = {
     (torch.SymBool, "__bool__"): _decided,
     (torch.SymBool, "__int__"): _decided,
     (symbolic_shapes, "expect_true"): _decided,  # `torch._check`
@@ -245,7 +271,6 @@ _IMPLICATIONS: dict[tuple[Any, str], Callable[..., Iterator[Any]]] = {
     (torch.SymInt, "__sym_min__"): functools.partial(_bounding, "<="),
     (torch.SymInt, "__abs__"): _magnitude,
     **{(torch.SymInt, f"__{x}__"): functools.partial(_compared, r) for x, r in _RELATIONS.items()},
-    **{(torch.SymInt, f"__{x}__"): functools.partial(_divided, 1) for x in _DIVISIONS},
-    **{(torch.SymInt, f"__r{x}__"): functools.partial(_divided, 0) for x in _DIVISIONS},
+    **{(kind, f"__{x}__"): rule for kind in _NUMBERS for x, rule in _ARITHMETIC.items()},
+    **{(kind, f"__r{x}__"): _reflected(f) for kind in _NUMBERS for x, f in _ARITHMETIC.items()},
 }
-"""For each method, the facts that its result implies, from the result and the operands."""

@@ -70,7 +70,9 @@ def _tests(functions: Iterable[ast.AST]) -> Iterator[ast.expr]:
                 return any(map(is_size, parts))
             case ast.Call(function):
                 return is_size(function)
-        return isinstance(x, ast.BinOp) and (is_size(x.left) or is_size(x.right))
+            case ast.BinOp(left, operator, right):  # Export does guard a remainder.
+                return not isinstance(operator, ast.Mod) and (is_size(left) or is_size(right))
+        return False
 
     for node in nodes:
         if isinstance(node, ast.Assign) and is_size(node.value):
