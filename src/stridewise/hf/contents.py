@@ -14,18 +14,17 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stridewise.hf.readings import Reading, Readings
+from stridewise.hf.readings import Probe, Reading, Readings
 
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _address = torch._C._data_address  # type: ignore[attr-defined]
-_PLACEMENT = (_address, Tensor.storage_offset, Tensor.size, Tensor.stride)
-"""What an assignment to `.data` changes. `data_ptr` would clear the mark."""
+"""That of a tensor's storage. `data_ptr` would clear the mark."""
 
 
 def mark(tensor: Tensor) -> bool:
@@ -37,8 +36,12 @@ def mark(tensor: Tensor) -> bool:
     return True
 
 
-def placement(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple(probe(tensor) for probe in _PLACEMENT)
+def placement(tensor: Tensor) -> list[Reading]:
+    """Where its elements lie, which an assignment to `.data` changes."""
+    probes: list[Probe] = [Tensor.untyped_storage, Tensor.size, Tensor.stride]
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        probes.append(Tensor.storage_offset)
+    return [Reading.of(probe, tensor) for probe in probes]
 
 
 def is_aliased(tensor: Tensor, owners: int = 1) -> bool:
@@ -159,4 +162,4 @@ class Contents:
         self._storages = {id(x): x.untyped_storage() for x in self._tensors if _is_dense(x)}
         self._marked = [*filter(_has_mark, self._tensors)]
         self._unmarked = [*filterfalse(_has_mark, self._tensors)]
-        self._placements = Readings(Reading.of(f, x) for f in _PLACEMENT for x in self._marked)
+        self._placements = Readings(chain.from_iterable(map(placement, self._marked)))

@@ -191,10 +191,13 @@ class _Loan:
         with torch.inference_mode(False):
             self.weight = nn.Parameter(lender.widened(), requires_grad=False)
         mark(self.weight)
-        self._storage, self._placement = self.weight.untyped_storage(), placement(self.weight)
+        self._placement = self._place()
 
     def is_touched(self) -> bool:
-        return not is_marked(self.weight) or placement(self.weight) != self._placement
+        return not is_marked(self.weight) or self._place() != self._placement
+
+    def _place(self) -> list[Any]:
+        return [x.value for x in placement(self.weight)]  # A reading would hold the copy itself.
 
     def is_edited(self) -> bool:
         if self.weight.requires_grad or self.weight.dtype is not torch.float32:
