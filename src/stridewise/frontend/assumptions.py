@@ -74,9 +74,8 @@ def traced_sizes(
 
 
 def _ranges(exported: ExportedProgram, in_place_of_two: int) -> dict[Any, tuple[Any, Any]]:
-    """Only a tensor's size is taken to be at least 2. An integer argument's symbol has no sign."""
     return {
-        symbol: (in_place_of_two if symbol.is_positive and x.lower == 2 else x.lower, x.upper)
+        symbol: (in_place_of_two if x.lower == 2 else x.lower, x.upper)
         for symbol, x in exported.range_constraints.items()
     }
 
