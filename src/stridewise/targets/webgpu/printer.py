@@ -171,7 +171,7 @@ class _Printer(Scalars):
             case ir.Barrier():
                 self.do("workgroupBarrier();")
             case ir.Loop(variable):
-                i, begin, end = self.name("i"), *map(self._index, (variable.low, variable.high + 1))
+                i, begin, end = self.name("n"), *map(self._index, (variable.low, variable.high + 1))
                 self._block(
                     f"for (var {i} = {begin}; {i} < {end}; {i}++)", statement, {variable: i}
                 )
