@@ -24,7 +24,7 @@ from stridewise.frontend.dynamo import lost_backward, ranges_by_node, rebound_ar
 from stridewise.frontend.freezing import Frozen, note_writes
 from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.frontend.joint import partition
-from stridewise.frontend.overlap import apart, overlaps
+from stridewise.frontend.overlap import apart, assumed_offsets, overlaps
 from stridewise.frontend.tangents import UnusedResults, differentiable_results
 from stridewise.verification.first_call import checked_at_first_call
 
@@ -36,8 +36,8 @@ _AS_IN_EAGER = {
 }
 
 
-class _Overlap(Exception):
-    """The call writes to an argument that shares memory with another. It has not done so yet."""
+class _NeedsEager(Exception):
+    """Why a call's arguments do not suit the compiled graph. Nothing has been written yet."""
 
 
 def backend(
@@ -70,12 +70,9 @@ def backend(
     def call(*arguments: Any) -> Any:
         try:
             return compiler.watched(compiled(*arguments))
-        except _Overlap:
-            warnings.warn(
-                "Stridewise leaves this call to PyTorch: the model writes to an argument that "
-                "shares memory with another. Pass a copy of one to run it compiled.",
-                stacklevel=3,
-            )
+        except _NeedsEager as reason:
+            message = f"Stridewise leaves this call to PyTorch: {reason}. Pass a copy instead."
+            warnings.warn(message, stacklevel=3)
         return module(*arguments)
 
     return call
@@ -124,7 +121,7 @@ class _Compiler:
     def forward(self, graph: GraphModule, _: Any) -> Run:
         _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
         self._channels_last = activations(graph.graph, _metadata().num_forward)
-        return _guarded(self._checked(graph, _metadata().num_forward, {}))
+        return _guarded(graph, self._checked(graph, _metadata().num_forward, {}))
 
     def backward(self, graph: GraphModule, _: Any) -> Run:
         def compile_variant(variant: GraphModule) -> Run:
@@ -136,11 +133,11 @@ class _Compiler:
     def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
         compile_with = functools.partial(self._checked, graph, _metadata().num_forward)
         if not self._freezes:
-            return _guarded(compile_with({}))
+            return _guarded(graph, compile_with({}))
         if any(isinstance(x, torch.SymInt) for x in examples):
             import_graph(graph)  # Dynamo checks only what is assumed of the sizes by now.
         weights = _positions(_metadata().static_input_indices) - _written()
-        return _guarded(Frozen(compile_with, weights))
+        return _guarded(graph, Frozen(compile_with, weights))
 
     def _checked(self, graph: GraphModule, visible: int, frozen: Mapping[int, torch.Tensor]) -> Run:
         is_plain = len(graph.graph.find_nodes(op="placeholder")) == len(self._names)
@@ -154,17 +151,19 @@ class _Compiler:
         return checked_at_first_call(run, compiled, graph, frozen, visible, settings)
 
 
-def _guarded(run: Run) -> Run:
-    """`run`, with the precautions that a graph needs if it writes to its arguments."""
-    written = _written()
+def _guarded(graph: GraphModule, run: Run) -> Run:
+    """`run`, with the precautions that a graph needs if it writes or addresses its arguments."""
+    written, offsets = _written(), assumed_offsets(graph.graph)
 
     def call(arguments: list[Any]) -> list[Any]:
         note_writes(arguments[i] for i in written)
         if overlaps(arguments, written):
-            raise _Overlap
+            raise _NeedsEager("the model writes to an argument that shares memory with another")
+        if any(arguments[i].storage_offset() != offset for i, offset in offsets.items()):
+            raise _NeedsEager("as_strided reads an argument that has another storage offset now")
         return run(arguments)
 
-    return _boxed(call if written else run)
+    return _boxed(call if written or offsets else run)
 
 
 def _metadata() -> Any:

@@ -64,6 +64,24 @@ def test_what_eager_does_not_save_may_be_overwritten():
     as_in_eager(scenario)
 
 
+def test_a_write_through_a_view_of_a_saved_result_spoils_no_gradient():
+    def model(x):
+        return (x @ x).relu().flatten()
+
+    x = leaf(3, 3)
+    gradients = (torch.autograd.grad(y.sum(), x) for y in (compiled(model)(x).neg_(), -model(x)))
+    assert_close(*gradients)
+
+
+def test_as_strided_counts_from_the_start_of_the_storage():
+    def scenario(wrap):
+        function, memory = wrap(lambda x: x.as_strided((2,), (1,), 1) * 2), randn(8)
+        return function(memory[:4]), function(memory[4:])
+
+    with pytest.warns(UserWarning, match="storage offset"):
+        as_in_eager(scenario)
+
+
 def test_unused_results_add_nothing_to_the_gradients():
     def scenario(wrap):
         function, gradients = wrap(lambda x, w: (x.exp(), len(x), x.sqrt() * w)), []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch._functorch.partitioners import (
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from stridewise.frontend.memory import storages
+from stridewise.frontend.memory import lineage, storages
 
 aten = torch.ops.aten
 
@@ -52,11 +53,15 @@ def _is_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    return set().union(*map(storages, nodes))
+
+
 def _saved_by_eager(joint: Graph) -> set[int]:
     """The storages that the backward ops read, and those that a checkpoint keeps."""
     readers = (x for x in joint.nodes if _is_backward(x) or "recompute" in x.meta)
     sources = (x for node in readers if not is_sym_node(node) for x in node.all_input_nodes)
-    return set().union(*map(storages, sources))
+    return _storages(sources)
 
 
 def _overwritten(joint: Graph) -> set[int]:
@@ -64,17 +69,23 @@ def _overwritten(joint: Graph) -> set[int]:
     outputs = joint.output_node().meta["desc"]
     written = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
     arguments = (x for x in joint.find_nodes(op="placeholder") if x.meta["desc"] in written)
-    return set().union(*map(storages, arguments))
+    return _storages(arguments)
 
 
 def _save_copies(forward: Graph, first_saved: int, needed: set[int]) -> None:
-    """The caller may overwrite an argument or a result that eager would not have saved."""
+    """Copy the saved tensors that the caller can reach, where autograd would misjudge a write.
+
+    It would refuse one to a tensor that eager does not save. It would miss one through a result
+    that is a view, since AOTAutograd gives that a version of its own.
+    """
     end = forward.output_node()
     outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
-    results = (x for x in outputs[:first_saved] if isinstance(x, Node))
-    exposed = set().union(*map(storages, (*forward.find_nodes(op="placeholder"), *results)))
+    arguments = forward.find_nodes(op="placeholder")
+    results = [x for x in outputs[:first_saved] if isinstance(x, Node)]
+    owners = [*arguments, *(x for x in results if lineage(x)[0] is x)]
+    unguarded = _storages(arguments + results) - (_storages(owners) & needed)
     for i, node in enumerate(outputs[first_saved:], first_saved):
-        if storages(node) & (exposed - needed):
+        if storages(node) & unguarded:
             example = node.meta["val"]
             with forward.inserting_before(end), example.fake_mode:
                 outputs[i] = forward.call_function(aten.clone.default, (node,))

@@ -1,7 +1,7 @@
-"""Arguments of a `torch.compile` graph that share memory.
+"""Where the arguments of a `torch.compile` graph lie in memory.
 
-AOTAutograd builds the way in which its examples overlap into the graph, and does not check later
-calls. So a graph is traced for arguments that lie apart, and each call that writes is checked here.
+AOTAutograd builds its examples' overlaps and offsets into the graph, and does not check later
+calls. So a graph is traced for arguments that lie apart, and a call is checked if that could show.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch._guards import TracingContext
 from torch._prims_common import compute_required_storage_length
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from stridewise.frontend.memory import lineage
 from stridewise.runtime.placement import find_clash
 from stridewise.runtime.tensors import footprint
 
@@ -51,3 +52,12 @@ def overlaps(arguments: Sequence[Any], written: Collection[int]) -> bool:
     if all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans)):
         return False
     return bool(find_clash({i: footprint(x) for i, x in tensors.items()}, written))
+
+
+def assumed_offsets(graph: Graph) -> dict[int, int]:
+    """The storage offsets of those arguments whose storage the graph addresses from its start."""
+    views = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+    owners = {lineage(x)[0] for x in views if len(x.args) > 3 and x.args[3] is not None}
+    arguments = enumerate(graph.find_nodes(op="placeholder"))
+    offsets = {i: x.meta["val"].storage_offset() for i, x in arguments if x in owners}
+    return {i: offset for i, offset in offsets.items() if isinstance(offset, int)}
