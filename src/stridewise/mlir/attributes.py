@@ -44,7 +44,7 @@ _NOT_BRACKETS = re.compile(r"[^\[\],]+")
 
 
 class UnreadableError(ParseError):
-    """Valid MLIR that has no meaning here. As an attribute it is a value, and harmless if unused."""
+    """MLIR that has no meaning here. As an attribute it is a value, and harmless if unused."""
 
 
 class AttributeParser(Scanner):
@@ -266,11 +266,13 @@ class AttributeParser(Scanner):
         data = np.zeros(shape, stated.dtype.numpy)
         if not body:
             return Literal(stated, data)
-        positions, values = found.groups() if (found := _SPARSE.fullmatch(body)) else ("", "")
+        if not (found := _SPARSE.fullmatch(body)):
+            raise VerificationError("a sparse constant needs positions and values")
+        positions, values = found.groups()
         at, elements = from_words(_words(positions), i64), from_words(_words(values), stated.dtype)
         at = at if "[" in positions else at.repeat(len(shape))
         try:
-            places = np.ravel_multi_index(tuple(at.reshape(-1, len(shape)).T), shape)
+            places = np.asarray(np.ravel_multi_index(tuple(at.reshape(-1, len(shape)).T), shape))
             data.reshape(-1)[places[::-1]] = elements[::-1]  # Of two for one place, the first wins.
         except ValueError:
             raise VerificationError(f"these positions and values do not fit {stated}") from None

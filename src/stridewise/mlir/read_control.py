@@ -126,6 +126,8 @@ def _for(im: Importer, site: Site) -> Sequence[Datum]:
         isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and step > 0
     ):
         raise VerificationError("only a loop with constant bounds and a positive step can be read")
+    if "unsignedCmp" in site.op.attributes:
+        start, stop = (limit % (1 << limits[0].dtype.bits) for limit in (start, stop))
     im.spend(max(0, (stop - start) // step))
     carried = site.operands[3:]
     for position in range(start, stop, step):
