@@ -91,7 +91,7 @@ class Recipe:
 
 
 def remember(program: Program, packed: Iterable[Packed], target: str, options: Options) -> Recipe:
-    """A weight that `packed` does not hold in full, such as a Winograd filter, is copied."""
+    """A weight that `packed` does not hold in full is copied."""
     arrays: dict[int, Array] = {}
     layouts: dict[int, Layout] = {}
 

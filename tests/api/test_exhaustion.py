@@ -103,6 +103,8 @@ FOLDED = {
     "layer norm": lambda w: functional.layer_norm(w, w.shape[1:]),
     "low rank": lambda w: w + w[:, :8] @ w[:8],
     "scan": lambda w: w.cumsum(0),
+    "rolled": lambda w: w.roll(3, 0) * 2,
+    "repeated": lambda w: w[:512].repeat(2, 1) * 2,
     "gathered": lambda w: w[torch.arange(1024) * 7 % 1024],
 }
 

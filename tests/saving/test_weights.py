@@ -46,24 +46,23 @@ class BothWays(nn.Linear):
         return (x @ self.weight.T).relu() @ self.weight
 
 
-MODELS = {  # The last entry: whether the code reads all that the file holds, so nothing is kept.
-    "siblings": lambda: (Siblings(), randn(5, 200), True),
-    "tied": lambda: (Tied(1001, 96), torch.tensor([0, 1000, 7]), True),
-    "slices": lambda: (Slices(3), randn(4, 192), True),
-    "both ways": lambda: (BothWays(384, 288, bias=False), randn(4, 384), True),
-    "bfloat16": lambda: (nn.Linear(501, 383).bfloat16(), randn(3, 501).bfloat16(), True),
-    "convolution": lambda: (nn.Conv2d(100, 130, 3, stride=2), randn(1, 100, 7, 7), True),
+MODELS = {
+    "siblings": lambda: (Siblings(), randn(5, 200)),
+    "tied": lambda: (Tied(1001, 96), torch.tensor([0, 1000, 7])),
+    "slices": lambda: (Slices(3), randn(4, 192)),
+    "both ways": lambda: (BothWays(384, 288, bias=False), randn(4, 384)),
+    "bfloat16": lambda: (nn.Linear(501, 383).bfloat16(), randn(3, 501).bfloat16()),
+    "convolution": lambda: (nn.Conv2d(100, 130, 3, stride=2), randn(1, 100, 7, 7)),
     "winograd": lambda: (
         nn.Sequential(nn.Conv2d(3, 96, 1), nn.Conv2d(96, 128, 3, padding=1), nn.Conv2d(128, 32, 1)),
         randn(1, 3, 24, 24),
-        False,
     ),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_are_stored_once_and_exactly(reloaded, path, name: str) -> None:
-    model, x, is_all_read = MODELS[name]()
+    model, x = MODELS[name]()
     compiled = sw.compile(model, (x,))
     originals = sorted(w.detach().view(torch.uint8).numpy().tobytes() for w in model.parameters())
     expected = model(x)
@@ -73,7 +72,7 @@ def test_weights_are_stored_once_and_exactly(reloaded, path, name: str) -> None:
     assert ("inograd" in str(compiled.report)) == (name == "winograd")
     read = {id(piece.data) for piece in compiled._parts[0].weights}
     kept = sum(x.data.size for x in compiled._recipe.store.pieces if id(x.data) not in read)
-    assert (kept < 100) == is_all_read
+    assert kept < 100
     for loaded in reloaded(compiled):
         agrees(loaded, lambda x: expected, x)
         assert_same_bits(loaded(x), compiled(x))

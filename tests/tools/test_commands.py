@@ -108,7 +108,7 @@ def test_a_size_out_of_range_is_an_error(model, stridewise):
 
 def test_a_size_is_what_was_asked_for_or_says_that_it_is_not(stridewise):
     shapes = [{0: 2 * torch.export.Dim("pairs", max=8)}]
-    sw.compile(torch.neg, (torch.ones(4, 3),), dynamic_shapes=shapes).save("pairs.sw")
+    sw.compile(lambda x: -x, (torch.ones(4, 3),), dynamic_shapes=shapes).save("pairs.sw")
     code, results, errors = stridewise("bench pairs.sw --batch 6 --length 5 --seconds .01")
     assert (code, *results["inputs"].values()) == (0, [6, 3])
     assert "--length has no effect" in errors

@@ -58,6 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
             "calls": len(times),
             "median_seconds": statistics.median(times),
             "min_seconds": min(times),
+            **output.check_of(compiled.report),
         }
         tables = []
         if arguments.profile and isinstance(target, Cpu):
@@ -78,6 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"{min(times) * 1e3:.3f}) on {threads}, compiled in {compile_seconds:.1f} s"
     )
     print(f"Inputs: {', '.join(shapes[:4]) or 'none'}{', ...' * (len(shapes) > 4)}")
+    output.print_check(compiled.report)
     for table in tables:
         output.console().print(table)
 

@@ -66,6 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "kernels": len(report.kernels),
                 "weight_bytes": report.weight_bytes,
                 "arena_bytes": report.arena_bytes,
+                **output.check_of(report),
             }
         )
         return
@@ -73,3 +74,4 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Wrote {path} in {seconds:.1f} s: {size}, {kernels} kernels. It takes")
     for name, x in inputs.items():
         print(f"  {name}: {x['dtype']}[{', '.join(map(str, x['shape']))}]")
+    output.print_check(report)

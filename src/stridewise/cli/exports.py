@@ -1,23 +1,34 @@
-"""Reading a `.pt2` file in a process that has not seen the model's code."""
+"""A `.pt2` file as the subject of a command, in a process that has not seen the model's code."""
 
 from __future__ import annotations
 
-import functools
+import collections
+import contextlib
+import importlib
 import json
 import logging
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+import stridewise as sw
+from stridewise.cli import inputs
+from stridewise.cli.models import Eager, Model
 from stridewise.errors import InputError
+from stridewise.runtime.tensors import torch_framework
+from stridewise.verification.result import Verification
 
 _OP = re.compile(rb'"target":\s*"torch\.ops\.(\w+)\.(\w+)')
-_SPEC = re.compile(rb'"(?:in|out)_spec":\s*("(?:[^"\\]|\\.)*+")')
+_GRAPH = re.compile(r"[^/]*/models/.*\.json")
+_LIBRARIES = {"transformers": "transformers.integrations.moe"}
+"""Libraries of ops, and the modules that define them."""
 
 
 class _StandIn(dict[Any, Any]):
@@ -27,37 +38,66 @@ class _StandIn(dict[Any, Any]):
     """What the original class told PyTorch of its fields."""
 
 
-def read_export(path: str) -> torch.export.ExportedProgram:
-    logging.getLogger("torch.export").setLevel(logging.ERROR)  # It logs tracebacks.
+class Exported(Model):
+    @cached_property
+    def _exported(self) -> Any:
+        return _read(self.name)
+
+    @cached_property
+    def program(self) -> sw.Program:
+        return sw.capture(self._exported)
+
+    def call(self, may_make_up: bool = True) -> inputs.Call:
+        """The export's own examples are better than made-up inputs: their indices are valid."""
+        is_sized = self._files or self._arguments.batch or self._arguments.length
+        if may_make_up and not is_sized and (examples := self._exported.example_inputs):
+            return inputs.Call(*examples)
+        args, kwargs = super().call(may_make_up)
+        named = dict(zip((name for name, _ in self.program.signature.parameters), args)) | kwargs
+        keywords = self._exported.call_spec.in_spec.child(1).context  # Its module insists on them.
+        positional = tuple(x for name, x in named.items() if name not in keywords)
+        return inputs.Call(positional, {name: named[name] for name in keywords})
+
+    def _eager(self) -> Eager:
+        """Made-up inputs serve only where the export has no examples."""
+        examples = None if self._files else self._exported.example_inputs
+        call = examples or tuple(self.call())
+        args, kwargs = pytree.tree_map_only(np.ndarray, torch_framework().from_array, call)
+        return Eager(self._exported, args, kwargs)
+
+    def verify(self, tolerance: float | None) -> Verification:
+        return sw.verify(self._exported, *self.call(), tolerance=tolerance, **self.options)
+
+
+def _read(path: str) -> torch.export.ExportedProgram:
+    for name in ("torch.export", "torch._export.serde.serialize"):
+        logging.getLogger(name).setLevel(logging.ERROR)  # They log tracebacks.
+    foreign: list[str] = []
     with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
         try:
-            for graph in _checked_graphs(file, path):
-                _require_ops(graph, path)
-                for spec in _SPEC.findall(graph):
-                    _register_stand_ins(json.loads(json.loads(spec))[1])
+            for text in _checked_graphs(file, path):
+                _require_ops(text, path)
+                foreign += _register_stand_ins(json.loads(text)["graph_module"])
             file.seek(0)
             exported = torch.export.load(file)
         except (InputError, MemoryError):
             raise
-        except ModuleNotFoundError as error:
-            raise InputError(
-                f"{path} holds objects of the module {error.name}. Install that, or export a model "
-                "that takes only tensors, numbers, tuples, lists and dicts."
-            ) from None
-        except Exception:  # PyTorch's message only points to the tracebacks.
+        except Exception as error:  # PyTorch's message only points to the tracebacks.
+            if foreign and isinstance(error, ImportError | AttributeError):
+                raise InputError(
+                    f"{path} holds examples of the class {foreign[0]}, which cannot be imported. "
+                    "Set the export's example_inputs to None before saving it."
+                ) from None
             raise InputError(
                 f"{path} is not a whole file from torch.export.save, or is from a version "
                 f"of PyTorch that {torch.__version__} cannot read. Export the model again."
             ) from None
-    if examples := exported.example_inputs:  # They have the original classes.
-        leaves = pytree.tree_leaves(examples)
-        if _has_stand_ins(spec := exported.call_spec.in_spec):
-            is_flat = len(leaves) == spec.num_leaves
-            exported._example_inputs = pytree.tree_unflatten(leaves, spec) if is_flat else None
+    if foreign:
+        exported.example_inputs = None  # They have the original classes, and not the stand-ins.
     return exported
 
 
-def _checked_graphs(file: IO[bytes], path: str) -> Iterator[bytes]:
+def _checked_graphs(file: IO[bytes], path: str) -> list[bytes]:
     """The archive's graphs, as JSON. PyTorch's reader ignores the checksums."""
     with zipfile.ZipFile(file) as archive:
         if damaged := archive.testzip():
@@ -65,32 +105,51 @@ def _checked_graphs(file: IO[bytes], path: str) -> Iterator[bytes]:
                 f"{path} is damaged: its part {damaged} fails its checksum. Copy it again, or "
                 "export the model again."
             )
-        yield from (archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+        return [archive.read(name) for name in archive.namelist() if _GRAPH.fullmatch(name)]
 
 
 def _require_ops(graph: bytes, path: str) -> None:
     names = {(library.decode(), op.decode()) for library, op in _OP.findall(graph)}
-    if missing := sorted(
-        "::".join(x) for x in names if not hasattr(getattr(torch.ops, x[0]), x[1])
-    ):
-        raise InputError(
-            f"{path} calls {', '.join(missing)}, which PyTorch itself does not define. Import the "
-            "package that does, and pass torch.export.load's result to stridewise.compile."
-        )
+    for library, op in sorted(names):
+        if library in _LIBRARIES:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(_LIBRARIES[library])
+        if not hasattr(getattr(torch.ops, library), op):
+            raise InputError(
+                f"{path} calls {library}::{op}, which PyTorch itself does not define. In Python, "
+                "import the package that does, and compile what torch.export.load returns."
+            )
 
 
-def _register_stand_ins(spec: Any) -> None:
-    if (name := spec["type"]) and name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-        kind = type(name.rpartition(".")[2], (_StandIn,), {})
+def _register_stand_ins(module: Any) -> list[str]:
+    """Make each class that a graph's calls use known. Returns the arguments' stand-ins."""
+    for name, x in module.get("treespec_namedtuple_fields", {}).items():
+        if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            fields = x["field_names"]
+            row = collections.namedtuple("row", fields, rename=True)  # type: ignore[misc]
+            pytree._register_namedtuple(row, serialized_type_name=name)
+    signatures = [x["signature"] for x in module["module_call_graph"] if x["signature"]]
+    taken, returned = (
+        [name for x in signatures for name in _class_names(json.loads(x[side])[1])]
+        for side in ("in_spec", "out_spec")
+    )
+    for name in {*taken, *returned} - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
+        kind = type(name.rpartition(".")[2], (_StandIn,), {"__module__": __name__})
         pytree.register_pytree_node(
             kind,
             lambda x: ([*x.values()], x.context),
-            functools.partial(_joined, kind),
+            partial(_joined, kind),
             serialized_type_name=name,
             flatten_with_keys_fn=lambda x: ([(pytree.MappingKey(k), x[k]) for k in x], x.context),
         )
+    return [x for x in taken if pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[x].__module__ == __name__]
+
+
+def _class_names(spec: Any) -> Iterator[str]:
+    if name := spec["type"]:
+        yield spec["context"] if name == "collections.namedtuple" else name
     for child in spec["children_spec"]:
-        _register_stand_ins(child)
+        yield from _class_names(child)
 
 
 def _joined(kind: type[_StandIn], children: Any, context: Any) -> _StandIn:
@@ -102,8 +161,3 @@ def _joined(kind: type[_StandIn], children: Any, context: Any) -> _StandIn:
     joined = kind(zip(keys, children))
     joined.context = context
     return joined
-
-
-def _has_stand_ins(spec: Any) -> bool:
-    is_one = isinstance(spec.type, type) and issubclass(spec.type, _StandIn)
-    return is_one or any(map(_has_stand_ins, spec.children()))

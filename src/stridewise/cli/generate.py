@@ -12,7 +12,7 @@ import transformers
 
 from stridewise import hf
 from stridewise.cli import output
-from stridewise.cli.options import add_examples, positive
+from stridewise.cli.options import add_check, add_examples, positive
 from stridewise.cli.pretrained import find_tokenizer, silence_transformers
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError
@@ -50,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=positive(int, or_zero=True), metavar="N", help="for sampling")
     add("--raw", action="store_true", help="continue the prompt, with no chat template around it")
     add("--threads", type=count, metavar="N", help="the most that a step may use")
+    add_check(add)
     add("--json", action="store_true", help="print the text and the timings as JSON, at the end")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -58,7 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
     silence_transformers()
     with shown(arguments):
         log.info("loading")
-        model = hf.load(arguments.model, weights=arguments.weights, threads=arguments.threads)
+        model = hf.load(
+            arguments.model,
+            weights=arguments.weights,
+            threads=arguments.threads,
+            check=not arguments.no_check,
+        )
         if not is_decoder(model):
             raise InputError(f"{type(model).__name__} is not a causal language model.")
         if not (tokenizer := find_tokenizer(arguments.model)):

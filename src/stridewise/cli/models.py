@@ -8,13 +8,15 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import stridewise as sw
+from stridewise.building import Settings
 from stridewise.cli import inputs, tensor_files
 from stridewise.cli.options import compile_options
-from stridewise.errors import Error, InputError, ParseError
+from stridewise.errors import Error, InputError, MismatchError, ParseError
 from stridewise.recording import log
+from stridewise.runtime.report import Checked
 from stridewise.saving.container import MAGIC
 from stridewise.targets.interface import Options
 
@@ -56,6 +58,10 @@ def _kind_of_file(path: Path) -> type[Model]:
     if start.startswith(MAGIC[:4]) or path.suffix == ".sw":
         return Saved
     if path.suffix == ".pt2" or b"/archive_format" in start or b"/data/weights/" in start:
+        _require("torch")
+        log.info("loading the export")
+        from stridewise.cli.exports import Exported  # Takes seconds.
+
         return Exported
     if path.suffix == ".mlir" or (b"\0" not in start and _MLIR.search(start)):
         return Model
@@ -69,6 +75,15 @@ def _kind_of_file(path: Path) -> type[Model]:
 def _require(*packages: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise Error(f"This kind of model needs more packages: pip install {' '.join(missing)}")
+
+
+class Eager(NamedTuple):
+    """What a program was captured from."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_shapes: Any = None
 
 
 class Model:
@@ -104,34 +119,23 @@ class Model:
         return inputs.made_up(*interface, batch, length, self.options.get("ranges", {}))
 
     def compile(self) -> sw.Compiled:
-        return sw.compile(self.program, **self.options)
+        compiled = sw.compile(self.program, **self.options)
+        if not self.options.get("check", True):
+            compiled.checked = Checked(unchecked="The check was turned off.")
+        elif eager := self._eager():
+            from stridewise.verification.check import check_build  # This needs torch.
+
+            try:
+                check_build(compiled, *eager, Settings.of(self.options))
+            except MismatchError as error:
+                raise MismatchError(str(error).replace("check=False", "--no-check")) from None
+        return compiled
+
+    def _eager(self) -> Eager | None:
+        return None
 
     def verify(self, tolerance: float | None) -> Verification:
         return sw.verify(self.program, *self.call(), tolerance=tolerance, **self.options)
-
-
-class Exported(Model):
-    @cached_property
-    def _exported(self) -> Any:
-        _require("torch")
-        log.info("loading the export")
-        from stridewise.cli.exports import read_export  # Takes seconds.
-
-        return read_export(self.name)
-
-    @cached_property
-    def program(self) -> sw.Program:
-        return sw.capture(self._exported)
-
-    def call(self, may_make_up: bool = True) -> inputs.Call:
-        """The export's own examples are better than made-up inputs: their indices are valid."""
-        is_sized = self._files or self._arguments.batch or self._arguments.length
-        if may_make_up and not is_sized and (examples := self._exported.example_inputs):
-            return inputs.Call(*examples)
-        return super().call(may_make_up)
-
-    def verify(self, tolerance: float | None) -> Verification:
-        return sw.verify(self._exported, *self.call(), tolerance=tolerance, **self.options)
 
 
 class Saved(Model):
@@ -141,7 +145,7 @@ class Saved(Model):
         super().__init__(arguments)
         log.info("loading the model")
         self._loaded = sw.load(self.name, threads=arguments.threads, target=arguments.target)
-        self._is_changed = bool(self.options.keys() - {"threads", "target", "strict"})
+        self._is_changed = bool(self.options.keys() - {"threads", "target", "strict", "check"})
         recipe = self._loaded._recipe
         self.options = {"target": recipe.target, **_keywords(recipe.options), **self.options}
 

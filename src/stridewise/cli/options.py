@@ -63,6 +63,11 @@ def configure(parser: argparse.ArgumentParser, *examples: str) -> None:
     add("--tune", action="store_true", help="search for better schedules first, for a minute")
     add("--strict", action="store_true", help="refuse ops that would run in PyTorch")
     add("--no-fast-algorithms", action="store_true", help="such as Winograd convolution")
+    add_check(add)
+
+
+def add_check(add: Callable[..., object]) -> None:
+    add("--no-check", action="store_true", help="do not compare the build with eager PyTorch")
 
 
 def add_narrowing(add: Callable[..., object], **reading: Any) -> None:
@@ -93,6 +98,7 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "tune": arguments.tune or None,
         "strict": arguments.strict or None,
         "fast_algorithms": False if arguments.no_fast_algorithms else None,
+        "check": False if arguments.no_check else None,
     }
     return {name: value for name, value in given.items() if value is not None}
 

@@ -13,6 +13,7 @@ from rich import filesize
 from rich.console import Console
 
 from stridewise.errors import InputError
+from stridewise.runtime.report import Report
 
 
 def console() -> Console:
@@ -34,6 +35,18 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(x) for x in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_of(report: Report) -> dict[str, Any]:
+    """For JSON, in which `error` means that the command failed."""
+    return {"error_against_eager": report.error, "unchecked": report.unchecked}
+
+
+def print_check(report: Report) -> None:
+    if report.error is None:
+        print(f"Not checked: {report.unchecked}")
+    else:
+        print(f"Error against eager: {report.error:.2g} (relative L2)")
 
 
 def size_of(path: str) -> str:

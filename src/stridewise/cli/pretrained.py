@@ -17,7 +17,7 @@ from torch.export import Dim
 import stridewise as sw
 from stridewise import dtypes
 from stridewise.cli import inputs
-from stridewise.cli.models import Model
+from stridewise.cli.models import Eager, Model
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoints import read_model
 from stridewise.runtime.tensors import torch_framework
@@ -68,6 +68,9 @@ class Pretrained(Model):
         options = {"tolerance": tolerance, "dynamic_shapes": self._shapes(), **self.options}
         with self._naming_the_inputs():
             return sw.verify(self._module, (), self._examples(), **options)
+
+    def _eager(self) -> Eager:
+        return Eager(self._module, (), self._examples(), self._shapes())
 
     @contextlib.contextmanager
     def _naming_the_inputs(self) -> Iterator[None]:

@@ -52,11 +52,14 @@ def run(arguments: argparse.Namespace) -> None:
         tensor_files.write(path, results)
     summaries = {name: _summary(array) for name, array in results.items()}
     if arguments.json:
-        output.print_json({"output": path, "seconds": seconds, "results": summaries})
+        check = output.check_of(compiled.report)
+        output.print_json({"output": path, "seconds": seconds, "results": summaries, **check})
         return
     for name, x in summaries.items():
         first = " ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in x["first"])
         print(f"{name}: {x['dtype']}{x['shape']}  {first}{' ...' * (results[name].size > _FIRST)}")
+    if compiled.report.error is not None:
+        output.print_check(compiled.report)
     print(f"Wrote {path}." if path else "Nothing was written: add -o FILE for that.")
 
 
