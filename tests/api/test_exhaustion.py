@@ -34,6 +34,8 @@ def test_a_tensor_too_large_is_a_memory_error(name: str) -> None:
     for k, given in itertools.product((2**17, 2**20, 2**21, 2**30), (x, x.numpy())):
         with pytest.raises(MemoryError):
             compiled(given, k)
+        with pytest.raises(MemoryError):
+            sw.interpret(program, given, k)
     assert_same_bits(compiled(x, 5), model(x, 5))
 
 

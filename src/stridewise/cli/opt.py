@@ -63,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"any of these, between spaces or commas: {', '.join(MORPH_OPTIONS)}",
     )
     parser.add_argument(
-        "--only", metavar="OPS", type=_words, help="move only these ops, as in matmul,add"
+        "--only", metavar="OPS", type=_ops, help="move only these ops, as in matmul,add"
     )
     parser.add_argument("--strict", action="store_true", help="fail if an op has no such form")
     add_narrowing(parser.add_argument, type=_policies_or_file, nargs="?", const=Narrow())
@@ -80,6 +80,12 @@ def _policies_or_file(text: str) -> Narrow | Path:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"[^\s,{}]+", text)
+
+
+def _ops(text: str) -> list[str]:
+    if not (names := _words(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' names no op")
+    return names
 
 
 def _options(text: str) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,9 @@ def run(program: Program, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
 
 
 def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    for x in operation.results if isinstance(operation, View | Structured) else ():
+        if evaluate(x.size, sizes) * x.dtype.itemsize > sys.maxsize:  # NumPy gives a ValueError.
+            raise MemoryError(f"Cannot allocate {x.dtype}{list(concrete(x.shape, sizes))}.")
     match operation:
         case Constant():
             return [operation.data]
@@ -91,7 +95,8 @@ def _by_rows(compute: Callable[[Any, Array], Array], op: Scan | Sort, operand: A
     """`compute` takes a matrix whose rows lie along `op.dim`."""
     moved = np.moveaxis(operand, op.dim, -1)
     rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
-    result, count = _empty(rows.shape, op.results[0].dtype), _BLOCK // (rows.shape[1] + 1) + 1
+    result = np.empty(rows.shape, op.results[0].dtype.numpy)
+    count = max(1, _BLOCK // max(1, rows.shape[1]))
     for start in range(0, len(rows), count):
         wide = rows[start : start + count].astype(_exact(op.operands[0].dtype))
         result[start : start + count] = compute(op, wide)
@@ -125,7 +130,7 @@ def _structured(op: Structured, operands: Sequence[Array], sizes: Sizes) -> list
     if op.accumulates:
         results = [np.array(initial) for initial in operands[len(op.inputs) :]]
     else:
-        results = [_empty(concrete(x.shape, sizes), x.dtype) for x in op.results]
+        results = [np.empty(concrete(x.shape, sizes), x.dtype.numpy) for x in op.results]
     if 0 in extents.values():
         return results
     reduced = {loop: n for loop, n in extents.items() if loop in op.reduced}
@@ -156,13 +161,6 @@ def _structured(op: Structured, operands: Sequence[Array], sizes: Sizes) -> list
             for result, place, value in zip(results, places, [np.array(x) for x in values]):
                 _store(result, place, value)
     return results
-
-
-def _empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    try:
-        return np.empty(shape, dtype.numpy)
-    except ValueError:  # NumPy's error for more bytes than addresses.
-        raise MemoryError(f"Cannot allocate {dtype}{list(shape)}.") from None
 
 
 def _spans(op: Structured, combiner: Op, term: Node) -> list[set[Var]]:
