@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ import stridewise as sw
 from hf.test_forward import Tiny, builds, ids, twins
 from stridewise import hf
 from stridewise.hf import forward, stored
+from stridewise.hf.watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("error:PyTorch will run")
 PROMPT = torch.tensor([[3, 4, 5]])
@@ -105,6 +107,39 @@ def test_a_buffer_that_forward_writes_is_no_change(traces):
     assert len(traces) == 1
 
 
+class Branching(Scaled):
+    def forward(self, ids):
+        x = self.table(ids)
+        return torch.cond(ids.sum() >= 0, lambda x: self.head(x) * self.scale, self.head, (x,))
+
+
+def test_a_setting_that_is_read_in_a_branch():
+    fast, x = hf.accelerate(Branching(), strict=True), ids(2, 5)
+    for fast.scale in (1.0, 2.0):
+        assert_close(fast(x), fast.head(fast.table(x)) * fast.scale)
+
+
+class Off(Tiny):
+    def forward(self, ids):
+        return self.table(ids) + torch.compiler.is_compiling()
+
+
+def test_a_build_that_disagrees_with_eager_is_not_used(traces):
+    fast, eager = twins(Off())
+    x = ids(2, 5)
+    with pytest.warns(match="disagrees with eager"):
+        assert_close([fast(x), fast(x)], [eager(x)] * 2)
+    assert len(traces) == 1 and not builds(fast)
+    assert_close(hf.accelerate(fast, check=False)(x), eager(x) + 1)
+    assert builds(fast)[0].report.unchecked
+
+
+def test_it_can_be_exported():
+    fast, eager = twins(Scaled())
+    x = ids(2, 5)
+    assert_close(torch.export.export(fast, (x,)).module()(x), eager(x))
+
+
 def test_hooks_for_all_modules():
     fast, eager = twins(Tiny())
     x = ids(2, 5)
@@ -165,7 +200,14 @@ def test_a_change_in_the_midst_of_generating():
         how = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
         return model.generate(PROMPT, logits_processor=[edit], **how).logits
 
-    assert_close(*map(generate, twins(llama(), strict=True)))
+    fast, eager = twins(llama(), strict=True, check=False)
+    assert_close(generate(fast), generate(eager))
+
+    with mock.patch.object(Watch, "current", autospec=True, side_effect=Watch.current) as looks:
+        fast.generate(
+            PROMPT, max_new_tokens=5, stopping_criteria=[transformers.MaxLengthCriteria(7)]
+        )
+    assert looks.call_count == 1
 
 
 def narrow_twins():
@@ -240,7 +282,7 @@ def test_narrow_weights_are_compiled_again_only_for_an_edit(traces):
 
 def test_other_tables_are_not_rounded():
     model, angles = Tiny(), torch.rand(9, 16, dtype=torch.float64)
-    model.table = torch.nn.Embedding(9, 16)
+    model.table, model.head = torch.nn.Embedding(9, 16), torch.nn.Linear(16, 3)
     model.shared, model.own = model.table.weight, torch.nn.Parameter(angles.float())
     model.register_buffer("precise", angles.clone())
     hf.accelerate(model, weights="bfloat16")
@@ -248,13 +290,13 @@ def test_other_tables_are_not_rounded():
     assert torch.equal(model.own, angles.float()) and torch.equal(model.precise, angles)
 
 
-@pytest.mark.parametrize("weights", [None, "int8"])
-def test_a_pickle_of_the_first_release(weights):
+def test_pickles_of_the_first_release():
     """The file maps `weights` to a Llama that was accelerated with them, its input and logits."""
-    pickled = Path(__file__).with_name("version1.pickle").read_bytes()
-    model, prompt, logits = pickle.loads(pickled)[weights]
-    assert_close(model(prompt).logits, logits)
-    assert model.generate(prompt, max_new_tokens=1)[0, -1] == logits[0, -1].argmax()
-    assert len(builds(model)) == 1
-    model.lm_head.weight.zero_()
-    assert not copy.deepcopy(model).model.embed_tokens.weight.any()
+    pickled = pickle.loads(Path(__file__).with_name("version1.pickle").read_bytes())
+    for model, prompt, logits in pickled.values():
+        assert_close(model(prompt).logits, logits)
+        assert model.generate(prompt, max_new_tokens=1)[0, -1] == logits[0, -1].argmax()
+        assert len(builds(model)) == 1
+        model.lm_head.weight.zero_()
+        assert not copy.deepcopy(model).model.embed_tokens.weight.any()
+    assert [*pickled] == [None, "int8"]

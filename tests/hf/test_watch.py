@@ -190,10 +190,11 @@ def test_what_a_replaced_forward_closes_over():
     assert not attributes.are_current()
 
 
-def test_what_is_no_change():
+def test_what_is_no_change(monkeypatch):
     model = nn.Sequential(Layer())
     attributes, layer = snapshot(model), model[0]
     layer.note = model.note = layer.config.note = "never read"
+    monkeypatch.setitem(globals(), "power", "a global that has an attribute's name")
     layer.table = {"a": [0.0]}
     layer.inner.register_forward_hook(print).remove()
     model.register_forward_hook(print)

@@ -8,15 +8,15 @@ compared by identity, and each has a record of its own.
 from __future__ import annotations
 
 import contextlib
+import dis
 import gc
 import inspect
 import sys
 import zlib
-from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -26,13 +26,14 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedConfig
 
+from stridewise.frontend.reach import MEMBERS, is_record
 from stridewise.hf.readings import Probe, Reading, Readings
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
 """The packages whose functions and helper objects hold nothing that decides a model's results."""
 _EVERY_NAME = "__dict__"
 _ALWAYS_READ = {"__call__", "forward", "training"}
-_MEMBERS = {"_modules", "_parameters", "_buffers"}
+_MEMBERS = {*MEMBERS}
 _BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ - _MEMBERS
 _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
 
@@ -40,22 +41,32 @@ _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
 @contextlib.contextmanager
 def recording_reads(names: set[str]) -> Iterator[None]:
     """Add to `names` those of the attributes that any module or config is asked for."""
-
-    def recording(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-        def get(holder: Any, name: str) -> Any:
-            if not torch.compiler.is_dynamo_compiling() and (
-                name != _EVERY_NAME or _package(sys._getframe(1).f_globals) not in _OPAQUE
-            ):
-                names.add(name)
-            return original(holder, name)
-
-        return get
-
     with contextlib.ExitStack() as patches:
         for kind in (nn.Module, PreTrainedConfig):
-            get = recording(kind.__getattribute__)
-            patches.enter_context(mock.patch.object(kind, "__getattribute__", get))
+            recorder = _Recorder(kind.__getattribute__, names)
+            patches.enter_context(mock.patch.object(kind, "__getattribute__", recorder))
         yield
+
+
+class _Recorder:
+    """Not a function, since Dynamo would refuse the branches of a `cond` if it found one here."""
+
+    def __init__(self, original: Callable[[Any, str], Any], names: set[str]) -> None:
+        self._original, self._names = original, names
+
+    def __get__(self, holder: Any, kind: type) -> Any:
+        return self._original if holder is None else MethodType(self._get, holder)
+
+    def _get(self, holder: Any, name: str) -> Any:
+        if name != _EVERY_NAME or _reads_by_name(sys._getframe(1).f_globals):
+            self._names.add(name)
+        return self._original(holder, name)
+
+
+def _reads_by_name(reader: Mapping[str, Any]) -> bool:
+    """Whether code that takes a `__dict__` may look up settings in it, unseen."""
+    is_dynamo = str(reader.get("__name__")).startswith("torch._dynamo.")
+    return is_dynamo or _package(reader) not in _OPAQUE
 
 
 def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -133,12 +144,14 @@ class _Record:
                 return self._function(x)
             case ModuleType() if _package(vars(x)) not in _OPAQUE | {"transformers"}:
                 return self._selected(vars(x), self._read(vars(x)))
-            case type() if issubclass(x, nn.Module) or not _is_opaque(x):
+            case type() if (
+                issubclass(x, nn.Module) or x.__module__.partition(".")[0] not in _OPAQUE
+            ):
                 (namespace,) = gc.get_referents(vars(x))  # The dict behind the read-only view.
                 return x.__bases__, self._selected(namespace, self._read(namespace))
             case torch.Tensor() | ModuleType() | type():
                 return ()
-            case _ if isinstance(x, SimpleNamespace | Namespace) or not _is_opaque(type(x)):
+            case _ if is_record(x):
                 if hasattr(x, "__dict__"):
                     return self._instance(x, vars(x))
                 self._probe(_member_ids, x)
@@ -155,16 +168,19 @@ class _Record:
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         space = function.__globals__
-        mentions = {*_mentions(function.__code__)}
+        codes = [*_with_inner(function.__code__)]
+        mentions = {name for code in codes for name in code.co_names}
         if _package(space) == "transformers":
             # Its functions get patched. Its data is registries, which any other model adds to.
             helpers = [name for name in mentions if inspect.isfunction(space.get(name))]
             return self._selected(space, helpers), getattr(function, "__wrapped__", None)
         self.mentions = mentions
+        steps = (step for code in codes for step in dis.get_instructions(code))
+        loaded = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
         # A script's other globals change all the time, so the dict's version would never hold.
-        self._probe(_global_ids, (space, mentions))
+        self._probe(_global_ids, (space, loaded))
         self._probe(_member_ids, function)
-        used = tuple((name, space.get(name)) for name in sorted(mentions))
+        used = tuple(map(space.get, loaded))
         defaults = function.__defaults__, function.__kwdefaults__
         return function.__code__, defaults, function.__closure__, used
 
@@ -186,7 +202,7 @@ class _Record:
             return x
         self._seen.append(x)
         if isinstance(x, _NUMBERS):
-            return type(x), repr(x)  # Unlike `==`, this tells 0.0 from -0.0 and NaN from nothing.
+            return type(x), repr(x)  # `==` would take -0.0 for 0.0, and a NaN for a change.
         if isinstance(x, np.ndarray):
             self._probe(_digest, x)
             return _digest(x)
@@ -230,16 +246,11 @@ def _package(namespace: Mapping[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def _is_opaque(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _OPAQUE
-
-
-def _mentions(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` names, in its inner functions too."""
-    yield from code.co_names
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _mentions(constant)
+            yield from _with_inner(constant)
 
 
 def _member_ids(holder: Any) -> list[int]:

@@ -8,6 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from types import MethodType
 from typing import Any
 
 import torch
@@ -41,9 +42,8 @@ class CompiledForward:
     """Stands in for `model.forward`, and has its signature, which `transformers` inspects."""
 
     def __init__(self, model: torch.nn.Module, options: Mapping[str, Any]) -> None:
-        self._model, self._replaced = model, vars(model).get("forward")
-        self._warned: set[str] = set()
-        self.reset(options)
+        replaced = vars(model).get("forward")
+        self.__setstate__({"_model": model, "__wrapped__": replaced, "_options": options})
 
     def reset(self, options: Mapping[str, Any]) -> None:
         self.options = options
@@ -52,8 +52,13 @@ class CompiledForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The model's own `forward`. That of its class is looked up each time, as in eager."""
-        own: Callable[..., Any] = self._replaced or type(self._model).forward.__get__(self._model)
-        return own
+        replaced: Callable[..., Any] | None = vars(self)["__wrapped__"]
+        return replaced or MethodType(type(self._model).forward, self._model)
+
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` takes `forward` for a method, and asks where it is defined."""
+        return inspect.unwrap(self).__code__
 
     @property
     def builds(self) -> list[Compiled]:
@@ -61,10 +66,13 @@ class CompiledForward:
         return [build.compiled for build in self.watch.builds]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_model": self._model, "__wrapped__": self._replaced, "_options": self.options}
+        replaced = vars(self)["__wrapped__"]
+        return {"_model": self._model, "__wrapped__": replaced, "_options": self.options}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._model, self._replaced, self._warned = state["_model"], state["__wrapped__"], set()
+        self._model: torch.nn.Module = state["_model"]
+        vars(self)["__wrapped__"] = state["__wrapped__"]
+        self._warned: set[str] = set()
         self.reset(state["_options"])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ from stridewise.runtime.compiled import Compiled
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 _RENAMED = {"past_key_values": "cache"}
+_CALLBACKS = transformers.TextStreamer, transformers.LogitsProcessor, transformers.StoppingCriteria
 _INERT = (
     *(type(None), int, float, str, torch.Tensor),
     *(transformers.GenerationConfig, transformers.Cache, transformers.PreTrainedTokenizerBase),
@@ -80,8 +81,9 @@ def _is_inert(argument: Any) -> bool:
     """Whether an argument of `generate` brings no code that could change the model."""
     if isinstance(argument, list):
         return all(map(_is_inert, argument))
-    if isinstance(argument, transformers.TextStreamer):
-        return type(argument).__module__.startswith(("transformers.", "stridewise."))
+    if isinstance(argument, _CALLBACKS):
+        is_known = type(argument).__module__.startswith(("transformers.", "stridewise."))
+        return is_known and all(map(_is_inert, filter(callable, vars(argument).values())))
     return isinstance(argument, _INERT)
 
 
@@ -91,6 +93,10 @@ class CachedForward:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.__wrapped__: CompiledForward = model.forward
+
+    @property
+    def __code__(self) -> Any:
+        return self.__wrapped__.__code__
 
     @property
     def builds(self) -> list[Compiled]:
