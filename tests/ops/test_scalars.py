@@ -45,6 +45,12 @@ def test_a_size_beyond_the_type_fails_the_call():
         fast(long)
 
 
+def test_a_product_of_unbounded_sizes_is_a_number_like_any_other():
+    x, shapes = torch.ones(3, 4).half(), [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+    program = sw.capture(lambda x: x / x.numel(), (x,), dynamic_shapes=shapes)
+    assert_close(sw.interpret(program, x), x / 12)
+
+
 def test_a_tensor_beyond_the_type_fails_the_call():
     x = torch.arange(4.0).half()
     fast = check(USES["masked_fill"], x, torch.tensor(-torch.inf))

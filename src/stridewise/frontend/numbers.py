@@ -23,6 +23,7 @@ from stridewise.frontend.context import Context
 from stridewise.frontend.sizes import example_value
 from stridewise.ir import scalar
 from stridewise.ir.program import Value
+from stridewise.ir.ranges import Range
 
 _TAKE_ITEM = ("masked_fill", "index_fill")
 """Given a tensor for their value, they make a number of it."""
@@ -45,8 +46,8 @@ def refuse_overflow(b: Context, op: OpOverload, node: Node, args: Any, kwargs: A
     scalars = (x.name for x in op._schema.arguments if _is_scalar(x.type))
     for name, dtype in itertools.product(scalars, dtypes):
         number = given.get(name)
-        if isinstance(number, Expr):
-            ends = (x for x in bounds(number) if not _fits(x, dtype))
+        if isinstance(number, Expr) and op._opname != "arange":  # It would allocate that much.
+            ends = (x for x in Range.of(i64) & Range(*bounds(number)) if not _fits(x, dtype))
             if any(_overflows(op, traced | {name: x}) for x in ends):
                 _require_fit(b, b.tensor(number, i64), dtype)
         elif (
