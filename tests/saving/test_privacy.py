@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import re
 import runpy
 
@@ -13,8 +14,14 @@ from torch import nn, randn
 from torch.export import Dim
 
 import stridewise as sw
+from saving.test_weights import random_packing
+from stridewise.ir import interpret
+from stridewise.ir.builder import Builder
+from stridewise.ir.program import Constant, Program
+from stridewise.passes.trim import trim_weights
 from stridewise.saving import container
 from stridewise.saving.places import without_folders
+from stridewise.signature import Signature
 
 SECRET = 12352.0  # bfloat16 holds it exactly.
 IDS = torch.tensor([0, 3, 2])
@@ -122,6 +129,22 @@ def test_a_weight_that_is_also_read_whole_is_kept(path) -> None:
     sw.compile(model, (x,)).save(path)
     assert holds_secrets(path.read_bytes())
     agrees(sw.load(path), model, x)
+
+
+def test_random_views_keep_exactly_what_they_show() -> None:
+    for seed in range(300):
+        draw, b = random.Random(seed), Builder()
+        weight = np.arange(1, draw.choice([7, 13, 25]), dtype=np.int32)
+        chains = [random_packing(draw, weight.size).chain for _ in range(draw.randint(1, 2))]
+        x = b.map(lambda x: -x, b.constant(weight))
+        results = tuple(b.view(x, chain) for chain in chains)
+        program = Program((), tuple(b.operations), results, Signature.plain([], len(results)))
+        trimmed = trim_weights(program)
+
+        expected = interpret.run(program, [], {})
+        np.testing.assert_equal(interpret.run(trimmed, [], {}), expected)
+        (kept,) = (op.data for op in trimmed.operations if isinstance(op, Constant))
+        assert {0, *kept.flat} == {0, *(-n for shown in expected for n in shown.flat)}, seed
 
 
 SOURCE = """

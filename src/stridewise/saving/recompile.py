@@ -5,6 +5,7 @@ from __future__ import annotations
 from stridewise import pipeline
 from stridewise.errors import UnsupportedError
 from stridewise.ir.verify import verify
+from stridewise.passes.trim import trim_weights
 from stridewise.recipe import Recipe
 from stridewise.recording import log
 from stridewise.runtime.compiled import Compiled
@@ -16,7 +17,8 @@ def recompile(recipe: Recipe, target: str | None) -> Compiled:
     target = _runnable(recipe.target) if target is None else target
     find_target(target)  # A bad name is refused before the weights are unpacked.
     log.info("unpacking the weights, to compile for %s", target)
-    return pipeline.compile_folded(verify(recipe.program()), target, recipe.options)
+    program = trim_weights(verify(recipe.program()))  # Version 1 has whole weights.
+    return pipeline.compile_folded(program, target, recipe.options)
 
 
 def _runnable(target: str) -> str:
