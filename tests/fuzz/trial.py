@@ -1,8 +1,10 @@
 """One trial of the fuzzer: a random model, and a sequence of calls to it and to eager twins."""
 
 import contextlib
+import functools
 import random
 import textwrap
+import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +29,8 @@ Model = Callable[..., Sequence[torch.Tensor]]
 def trial(seed: int, targets: Sequence[str] = TARGETS) -> Counter[str]:
     """Raise an error, with the model's source in a note, unless it compiles to eager's answers.
 
-    Returns how many calls agreed with eager, and how many were refused.
+    Returns how many calls agreed with eager, and how many were refused; or that the model is
+    one that PyTorch itself cannot trace.
     """
     rng = random.Random(seed)
     trains, target = seed % 7 == 0, targets[seed % len(targets)]
@@ -40,7 +43,8 @@ def trial(seed: int, targets: Sequence[str] = TARGETS) -> Counter[str]:
         if trains:
             return twins.train(target, is_dynamic)
         calls = list(random_calls(graph, rng, is_strided))
-        twins.compile(calls[0], target, names_sizes=rng.random() < 0.5)
+        if not twins.compile(calls[0], target, names_sizes=rng.random() < 0.5):
+            return Counter(untraced=1)
         # Tracing may narrow the sizes, and refusing the others is right.
         return Counter(
             twins.call(
@@ -61,23 +65,33 @@ class _Twins:
         types = torch.float32, torch.float32, torch.float64
         self.ours, self.eager, self.precise = (_module(graph, source, dtype) for dtype in types)
 
-    def compile(self, call: Call, target: str, names_sizes: bool) -> None:
-        """Only a named size may be 0, but tracing refuses one whose range it would narrow."""
+    def compile(self, call: Call, target: str, names_sizes: bool) -> bool:
+        """Returns False if PyTorch's own export cannot trace the model."""
         named: dict[Any, Any] = {}
 
-        def attempt(dim_for: Callable[[Any], Any]) -> sw.Compiled:
+        def declared(dim_for: Callable[[Any], Any]) -> Any:
             shapes = tuple(
                 {dim: dim_for(size) for dim, size in enumerate(x.shape) if varies(size)}
                 for x in self.graph.inputs
             )
-            options = {"dynamic_shapes": shapes if any(shapes) else None, "target": target}
-            return sw.compile(self.ours, call.made(torch.float32)[0], **options, **_OPTIONS)
+            return shapes if any(shapes) else None
 
+        args = tuple(call.made(torch.float32)[0])
+        build = functools.partial(sw.compile, self.ours, args, target=target, **_OPTIONS)
+        # Only a named size may be 0, but tracing refuses one whose range it would narrow.
         with contextlib.suppress(sw.UnsupportedError):
             if names_sizes:
-                self.compiled = attempt(lambda size: named.setdefault(size, Dim(f"n{len(named)}")))
-                return
-        self.compiled = attempt(lambda _: Dim.AUTO)
+                shapes = declared(lambda size: named.setdefault(size, Dim(f"n{len(named)}")))
+                self.compiled = build(dynamic_shapes=shapes)
+                return True
+        shapes = declared(lambda _: Dim.AUTO)
+        try:
+            self.compiled = build(dynamic_shapes=shapes)
+        except sw.UnsupportedError:
+            if _fails_in_the_solver(self.eager, args, shapes):
+                return False
+            raise
+        return True
 
     def call(self, call: Call, may_refuse: bool, repeats: bool) -> str:
         """Compares the results, the arguments' memory and the buffers."""
@@ -112,6 +126,17 @@ class _Twins:
         wide = [_cast(x, torch.float64) for x in args]
         _compare(*map(_with_gradients, (ours, self.eager, self.precise), (args, args, wide)))
         return Counter(agreed=1)
+
+
+def _fails_in_the_solver(model: torch.nn.Module, args: Any, shapes: Any) -> bool:
+    """PyTorch's solver for the ranges of sizes fails an assertion of its own on a few guards."""
+    try:
+        torch.export.export(
+            model, args, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
+        )
+    except Exception as error:
+        return any(frame.name == "solve" for frame in traceback.extract_tb(error.__traceback__))
+    return False
 
 
 def _module(graph: Graph, source: str, dtype: torch.dtype) -> torch.nn.Module:
