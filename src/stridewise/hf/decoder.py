@@ -39,9 +39,11 @@ def check_context(limit: int, length: int) -> None:
 class Decoder:
     def __init__(self, model: Any, forward: Callable[..., Any], options: Mapping[str, Any]) -> None:
         """`forward` is the model's own, which runs in PyTorch."""
-        probe = _probe(model, forward)
+        mask = torch.ones(1, 1, dtype=torch.long)
+        probe = _probe(model, forward, mask)
+        self._mask_fields = [name for name, x in probe.items() if x is mask]
         geometry = Geometry.of(probe.get("cache"))
-        if not geometry or set(probe) != {"logits", "cache"}:
+        if not geometry or set(probe) != {"logits", "cache", *self._mask_fields}:
             raise UnsupportedError("its state is more than the same keys and values in each layer.")
         self._geometry, self._model, self._forward = geometry, model, forward
         self._output: Any = type(probe)
@@ -113,15 +115,18 @@ class Decoder:
         shared.length = length
         output = self._output.__new__(self._output)  # Its `__init__` takes 2% of a step.
         output["logits"], output["cache"] = logits, cache
+        if mask is not None:
+            for name in self._mask_fields:
+                output[name] = mask
         return output
 
 
-def _probe(model: Any, forward: Callable[..., Any]) -> Any:
+def _probe(model: Any, forward: Callable[..., Any], mask: torch.Tensor) -> Any:
     """The model's own output for one token."""
     try:
         with _leaving_no_trace(model):
-            ids = torch.zeros(1, 1, dtype=torch.long)
-            return forward(input_ids=ids, use_cache=True, return_dict=True)
+            ids = torch.zeros_like(mask)
+            return forward(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True)
     except Exception as error:
         raise UnsupportedError(f"it cannot start a cache from one token: {error}") from error
 

@@ -129,7 +129,7 @@ class CachedForward:
         except SizeError as error:
             return self._in_pytorch(error, args, kwargs)
         if cache is None and not given.get("use_cache", _caches_by_default(self._model)):
-            return type(result)(logits=result.logits)
+            return type(result)(**{name: x for name, x in result.items() if name != "cache"})
         return result
 
     def _in_pytorch(self, error: SizeError, args: Any, kwargs: Mapping[str, Any]) -> Any:
