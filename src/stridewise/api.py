@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ def compile(
         target, weights, narrow, ranges, strict, threads, tune, fast_algorithms, check
     )
     settings.for_passes()  # Bad options are refused before the slow trace.
+    if dynamic_shapes is not None and (isinstance(model, Program) or hasattr(model, "graph_signature")):
+        warnings.warn("dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2)
     if isinstance(model, Program):
         return build(model, settings)
     with collector_paused():

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Sequence,
+)
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from stridewise.coords import (
     MAX_SIZE,
@@ -112,6 +120,19 @@ class Placement(NamedTuple):
 Placements: TypeAlias = tuple[Placement, ...]
 
 
+Twins: TypeAlias = tuple[tuple[int, int], ...]
+"""Pairs of an argument's position, and that of an earlier one that is the same object."""
+
+
+def _cannot_recapture(args: Any, kwargs: Any) -> NoReturn:
+    raise InputError(
+        "The model depends on how its arguments lie in memory or on their order, and these "
+        "overlap, or have other strides or another order than its examples. A saved model cannot "
+        "be captured again: pass arguments as the examples were, which usually means separate, "
+        "contiguous copies."
+    )
+
+
 class Memory(NamedTuple):
     """How a program depends on where its arguments lie. Its last inputs are the storages."""
 
@@ -119,8 +140,48 @@ class Memory(NamedTuple):
     written: tuple[int, ...]
     placements: Placements
     """Those that it was captured for."""
-    recapture: Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
-    """Gives the program for a call whose arguments have other placements."""
+    twins: Twins | None = None
+    """Likewise, if it can tell one tensor passed twice from two."""
+    sees_order: bool = False
+    """Whether it depends on the order of a dict, or of keywords."""
+    recapture: Callable[[tuple[Any, ...], Mapping[str, Any]], Any] = _cannot_recapture
+    """Gives the program for a call whose arguments lie otherwise."""
+
+
+class State(NamedTuple):
+    """A buffer that the model writes or assigns. Between calls, the user may assign it too."""
+
+    name: str
+    homes: tuple[tuple[dict[str, Any], str], ...]
+    """Each dict that holds it, with its key there."""
+
+    @staticmethod
+    def holding(name: str, tensor: Any) -> State:
+        return State(name, (({name: tensor}, name),))
+
+    @property
+    def tensor(self) -> Any:
+        (holder, key), *others = self.homes
+        tensor = holder.get(key)
+        if others and any(holder.get(key) is not tensor for holder, key in others):
+            raise InputError(
+                f"The buffer '{self.name}' was shared with another when the model was compiled, "
+                "and is no longer. Assign one tensor to both, or compile again."
+            )
+        return tensor
+
+    def assign(self, tensor: Any) -> None:
+        for holder, key in self.homes:
+            holder[key] = tensor
+
+
+class Edit(NamedTuple):
+    """What the model leaves in a list or a dict that it was given."""
+
+    parameter: str
+    path: tuple[int, ...]
+    """Which child to take at each level of that argument."""
+    tree: Tree
 
 
 @dataclass(frozen=True)
@@ -131,7 +192,7 @@ class Signature:
     returns: Tree
     writes: tuple[tuple[int, int], ...] = ()
     """Pairs of a result and the input that it overwrites."""
-    state: tuple[Any, ...] = ()
+    state: tuple[State, ...] = ()
     """Live tensors that follow the caller's as inputs: the buffers that the model writes."""
     conditions: tuple[tuple[Index, str], ...] = ()
     """Indices that capture took to be nonnegative, each with what that means."""
@@ -140,6 +201,11 @@ class Signature:
     aliases: tuple[tuple[int, int, Chain], ...] = ()
     """A result that the caller gets as a view of an input: their positions, and that view."""
     memory: Memory | None = None
+    assignments: tuple[tuple[int, int], ...] = ()
+    """Pairs of a result and the input, one of the state, that it takes the place of."""
+    edits: tuple[Edit, ...] = ()
+    classes: tuple[str, ...] = ()
+    """Subclasses of `Tensor` that the model could test for. It was captured for none of them."""
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:
@@ -154,12 +220,17 @@ class Signature:
     def _is_flat(self) -> bool:
         return all(tree == Leaf(i) for i, (_, tree) in enumerate(self.parameters))
 
+    @cached_property
+    def tensor_count(self) -> int:
+        """How many tensors a caller passes."""
+        return sum(_tensor_count(tree) for _, tree in self.parameters)
+
     def flatten(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Sequence[Any], list[tuple[str, Index, int]]]:
         """The input tensors of a call, and its size arguments as (name, expression, value)."""
         if self._is_flat and not kwargs and len(args) == self.positional == len(self.parameters):
-            return args + self.state, []
+            return (*args, *(x.tensor for x in self.state)) if self.state else args, []
         names = [name for name, _ in self.parameters]
         expected = f"The compiled model takes ({', '.join(names)})."
         if len(args) > self.positional:
@@ -176,7 +247,34 @@ class Signature:
             if name not in given:
                 raise InputError(f"Argument '{name}' is missing. {expected}")
             _match(tree, given[name], name, tensors, sizes)
-        return [*(tensors[i] for i in range(len(tensors))), *self.state], sizes
+        return [*(tensors[i] for i in range(len(tensors))), *(x.tensor for x in self.state)], sizes
+
+    def reordered(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The keys of a call's dicts and keywords, where their order is not the examples'."""
+        keywords = [name for name, _ in self.parameters[self.positional :]]
+        orders = [(tuple(x for x in kwargs if x in keywords), tuple(keywords))]
+        given = self._by_name(args, kwargs)
+        orders += (x for name, tree in self.parameters for x in _orders(tree, given[name]))
+        return tuple(found for found, _ in orders) if any(a != b for a, b in orders) else ()
+
+    def edited(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The caller's container for each of the edits."""
+        given, containers = self._by_name(args, kwargs), []
+        for name, path, _ in self.edits:
+            tree: Any = dict(self.parameters)[name]
+            container = given[name]
+            for i in path:
+                tree, container = tree.children[i], tree.items(container)[i]
+            if not isinstance(container, MutableMapping | MutableSequence):
+                raise InputError(
+                    f"The model changes what argument '{name}' holds, so that must be a "
+                    f"{tree.kind.__name__}, not a {type(container).__name__}."
+                )
+            containers.append(container)
+        return containers
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip((name for name, _ in self.parameters), args)) | dict(kwargs)
 
     def solve(
         self,
@@ -218,17 +316,34 @@ class Signature:
         return sizes
 
     def unflatten(self, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
-        return _built(self.returns, results, sizes)
+        return built(self.returns, results, sizes)
 
 
-def _built(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
+def built(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) -> Any:
     if isinstance(tree, Leaf):
         return results[tree.position].item() if isinstance(tree, Item) else results[tree.position]
     if isinstance(tree, Size):
         return evaluate(tree.value, sizes)
     if isinstance(tree, Fixed):
         return copy.copy(tree.value)
-    return tree.make([_built(child, results, sizes) for child in tree.children])
+    return tree.make([built(child, results, sizes) for child in tree.children])
+
+
+def _tensor_count(tree: Tree) -> int:
+    return (
+        sum(map(_tensor_count, tree.children))
+        if isinstance(tree, Branch)
+        else isinstance(tree, Leaf)
+    )
+
+
+def _orders(tree: Tree, given: Any) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+    """The keys of each mapping in an argument, and those in the example."""
+    if isinstance(tree, Branch):
+        if isinstance(given, Mapping) and set(given) == set(tree.keys):
+            yield tuple(given), tree.keys
+        for child, item in zip(tree.children, tree.items(given) or ()):
+            yield from _orders(child, item)
 
 
 def _sorted(symbols: Iterable[Var]) -> list[Var]:

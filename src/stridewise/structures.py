@@ -5,15 +5,24 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array
+from stridewise.ir.program import Program
 from stridewise.runtime.placement import place
 from stridewise.runtime.tensors import to_array
 from stridewise.signature import Input, Signature
+
+
+def repeatable(program: Program) -> Program:
+    """One whose calls `restored` can undo: buffers keep their tensors, and dicts their entries."""
+    old = program.signature
+    new = replace(old, writes=old.writes + old.assignments, assignments=(), edits=())
+    return replace(program, signature=new)
 
 
 def flat_inputs(

@@ -24,7 +24,7 @@ from stridewise.profiling import latencies, time_parts
 from stridewise.recording import log, recording
 from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.files import replacing
-from stridewise.structures import flat_inputs, restored
+from stridewise.structures import flat_inputs, repeatable, restored
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.limits import measure_limits
 from stridewise.targets.families import find_target
@@ -79,6 +79,7 @@ def explain(
     program, kwargs = model, kwargs or {}
     if not isinstance(model, Program):
         program = api.capture(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    program = repeatable(program)
     inputs, sizes = flat_inputs(program.signature, program.parameters, args, kwargs)
     began = time.perf_counter()
     with recording() as records:

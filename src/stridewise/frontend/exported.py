@@ -3,25 +3,48 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from stridewise.coords import Chain, Expr, Map
+from stridewise.coords import Chain, Expr, Map, product
 from stridewise.errors import UnsupportedError
-from stridewise.frontend import trees
+from stridewise.frontend import modes, trees
 from stridewise.frontend.importer import Importer
-from stridewise.frontend.memory import lineage
+from stridewise.frontend.memory import is_reinterpreted, lineage
 from stridewise.frontend.mutation import functionalized
+from stridewise.frontend.origins import origin_of
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value, View
 from stridewise.ir.scalar import Node
 from stridewise.runtime.tensors import footprint
-from stridewise.signature import Fixed, Item, Leaf, Signature, Size, Tree
+from stridewise.signature import Edit, Fixed, Item, Leaf, Signature, Size, State, Tree
+
+
+class Interface(NamedTuple):
+    """What a flat graph does not say about a call."""
+
+    names: Sequence[str]
+    """Those of the positional arguments."""
+    returns: Tree | None = None
+    edits: Sequence[Edit] = ()
+    storages: Sequence[str] = ()
+    """The buffers that stand for the memory of arguments."""
+    assigned: Sequence[str] = ()
+    """The buffers whose new values are the graph's first outputs."""
+    state: Mapping[str, State] = {}
+    """Where the model keeps its parameters and buffers."""
+
+
+def weights_read(exported: ExportedProgram) -> Iterator[torch.Tensor]:
+    tensors = {**exported.constants, **exported.state_dict}
+    for node, spec in _placeholders(exported).items():
+        if node.users and isinstance(weight := tensors.get(spec.target), torch.Tensor):
+            yield weight
 
 
 def user_tensors(exported: ExportedProgram) -> list[torch.Tensor]:
@@ -30,15 +53,22 @@ def user_tensors(exported: ExportedProgram) -> list[torch.Tensor]:
 
 
 def import_exported(
+    original: ExportedProgram, interface: Interface, sizes: Sizes, copy_weights: bool
+) -> Program:
+    """The inputs are the caller's tensors, the buffers that are written, and then the storages."""
+    exported = functionalized(original)
+    with modes.importing():
+        return _imported(original, exported, interface, sizes, copy_weights)
+
+
+def _imported(
     original: ExportedProgram,
-    order: Sequence[str],
-    returns: Tree | None,
+    exported: ExportedProgram,
+    interface: Interface,
     sizes: Sizes,
     copy_weights: bool,
-    storages: Sequence[str] = (),
 ) -> Program:
-    """The inputs are the caller's tensors, the buffers that are written, and then `storages`."""
-    exported, importer = functionalized(original), Importer(sizes)
+    importer, order, storages = Importer(sizes), interface.names, interface.storages
     positional, keywords = (exported.call_spec.in_spec.child(i) for i in (0, 1))
     names = [*order, *(f"arg{i}" for i in range(len(order), positional.num_children))]
     specs = {name: positional.child(i) for i, name in zip(range(positional.num_children), names)}
@@ -49,7 +79,7 @@ def import_exported(
     leaves = iter([*_bind_arguments(exported, importer, leaf_names, bound)])
     parameters = {name: trees.from_spec(spec, leaves) for name, spec in specs.items()}
     shared = dict(bound)
-    state = _bind_weights(exported, importer, storages, copy_weights, bound)
+    state = _bind_weights(exported, importer, interface, copy_weights, bound)
     shared |= {name: bound[name] for name in storages}
     arguments = [bound.get(_key(spec)) for spec in exported.graph_signature.input_specs]
     outputs = importer.run(exported.graph_module, arguments)
@@ -69,18 +99,26 @@ def import_exported(
         if type(leaf) is Leaf and (alias := _alias(original, node, sizes)) and alias[0] in shared
     ]
 
+    assignments = [
+        (leaf.position, importer.inputs.index(bound[name]))
+        for name, leaf in zip(interface.assigned, returned)
+        if isinstance(leaf, Leaf)
+    ]
+
     leading = list(itertools.takewhile(parameters.__contains__, names))
     call = Signature(
         parameters=tuple((x, parameters[x]) for x in dict.fromkeys([*leading, *parameters])),
         positional=len(leading),
-        returns=trees.with_leaves(returns, returned)
-        if returns
+        returns=trees.with_leaves(interface.returns, returned)
+        if interface.returns
         else trees.from_spec(exported.call_spec.out_spec, iter(returned)),
         writes=tuple(writes),
         aliases=tuple(aliases),
         state=tuple(state),
         conditions=sizes.conditions(),
         is_from_torch=True,
+        assignments=tuple(assignments),
+        edits=tuple(x._replace(tree=trees.with_leaves(x.tree, returned)) for x in interface.edits),
     )
     return importer.program(results, call)
 
@@ -121,10 +159,10 @@ def _bind_arguments(
 def _bind_weights(
     exported: ExportedProgram,
     importer: Importer,
-    storages: Sequence[str],
+    interface: Interface,
     copy: bool,
     bound: dict[str, Any],
-) -> list[torch.Tensor]:
+) -> list[State]:
     """Make constants of the weights, and inputs of those that are written, which are returned."""
     tensors = {**exported.constants, **exported.state_dict}
     written = {spec.target for spec in exported.graph_signature.output_specs}
@@ -132,26 +170,32 @@ def _bind_weights(
     state = []
     tied: dict[Any, Value] = {}
     for node, spec in _placeholders(exported).items():
-        if spec.kind is InputKind.USER_INPUT or (name := _key(spec)) in storages:
+        if spec.kind is InputKind.USER_INPUT or (key := _key(spec)) in interface.storages:
             continue
-        weight = tensors.get(name)
+        weight = tensors.get(key)
         if not isinstance(weight, torch.Tensor):
-            raise UnsupportedError(f"The model has an input of kind {spec.kind.name}.")
-        if name in written:
-            bound[name] = importer.input(weight, name.removeprefix("model."))
-            state.append(weight)
+            places = ", ".join(str(origin_of(x)) for x in node.users)
+            raise UnsupportedError(
+                f"The model passes an object that is no tensor, such as a generator or packed "
+                f"weights, to {places}. Compute that part outside, and pass its result in."
+            )
+        is_named = key in interface.state or "lifted_tensor" not in key
+        found = interface.state.get(key) or State.holding(key if is_named else "a constant", weight)
+        if key in written or key in interface.assigned:
+            bound[key] = importer.input(weight, found.name)
+            state.append(found)
         elif node.users:
-            importer.type_of(weight, name)  # Only a dense tensor has an address.
+            importer.type_of(weight, found.name)  # Only a dense tensor has an address.
             identity = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
             if identity not in tied:
-                tied[identity] = importer.weight(weight, name, copy)
-            bound[name] = tied[identity]
+                tied[identity] = importer.weight(weight, found.name, copy)
+            bound[key] = tied[identity]
             if any(np.shares_memory(footprint(weight), target) for target in targets):
                 raise UnsupportedError(
-                    f"'{name.removeprefix('model.')}' shares memory with a buffer that the model "
+                    f"'{found.name}' shares memory with a buffer that the model "
                     "writes to. Keep one of them, and take the other as a view of it in forward."
                 )
-    bound |= {name: importer.input(exported.state_dict[name], name) for name in storages}
+    bound |= {x: importer.input(exported.state_dict[x], x) for x in interface.storages}
     return state
 
 
@@ -170,6 +214,9 @@ def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Cha
     root, *steps = lineage(node)
     if root.op != "placeholder":
         return None
+    key = _key(_placeholders(exported)[root])
+    if is_reinterpreted(node):
+        return key, _in_memory(root.meta["val"], node.meta["val"], sizes)
     importer = Importer(sizes)
     source = importer.input(root.meta["val"], root.name)
     known: dict[torch.fx.Node, Any] = {root: source}
@@ -185,5 +232,15 @@ def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Cha
     maps: list[Map] = []
     while value in views:
         maps[:0], (value,) = views[value].chain.maps, views[value].operands
-    chain = Chain(source.shape, tuple(maps))
-    return (_key(_placeholders(exported)[root]), chain) if value is source else None
+    return (key, Chain(source.shape, tuple(maps))) if value is source else None
+
+
+def _in_memory(source: torch.Tensor, view: torch.Tensor, sizes: Sizes) -> Chain:
+    """`view` within the memory of a contiguous `source`, counted in its own elements."""
+    count = product(sizes.shape(source)) * source.itemsize // view.itemsize
+    start = (
+        sizes.size(view.storage_offset())
+        - sizes.size(source.storage_offset()) * source.itemsize // view.itemsize
+    )
+    strides = [*map(sizes.size, view.stride())]
+    return Chain((count,)).slice(0, start, count).embed(0, sizes.shape(view), strides)

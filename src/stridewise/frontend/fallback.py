@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +17,14 @@ from stridewise.coords import Expr, Index, Symbol, Var
 from stridewise.dtypes import Array, DType, f64, i64
 from stridewise.errors import InputError
 from stridewise.frontend.memory import READS_STRIDES, memory_order
+from stridewise.frontend.modes import Modes
 from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Const, Node, index_value, substitute
 from stridewise.runtime.tensors import is_on_gpu, to_host, torch_framework
 
 _serial = itertools.count()
+_TOO_LARGE = re.compile("can't allocate memory|size calculation overflowed")
 
 
 def unknown_symbol() -> Symbol:
@@ -53,7 +56,10 @@ def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any)
     leaves, spec = pytree.tree_flatten((args, kwargs))
     name = name_of(op, args)
     call = _where_traced(_in_eagers_order(op, node), node)
-    function = _InTorch(name, call, leaves, spec, pytree.tree_leaves(results))
+    modes = Modes.of_capture()
+    if name.startswith("aten."):  # Its casts are in the graph. Those inside a custom op are not.
+        modes = modes.without_autocast
+    function = _InTorch(name, call, leaves, spec, pytree.tree_leaves(results), modes)
     operands, made = (
         tuple(x for x in xs if isinstance(x, Value)) for xs in (leaves, function.results)
     )
@@ -94,7 +100,9 @@ def _in_eagers_order(op: Any, node: torch.fx.Node) -> Any:
 
 
 def name_of(op: Any, args: Sequence[Any]) -> str:
-    if str(op).startswith("auto_functionalized"):  # Wraps a custom op that writes to an argument.
+    if str(op) == "with_effects":  # Wraps an op that has side effects.
+        op = args[1]
+    elif str(op).startswith("auto_functionalized"):  # Wraps a custom op that writes to an argument.
         op = args[0]
     is_python = not isinstance(op, torch._ops.OperatorBase)
     return str(op.__name__ if is_python else op).removesuffix(".default")
@@ -107,6 +115,7 @@ class _InTorch:
     arguments: list[Any]
     spec: pytree.TreeSpec
     results: list[Any]
+    modes: Modes
 
     def __call__(self, arrays: Sequence[Array], sizes: dict[Var, int]) -> list[Array]:
         tensors = map(torch_framework().from_array, arrays)
@@ -114,8 +123,13 @@ class _InTorch:
             next(tensors) if isinstance(x, Value) else _evaluate(x, sizes) for x in self.arguments
         ]
         args, kwargs = pytree.tree_unflatten(values, self.spec)
-        with torch.no_grad():
-            found = pytree.tree_leaves(self.op(*args, **kwargs))
+        try:
+            with torch.no_grad(), self.modes.applied():
+                found = pytree.tree_leaves(self.op(*args, **kwargs))
+        except RuntimeError as error:
+            if _TOO_LARGE.search(str(error)):
+                raise MemoryError(f"The result of {self.name} does not fit in memory.") from error
+            raise
         made: list[Array] = []
         for expected, actual in zip(self.results, found):
             if isinstance(expected, Node):
@@ -128,6 +142,8 @@ class _InTorch:
                 continue
             for size, length in zip(expected.shape, actual.shape):
                 self._learn(size, length, sizes)
+            if self.modes.autocast:  # The graph casts it back, as tracing could not see this.
+                actual = actual.to(getattr(torch, expected.dtype.name))
             # A result may be a view of an operand, and the caller must own what it gets.
             array = to_host(actual.resolve_conj())
             is_shared = any(np.may_share_memory(array, other) for other in (*arrays, *made))

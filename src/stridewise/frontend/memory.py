@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stridewise.coords import Chain, Index, Shape, product
+from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined
 from stridewise.frontend.sizes import Sizes, example_value
 from stridewise.ir.program import Value
@@ -37,7 +37,8 @@ class Storage(NamedTuple):
 def storages(node: torch.fx.Node) -> set[int]:
     values = pytree.tree_leaves(node.meta.get("val"))
     dense = (x for x in values if isinstance(x, torch.Tensor) and x.layout is torch.strided)
-    return {x.untyped_storage()._cdata for x in dense}
+    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+    return {x.untyped_storage()._cdata for x in dense if not is_wrapper(x)}
 
 
 def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
@@ -56,21 +57,17 @@ def memory_order(example: torch.Tensor) -> list[int]:
     return [places.get(dim, dim) for dim in range(example.dim())]
 
 
-class ContiguousCalls(TorchFunctionMode):
-    """Collects the storages that `contiguous()` is called on: a graph omits it where it is idle."""
-
-    def __init__(self) -> None:
-        self.storages: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.contiguous and args[0].layout is torch.strided:
-            self.storages.add(args[0].untyped_storage()._cdata)
-        return func(*args, **(kwargs or {}))
+def is_reinterpreted(node: torch.fx.Node) -> bool:
+    """Whether `node` is a view under another dtype than that of the memory's owner."""
+    dtypes = {getattr(x.meta["val"], "dtype", None) for x in lineage(node)}
+    return len(dtypes - {None}) > 1
 
 
-def sight_of(graph: torch.fx.Graph, made_contiguous: Collection[int] = ()) -> Sight:
+def sight_of(
+    exported: torch.export.ExportedProgram, made_contiguous: Collection[int] = ()
+) -> Sight:
     """How much of its arguments' layout a graph, not yet functionalized, depends on."""
-    sight = Sight.NONE
+    sight, graph = Sight.NONE, exported.graph
     maybe_copied = set(made_contiguous)
     for node in graph.nodes:
         op: Any = node.target
@@ -84,7 +81,81 @@ def sight_of(graph: torch.fx.Graph, made_contiguous: Collection[int] = ()) -> Si
             maybe_copied |= storages(node) | storages(node.all_input_nodes[0])
         elif op._schema.is_mutable and storages(node) & maybe_copied:
             sight = Sight.STRIDES
+    arguments, results = exported.graph_signature.user_inputs, graph.output_node().all_input_nodes
+    if any(_may_alias_an_argument(x, arguments, made_contiguous) for x in results):
+        return Sight.STRIDES
     return sight
+
+
+def _may_alias_an_argument(
+    result: torch.fx.Node, arguments: Collection[Any], made_contiguous: Collection[int]
+) -> bool:
+    """Whether an argument's strides decide if `result` is a view of it, or which view."""
+    owner = lineage(result)[0]
+    while _name(owner) in _VIEW_OR_COPY:
+        owner = lineage(owner.all_input_nodes[0])[0]
+    if owner.name not in arguments:
+        return False
+    steps = {*map(_name, lineage(result))}
+    is_undecided = steps & _VIEW_OR_COPY or not storages(result).isdisjoint(made_contiguous)
+    return bool(is_undecided) or is_reinterpreted(result)
+
+
+def check_strides(graph: torch.fx.Graph, asked: Collection[int]) -> None:
+    """Refuse a model that reads strides which tracing gets wrong. `asked` adds storages."""
+    readers = (x for x in graph.nodes if _name(x).removesuffix("_") in READS_STRIDES)
+    pending = [x.all_input_nodes[0] for x in readers]
+    pending += [x for x in graph.nodes if not storages(x).isdisjoint(asked)] if asked else []
+    seen = set()
+    while pending:
+        if (owner := lineage(pending.pop())[0]) in seen or not isinstance(owner.target, OpOverload):
+            continue
+        seen.add(owner)
+        if torch.Tag.pointwise in owner.target.tags:
+            pending += owner.all_input_nodes  # Its layout follows theirs.
+        elif not _has_eagers_strides(owner):
+            raise UnsupportedError(
+                f"The model depends on the strides that {_name(owner)} gives its result, which "
+                "tracing cannot predict. Call contiguous() on that op's argument."
+            )
+
+
+def _has_eagers_strides(node: Any) -> bool:
+    """Only where an operand is not contiguous is there a choice, so only then the op is tried."""
+
+    def steps(x: torch.Tensor) -> list[int]:
+        return [step for size, step in zip(*_layout(x)) if size > 1]
+
+    operands = (x.meta.get("val") for x in node.all_input_nodes)
+    if all(steps(x) == sorted(steps(x), reverse=True) for x in operands if torch.is_tensor(x)):
+        return True
+    try:
+        with torch.random.fork_rng(devices=[]):
+            args, kwargs = torch.fx.node.map_arg(
+                (node.args, node.kwargs), lambda x: with_zeros(x.meta["val"])
+            )
+            results = pytree.tree_leaves(node.target(*args, **kwargs))
+    except (RuntimeError, TypeError):
+        return False
+    pairs = zip(results, pytree.tree_leaves(node.meta["val"]))
+    return all(steps(a) == steps(b) for a, b in pairs if torch.is_tensor(a))
+
+
+def with_zeros(example: Any) -> Any:
+    """A real tensor that lies as a fake one does, or for a symbol its value in the examples."""
+    if isinstance(example, torch.Tensor):
+        tensor = torch.empty_strided(*_layout(example), dtype=example.dtype, device=example.device)
+        tensor.untyped_storage().fill_(0)
+        return tensor
+    return example_value(example) if isinstance(example, torch.SymInt) else example
+
+
+def _layout(example: torch.Tensor) -> tuple[list[int], list[int]]:
+    return [*map(example_value, example.shape)], [*map(example_value, example.stride())]
+
+
+def _name(node: torch.fx.Node) -> str:
+    return getattr(node.target, "_opname", "")
 
 
 def _is_seen_elsewhere(node: torch.fx.Node) -> bool:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.memory import lineage, storages
+from stridewise.frontend.modes import Modes
+from stridewise.frontend.origins import origin_of
+from stridewise.frontend.sizes import example_value
 
 aten = torch.ops.aten
 _STATISTICS = {
@@ -41,12 +46,12 @@ def out_of_place(op: Any) -> OpOverload | None:
 
 def functionalized(exported: ExportedProgram) -> ExportedProgram:
     """`exported` with its writes as results. Tracing again is the price of those that show."""
-    if is_functional(exported.graph):
+    # Only that second trace spells out the casts of autocast.
+    if is_functional(exported.graph) and not Modes.current().autocast:
         return exported
     for node in exported.graph.nodes:
-        reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
-        if reshapes and not out_of_place(node.target) and _is_placeholder(node.args[0]):
-            raise UnsupportedError(f"{node.target} changes the shape or strides of an input.")
+        if problem := _untraceable_write(node):
+            raise UnsupportedError(f"{origin_of(node)} {problem}")
     # PyTorch sees a hidden write only once the op is taken apart.
     hidden = {node.target for node in exported.graph.nodes if _writes_statistics(node)}
     table = torch.export.default_decompositions() if hidden else {}
@@ -56,6 +61,36 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
     except Exception as error:
         raise UnsupportedError(f"PyTorch could not trace the model's writes: {error}") from error
     return exported
+
+
+def _untraceable_write(node: torch.fx.Node) -> str | None:
+    """What is wrong with a write that PyTorch's functionalization would get wrong."""
+    reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
+    if reshapes and not out_of_place(node.target) and _is_placeholder(node.args[0]):
+        return "changes the shape or strides of an input. Use the form that returns a new tensor."
+    targets = [] if reshapes else written_by(node)
+    if any(map(_is_not_invertible, (step for x in targets for step in lineage(x)[1:]))):
+        return (
+            "writes through a view whose elements overlap or leave gaps, as unfold and expand "
+            "make. Write to a slice or a reshape of the tensor instead."
+        )
+    if len(targets) > 1 and any(
+        len([x for x in _nodes_in(node.args) if storages(x) & storages(y)]) > 1 for y in targets
+    ):
+        return "writes to several tensors that share memory. Write to them one at a time."
+    return None
+
+
+def _is_not_invertible(view: Any) -> bool:
+    name = getattr(view.target, "_opname", "")
+    if name not in ("unfold", "expand", "expand_as", "broadcast_to"):
+        return False
+    grows = math.prod(_sizes(view.meta["val"])) != math.prod(_sizes(view.args[0].meta["val"]))
+    return grows or (name == "unfold" and view.args[2] != view.args[3])
+
+
+def _sizes(example: torch.Tensor) -> list[int]:
+    return [*map(example_value, example.shape)]
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:
@@ -76,13 +111,35 @@ def is_functional(graph: torch.fx.Graph) -> bool:
 
     for node in graph.nodes:
         op = node.target
-        if isinstance(op, HigherOrderOperator) or _writes_statistics(node):
+        if isinstance(op, HigherOrderOperator) or _writes_statistics(node) or _is_transform(op):
             return False
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             is_plain = out_of_place(op) and is_private(node.args[0], node)
             if not (is_plain and _keeps_dtype(node)):
                 return False
     return True
+
+
+def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The operands that `node` writes to."""
+    if _writes_statistics(node):
+        return _nodes_in(node.args[3:5])
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    arguments = node.target._schema.arguments
+    given = dict(zip((x.name for x in arguments), node.args)) | dict(node.kwargs)
+    return _nodes_in(
+        [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
+    )
+
+
+def _nodes_in(structure: Any) -> list[torch.fx.Node]:
+    return [x for x in pytree.tree_leaves(structure) if isinstance(x, torch.fx.Node)]
+
+
+def _is_transform(op: Any) -> bool:
+    """Whether `op` is a step of `vmap` or its like, which the second trace applies."""
+    return "_functorch" in str(getattr(op, "__module__", ""))
 
 
 def _writes_statistics(node: Any) -> bool:

@@ -15,6 +15,18 @@ from stridewise.ir.program import Origin
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = (torch.__path__[0] + os.sep, __file__.rpartition("frontend")[0], "<eval_with_key>")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def is_the_users(path: str) -> bool:
+    is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+    return not (is_standard or path.startswith(_NOT_THE_USERS))
+
+
+def users_line() -> str:
+    """Where the user's code is running now, as the end of a sentence."""
+    frames = (x for x in traceback.extract_stack()[::-1] if is_the_users(x.filename))
+    return next((f" at {x.filename}:{x.lineno}" for x in frames), "")
 
 
 def record_innermost_lines() -> None:

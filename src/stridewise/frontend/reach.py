@@ -42,8 +42,8 @@ _USED_IMPLICITLY = {
 }
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _GROWS = {"append", "extend", "add"}
-_LOCAL_OPERANDS = ("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP")
-_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to"}
+_LOCAL_OPERANDS = ("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP", "CALL")
+_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to", "_is_alias_of"}
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED: Any = type(functools.cache(len))
@@ -80,7 +80,7 @@ class Reach:
         self.variables: dict[tuple[int, str], Variable] = {}
         self.words: set[str] = set(_USED_IMPLICITLY)
         """The names and the strings in the code."""
-        self._code: set[types.CodeType] = set()
+        self.code: set[types.CodeType] = set()
         self._unmentioned: dict[str, list[Found]] = collections.defaultdict(list)
         self._queue = collections.deque([Found(model, "", True)])
         hooks = torch.nn.modules.module
@@ -97,6 +97,18 @@ class Reach:
     def modules(self) -> dict[torch.nn.Module, str]:
         return {x: name for x, name, _ in self.objects.values() if is_a(x, torch.nn.Module)}
 
+    @property
+    def tensor_classes(self) -> tuple[str, ...]:
+        """The subclasses of `Tensor` that the code names, and so may test an argument for."""
+        kinds = (
+            x for x, _, _ in self.objects.values() if is_a(x, type) and torch.Tensor in x.__mro__
+        )
+        return tuple(sorted(x.__name__ for x in kinds if not _is_machinery(x.__module__)))
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        found = self.objects.get(id(tensor))
+        return f"'{found.name}'" if found and found.name else "a tensor from outside it"
+
     def members(self) -> Iterator[Member]:
         for module, prefix in self.modules.items():
             for kind in ("_parameters", "_buffers"):
@@ -107,7 +119,7 @@ class Reach:
 
     def reads(self, name: str) -> bool:
         """Whether any code does more with a variable or attribute than set it or add to it."""
-        for code in self._code:
+        for code in self.code:
             if name in code.co_consts:
                 return True
             if name in (*code.co_names, *code.co_freevars):
@@ -122,7 +134,7 @@ class Reach:
     @property
     def compares_identities(self) -> bool:
         """Whether the code may be able to tell one tensor passed twice from two equal ones."""
-        return any(map(_compares_identities, self._code))
+        return any(map(_compares_identities, self.code))
 
     def _inside(self, value: Any, name: str, is_owned: bool) -> Iterator[Found]:
         if is_a(value, types.FunctionType):
@@ -185,8 +197,8 @@ class Reach:
             yield Found(x, name, False)
         if vars(function):
             yield Found(vars(function), function.__name__, False)
-        for inner in _nested(code):
-            self._code.add(inner)
+        for inner in nested(code):
+            self.code.add(inner)
             for name in inner.co_names:
                 self.variables[id(namespace), name] = Variable(namespace, name)
                 value = namespace.get(name, sys.modules.get(name))
@@ -279,15 +291,19 @@ def _is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
     return not (is_own or home in _DRAW_RANDOM_NUMBERS)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def _compares_identities(code: types.CodeType) -> bool:
+    if "-packages" in code.co_filename and code.co_name != "forward":
+        return (
+            False  # The rest of a library compares all kinds of things, and a wrong guess is slow.
+        )
     if dis.opmap["IS_OP"] not in code.co_code[::2] and _TELL_IDENTITY.isdisjoint(code.co_names):
         return False
     return any(

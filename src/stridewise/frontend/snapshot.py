@@ -19,6 +19,7 @@ import torch
 
 from stridewise.frontend import reach
 from stridewise.frontend.reach import Found, Reach, is_a
+from stridewise.frontend.threads import outside_the_trace
 
 ABSENT: Any = object()
 
@@ -86,6 +87,10 @@ class Snapshot:
                     changes.append(Change(cell, key, old, new))
         return changes
 
+    def undo(self) -> None:
+        for change in self.changes():
+            change.undo()
+
     def restore(self, is_leftover: Callable[[Any], bool]) -> None:
         """Undo the changes to the model. Those around it go only if they hold a leftover.
 
@@ -121,14 +126,23 @@ def contents(value: Any) -> Iterator[Any]:
 
 
 def parts(value: Any) -> dict[Any, Any]:
-    found: dict[Any, Any] = reach.attributes(value) if reach.is_record(value) else {}
+    found: dict[Any, Any] = reach.attributes(value) if _has_data(value) else {}
     if is_a(value, dict):
         found |= dict.items(value)
-    elif is_a(value, list | tuple | set | collections.deque):
+    elif is_a(value, list | tuple | set | frozenset | collections.deque):
         found |= enumerate([*value])
     elif is_a(value, types.FunctionType):
         found |= enumerate(reach.attributes(cell) for cell in value.__closure__ or ())
+    elif is_a(value, types.GeneratorType) and value.gi_frame:
+        found |= value.gi_frame.f_locals
+    elif is_a(value, functools.partial):
+        found |= enumerate((value.args, value.keywords))
     return found
+
+
+def _has_data(value: Any) -> bool:
+    """Whether its attributes may hold tensors. PyTorch's own objects lead into the tracer."""
+    return reach.is_record(value) or is_a(value, torch.distributions.Distribution)
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -152,7 +166,10 @@ def _cells(found: Found) -> Iterator[Cell]:
         yield whole(lambda: tuple(value), functools.partial(_refill, value))
     elif is_a(value, reach.GENERATORS) and not is_a(value, random.SystemRandom):
         found = found._replace(is_owned=True)
-        yield whole(*_generator_state(value))
+        yield whole(
+            functools.partial(_generator_state, value),
+            functools.partial(_set_generator_state, value),
+        )
     elif type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         if value.nbytes <= _LARGEST_ARRAY:
             yield whole(value.tobytes, functools.partial(_overwrite, value))
@@ -224,24 +241,19 @@ def _overwrite(array: Any, content: bytes) -> None:
     array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
 
 
-def _generator_state(generator: Any) -> tuple[Callable[[], bytes], Callable[[bytes], object]]:
+def _generator_state(generator: Any) -> bytes:
     if is_a(generator, torch.Generator):
-        return (
-            lambda: _without_modes(lambda: generator.get_state().numpy().tobytes()),
-            lambda state: _without_modes(
-                lambda: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-            ),
-        )
-    holder = getattr(generator, "bit_generator", generator)
-    return (
-        lambda: pickle.dumps(holder.__getstate__()),
-        lambda state: holder.__setstate__(pickle.loads(state)),
-    )
+        with outside_the_trace():
+            return bytes(generator.get_state().tolist())
+    return pickle.dumps(getattr(generator, "bit_generator", generator).__getstate__())
 
 
-def _without_modes(function: Callable[[], Any]) -> Any:
-    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
-        return function()
+def _set_generator_state(generator: Any, state: bytes) -> None:
+    if is_a(generator, torch.Generator):
+        with outside_the_trace():
+            generator.set_state(torch.tensor([*state], dtype=torch.uint8))
+    else:
+        getattr(generator, "bit_generator", generator).__setstate__(pickle.loads(state))
 
 
 def _memoized(function: Any) -> tuple[Any, ...]:

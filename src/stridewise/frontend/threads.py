@@ -9,13 +9,21 @@ from typing import Any
 
 import torch
 from torch.fx._symbolic_trace import _Patcher
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stridewise.forking import wait_before_forking
 
 tracing = threading.RLock()
-"""A trace swaps its model's weights for fakes, and keeps its own state in globals."""
+"""A trace keeps its own state in globals."""
 
 wait_before_forking(tracing)
+
+
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """For work on real tensors, in the middle of a trace."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 @contextlib.contextmanager

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import enum
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from stridewise.errors import UnsupportedError
+from stridewise.frontend import reach, snapshot
 from stridewise.signature import Branch, Fixed, Leaf, Tree
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_CODE = (type, types.FunctionType, types.ModuleType, enum.Enum)
 
 
 def from_spec(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
@@ -42,18 +46,52 @@ def from_value(value: Any, traced: list[Any], enclosing: tuple[int, ...] = ()) -
         return _branch(kind, context, subtrees(items))
     if isinstance(value, torch.Size):
         return Branch(tuple, tuple(range(len(value))), subtrees(value), join=torch.Size)
-    is_code = callable(value) or isinstance(value, enum.Enum) or id(value) in enclosing
-    if is_code or not hasattr(value, "__dict__"):
-        return Fixed(value)
-    names = tuple(vars(value))
-    restore = functools.partial(_restore, type(value), names)
-    return Branch(type(value), names, subtrees(vars(value).values()), join=restore)
+    is_code = isinstance(value, _CODE) or id(value) in enclosing
+    is_plain = hasattr(value, "__dict__") and not callable(value)
+    is_wanted = is_plain or snapshot.holds(value, snapshot.is_traced)
+    if is_code or not (is_wanted and _can_be_rebuilt(type(value))):
+        return _fixed(value, enclosing)
+    attributes = reach.attributes(value)
+    restore = functools.partial(_restore, type(value), tuple(attributes))
+    return Branch(type(value), tuple(attributes), subtrees(attributes.values()), join=restore)
+
+
+def _can_be_rebuilt(kind: type) -> bool:
+    """Whether its attributes are all that an object of this class holds."""
+    try:
+        object.__new__(kind)
+    except TypeError:
+        return kind is types.SimpleNamespace
+    return True
+
+
+def _fixed(value: Any, enclosing: tuple[int, ...]) -> Fixed:
+    if snapshot.holds(value, snapshot.is_traced):
+        how = "that refers to itself" if id(value) in enclosing else "that holds tensors"
+        raise UnsupportedError(
+            f"The model returns a {type(value).__name__} {how}, which cannot be rebuilt after "
+            "each call. Return the tensors in a tuple, a dict or a dataclass."
+        )
+    return Fixed(value)
 
 
 def _restore(kind: type, names: tuple[str, ...], items: list[Any]) -> Any:
-    value: Any = object.__new__(kind)
-    vars(value).update(zip(names, items))
+    value: Any = kind() if kind is types.SimpleNamespace else object.__new__(kind)
+    slots = reach.slots(value)
+    for name, item in zip(names, items):
+        if name in slots:
+            slots[name].__set__(value, item)
+        else:
+            vars(value)[name] = item
     return value
+
+
+def outline(tree: Tree) -> Any:
+    """What two trees have in common if they describe the same structure."""
+    if isinstance(tree, Branch):
+        return tree.kind, tree.keys, [*map(outline, tree.children)]
+    is_opaque = isinstance(tree, Fixed) and type(tree.value).__repr__ is object.__repr__
+    return None if is_opaque or callable(getattr(tree, "value", None)) else tree
 
 
 def _branch(kind: Any, context: Any, children: tuple[Tree, ...]) -> Branch:

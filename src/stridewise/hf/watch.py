@@ -39,7 +39,7 @@ class Build:
     @property
     def state(self) -> tuple[Any, ...]:
         """The buffers that it writes. It takes them as arguments, and has no copy to outdate."""
-        return self.compiled.signature.state
+        return tuple(x.tensor for x in self.compiled.signature.state)
 
 
 @dataclass(eq=False)

@@ -121,7 +121,7 @@ def results(program: Program) -> list[tuple[Value | Size, int | None]]:
         (program.results[x.position] if isinstance(x, Leaf) else x, None) for x in leaves
     ]
     given = [x for _, x in arguments(program)]
-    writes = program.signature.writes
+    writes = program.signature.writes + program.signature.assignments
     return found + [(program.results[r], given.index(program.inputs[i])) for r, i in writes]
 
 

@@ -8,25 +8,22 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from stridewise.coords import Var
-from stridewise.coords.arrays import view
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.runtime.gpu.tensors import strided_view
-from stridewise.runtime.placement import find_clash, place
+from stridewise.runtime import effects
+from stridewise.runtime.placement import find_clash, place, twins_among
 from stridewise.runtime.tensors import (
     NUMPY,
     Framework,
     footprint,
     framework_of,
     is_on_gpu,
-    to_array,
-    to_host,
+    own_behaviour,
+    refuse_tracers,
     torch_framework,
 )
-from stridewise.signature import Input, Memory, Placements, Signature
+from stridewise.signature import Input, Memory, Signature, built
 
 Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
 """From checked inputs and a thread count to results. It may add sizes that depend on data."""
@@ -60,6 +57,10 @@ class Caller:
         given, size_arguments = signature.flatten(args, kwargs)
         decides = len(given) > len(signature.state) or any(map(is_on_gpu, given))
         framework = self._choose_framework(given) if decides else _default_framework(signature)
+        if framework is not NUMPY:
+            refuse_tracers()
+        if signature.classes:
+            self._check_classes(given)
         tensors = [*map(framework.checked, given, self.inputs)]
         key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
@@ -70,29 +71,36 @@ class Caller:
         if memory := signature.memory:
             arguments = given[: len(given) - len(signature.state)]
             placements, storages = place(arguments, memory.written, memory.sight)
-            if placements != memory.placements:
-                return self._variant(memory, placements, key, args, kwargs)(args, kwargs, threads)
+            twins = None if memory.twins is None else twins_among(arguments)
+            order = signature.reordered(args, kwargs) if memory.sees_order else ()
+            if (found := (placements, twins, order)) != (memory.placements, memory.twins, ()):
+                return self._variant(memory, (found, key), args, kwargs)(args, kwargs, threads)
             tensors += map(framework.from_array, storages)
             given = [*given, *tensors[len(given) :]]
         if signature.writes and not _lie_apart(given, tensors, framework):
             self._check_writes(given)
+        containers = signature.edited(args, kwargs) if signature.edits else ()
         self.latest_sizes = sizes = solved.copy()
         results = self._body(tensors, sizes, framework, threads)
         for result, position in signature.writes:
-            _overwrite(given[position], results[result])
+            effects.overwrite(given[position], results[result])
         for result, position, chain in signature.aliases:
-            source = given[position]
-            if chain.maps and is_on_gpu(source):
-                source = strided_view(source, chain, sizes, otherwise=results[result])
-            elif chain.maps:
-                source = framework.from_array(view(to_array(source), chain, sizes=sizes))
-            results[result] = source
+            results[result] = effects.alias(
+                given[position], chain, results[result], sizes, framework
+            )
+        for result, position in signature.assignments:
+            state = signature.state[position - signature.tensor_count]
+            state.assign(effects.like(given[position], results[result]))
+        for container, edit in zip(containers, signature.edits):
+            effects.refill(container, built(edit.tree, results, sizes))
         return signature.unflatten(results, sizes)
 
-    def _variant(
-        self, memory: Memory, placements: Placements, shapes: Any, args: Any, kwargs: Any
-    ) -> Caller:
-        key = placements, shapes
+    def _check_classes(self, given: Sequence[Any]) -> None:
+        for tensor, expected in zip(given, self.inputs):
+            if reason := own_behaviour(type(tensor), self.signature.classes):
+                raise InputError(f"Argument '{expected.name}' is {reason}")
+
+    def _variant(self, memory: Memory, key: Any, args: Any, kwargs: Any) -> Caller:
         if not (variant := self._variants.get(key)):
             if len(self._variants) >= _CACHED_VARIANTS:
                 self._variants.clear()
@@ -133,14 +141,3 @@ def _is_expanded(array: Array) -> bool:
 
 def _default_framework(signature: Signature) -> Framework:
     return torch_framework() if signature.is_from_torch and "torch" in sys.modules else NUMPY
-
-
-def _overwrite(target: Any, value: Any) -> None:
-    if isinstance(target, np.ndarray):
-        if value is not target:
-            target[...] = to_host(value)
-    elif value is target:  # It was updated in place, which autograd must hear of.
-        sys.modules["torch"].autograd.graph.increment_version(target)
-    else:
-        source = value if is_on_gpu(value) else torch_framework().from_array(to_array(value))
-        target.detach().copy_(source)

@@ -81,18 +81,30 @@ class Part:
 def _run_parts(
     parts: Sequence[Part],
     results: Sequence[int],
+    last_uses: Sequence[Sequence[int]],
     tensors: list[Any],
     sizes: dict[Var, int],
     framework: Framework,
     threads: int,
 ) -> list[Any]:
     at = tensors.__getitem__
-    for part in parts:
+    for part, finished in zip(parts, last_uses):
         run: Body = part.run
         if isinstance(framework, TorchOnGpu) and not _takes_gpu_tensors(part):
             run = framework.on_host(run)
         tensors += run([*map(at, part.operands)], sizes, framework, threads)
+        for position in finished:
+            tensors[position] = None
     return [*map(at, results)]
+
+
+def _last_uses(parts: Sequence[Part], results: Sequence[int]) -> list[list[int]]:
+    """For each part, the tensors that nothing needs after it."""
+    last = {position: i for i, part in enumerate(parts) for position in part.operands}
+    finished: list[list[int]] = [[] for _ in parts]
+    for position in last.keys() - set(results):
+        finished[last[position]].append(position)
+    return finished
 
 
 def _takes_gpu_tensors(part: Part) -> bool:
@@ -121,7 +133,7 @@ class Compiled:
         compile_variant: Callable[[Any], Compiled],
     ) -> None:
         # Not a method, so that no cycle keeps the weights once the last reference is dropped.
-        self._run: Body = functools.partial(_run_parts, parts, results)
+        self._run: Body = functools.partial(_run_parts, parts, results, _last_uses(parts, results))
         if len(parts) == 1 and isinstance(whole := parts[0].run, Executable):
             count = len(inputs) + len(whole.plan.outputs)
             if parts[0].operands == (*range(len(inputs)),) and [*results] == [

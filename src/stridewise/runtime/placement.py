@@ -17,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime.tensors import footprint, is_on_gpu
-from stridewise.signature import Placement, Placements, Sight
+from stridewise.signature import Placement, Placements, Sight, Twins
 
 
 class _Extent(NamedTuple):
@@ -53,6 +53,11 @@ def place(
             placements += [_within(storage, len(storages), *pair) for pair in members.items()]
             storages.append(storage)
     return tuple(placements), storages
+
+
+def twins_among(tensors: Sequence[Any]) -> Twins:
+    first: dict[int, int] = {}
+    return tuple((i, j) for i, x in enumerate(tensors) if (j := first.setdefault(id(x), i)) != i)
 
 
 def find_clash(arrays: Mapping[int, Array], written: Collection[int]) -> tuple[int, int] | None:

@@ -13,8 +13,15 @@ import numpy as np
 
 from stridewise import dtypes
 from stridewise.dtypes import Array, DType
-from stridewise.errors import InputError
+from stridewise.errors import InputError, UnsupportedError
 from stridewise.signature import Input
+
+_BOILERPLATE = {
+    *("__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__"),
+    *("__firstlineno__", "__static_attributes__", "__new__", "__init__", "__hash__"),
+    *("__repr__", "__str__", "__format__", "__deepcopy__", "__reduce_ex__", "__setstate__"),
+}
+"""What a subclass of `Tensor` can define without changing any result."""
 
 
 class Framework(Protocol):
@@ -35,6 +42,35 @@ def wrong_dtype(expected: Input, found: object) -> InputError:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def own_behaviour(kind: type, named: tuple[str, ...] = ()) -> str | None:
+    """How this class of tensors may differ from `Tensor` for a model that names these classes."""
+    torch = sys.modules.get("torch")
+    if not torch or torch.Tensor not in kind.__mro__:
+        return None
+    way_out = "Pass x.as_subclass(torch.Tensor) if that makes no difference, or run it in PyTorch."
+    for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]:
+        if base.__name__ in named:
+            return f"a {kind.__name__}, a class that the model's code names. {way_out}"
+        for name, member in vars(base).items():
+            is_off = member is torch._C._disabled_torch_function_impl
+            if hasattr(torch.Tensor, name) and name not in _BOILERPLATE and not is_off:
+                return f"a {kind.__name__} with its own {name}, which cannot be compiled. {way_out}"
+    return None
+
+
+def refuse_tracers() -> None:
+    """A tracer would record how the results are allocated, and miss the code that fills them."""
+    torch = sys.modules["torch"]
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    if torch._C._is_tracing() or (
+        has_modes and torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    ):
+        raise UnsupportedError(
+            "A compiled model cannot be traced or exported. Trace the original model instead."
+        )
+
+
 def to_array(tensor: Any, name: str = "") -> Array:
     """A tensor or array as an array on the same memory."""
     if isinstance(tensor, np.ndarray | np.generic):
@@ -45,8 +81,8 @@ def to_array(tensor: Any, name: str = "") -> Array:
     try:
         dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
         tensor = tensor.detach().resolve_neg().resolve_conj()
-        if tensor.numel() and not tensor.untyped_storage().nbytes():
-            raise RuntimeError("its memory has been freed.")
+        if tensor.numel() and tensor.untyped_storage().nbytes() < _bytes_reached(tensor):
+            raise RuntimeError("its memory has been freed, or has shrunk.")
         if dtype and dtype.variant:  # NumPy knows these only through ml_dtypes.
             return np.asarray(
                 tensor.view(getattr(torch, f"uint{dtype.bits}")).numpy().view(dtype.numpy)
@@ -54,6 +90,11 @@ def to_array(tensor: Any, name: str = "") -> Array:
         return np.asarray(tensor.numpy())
     except (RuntimeError, TypeError) as error:
         raise InputError(f"Argument '{name}' must be a dense tensor on the CPU: {error}") from None
+
+
+def _bytes_reached(tensor: Any) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return int((tensor.storage_offset() + last + 1) * tensor.itemsize)
 
 
 def is_on_gpu(tensor: Any) -> bool:
@@ -92,6 +133,8 @@ def footprint(tensor: Any) -> Array:
 
 class _NumPy:
     def checked(self, tensor: Any, expected: Input) -> Any:
+        if reason := own_behaviour(type(tensor)):
+            raise InputError(f"Argument '{expected.name}' is {reason}")
         array = to_array(tensor, expected.name)
         if array.dtype != expected.dtype.numpy:
             raise wrong_dtype(expected, array.dtype)
@@ -130,7 +173,8 @@ class _Torch:
                 and tensor.is_cpu
                 and tensor.is_contiguous()
                 and not tensor.is_neg()
-                and tensor.data_ptr()
+                and (address := tensor.data_ptr())
+                and address + tensor.nbytes <= _end(tensor.untyped_storage())
             ):
                 return tensor
         except RuntimeError:
@@ -146,6 +190,10 @@ class _Torch:
             array = np.array(array)
         bits = array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
         return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
+
+
+def _end(storage: Any) -> Any:
+    return storage.data_ptr() + storage.nbytes()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,6 +21,7 @@ from stridewise.runtime.memory import allocate
 from stridewise.saving import code, container, strict
 from stridewise.saving.manifest import read_manifest, write_manifest
 from stridewise.saving.mapping import MappedFile
+from stridewise.signature import State
 
 
 def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:
@@ -70,6 +71,9 @@ def pickled(compiled: Compiled) -> tuple[Any, ...]:
 def _unpickled(content: bytes, live: dict[str, Any], threads: int | None) -> Compiled:
     image = allocate(len(content))
     image[:] = np.frombuffer(content, np.uint8)
+    # The first pickles held the bare tensors.
+    state = (x if isinstance(x, State) else State.holding("state", x) for x in live["state"])
+    live["state"] = tuple(state)
     compiled = _read(image, "The pickled model", None, None, **live)
     compiled.threads = threads
     return compiled

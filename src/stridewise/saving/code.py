@@ -84,7 +84,13 @@ def read_cache(cache: Any, recipe: Recipe, data: Array, file: MappedFile | None)
 def _shared(recipe: Recipe) -> list[Any]:
     """The table's first rows: what the manifest holds, and the class of a branch's results."""
     signature = recipe.outline.signature
-    known = signature.parameters, signature.returns, signature.state, signature.memory
+    known = (
+        signature.parameters,
+        signature.returns,
+        signature.state,
+        signature.memory,
+        signature.edits,
+    )
     return [*known, tuple, *(piece.data for piece in recipe.store.pieces)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 
 class Record(dict[Any, Any]):
@@ -22,6 +22,27 @@ class Record(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Record, (list(dict.items(self)),)
+
+
+class Fields(tuple[Any, ...]):
+    """A named tuple. Like a `Record`, it can be indexed by a name too."""
+
+    _fields: tuple[str, ...]
+
+    def __new__(cls, names: Sequence[str], items: Iterable[Any]) -> Self:
+        fields = super().__new__(cls, items)
+        fields._fields = tuple(names)
+        vars(fields).update(zip(names, fields))
+        return fields
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._asdict()[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields, (self._fields, tuple(self))
 
 
 def joined(keys: Sequence[Any], items: Iterable[Any]) -> Record:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from stridewise import dtypes
 from stridewise.dtypes import Array
-from stridewise.errors import InputError
 from stridewise.runtime.tensors import to_array
 from stridewise.saving import record
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
+from stridewise.saving.places import without_folders
 from stridewise.signature import (
     Branch,
+    Edit,
     Fixed,
     Item,
     Leaf,
@@ -25,22 +26,33 @@ from stridewise.signature import (
     Signature,
     Size,
     Spelling,
+    State,
     Tree,
 )
 
 _CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
+_STAND_INS: dict[str, tuple[type, Any]] = {
+    "record": (record.Record, record.joined),
+    "named tuple": (record.Fields, record.Fields),
+}
 _SIGHTS = {"none": Sight.NONE, "strides": Sight.STRIDES, "storage": Sight.STORAGE}
 
 
 def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, Any]:
-    memory = signature.memory
+    memory, state = signature.memory, [to_array(x.tensor) for x in signature.state]
     return {
         "parameters": [[name, _write_tree(w, tree)] for name, tree in signature.parameters],
         "positional": signature.positional,
         "returns": _write_tree(w, signature.returns),
         "writes": signature.writes,
-        "state": [[x.dtype.name, x.shape, data.add(x)] for x in map(to_array, signature.state)],
-        "conditions": [[w.index(index), meaning] for index, meaning in signature.conditions],
+        "state": [[x.dtype.name, x.shape, data.add(x)] for x in state],
+        "state_names": [x.name for x in signature.state],
+        "assignments": signature.assignments,
+        "edits": [[name, path, _write_tree(w, tree)] for name, path, tree in signature.edits],
+        "classes": signature.classes,
+        "conditions": [
+            [w.index(index), without_folders(meaning)] for index, meaning in signature.conditions
+        ],
         "torch": signature.is_from_torch,
         "aliases": [[result, source, w.chain(view)] for result, source, view in signature.aliases],
         "memory": memory
@@ -48,6 +60,8 @@ def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, An
             "sees": next(word for word, sight in _SIGHTS.items() if sight == memory.sight),
             "written": memory.written,
             "placements": [[x.position, x.storage, x.offset, x.strides] for x in memory.placements],
+            "twins": memory.twins,
+            "order": memory.sees_order,
         },
     }
 
@@ -55,7 +69,11 @@ def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, An
 def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
     if memory := entry["memory"]:
         placements = tuple(Placement(a, b, c, tuple(d)) for a, b, c, d in memory["placements"])
-        memory = Memory(_SIGHTS[memory["sees"]], tuple(memory["written"]), placements, _recapture)
+        pairs = memory.get("twins", None)
+        twins = None if pairs is None else tuple((a, b) for a, b in pairs)
+        sight, written = _SIGHTS[memory["sees"]], tuple(memory["written"])
+        memory = Memory(sight, written, placements, twins, memory.get("order", False))
+    names = entry.get("state_names", ["state"] * len(entry["state"]))
     state = (
         np.array(spanned(data, span)).view(dtypes.BY_NAME[dtype].numpy).reshape(shape)
         for dtype, shape, span in entry["state"]
@@ -65,19 +83,17 @@ def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
         positional=entry["positional"],
         returns=_read_tree(r, entry["returns"]),
         writes=tuple((result, target) for result, target in entry["writes"]),
-        state=tuple(state),
+        state=tuple(map(State.holding, names, state)),
         conditions=tuple((r.index(index), meaning) for index, meaning in entry["conditions"]),
         is_from_torch=entry["torch"],
         aliases=tuple((result, source, r.chain(view)) for result, source, view in entry["aliases"]),
         memory=memory,
-    )
-
-
-def _recapture(args: Any, kwargs: Any) -> NoReturn:
-    raise InputError(
-        "The model depends on how its arguments lie in memory, and these overlap or have other "
-        "strides than its examples. A saved model cannot be captured again: pass arguments that "
-        "lie as the examples did, which usually means separate, contiguous copies."
+        assignments=tuple((result, target) for result, target in entry.get("assignments", ())),
+        edits=tuple(
+            Edit(name, tuple(path), _read_tree(r, tree))
+            for name, path, tree in entry.get("edits", ())
+        ),
+        classes=tuple(entry.get("classes", ())),
     )
 
 
@@ -91,6 +107,8 @@ def _write_tree(w: Writer, tree: Tree) -> list[Any]:
             return ["fixed", _write_value(value)]
         case Branch(kind, keys, children):
             word = kind.__name__ if kind in _CONTAINERS.values() else "record"
+            if word == "record" and issubclass(kind, tuple):
+                word = "named tuple" if all(type(x) is str for x in keys) else "tuple"
             return [word, *([_write_value(k), _write_tree(w, x)] for k, x in zip(keys, children))]
 
 
@@ -107,10 +125,11 @@ def _read_tree(r: Reader, entry: Any) -> Tree:
     word, *pairs = entry
     keys = tuple(_read_value(key) for key, _ in pairs)
     children = tuple(_read_tree(r, child) for _, child in pairs)
-    if word != "record":
+    if word not in _STAND_INS:
         return Branch(_CONTAINERS[word], keys, children)
-    join, split = functools.partial(record.joined, keys), functools.partial(record.entries, keys)
-    return Branch(record.Record, keys, children, join, split)
+    kind, joined = _STAND_INS[word]
+    join, split = functools.partial(joined, keys), functools.partial(record.entries, keys)
+    return Branch(kind, keys, children, join, split)
 
 
 def _write_value(value: Any) -> Any:
@@ -137,4 +156,6 @@ def _read_value(entry: Any) -> Any:
             return tuple(map(_read_value, items))
         case ["text", text]:
             return Spelling(text)
+        case [word, *_]:
+            raise KeyError(word)
     return entry

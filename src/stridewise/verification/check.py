@@ -13,6 +13,7 @@ import torch
 from stridewise import dtypes
 from stridewise.building import Settings
 from stridewise.errors import Error, MismatchError
+from stridewise.frontend.modes import Modes
 from stridewise.frontend.snapshot import is_traced
 from stridewise.ir.program import Origin
 from stridewise.recording import log
@@ -40,12 +41,13 @@ def check_build(
     compiled: Compiled, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, settings: Settings
 ) -> None:
     """Fill in the report's `error` or `unchecked`, or raise a `MismatchError`."""
-    signature = compiled.signature
+    signature, modes = compiled.signature, Modes.current()
     if isinstance(model, torch.export.ExportedProgram):
         if not (args or kwargs or model.example_inputs):
             compiled.checked = Checked(unchecked="The exported program holds no examples.")
             return
         args, kwargs = (args, kwargs) if args or kwargs else model.example_inputs
+        modes = modes.without_autocast
     example = Call(tuple(args), dict(kwargs or {}))
     if reason := why_unchecked(settings, examples.tensors(example)):
         compiled.checked = Checked(unchecked=reason)
@@ -56,25 +58,31 @@ def check_build(
         example = examples.plain(example)  # Others would have a variant built at once.
     calls = [example, example, *examples.at_other_sizes(example, signature, compiled.inputs)]
     is_repeatable = not compiled.report.fallbacks
-    compiled.checked = compare_calls(
-        compiled,
-        model,
-        calls,
-        settings,
-        dynamic_shapes,
-        state=signature.state,
-        is_repeatable=is_repeatable,
-    )
+    with modes.applied():
+        compiled.checked = compare_calls(
+            compiled,
+            model,
+            calls,
+            settings,
+            dynamic_shapes,
+            state=[x.tensor for x in signature.state],
+            is_repeatable=is_repeatable,
+        )
     if signature.memory:
-        compiled.check_variants(functools.partial(_check_variant, model, settings))
+        compiled.check_variants(functools.partial(_check_variant, model, settings, modes))
 
 
-def _check_variant(model: Any, settings: Settings, variant: Caller, args: Any, kwargs: Any) -> None:
+def _check_variant(
+    model: Any, settings: Settings, modes: Modes, variant: Caller, args: Any, kwargs: Any
+) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         return variant(args, kwargs)
 
     calls = [Call(args, dict(kwargs))] * 2
-    compare_calls(call, model, calls, settings, state=variant.signature.state)
+    with modes.applied():
+        compare_calls(
+            call, model, calls, settings, state=[x.tensor for x in variant.signature.state]
+        )
 
 
 def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:

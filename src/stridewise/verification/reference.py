@@ -10,6 +10,7 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.ir.interpret import execute
 from stridewise.ir.program import Origin, Program, Value
+from stridewise.structures import repeatable
 
 
 class Step(NamedTuple):
@@ -46,7 +47,7 @@ class Interpreted:
         ]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return interpret(self.program, *args, **kwargs)
+        return interpret(repeatable(self.program), *args, **kwargs)
 
     def replay(
         self, inputs: Sequence[Array], sizes: dict[Var, int], forced: Mapping[Value, Array]

@@ -21,7 +21,7 @@ from stridewise.building import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Constant, Origin, Program, Value, View
 from stridewise.recording import log
-from stridewise.structures import restored
+from stridewise.structures import repeatable, restored
 from stridewise.targets.families import narrowing_for
 from stridewise.verification.comparison import (
     Comparison,
@@ -43,8 +43,9 @@ _MAY_TIE = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"
 def search(
     reference: Reference, args: Any, kwargs: Any, settings: Settings, tolerance: float | None = None
 ) -> Verification:
-    trial = Trial(reference.program, args, kwargs, settings)
-    found = trial.outcome(build(reference.program, settings))
+    program = repeatable(reference.program)
+    trial = Trial(program, args, kwargs, settings)
+    found = trial.outcome(build(program, settings))
     visible = _visible(reference.program)
     if narrowing_for(settings.target, settings.narrow).float_tensors == "safe":
         visible = {x for x in visible if x.dtype != dtypes.f64}  # Only their f32 are computed.

@@ -13,7 +13,7 @@ from stridewise.building import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.compiled import Compiled
-from stridewise.signature import Branch, Leaf
+from stridewise.signature import Branch, Leaf, State
 from stridewise.structures import flat_inputs, named_arrays, restored
 
 
@@ -41,7 +41,7 @@ class Trial:
         signature = replace(
             signature,
             returns=Branch(list, positions, tuple(map(Leaf, positions))),
-            state=(*signature.state, *self._storages),
+            state=(*signature.state, *(State.holding("storage", x) for x in self._storages)),
             writes=(),
             aliases=(),
             memory=None,

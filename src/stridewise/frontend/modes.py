@@ -1,0 +1,63 @@
+"""PyTorch's settings that change what an op computes. A build keeps those of its capture."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+
+from stridewise.frontend.threads import tracing
+
+_DEVICES = ("cpu", "cuda")
+
+
+class Modes(NamedTuple):
+    default_dtype: torch.dtype
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    """The devices that have it on, each with its type."""
+
+    @staticmethod
+    def current() -> Modes:
+        enabled = filter(torch.is_autocast_enabled, _DEVICES)
+        autocast = tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+        return Modes(torch.get_default_dtype(), autocast)
+
+    @staticmethod
+    def of_capture() -> Modes:
+        return _captured.get() or Modes.current()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self != Modes.current():
+                for device in filter(torch.is_autocast_enabled, _DEVICES):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+                for device, dtype in self.autocast:
+                    stack.enter_context(torch.autocast(device, dtype))
+                if self.default_dtype != torch.get_default_dtype():
+                    stack.enter_context(tracing)  # All threads share the default.
+                    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                    torch.set_default_dtype(self.default_dtype)
+            yield
+
+    @property
+    def without_autocast(self) -> Modes:
+        return Modes(self.default_dtype)
+
+
+_captured: ContextVar[Modes | None] = ContextVar("captured", default=None)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a graph whose casts are explicit. Autocast goes off, but `of_capture` remembers it."""
+    modes = Modes.current()
+    token = _captured.set(modes)
+    try:
+        with modes.without_autocast.applied():
+            yield
+    finally:
+        _captured.reset(token)

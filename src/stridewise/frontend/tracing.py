@@ -1,0 +1,276 @@
+"""One export of a model, which leaves it as it was, and learns what the graph would not show.
+
+`torch.export` would swap a module's weights for fakes, under the eyes of every other thread. So it
+gets an empty module that holds the same tensors, and `StandIns` hands their fakes to the ops. Where
+the first call raises a question, more calls in the same graph answer it. The export then restarts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import logging
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from stridewise.dtypes import Array
+from stridewise.errors import PromotionError, UnsupportedError
+from stridewise.frontend import python_state, runs, trees
+from stridewise.frontend.arguments import (
+    check_dimensions,
+    examples,
+    sees_identity,
+    sees_order,
+    tensors_in,
+    with_tensors,
+)
+from stridewise.frontend.assumptions import branches_taken, traced_sizes
+from stridewise.frontend.buffers import Buffers
+from stridewise.frontend.edits import Containers
+from stridewise.frontend.exported import Interface, import_exported
+from stridewise.frontend.memory import check_strides, sight_of
+from stridewise.frontend.origins import is_the_users, record_innermost_lines
+from stridewise.frontend.promotion import ExplainedRefusals
+from stridewise.frontend.runs import Meanings, Run
+from stridewise.frontend.snapshot import Snapshot, is_traced
+from stridewise.frontend.stand_ins import SIGHTS, StandIns, seeding_refused
+from stridewise.frontend.threads import tracing, tracing_alone
+from stridewise.ir.program import Program
+from stridewise.runtime.tensors import torch_framework
+from stridewise.signature import Placements, Sight, Twins
+
+
+class Layout(NamedTuple):
+    """How the arguments relate in memory, for a model that can tell."""
+
+    placements: Placements = ()
+    """Each of these arguments is that view of a storage."""
+    storages: Sequence[Array] = ()
+    twins: Twins = ()
+
+
+class _Again(BaseException):
+    """The graph has served its purpose, and the export must start anew."""
+
+
+class Trace:
+    """A model exported with its results as a flat list, and the structure that they came in."""
+
+    def __init__(
+        self, model: Any, arguments: Any, dynamic_shapes: Any, layout: Layout | None = None
+    ) -> None:
+        """With a `layout`, it is known already what the model can tell about its arguments."""
+        self._model, self._layout = model, layout or Layout()
+        self._is_studied, self._probes_arguments = False, layout is None
+        self.sees_order = self.sees_identity = False
+        self._idle: set[str] = set()
+        """Questions about layouts whose answers make no difference."""
+        function = model.forward if isinstance(model, torch.nn.Module) else model
+        self._signature = _signature_of(function)
+        self._names = _positional_names(self._signature, len(arguments[0]))
+        with tracing:
+            self._snapshot = Snapshot(model)
+            self._buffers = Buffers(self._snapshot.reach)
+            self._classes = self._snapshot.reach.tensor_classes
+            args, kwargs = examples(arguments, self._buffers.tensors, self._classes)
+            check_dimensions(dynamic_shapes, dict(zip(self._names, args)) | kwargs)
+            while not self._export(args, kwargs, dynamic_shapes):
+                continue
+        self._sizes = traced_sizes(self.exported, dynamic_shapes, self._branches)
+        questions = {k: x for k, x in self._stand_ins.questions.items() if k not in self._idle}
+        check_strides(self.exported.graph, set().union(*questions.values()))
+        sight = sight_of(self.exported, self._stand_ins.made_contiguous)
+        self.sight: Sight = max([sight, *(SIGHTS[x] for x in questions)])
+
+    def program(self, copy_weights: bool) -> Program:
+        program = import_exported(self.exported, self._interface, self._sizes, copy_weights)
+        return replace(program, signature=replace(program.signature, classes=self._classes))
+
+    def _export(self, args: Any, kwargs: Any, dynamic_shapes: Any) -> bool:
+        """Whether the export is the final one."""
+
+        def forward(*args: Any, **kwargs: Any) -> list[Any]:
+            return self._forward(args, kwargs)
+
+        # `dynamic_shapes` goes by the model's own parameter names.
+        forward.__signature__ = self._signature  # type: ignore[attr-defined]
+        self._shell = self._buffers.shell()
+        self._shell.forward = forward
+        self._storages = [f"storage{i}" for i in range(len(self._layout.storages))]
+        for name, array in zip(self._storages, self._layout.storages):
+            self._shell.register_buffer(name, torch.empty_like(torch_framework().from_array(array)))
+        # With symbolic sizes, PyTorch's cache of shapes costs more to fill than it saves.
+        caching = torch._dynamo.config.patch(fake_tensor_cache_enabled=not dynamic_shapes)
+        is_accepted = False
+        try:
+            with (
+                tracing_alone(),
+                torch.no_grad(),
+                caching,
+                _refusals_unlogged(),
+                _explained_failures(self._snapshot.reach.code),
+                seeding_refused(),
+                branches_taken() as self._branches,
+            ):
+                self.exported = torch.export.export(
+                    self._shell,
+                    args,
+                    kwargs,
+                    dynamic_shapes=dynamic_shapes,
+                    strict=False,
+                    # A range may have holes, such as the sizes that a view cannot split.
+                    prefer_deferred_runtime_asserts_over_guards=True,
+                )
+            is_accepted = True
+        except _Again:
+            pass
+        finally:
+            if is_accepted:
+                self._snapshot.restore(is_leftover=is_traced)
+            else:
+                self._snapshot.undo()
+        return is_accepted
+
+    def _forward(self, args: Any, kwargs: Any) -> list[Any]:
+        record_innermost_lines()
+        self._name_modules()
+        given = tensors_in((args, kwargs))
+        for position, number, offset, strides in self._layout.placements:
+            storage = self._shell.get_buffer(self._storages[number])
+            given[position] = storage.as_strided(given[position].shape, strides, offset)
+        for position, first in self._layout.twins:
+            given[position] = given[first]
+        pristine = with_tensors((args, kwargs), given)
+        first, outputs = self._run(*with_tensors(pristine, given))
+        if self._buffers.note_writes(self._shell, first.nodes):
+            raise _Again
+        if not self._is_studied:
+            self._is_studied = True
+            self._study(first, pristine)
+            if self._has_run_again:
+                raise _Again
+        return outputs
+
+    def _name_modules(self) -> None:
+        """Let the tracer give each op the path of its module, though the shell holds none."""
+        paths = runs.tracer().submodule_paths
+        for module, name in self._snapshot.reach.modules.items():
+            paths[module] = ".".join(filter(None, (paths[self._shell], "model", name)))
+
+    def _run(self, args: Any, kwargs: Any, lies: bool = False) -> tuple[Run, list[Any]]:
+        graph, given = runs.tracer().graph, tensors_in((args, kwargs))
+        start, inputs = len(graph.nodes), [*map(runs.node_of, given)]
+        containers = Containers(dict(zip(self._names, args)) | kwargs)
+        pairs = self._buffers.stand_ins(self._shell)
+        self._stand_ins = StandIns(pairs, given, self._snapshot.reach.name_of, lies)
+        with ExplainedRefusals(), self._stand_ins:
+            result = self._model(*args, **kwargs)
+        assigned = self._buffers.take_assignments(self._shell, self._stand_ins.replaced)
+        traced = [*assigned.values()]
+        edits = tuple(containers.edits(traced))
+        returns = trees.from_value(result, traced)
+        outputs = self._stand_ins.replaced(traced)
+        self._interface = Interface(
+            self._names, returns, edits, self._storages, tuple(assigned), self._buffers.state
+        )
+        structure = repr([[*assigned], [*map(trees.outline, (returns, *(x.tree for x in edits)))]])
+        nodes = [*itertools.islice(graph.nodes, start, None)]
+        self._buffers.check_apart(self._shell, assigned, nodes)
+        return Run(nodes, inputs, [*map(runs.node_of, outputs)], structure), outputs
+
+    def _study(self, first: Run, arguments: Any) -> None:
+        """Refuse state in Python, and find out whether order and identity matter."""
+        self._has_run_again, asks_contiguous = False, "is_contiguous" in self._stand_ins.questions
+
+        def run(rearrange: Callable[[Any], Any] = lambda x: x, lies: bool = False) -> Run:
+            self._has_run_again = True
+            fresh = with_tensors(arguments, [x.clone() for x in tensors_in(arguments)])
+            return self._run(*rearrange(fresh), lies=lies)[0]
+
+        snapshot, live = self._snapshot, self._buffers.live_storages(self._shell)
+        changes = [x for x in snapshot.changes() if not python_state.is_log(x, snapshot)]
+        if changes and (
+            state := python_state.find_state(self._model, snapshot, changes, first, run, live)
+        ):
+            raise python_state.refusal(state, snapshot, run)
+
+        def differs(
+            rearrange: Callable[[Any], Any],
+            before: Sequence[int],
+            after: Sequence[int],
+            lies: bool = False,
+        ) -> bool:
+            snapshot.undo()
+            try:
+                other = run(rearrange, lies)
+            except Exception:
+                return True
+            meanings = Meanings()
+            return bool(meanings.of(first, before) != meanings.of(other, after))
+
+        positions = range(len(first.inputs))
+        if asks_contiguous and not differs(lambda x: x, positions, positions, lies=True):
+            self._idle.add("is_contiguous")
+        if self._probes_arguments:
+            self.sees_order = sees_order(arguments, self._signature.parameters, differs)
+            self.sees_identity = snapshot.reach.compares_identities and sees_identity(
+                arguments, differs
+            )
+
+
+@contextlib.contextmanager
+def _explained_failures(code: Collection[CodeType]) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, PromotionError):
+        raise
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f" at {x.f_code.co_filename}:{line}" for x, line in frames if x.f_code in code]
+        cause = str(error)
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause = (
+                "Python needs a value that depends on a tensor's data. Use torch.where or "
+                "torch.cond, or compile with torch.compile, which splits the model there."
+            )
+        where = "".join(lines[-1:])
+        raise UnsupportedError(f"torch.export could not trace the model{where}: {cause}") from error
+
+
+@contextlib.contextmanager
+def _refusals_unlogged() -> Iterator[None]:
+    """PyTorch logs a page of traceback for an op that it refuses, and then raises the error too."""
+
+    def has_no_traceback(entry: logging.LogRecord) -> bool:
+        return not entry.exc_info
+
+    logger = logging.getLogger(torch._subclasses.fake_tensor.__name__)
+    logger.addFilter(has_no_traceback)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_no_traceback)
+
+
+def _signature_of(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # A builtin has none.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _positional_names(signature: inspect.Signature, given: int) -> list[str]:
+    names: list[str] = []
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{name}[{i}]" for i in range(given - len(names))]
+        elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(name)
+    return names
