@@ -71,8 +71,12 @@ def compile(
         target, weights, narrow, ranges, strict, threads, tune, fast_algorithms, check
     )
     settings.for_passes()  # Bad options are refused before the slow trace.
-    if dynamic_shapes is not None and (isinstance(model, Program) or hasattr(model, "graph_signature")):
-        warnings.warn("dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2)
+    if dynamic_shapes is not None and (
+        isinstance(model, Program) or hasattr(model, "graph_signature")
+    ):
+        warnings.warn(
+            "dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2
+        )
     if isinstance(model, Program):
         return build(model, settings)
     with collector_paused():

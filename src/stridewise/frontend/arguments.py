@@ -39,7 +39,7 @@ def examples(arguments: Any, weights: Iterable[Any] = (), classes: Collection[st
 
     def example(x: torch.Tensor | Array) -> torch.Tensor:
         tensor: torch.Tensor = torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
-        if not is_traced(tensor) and (reason := own_behaviour(type(tensor), classes)):
+        if not is_traced(tensor) and (reason := own_behaviour(tensor, classes)):
             raise UnsupportedError(f"An example is {reason}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
@@ -62,7 +62,9 @@ def check_dimensions(dynamic_shapes: Any, arguments: Mapping[str, Any]) -> None:
         if isinstance(x := arguments.get(name), torch.Tensor) and isinstance(dims, dict):
             for dim in (key for key in dims if isinstance(key, int)):
                 if not -x.dim() <= dim < x.dim():
-                    raise InputError(f"dynamic_shapes names dimension {dim} of '{name}', which has {x.dim()}.")
+                    raise InputError(
+                        f"dynamic_shapes names dimension {dim} of '{name}', which has {x.dim()}."
+                    )
 
 
 def sees_identity(arguments: Any, differs: Probe) -> bool:

@@ -53,8 +53,10 @@ class Buffers:
             name = names.setdefault(id(tensor), f"weight{i}")
             self._homes.setdefault(name, []).append(member)
             self._stood_for[name] = tensor
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            (shell.register_parameter if is_parameter else shell.register_buffer)(name, tensor)
+            if isinstance(tensor, torch.nn.Parameter):
+                shell.register_parameter(name, tensor)
+            else:
+                shell.register_buffer(name, tensor)
         self._is_outdated = False
         return shell
 
@@ -152,7 +154,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and not own_behaviour(type(tensor))
+    return is_dense and not own_behaviour(tensor)
 
 
 def _fits(new: Any, old: torch.Tensor) -> bool:

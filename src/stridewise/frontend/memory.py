@@ -144,9 +144,11 @@ def _has_eagers_strides(node: Any) -> bool:
 def with_zeros(example: Any) -> Any:
     """A real tensor that lies as a fake one does, or for a symbol its value in the examples."""
     if isinstance(example, torch.Tensor):
-        tensor = torch.empty_strided(*_layout(example), dtype=example.dtype, device=example.device)
-        tensor.untyped_storage().fill_(0)
-        return tensor
+        shape, strides = _layout(example)
+        count = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides))
+        return torch.zeros(count, dtype=example.dtype, device=example.device).as_strided(
+            shape, strides
+        )
     return example_value(example) if isinstance(example, torch.SymInt) else example
 
 

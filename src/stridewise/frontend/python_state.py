@@ -90,8 +90,7 @@ def _alike(old: Any, new: Any, depth: int = 0) -> bool:
         return False
     ours, theirs = parts(old), parts(new)
     if not (ours or theirs):
-        is_value = type(old).__eq__ is not object.__eq__ or type(old) is object
-        return not is_value or repr(old) == repr(new)
+        return " at 0x" in repr(old) or repr(old) == repr(new)
     return ours.keys() == theirs.keys() and all(
         _alike(x, theirs[k], depth + 1) for k, x in ours.items()
     )

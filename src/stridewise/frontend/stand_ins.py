@@ -65,7 +65,7 @@ class StandIns(TorchFunctionMode):
             )
         if not isinstance(value, torch.Tensor):
             return value
-        if not isinstance(value, FakeTensor) and (reason := own_behaviour(type(value))):
+        if not isinstance(value, FakeTensor) and (reason := own_behaviour(value)):
             raise UnsupportedError(f"{self._name_of(value)} is {reason}")
         return self._pairs.get(id(value), (value, value))[1]
 

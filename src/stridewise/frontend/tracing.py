@@ -36,7 +36,7 @@ from stridewise.frontend.buffers import Buffers
 from stridewise.frontend.edits import Containers
 from stridewise.frontend.exported import Interface, import_exported
 from stridewise.frontend.memory import check_strides, sight_of
-from stridewise.frontend.origins import is_the_users, record_innermost_lines
+from stridewise.frontend.origins import record_innermost_lines
 from stridewise.frontend.promotion import ExplainedRefusals
 from stridewise.frontend.runs import Meanings, Run
 from stridewise.frontend.snapshot import Snapshot, is_traced
@@ -145,8 +145,8 @@ class Trace:
         for position, number, offset, strides in self._layout.placements:
             storage = self._shell.get_buffer(self._storages[number])
             given[position] = storage.as_strided(given[position].shape, strides, offset)
-        for position, first in self._layout.twins:
-            given[position] = given[first]
+        for position, earlier in self._layout.twins:
+            given[position] = given[earlier]
         pristine = with_tensors((args, kwargs), given)
         first, outputs = self._run(*with_tensors(pristine, given))
         if self._buffers.note_writes(self._shell, first.nodes):
@@ -192,7 +192,8 @@ class Trace:
         def run(rearrange: Callable[[Any], Any] = lambda x: x, lies: bool = False) -> Run:
             self._has_run_again = True
             fresh = with_tensors(arguments, [x.clone() for x in tensors_in(arguments)])
-            return self._run(*rearrange(fresh), lies=lies)[0]
+            args, kwargs = rearrange(fresh)
+            return self._run(args, kwargs, lies)[0]
 
         snapshot, live = self._snapshot, self._buffers.live_storages(self._shell)
         changes = [x for x in snapshot.changes() if not python_state.is_log(x, snapshot)]

@@ -90,8 +90,8 @@ def outline(tree: Tree) -> Any:
     """What two trees have in common if they describe the same structure."""
     if isinstance(tree, Branch):
         return tree.kind, tree.keys, [*map(outline, tree.children)]
-    is_opaque = isinstance(tree, Fixed) and type(tree.value).__repr__ is object.__repr__
-    return None if is_opaque or callable(getattr(tree, "value", None)) else tree
+    value: Any = tree.value if isinstance(tree, Fixed) else None
+    return type(value) if callable(value) or " at 0x" in repr(value) else tree
 
 
 def _branch(kind: Any, context: Any, children: tuple[Tree, ...]) -> Branch:

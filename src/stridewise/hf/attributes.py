@@ -16,7 +16,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -26,7 +26,7 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedConfig
 
-from stridewise.frontend.reach import MEMBERS, is_record
+from stridewise.frontend.reach import MEMBERS, is_record, nested
 from stridewise.hf.readings import Probe, Reading, Readings
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
@@ -168,7 +168,7 @@ class _Record:
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         space = function.__globals__
-        codes = [*_with_inner(function.__code__)]
+        codes = [*nested(function.__code__)]
         mentions = {name for code in codes for name in code.co_names}
         if _package(space) == "transformers":
             # Its functions get patched. Its data is registries, which any other model adds to.
@@ -244,13 +244,6 @@ class _Record:
 
 def _package(namespace: Mapping[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
 
 
 def _member_ids(holder: Any) -> list[int]:

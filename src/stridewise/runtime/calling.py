@@ -97,7 +97,7 @@ class Caller:
 
     def _check_classes(self, given: Sequence[Any]) -> None:
         for tensor, expected in zip(given, self.inputs):
-            if reason := own_behaviour(type(tensor), self.signature.classes):
+            if reason := own_behaviour(tensor, self.signature.classes):
                 raise InputError(f"Argument '{expected.name}' is {reason}")
 
     def _variant(self, memory: Memory, key: Any, args: Any, kwargs: Any) -> Caller:

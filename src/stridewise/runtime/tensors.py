@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,11 +42,10 @@ def wrong_dtype(expected: Input, found: object) -> InputError:
     )
 
 
-@functools.lru_cache(maxsize=256)
-def own_behaviour(kind: type, named: tuple[str, ...] = ()) -> str | None:
-    """How this class of tensors may differ from `Tensor` for a model that names these classes."""
-    torch = sys.modules.get("torch")
-    if not torch or torch.Tensor not in kind.__mro__:
+def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
+    """How the class of `tensor` may differ from `Tensor`, for a model that names these classes."""
+    torch, kind = sys.modules.get("torch"), type(tensor)
+    if not torch or kind is torch.nn.Parameter or torch.Tensor not in kind.__mro__:
         return None
     way_out = "Pass x.as_subclass(torch.Tensor) if that makes no difference, or run it in PyTorch."
     for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]:
@@ -133,7 +132,7 @@ def footprint(tensor: Any) -> Array:
 
 class _NumPy:
     def checked(self, tensor: Any, expected: Input) -> Any:
-        if reason := own_behaviour(type(tensor)):
+        if reason := own_behaviour(tensor):
             raise InputError(f"Argument '{expected.name}' is {reason}")
         array = to_array(tensor, expected.name)
         if array.dtype != expected.dtype.numpy:
