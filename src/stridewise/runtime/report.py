@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stridewise.narrowing import NarrowingReport
@@ -37,9 +37,9 @@ class Report:
     arena_bytes: int
     """Intermediates and one thread's scratch. With symbolic sizes: at those of the latest call."""
     narrowing: tuple[NarrowingReport, ...] = ()
-    error: float | None = None
+    error: float | None = field(default=None, compare=False)
     """The results' relative L2 distance from eager's, on the examples."""
-    unchecked: str | None = None
+    unchecked: str | None = field(default=None, compare=False)
     """Why there is no `error`."""
 
     def __str__(self) -> str:

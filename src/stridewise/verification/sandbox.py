@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stridewise.dtypes import Array
+from stridewise.dtypes import BY_NAME, Array
 from stridewise.frontend.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
 from stridewise.structures import named_arrays
@@ -77,7 +77,7 @@ class Sandbox:
             torch.set_rng_state(random_state)
 
     def _outcome(self, result: Any, call: Call) -> Outcome:
-        arguments = named_arrays({"args": call.args, **call.kwargs})
+        arguments = _tensors({"args": call.args, **call.kwargs})
         writes = {f"'{name}' after the call": x for name, x in arguments.items()}
         for name, member in self._members.items():
             start, now = self._start[name], member.holder.get(member.key)
@@ -85,8 +85,13 @@ class Sandbox:
                 continue  # A buffer that takes another shape is only a note or a cache.
             if not _has_same_bits(array := to_array(now), start):
                 writes[name] = np.array(array)
-        results = {name: np.array(x) for name, x in named_arrays(result).items()}
+        results = {name: np.array(x) for name, x in _tensors(result).items()}
         return Outcome(results, writes, self._start)
+
+
+def _tensors(structure: Any) -> dict[str, Array]:
+    """Without what no program computes, such as an integer of more than 64 bits."""
+    return {name: x for name, x in named_arrays(structure).items() if x.dtype.name in BY_NAME}
 
 
 def _has_same_bits(array: Array, other: Array) -> bool:
