@@ -25,7 +25,12 @@ from stridewise.frontend.freezing import Frozen, note_writes
 from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.frontend.joint import partition
 from stridewise.frontend.overlap import apart, assumed_offsets, overlaps
-from stridewise.frontend.tangents import UnusedResults, differentiable_results
+from stridewise.frontend.tangents import (
+    UnusedResults,
+    differentiable_results,
+    inner_results,
+    refuse_partial_gradients,
+)
 from stridewise.verification.first_call import checked_at_first_call
 
 _AS_IN_EAGER = {
@@ -67,9 +72,13 @@ def backend(
     with aot_config.patch(_AS_IN_EAGER), keeping_draws, without_vendor_ops(examples):
         compiled = trace(module, apart(examples, placeholders))
 
+    inner = inner_results(module, compiler.differentiable)
+
     def call(*arguments: Any) -> Any:
         try:
-            return compiler.watched(compiled(*arguments))
+            results = compiler.watched(compiled(*arguments))
+            refuse_partial_gradients(results, inner)
+            return results
         except _NeedsEager as reason:
             message = f"Stridewise leaves this call to PyTorch: {reason}. Pass a copy instead."
             warnings.warn(message, stacklevel=3)
@@ -98,7 +107,7 @@ class _Compiler:
         self._ranges = ranges_by_node(settings.ranges or {}, placeholders)
         self._names = [node.name for node in placeholders]
         self._channels_last: set[str] = set()
-        self._differentiable: list[int] = []
+        self.differentiable: list[int] = []
         self._unused = UnusedResults()
 
     def decline(self, reason: str) -> None:
@@ -110,12 +119,12 @@ class _Compiler:
         warnings.warn(f"Stridewise leaves this code to PyTorch: {reason}.", stacklevel=1)
 
     def partition(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
-        self._differentiable = [*differentiable_results(joint.graph).values()]
+        self.differentiable = [*differentiable_results(joint.graph).values()]
         return partition(joint, inputs, **options)
 
     def watched(self, results: Any) -> Any:
-        if len(self._differentiable) > 1:
-            self._unused.watch(results, self._differentiable)
+        if len(self.differentiable) > 1:
+            self._unused.watch(results, self.differentiable)
         return results
 
     def forward(self, graph: GraphModule, _: Any) -> Run:

@@ -9,6 +9,8 @@ from oracle import assert_close
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
+import stridewise as sw
+
 pytestmark = [
     pytest.mark.usefixtures("builds"),
     pytest.mark.filterwarnings("ignore:Stridewise cannot compile"),
@@ -267,3 +269,25 @@ def test_a_range_must_name_a_variable():
             fast(x, ids, mask=ids.clone())
     with pytest.warns(UserWarning, match="'idz'"):
         compiled(lambda ids: ids + 1, ranges={"idz": (0, 9)})(ids)
+
+
+@pytest.mark.parametrize("observe", [torch.Tensor.retain_grad, lambda x: x.register_hook(print)])
+def test_a_gradient_is_never_seen_in_part(observe):
+    def model(x, splits):
+        hidden = x.sin()
+        if splits:
+            torch._dynamo.graph_break()
+        return hidden, hidden.exp().sum()
+
+    torch.compiler.reset()
+    fast, x = torch.compile(model, backend="stridewise"), torch.randn(3, requires_grad=True)
+    hidden, loss = fast(x, splits=False)
+    observe(hidden)
+    hidden.sum().backward(retain_graph=True)
+    with pytest.raises(sw.UnsupportedError, match="graph_break"):
+        loss.backward()
+
+    hidden, loss = fast(x, splits=True)
+    hidden.retain_grad()
+    loss.backward()
+    torch.testing.assert_close(hidden.grad, hidden.exp())

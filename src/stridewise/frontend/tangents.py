@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTOutput, TangentAO
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from stridewise.errors import UnsupportedError
 from stridewise.frontend.aot import Run
 
 aten = torch.ops.aten
@@ -26,6 +28,40 @@ def differentiable_results(graph: Graph) -> dict[Node, int]:
     described = ((x, x.meta.get("desc")) for x in graph.find_nodes(op="placeholder"))
     outputs = ((x, what.output) for x, what in described if isinstance(what, TangentAOTInput))
     return {x: output.idx for x, output in outputs if isinstance(output, PlainAOTOutput)}
+
+
+def inner_results(module: GraphModule, differentiable: Collection[int]) -> dict[int, set[int]]:
+    """Those results of Dynamo's graph that others are computed from, each with these others."""
+    results = pytree.tree_leaves(module.graph.output_node().args)
+    users: dict[Node, set[int]] = {results[i]: {i} for i in differentiable}
+    for node in reversed(module.graph.nodes):
+        examples = pytree.tree_leaves(node.meta.get("example_value"))
+        if node in users and any(getattr(x, "requires_grad", False) for x in examples):
+            for source in node.all_input_nodes:
+                users.setdefault(source, set()).update(users[node])
+    return {i: others for i in differentiable if (others := users[results[i]] - {i})}
+
+
+def refuse_partial_gradients(
+    results: Sequence[torch.Tensor], inner: Mapping[int, set[int]]
+) -> None:
+    """What flows to a result within its own graph never passes autograd, so no hook can see it."""
+    for position, others in inner.items():
+        result, slots = results[position], [results[i].output_nr for i in others]
+        if step := result.grad_fn:
+            result.register_hook(lambda _: None).remove()  # This makes the table of hooks.
+            hooks, alive = result._backward_hooks, weakref.ref(result)
+            step.register_prehook(functools.partial(_check_unobserved, hooks, alive, slots))
+
+
+def _check_unobserved(hooks: Any, alive: Any, slots: Sequence[int], gradients: Any) -> None:
+    is_observed = hooks or getattr(alive(), "retains_grad", False)
+    if is_observed and any(gradients[slot] is not None for slot in slots):
+        raise UnsupportedError(
+            "A tensor has a hook or retain_grad, and the compiled graph that made it also uses it, "
+            "so only part of its gradient can be seen. Call torch._dynamo.graph_break() just after "
+            "computing it."
+        )
 
 
 class UnusedResults(threading.local):
