@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from oracle import assert_close
+from torch.nn.utils import prune
 
 import stridewise as sw
 from hf.test_forward import Tiny, builds, ids, twins
@@ -94,16 +95,38 @@ class Summing(Tiny):
         super().__init__()
         self.register_buffer("total", torch.zeros(3))
 
-    def forward(self, ids):
-        return self.total.add_(self.head(self.table(ids)).sum((0, 1))) * 1
+    def forward(self, ids, how):
+        step = self.head(self.table(ids)).sum((0, 1))
+        if how != "read":
+            self.total = self.total + step if how == "assign" else self.total.add_(step)
+        return self.total + step
 
 
-def test_a_buffer_that_forward_writes_is_no_change(traces):
+@pytest.mark.parametrize("how", ["write", "assign"])
+def test_a_buffer_that_forward_changes_outdates_only_the_builds_that_read_it(how, traces):
     fast, eager = twins(Summing(), strict=True)
     for x in (ids(2, 5), ids(2, 5), ids(3, 4)):
-        assert_close(fast(x), eager(x))
+        assert_close(fast(x, how), eager(x, how))
     fast.total.data[0] = eager.total.data[0] = 7
-    assert_close(fast(x), eager(x))
+    for each in (how, "read", how, "read"):
+        assert_close(fast(x, each), eager(x, each))
+    assert len(traces) == 3
+
+
+class Counting(Tiny):
+    calls = 0
+
+    def forward(self, ids):
+        self.calls += 1
+        return self.table(ids) + self.calls
+
+
+def test_state_in_python_is_left_to_pytorch_after_one_attempt(traces):
+    fast, eager = twins(Counting())
+    x = ids(2, 5)
+    with pytest.warns(match="calls"):
+        for _ in range(4):
+            assert_close(fast(x), eager(x))
     assert len(traces) == 1
 
 
@@ -250,6 +273,7 @@ EDITS = {
     "loaded": lambda m: m.load_state_dict({"lm_head.weight": torch.eye(16)}, strict=False),
     "resized": lambda m: m.resize_token_embeddings(20, mean_resizing=False),
     "merged": merge,
+    "pruned": lambda m: prune.l1_unstructured(m.model.layers[0].mlp.up_proj, "weight", 0.5),
 }
 
 

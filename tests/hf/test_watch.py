@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 from stridewise.hf.attributes import Attributes, recording_reads
-from stridewise.hf.contents import Contents, note_checkpoint
+from stridewise.hf.contents import Contents, mark_weights
 
 ALIASES = {
     "data": lambda w: w.data,
@@ -26,11 +26,20 @@ ALIASES = {
     "numpy": lambda w: w.detach().numpy(),
     "numpy and back": lambda w: torch.from_numpy(np.asarray(w.data)),
     "storage": lambda w: w.untyped_storage(),
-}
-POINTERS = {
     "dlpack": lambda w: np.from_dlpack(w.detach()),
-    "address": lambda w: (ctypes.c_float * 1).from_address(w.data_ptr()),
+    "numpy of a buffer": lambda w: w.requires_grad_(False).numpy(),
+    "dlpack of a buffer": lambda w: np.from_dlpack(w.requires_grad_(False)),
 }
+POINTERS = {"address": lambda w: (ctypes.c_float * 1).from_address(w.data_ptr())}
+
+
+class Watched(Contents):
+    def __init__(self, tensors):
+        self.tensors = {id(x): x for x in tensors}
+        super().__init__(self.tensors)
+
+    def written(self):
+        return super().written(self.tensors)
 
 
 def weight():
@@ -40,20 +49,19 @@ def weight():
 @pytest.mark.parametrize("route", ALIASES | POINTERS)
 def test_a_write_through_a_passing_alias(route):
     w, other = weight(), weight()
-    contents = Contents([w, other])
+    contents = Watched([w, other])
     for value in (7, 8):
         (ALIASES | POINTERS)[route](w)[0] = value
         assert contents.written() == {id(w)}
         assert not contents.written() and not contents.unmarked_bytes
 
 
-@pytest.mark.parametrize(
-    ("route", "is_early"), [*((x, y) for x in ALIASES for y in (False, True)), ("dlpack", False)]
-)
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("route", ALIASES)
 def test_writes_through_an_alias_that_is_kept(route, is_early):
-    w, take = weight(), (ALIASES | POINTERS)[route]
+    w, take = weight(), ALIASES[route]
     alias = take(w) if is_early else None
-    contents = Contents([w])
+    contents = Watched([w])
     alias = alias if is_early else take(w)
     for value in (7, 8, 9):
         assert not contents.written()
@@ -69,7 +77,7 @@ def test_writes_through_an_alias_that_is_kept(route, is_early):
 def test_data_that_is_assigned_from_watched_memory(other):
     w, bank = weight(), torch.randn(2, 4, 4)
     w.data = bank[0]
-    contents = Contents([w, bank])
+    contents = Watched([w, bank])
     w.data = other(w, bank)
     assert contents.written() == {id(w)}
 
@@ -77,15 +85,22 @@ def test_data_that_is_assigned_from_watched_memory(other):
 def test_memory_that_is_not_pytorchs_own():
     array, shared = np.zeros(3, "f4"), torch.zeros(3).share_memory_()
     borrowed, raw = torch.from_numpy(array), (ctypes.c_float * 1).from_address(shared.data_ptr())
-    contents = Contents([borrowed, shared, torch.eye(2).to_sparse(), torch.ones(1, device="meta")])
+    contents = Watched([borrowed, shared, torch.eye(2).to_sparse(), torch.ones(1, device="meta")])
     assert not contents.written()
     array[1] = raw[0] = 1  # As another process would.
     assert contents.written() == {id(borrowed), id(shared)}
 
 
+def test_the_views_that_autograd_keeps_cost_nothing():
+    layer, positions = nn.Linear(2, 2), torch.arange(4).expand(1, -1)
+    result = layer(layer(torch.ones(2)))
+    assert not Watched([*layer.parameters(), positions]).unmarked_bytes
+    result.sum().backward()
+
+
 def test_two_models_that_share_a_weight_both_see_a_write():
     w = weight()
-    first, second = Contents([w]), Contents([w])
+    first, second = Watched([w]), Watched([w])
     w.data[0, 0] = 5
     assert first.written() == second.written() == {id(w)}
 
@@ -96,8 +111,8 @@ def test_reading_a_model_changes_nothing_and_costs_nothing_later(tmp_path):
     )
     transformers.BertModel(config).save_pretrained(tmp_path)
     model = transformers.BertModel.from_pretrained(tmp_path)
-    note_checkpoint(model)
-    contents, kept = Contents(model.parameters()), model.state_dict()
+    mark_weights(model)
+    contents, kept = Watched(model.parameters()), model.state_dict()
     assert not contents.unmarked_bytes
 
     result = model.to("cpu")(torch.tensor([[1, 2]]))

@@ -11,7 +11,7 @@ import transformers
 from stridewise import api
 from stridewise.errors import InputError
 from stridewise.hf.checkpoints import keep_savable, read_model
-from stridewise.hf.contents import note_checkpoint
+from stridewise.hf.contents import mark_weights
 from stridewise.hf.forward import accelerate_forward
 from stridewise.hf.generation import accelerate_generation
 from stridewise.hf.stored import store_matrices
@@ -37,7 +37,7 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
     for part in _pretrained_models(model):
         if dtype:
             store_matrices(part, dtype)
-        note_checkpoint(part)
+        mark_weights(part)
         keep_savable(part)
         accelerate_forward(part, **options)
         accelerate_generation(part)

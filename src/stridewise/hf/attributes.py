@@ -14,7 +14,7 @@ import inspect
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,15 +26,14 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedConfig
 
-from stridewise.frontend.reach import MEMBERS, is_record, nested
+from stridewise.frontend.reach import is_record, nested
 from stridewise.hf.readings import Probe, Reading, Readings
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
 """The packages whose functions and helper objects hold nothing that decides a model's results."""
 _EVERY_NAME = "__dict__"
 _ALWAYS_READ = {"__call__", "forward", "training"}
-_MEMBERS = {*MEMBERS}
-_BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ - _MEMBERS
+_BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ
 _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
 
 
@@ -75,6 +74,10 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [x for x in hooks if not str(getattr(x, "__module__", "")).startswith("transformers.")]
 
 
+def home(holder: Mapping[str, Any], name: str) -> Hashable:
+    return id(holder), name
+
+
 class Attributes:
     """Of a module, config or class, only the attributes in `names` count.
 
@@ -90,7 +93,8 @@ class Attributes:
                 names |= record.mentions
             if names <= self._names:
                 break
-        self.tensors = [x.subject for x in self._records if isinstance(x.subject, torch.Tensor)]
+        self.tensors: dict[Hashable, torch.Tensor] = {}
+        """Each by its id, but a buffer by its `home`, since `forward` may assign another."""
         self._gather()
 
     def are_current(self) -> bool:
@@ -118,6 +122,12 @@ class Attributes:
         readings = {(x.probe, id(x.subject)): x for r in self._records for x in r.readings}
         self._readings = Readings(readings.values())
         self._empty = [x for record in self._records for x in record.empty]
+        tensors = {key: x for record in self._records for key, x in record.buffers.items()}
+        buffers = {*map(id, tensors.values())}
+        others = (x.subject for x in self._records if isinstance(x.subject, torch.Tensor))
+        tensors |= {id(x): x for x in others if id(x) not in buffers}
+        if [*map(id, tensors.values())] != [*map(id, self.tensors.values())]:
+            self.tensors = tensors
 
 
 class _Record:
@@ -129,6 +139,7 @@ class _Record:
         self.empty: list[Any] = []
         """Most containers of a module are empty, and those are quicker to test than to probe."""
         self.references: list[Any] = []
+        self.buffers: dict[Hashable, torch.Tensor] = {}
         self.mentions: set[str] = set()
         self._seen: list[Any] = []
         """Kept alive, so that no other object gets an id that a reading holds."""
@@ -159,12 +170,16 @@ class _Record:
         return (getattr(x, "__wrapped__", None),) if callable(x) else ()
 
     def _module(self, module: nn.Module) -> tuple[Any, ...]:
-        names = (self._read(vars(module)) | _MEMBERS) - _BOOKKEEPING
+        names = (self._read(vars(module)) - _BOOKKEEPING) | {"_modules", "_parameters"}
+        self._watch(held := module._buffers, dict_version)
+        buffers = {name: x for name, x in held.items() if x is not None}
+        self.buffers = {home(held, name): x for name, x in buffers.items()}
+        types = tuple((name, x.dtype, x.shape) for name, x in buffers.items())
         if self.is_root:  # Its hooks, and whatever wraps its `forward`, run around a build.
-            return self._instance(module, names - {"forward"})
+            return self._instance(module, names - {"forward"}), types
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             self._watch(hooks, dict_version)
-        return *self._instance(module, names), bool(foreign_hooks(module))
+        return self._instance(module, names), types, bool(foreign_hooks(module))
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         space = function.__globals__

@@ -12,7 +12,7 @@ import ctypes
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, filterfalse
 from typing import Any
@@ -44,17 +44,32 @@ def placement(tensor: Tensor) -> list[Reading]:
     return [Reading.of(probe, tensor) for probe in probes]
 
 
-def is_aliased(tensor: Tensor, owners: int = 1) -> bool:
-    """Whether more than `owners` tensors are on its memory. A NumPy array holds one too."""
+def aliases(tensor: Tensor, owners: int = 1) -> int:
+    """How many hold its memory, besides `owners` tensors. A NumPy array holds an alias too."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > owners + 1
+    others = torch._C._storage_Use_Count(storage._cdata) - 1 - owners
+    # DLPack holds the tensor itself, but takes none that needs a gradient.
+    return others if tensor.requires_grad else others + _references(tensor)
 
 
-def note_checkpoint(model: torch.nn.Module) -> None:
-    """Let the weights that `transformers` loaded move out of the file that they are mapped from."""
-    for tensor in filter(_is_dense, (*model.parameters(), *model.buffers())):
-        if getattr(tensor, "_is_hf_initialized", False):
-            _Memory.of(tensor).may_move = True
+def _references(tensor: Any) -> int:
+    """How many hold the tensor itself, outside Python."""
+    return int(tensor._use_count()) - 1
+
+
+def _autograd_views(tensor: Tensor) -> int:
+    """How many of its aliases are tied to it by autograd, as those in a kept result's graph are."""
+    return _references(tensor) if tensor.requires_grad else int(tensor._is_view())
+
+
+def mark_weights(model: torch.nn.Module) -> None:
+    """Start now, since only an alias that is taken later can be told to be harmless."""
+    tensors = [*model.parameters(), *model.buffers()]
+    for tensor in filter(_is_dense, tensors):
+        memory = _Memory.of(tensor)
+        if memory.checksum is None:
+            memory.may_move = getattr(tensor, "_is_hf_initialized", False)
+    Contents(dict(enumerate(tensors)))
 
 
 @dataclass
@@ -65,6 +80,7 @@ class _Memory:
     is_exposed: bool = False
     """Someone may hold a pointer that can write, so the mark would prove nothing."""
     may_move: bool = False
+    """`transformers` mapped it from a checkpoint, so no one else writes to it."""
 
     @staticmethod
     def of(tensor: Tensor) -> _Memory:
@@ -83,17 +99,17 @@ def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
     if memory.checksum is not None and is_marked(tensor):
         return memory.checksum
     checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(_address(tensor)))
-    if not is_aliased(tensor, owners):
+    if not (holders := aliases(tensor, owners)):
         memory.is_exposed = False
-    elif memory.checksum is None:
-        memory.is_exposed = not storage.resizable()  # As it is once NumPy has had it.
+    elif memory.checksum is None:  # NumPy makes a storage's size final.
+        memory.is_exposed = holders > _autograd_views(tensor) or not storage.resizable()
     elif not is_trusted:
         memory.is_exposed = True
     _writes += memory.checksum not in (None, checksum)
     memory.checksum = checksum
     if memory.is_exposed or storage.is_shared() or mark(tensor):
         return checksum
-    if memory.may_move and not is_aliased(tensor):
+    if memory.may_move and not aliases(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.clone()
         return _checksum(tensor, 1, is_trusted)
@@ -113,34 +129,31 @@ def _has_mark(tensor: Tensor) -> bool:
 def _value(tensor: Tensor, owners: Counter[Any], is_trusted: bool) -> tuple[Any, ...]:
     if not _is_dense(tensor):  # Its bytes are out of reach.
         return tensor.device, tensor.dtype, None if tensor.is_inference() else tensor._version
-    checksum = _checksum(tensor, owners[tensor.untyped_storage()], is_trusted)
+    checksum = _checksum(tensor, owners.get(tensor.untyped_storage(), 1), is_trusted)
     return checksum, tensor.dtype, tensor.storage_offset(), tensor.size(), tensor.stride()
 
 
 class Contents:
     """The values of some tensors, as of the last look."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = [*tensors]
-        self._values: dict[int, Any] = {}
-        self._storages: dict[int, Any] = {}
-        self._look(self._tensors, is_trusted=False)
-        self._arm()
+    def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._look_at_all(tensors, is_trusted=False)
 
     @property
     def unmarked_bytes(self) -> int:
         """How much is read at every look."""
-        return sum(x.nbytes for x in self._unmarked if id(x) in self._storages)
+        return sum(x.nbytes for x in self._unmarked if _is_dense(x))
 
-    def written(self, is_trusted: bool = False) -> set[int]:
-        """The ids of the tensors that have changed since the last look.
+    def written(self, tensors: Mapping[Any, Tensor], is_trusted: bool = False) -> set[Hashable]:
+        """The keys whose values have changed since the last look.
 
-        `is_trusted` says that only the compiler has had them meanwhile, and it keeps no pointer.
+        Args:
+            tensors: The same mapping as before, unless a tensor has been replaced.
+            is_trusted: Only the compiler has had them meanwhile, and it keeps no pointer.
         """
-        if self._writes != _writes or not self._placements.hold():
-            written = self._look(self._tensors, is_trusted)
-            self._arm()
-            return written
+        if tensors is not self._tensors or self._writes != _writes or not self._placements.hold():
+            return self._look_at_all(tensors, is_trusted)
         cleared = [*filterfalse(is_marked, self._marked)]
         if not cleared and not self._unmarked:
             return set()
@@ -149,17 +162,27 @@ class Contents:
             self._arm()
         return written
 
-    def _look(self, tensors: list[Tensor], is_trusted: bool) -> set[int]:
-        self._storages |= {id(x): x.untyped_storage() for x in tensors if _is_dense(x)}
-        owners = Counter(self._storages.values())
-        values = {id(x): _value(x, owners, is_trusted) for x in tensors}
+    def _look_at_all(self, tensors: Mapping[Any, Tensor], is_trusted: bool) -> set[Hashable]:
+        self._tensors = tensors
+        self._keys: dict[Tensor, list[Hashable]] = {}
+        for key, tensor in tensors.items():
+            self._keys.setdefault(tensor, []).append(key)
+        self._owners = Counter(x.untyped_storage() for x in self._keys if _is_dense(x))
+        written = self._look(self._keys, is_trusted)
+        self._arm()
+        return written
+
+    def _look(self, tensors: Iterable[Tensor], is_trusted: bool) -> set[Hashable]:
+        values: dict[Hashable, Any] = {}
+        for tensor in tensors:
+            values |= dict.fromkeys(self._keys[tensor], _value(tensor, self._owners, is_trusted))
         written = {key for key, value in values.items() if value != self._values.get(key)}
         self._values |= values
         self._writes = _writes
         return written
 
     def _arm(self) -> None:
-        self._storages = {id(x): x.untyped_storage() for x in self._tensors if _is_dense(x)}
-        self._marked = [*filter(_has_mark, self._tensors)]
-        self._unmarked = [*filterfalse(_has_mark, self._tensors)]
-        self._placements = Readings(chain.from_iterable(map(placement, self._marked)))
+        self._marked = [*filter(_has_mark, self._keys)]
+        self._unmarked = [*filterfalse(_has_mark, self._keys)]
+        dense = filter(_is_dense, self._keys)
+        self._placements = Readings(chain.from_iterable(map(placement, dense)))

@@ -119,7 +119,7 @@ class CompiledForward:
     def _compiled(self, version: Version, call: Call) -> Any:
         if reason := version.obstacle or _obstacle(call):
             raise Declined(reason)
-        tensors = version.attributes.tensors if torch.is_grad_enabled() else ()
+        tensors = version.attributes.tensors.values() if torch.is_grad_enabled() else ()
         trained = [x for x in tensors if x.requires_grad]
         for build in self._builds_for(version, call):
             if trained and build.state:  # A backward pass would run the model, and write, again.

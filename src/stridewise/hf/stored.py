@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.contents import is_aliased, is_marked, mark, placement
+from stridewise.hf.contents import aliases, is_marked, mark, placement
 from stridewise.quantization import quantize_all
 from stridewise.runtime.tensors import to_array, torch_framework
 
@@ -129,20 +129,27 @@ class _Stored(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
-            return super().__setattr__(name, value)
+            super().__setattr__(name, value)
+        elif isinstance(value, nn.Parameter | None):
+            self.register_parameter(name, value)
+        else:
+            raise InputError(f"A weight must be a Parameter, not a {type(value).__name__}.")
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            self.register_parameter(name, None)
+        nn.Module.__delattr__(self, name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         with tracing:
-            loan = next((x for x in _loans if x.weight is value), None)
-            if loan and loan.codes is self.weight_codes:
-                return None  # It is tied to that already, or `+=` is putting it back.
-            if not isinstance(value, nn.Parameter | None):
-                raise InputError(f"A weight must be a Parameter, not a {type(value).__name__}.")
-            if loan:
+            if loan := next((x for x in _loans if x.weight is param), None):
+                if name == "weight" and loan.codes is self.weight_codes:
+                    return  # It is tied to that already, or `+=` is putting it back.
                 loan.adopt()
             settle_loans()
-            if isinstance(self, _Stored):
-                _unstore(self, value)
-            self.register_parameter("weight", value)
-        return None
+            if name == "weight" and isinstance(self, _Stored):
+                _unstore(self, param)
+            nn.Module.register_parameter(self, name, param)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         settle_loans()
@@ -209,7 +216,7 @@ class _Loan:
 
     def is_returned(self) -> bool:
         """Whether no one else holds the copy, or a view of it. If so, it is freed."""
-        if is_aliased(self.weight):
+        if aliases(self.weight):
             return False
         reference = weakref.ref(self.weight)
         del self.weight

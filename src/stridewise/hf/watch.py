@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from stridewise.hf.attributes import Attributes, foreign_hooks, recording_reads
+from stridewise.hf.attributes import Attributes, foreign_hooks, home, recording_reads
 from stridewise.hf.contents import Contents
 from stridewise.hf.stored import settle_loans
 from stridewise.runtime.compiled import Compiled
@@ -37,9 +37,10 @@ class Build:
     """Whatever else its maker needs to remember."""
 
     @property
-    def state(self) -> tuple[Any, ...]:
-        """The buffers that it writes. It takes them as arguments, and has no copy to outdate."""
-        return tuple(x.tensor for x in self.compiled.signature.state)
+    def state(self) -> set[Hashable]:
+        """The tensors that it writes. It takes them as arguments, and has no copy to outdate."""
+        state = self.compiled.signature.state
+        return {id(x.tensor) for x in state} | {home(*at) for x in state for at in x.homes}
 
 
 @dataclass(eq=False)
@@ -120,13 +121,11 @@ class Watch:
         elif version is self._versions[0]:
             return version
         # A version must not keep alive the weights that the model has dropped.
-        held = {*map(id, version.attributes.tensors)}
+        held = version.attributes.tensors.keys()
         self._versions = [version] + [
             x
             for x in self._versions
-            if x is not version
-            and (x.builds or x.failures)
-            and held.issuperset(map(id, x.attributes.tensors))
+            if x is not version and (x.builds or x.failures) and x.attributes.tensors.keys() <= held
         ]
         return version
 
@@ -136,8 +135,8 @@ class Watch:
     def _drop_outdated(self, version: Version, is_trusted: bool = False) -> None:
         if version.contents is None:
             version.contents = Contents(version.attributes.tensors)
-        elif written := version.contents.written(is_trusted):
-            version.builds = [x for x in version.builds if written.issubset(map(id, x.state))]
+        elif written := version.contents.written(version.attributes.tensors, is_trusted):
+            version.builds = [x for x in version.builds if written <= x.state]
             if not version.builds:
                 self._versions, version.calls, version.was_traced = [version], 0, False
         self._warn_if_slow(version.contents)
