@@ -8,7 +8,7 @@ TOSA := .venv/tosa
 export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
 BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face mlir \
-	overheads serving training tuning webgpu)
+	overheads serving training tuning watch webgpu)
 BENCHMARKS_WITH_PEERS := bench-flows bench-generation
 
 .PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing tosa vendors lint
