@@ -28,13 +28,15 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(cache: Any) -> Geometry | None:
-        """That of a filled cache, if all its layers hold keys and values of one shape."""
+        """That of a cache after one token, if each layer holds one key and value of one shape."""
         if not is_ordinary(cache) or not all(layer.is_initialized for layer in cache.layers):
             return None
         kinds = {(x.shape, x.dtype) for layer in cache.layers for x in (layer.keys, layer.values)}
-        if len(kinds) != 1:
+        if len(kinds) != 1 or cache.layers[0].keys.dim() != 4:
             return None
-        (((_, heads, _, features), dtype),) = kinds
+        (((batch, heads, length, features), dtype),) = kinds
+        if (batch, length) != (1, 1):  # The model has added a prefix, or has run a layer twice.
+            return None
         return Geometry(len(cache.layers), heads, features, dtype)
 
 
