@@ -134,15 +134,15 @@ def attention_for_any_length() -> Iterator[None]:
     original = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def attend(
-        module: Any, q: Any, k: Any, v: Any, attention_mask: Any, *rest: Any, **how: Any
+        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **how: Any
     ) -> Any:
         is_causal = how.get("is_causal")
         if is_causal is None:
             is_causal = getattr(module, "is_causal", True)
         if is_causal and attention_mask is None:  # Only here does the length decide what is seen.
-            return original(module, q, k, v, attention_mask, *rest, **how)
+            return original(module, query, key, value, attention_mask, *rest, **how)
         with equivalent_routes():
-            return original(module, q, k, v, attention_mask, *rest, **how)
+            return original(module, query, key, value, attention_mask, *rest, **how)
 
     was_overridden = "sdpa" in ALL_ATTENTION_FUNCTIONS._local_mapping
     ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
