@@ -17,7 +17,6 @@ from stridewise.hf.forward_capture import attention_for_any_length
 from stridewise.hf.key_values import BLOCK, Geometry, TracedCache
 from stridewise.hf.spare_capacity import ignores_spare_capacity
 from stridewise.ir.program import Program
-from stridewise.signature import Leaf
 
 
 class Step(NamedTuple):
@@ -42,12 +41,10 @@ def _capture(
 ) -> tuple[Program, bool]:
     """The step, and whether it reads the spare capacity with no effect on its results."""
     keeps_few = "logits_to_keep" in inspect.signature(model.forward).parameters
-    ignores_spare = False
 
     def step(
         input_ids: Any, position_ids: Any, visible: Any, places: Any, last: Any, state: Any
     ) -> Any:
-        nonlocal ignores_spare
         mode: Any = get_proxy_mode()
         inputs = [mode.tracer.tensor_tracker[x].proxy.node for x in (visible, state)]
         cache = TracedCache(state, places, None if reads_spare else visible.shape[1])
@@ -61,7 +58,7 @@ def _capture(
             **({"logits_to_keep": last} if keeps_few else {}),
         ).logits
         ignores_spare = reads_spare and ignores_spare_capacity(*inputs)
-        return logits if keeps_few else logits[:, last], cache.tensor
+        return logits if keeps_few else logits[:, last], cache.tensor, ignores_spare
 
     batch, count, kept = Dim("batch"), Dim("tokens"), Dim("kept")
     capacity = BLOCK * Dim("blocks")
@@ -80,12 +77,13 @@ def _capture(
     args, shapes = zip(*examples)
     with attention_for_any_length(), torch.inference_mode(False):
         program = api.borrowing_capture(wrapper, args, None, shapes)
+    returns: Any = program.signature.returns
+    logits, new_cache, verdict = returns.children
     # A branch on the number of keys leaves a condition, and nothing in the graph.
     blocks = variables(program.parameters[len(args) - 1].shape[-2])
-    ignores_spare &= not any(blocks & variables(x) for x, _ in program.signature.conditions)
+    branches = any(blocks & variables(x) for x, _ in program.signature.conditions)
     # The new cache replaces the old. Saying so here spares the second trace that a write needs.
-    writes = (*program.signature.writes, (len(program.results) - 1, len(args) - 1))
-    logits = Leaf(len(program.results) - 2)
+    writes = (*program.signature.writes, (new_cache.position, len(args) - 1))
     # Without `memory`, strided ids are copied. A variant for their strides would lack this write.
     signature = replace(program.signature, returns=logits, writes=writes, memory=None)
-    return replace(program, signature=signature), ignores_spare
+    return replace(program, signature=signature), verdict.value and not branches
