@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from stridewise import api
 from stridewise.coords import variables
+from stridewise.frontend.runs import node_of, tracer
 from stridewise.hf.forward_capture import attention_for_any_length
 from stridewise.hf.key_values import BLOCK, Geometry, TracedCache
 from stridewise.hf.spare_capacity import ignores_spare_capacity
@@ -45,8 +45,8 @@ def _capture(
     def step(
         input_ids: Any, position_ids: Any, visible: Any, places: Any, last: Any, state: Any
     ) -> Any:
-        mode: Any = get_proxy_mode()
-        inputs = [mode.tracer.tensor_tracker[x].proxy.node for x in (visible, state)]
+        graph, inputs = tracer().graph, (node_of(visible), node_of(state))
+        start = len(graph.nodes)
         cache = TracedCache(state, places, None if reads_spare else visible.shape[1])
         logits = forward(
             input_ids=input_ids,
@@ -57,7 +57,7 @@ def _capture(
             return_dict=True,
             **({"logits_to_keep": last} if keeps_few else {}),
         ).logits
-        ignores_spare = reads_spare and ignores_spare_capacity(*inputs)
+        ignores_spare = reads_spare and ignores_spare_capacity([*graph.nodes][start:], *inputs)
         return logits if keeps_few else logits[:, last], cache.tensor, ignores_spare
 
     batch, count, kept = Dim("batch"), Dim("tokens"), Dim("kept")

@@ -7,9 +7,11 @@ mask to the scores: a row that is all padding would then average the spare keys 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 _SHAPED_BY_A_SIZE = {"arange", "expand", "reshape", "view"}
@@ -22,22 +24,20 @@ _KEEP_PLACES = {
 _Number = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
-def ignores_spare_capacity(mask: torch.fx.Node, cache: torch.fx.Node) -> bool:
-    """Whether the graph carries the keys' axis to masked attention, and has no other use for it.
+def ignores_spare_capacity(nodes: Iterable[Node], mask: Node, cache: Node) -> bool:
+    """Whether a step carries the keys' axis to masked attention, and has no other use for it.
 
-    `mask` and `cache` are its inputs. Arithmetic on the capacity counts only once its result
-    reaches a tensor.
+    `nodes` are its ops, and `mask` and `cache` its inputs. Arithmetic on the capacity counts only
+    once its result reaches a tensor.
     """
     # Until the trace ends, each input has a symbol of its own for the capacity.
     capacity = free_symbols([mask.meta["val"].shape[-1], cache.meta["val"].shape[-2]])
-    masked, sized = {mask}, set()
-    for node in mask.graph.nodes:
+    masked = {mask}
+    for node in nodes:
         if any(x in masked for x in node.all_input_nodes):
             masked.add(node)
         value = node.meta.get("val")
-        if isinstance(value, torch.Tensor | _Number) and _varies_with(value, capacity):
-            sized.add(node)
-        operands = [x for x in node.all_input_nodes if x in sized]
+        operands = [x for x in node.all_input_nodes if _varies_with(x.meta.get("val"), capacity)]
         name = getattr(node.target, "_opname", "")
         if not operands or isinstance(value, _Number | int) or name == "_assert_tensor_metadata":
             continue
@@ -55,7 +55,9 @@ def ignores_spare_capacity(mask: torch.fx.Node, cache: torch.fx.Node) -> bool:
     return True
 
 
-def _varies_with(value: torch.Tensor | _Number, capacity: Any) -> bool:
+def _varies_with(value: Any, capacity: Any) -> bool:
+    if not isinstance(value, torch.Tensor | _Number):
+        return False
     sizes = value.shape if isinstance(value, torch.Tensor) else value
     return not capacity.isdisjoint(free_symbols(sizes))
 
