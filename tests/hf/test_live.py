@@ -157,10 +157,17 @@ def test_a_build_that_disagrees_with_eager_is_not_used(traces):
     assert builds(fast)[0].report.unchecked
 
 
-def test_it_can_be_exported():
+def test_other_tracers_and_transforms_see_the_model_itself():
     fast, eager = twins(Scaled())
     x = ids(2, 5)
     assert_close(torch.export.export(fast, (x,)).module()(x), eager(x))
+    assert_close(torch.compile(fast, backend="eager", fullgraph=True)(x), eager(x))
+
+    def gradients(model):
+        weights = dict(model.named_parameters())
+        return torch.func.grad(lambda w: torch.func.functional_call(model, w, x).sum())(weights)
+
+    assert_close(gradients(fast), gradients(eager))
 
 
 def test_hooks_for_all_modules():
@@ -172,6 +179,17 @@ def test_hooks_for_all_modules():
 
     with torch.nn.modules.module.register_module_forward_hook(double), pytest.warns(match="hooks"):
         assert_close(fast(x), eager(x))
+
+
+def test_a_weight_that_must_be_read_at_each_call_is_reported(monkeypatch):
+    monkeypatch.setattr("stridewise.hf.watch._SLOW_BYTES", 100)
+    fast, x = hf.accelerate(Tiny(), check=False), ids(2, 5)
+    array = fast.table.weight.detach().numpy()
+    with pytest.warns(match="something else holds their memory") as caught:
+        before = fast(x).logits
+        array *= 1
+        assert_close(fast(x).logits, before)
+    assert len(caught) == 1
 
 
 def test_a_replaced_layer_is_freed():

@@ -8,8 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.modules import module as every_module
@@ -53,7 +52,7 @@ class CompiledForward:
     def __wrapped__(self) -> Callable[..., Any]:
         """The model's own `forward`. That of its class is looked up each time, as in eager."""
         replaced: Callable[..., Any] | None = vars(self)["__wrapped__"]
-        return replaced or MethodType(type(self._model).forward, self._model)
+        return replaced or cast(Any, type(self._model).forward).__get__(self._model)
 
     @property
     def __code__(self) -> Any:
@@ -109,6 +108,8 @@ class CompiledForward:
             raise UnsupportedError(f"{type(self._model).__name__} cannot run compiled: {reason}")
 
     def is_traced(self) -> bool:
+        if torch._C._are_functorch_transforms_active():
+            return True
         with tracing:  # The flags are global, and another thread may be the one that traces.
             return torch.compiler.is_compiling() or torch.jit.is_tracing()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -56,6 +57,10 @@ class Version:
     calls: int = 0
     was_traced: bool = False
 
+    @property
+    def unmarked_bytes(self) -> int:
+        return self.contents.unmarked_bytes if self.contents else 0
+
 
 class Watch:
     """Follows one model. Its callers hold the lock `tracing`."""
@@ -79,6 +84,8 @@ class Watch:
         version = self._matching()
         if not version.obstacle:
             self._drop_outdated(version)
+            if not self._has_warned and version.unmarked_bytes > _SLOW_BYTES:
+                self._look_into_slowness(version)
         self.count_call(version)
         return version
 
@@ -139,7 +146,6 @@ class Watch:
             version.builds = [x for x in version.builds if written <= x.state]
             if not version.builds:
                 self._versions, version.calls, version.was_traced = [version], 0, False
-        self._warn_if_slow(version.contents)
 
     def _renew(self, version: Version) -> None:
         """A trace shows which attributes count, and may have set some that are filled lazily."""
@@ -148,8 +154,10 @@ class Watch:
         version.attributes = self._attributes()
         version.contents = Contents(version.attributes.tensors)
 
-    def _warn_if_slow(self, contents: Contents) -> None:
-        if not self._has_warned and (size := contents.unmarked_bytes) > _SLOW_BYTES:
+    def _look_into_slowness(self, version: Version) -> None:
+        gc.collect()  # What holds the weights may be garbage, also the compiler's own.
+        self._drop_outdated(version)
+        if (size := version.unmarked_bytes) > _SLOW_BYTES:
             self._has_warned = True
             warnings.warn(
                 f"Each call of {type(self._model).__name__} reads {size >> 20} MB of its weights "
