@@ -85,7 +85,9 @@ def test_data_that_is_assigned_from_watched_memory(other):
 def test_memory_that_is_not_pytorchs_own():
     array, shared = np.zeros(3, "f4"), torch.zeros(3).share_memory_()
     borrowed, raw = torch.from_numpy(array), (ctypes.c_float * 1).from_address(shared.data_ptr())
-    contents = Watched([borrowed, shared, torch.eye(2).to_sparse(), torch.ones(1, device="meta")])
+    contents = Watched(
+        [borrowed, shared, torch.eye(2).to_sparse(), torch.ones(1, device="meta"), torch.ones(0)]
+    )
     assert not contents.written()
     array[1] = raw[0] = 1  # As another process would.
     assert contents.written() == {id(borrowed), id(shared)}
