@@ -169,6 +169,7 @@ RESULTS = {
     "to": lambda x: x.to(memory_format=torch.contiguous_format).float(),
     "reshape": lambda x: x.reshape(-1)[1:],
     "bits": lambda x: x[1:].view(torch.int32),
+    "dropout": torch.nn.Dropout().eval(),
     "unfold": lambda x: x.detach().unfold(0, 2, 1),
     "diagonal": lambda x: x.data.diagonal(),
 }

@@ -65,9 +65,18 @@ def test_a_model_that_behaves_otherwise_when_traced():
 
 
 def test_a_clock_is_caught():
-    start = time.perf_counter_ns()
+    clock = time.perf_counter_ns
     with pytest.raises(sw.MismatchError):
-        sw.compile(lambda x: x + (time.perf_counter_ns() - start) % 1000003, (randn(8),))
+        sw.compile(lambda x: x + clock() % 1000003, (randn(8),))
+
+
+def test_padding_in_pytorchs_own_encoder_is_no_alarm():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    padding = {"src_key_padding_mask": torch.arange(4) >= torch.tensor([[4], [2]])}
+    assert (
+        sw.compile(nn.TransformerEncoder(layer, 1).eval(), (randn(2, 4, 8),), padding).report.error
+        < 1e-5
+    )
 
 
 def test_state_that_only_eager_has_shows_on_the_second_call():

@@ -13,6 +13,7 @@ import pytest
 import torch
 from oracle import assert_close
 from torch import nn, randn
+from torch.nn.utils import prune
 
 import stridewise as sw
 
@@ -218,6 +219,10 @@ def draws_from_numpy(self, x):
     return x + np.random.rand()
 
 
+def cycles(self, x):
+    return x + next(self.wheel)
+
+
 CALLS = 0
 
 
@@ -241,6 +246,7 @@ REFUSED = {
     grows_a_buffer: ("a", 1),
     has_a_generator: ("generator", 1),
     advances: ("ticks", 1),
+    cycles: ("wheel", 1),
     jitters: ("random.random", 1),
     draws_from_numpy: ("numpy.random.rand", 1),
     counts_globally: ("CALLS", 2),
@@ -260,13 +266,14 @@ def stateful(step):
 @pytest.mark.parametrize("step", REFUSED)
 def test_state_in_python_is_refused_by_name_and_line(step):
     model, (name, line) = stateful(step), REFUSED[step]
-    model.ticks, before = itertools.count(), random.getstate()
+    model.ticks, model.wheel = itertools.count(), itertools.cycle([1, 1, 1, 2])
+    before = random.getstate()
     place = rf"'{name}.* at .*test_state\.py:{step.__code__.co_firstlineno + line}\b"
 
     with pytest.raises(sw.UnsupportedError, match=place):
         sw.compile(model, (randn(3),), check=False)
 
-    del model.ticks
+    del model.ticks, model.wheel
     assert repr(vars(model) | {"generator": 0}) == repr(vars(stateful(step)) | {"generator": 0})
     assert model.generator.normal() == np.random.default_rng(0).normal()
     assert (CALLS, random.getstate()) == (0, before)
@@ -324,7 +331,70 @@ def keeps_a_log(self, x):
     return x + 1
 
 
-@pytest.mark.parametrize("step", [notes_its_result, fills_a_cache, keeps_a_log])
+def keeps_logs_by_name(self, x):
+    self.table.setdefault("first", []).append(x * 2)
+    return x + 1
+
+
+def has_a_workspace(self, x):
+    if self.last is None:
+        self.last = torch.zeros(5)
+    self.last[1:4] = x
+    return self.last.cumsum(0)
+
+
+def drops_layers_in_training(self, x):
+    for _ in range(2):
+        chance = np.random.random()
+        if self.flag and chance < 0.1:
+            continue
+        x = x * 2
+    return x
+
+
+HARMLESS = [
+    notes_its_result,
+    fills_a_cache,
+    keeps_a_log,
+    keeps_logs_by_name,
+    has_a_workspace,
+    drops_layers_in_training,
+]
+
+
+def test_a_draw_that_only_rarely_matters_is_refused():
+    model = stateful(drops_layers_in_training)
+    model.flag = True
+    with pytest.raises(sw.UnsupportedError, match="draws random numbers"):
+        sw.compile(model, (randn(3),), check=False)
+
+
+def test_a_generator_that_is_made_for_each_call_is_refused():
+    with pytest.raises(sw.UnsupportedError, match=r"'default_rng' at .*test_state"):
+        sw.compile(lambda x: x + np.random.default_rng().random(), (randn(3),), check=False)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_hooks_that_recompute_a_weight():
+    model = nn.Sequential(
+        prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+        nn.utils.weight_norm(nn.Linear(4, 20)),
+    )
+    x = randn(2, 4)
+    assert_close(sw.compile(model, (x,))(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
+def test_a_recurrent_layer_keeps_its_dropout():
+    model, x = nn.GRU(4, 4, num_layers=2, dropout=0.5), randn(3, 2, 4)
+    results = []
+    for function in (sw.compile(model, (x,), check=False), model):
+        torch.manual_seed(1)
+        results.append(function(x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("step", HARMLESS)
 @pytest.mark.parametrize("check", [False, True])
 def test_notes_logs_and_caches_are_harmless_and_keep_no_fake(step, check):
     model, x, seen = stateful(step), randn(3), {}

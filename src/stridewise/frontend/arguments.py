@@ -45,7 +45,8 @@ def examples(arguments: Any, weights: Iterable[Any] = (), classes: Collection[st
             return tensor
         if not is_traced(tensor):
             with torch._C.DisableTorchFunctionSubclass():
-                tensor = tensor.detach()  # This drops its class.
+                # This drops its class.
+                tensor = tensor.detach().requires_grad_(tensor.requires_grad)
         storage = tensor.untyped_storage()._cdata
         is_shared = storage in seen
         seen.add(storage)

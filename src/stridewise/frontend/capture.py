@@ -19,6 +19,7 @@ from stridewise.frontend.assumptions import traced_sizes
 from stridewise.frontend.exported import Interface, import_exported, user_tensors, weights_read
 from stridewise.frontend.memory import check_strides, sight_of
 from stridewise.frontend.modes import Modes
+from stridewise.frontend.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
 from stridewise.runtime.placement import place, twins_among
@@ -30,6 +31,8 @@ def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights:
     if isinstance(model, ExportedProgram):
         with Modes.current().without_autocast.applied():  # Its casts were decided at export.
             return _from_exported(model, copy_weights)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UnsupportedError("TorchScript cannot be compiled. Pass the module that it came from.")
     if not callable(model):
         raise InputError(f"The model must be a module or a function, not {type(model).__name__}.")
     if not isinstance(args, tuple | list):
@@ -132,7 +135,8 @@ def _fingerprint(exported: ExportedProgram, signature: Signature) -> set[Any]:
     """What shows that a model has changed: its weights, and its ops' flags, such as training."""
     live = {x.tensor.untyped_storage() for x in signature.state}
     weights = (x for x in weights_read(exported) if x.untyped_storage() not in live)
-    flags = {
+    flags: set[Any] = {
         (node.target, x) for node in exported.graph.nodes for x in node.args if type(x) is bool
     }
+    flags.add(("random", sum(map(is_random, exported.graph.nodes))))
     return flags | {zlib.crc32(to_host(x).ravel().view(np.uint8).data) for x in weights}

@@ -35,7 +35,7 @@ class Decompositions:
 
     def expand(self, op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule:
         """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
-        if _is_fixed_point(op, node):
+        if _is_fixed_point(op, node) or _drops_out_between_layers(op, node):
             raise Declined
         if _is_mistraced(op, node):
             raise UnsupportedError(
@@ -105,6 +105,12 @@ def _is_fixed_point(op: OpOverload, node: torch.fx.Node) -> bool:
     """Eager resizes bytes in fixed point, and the decompositions round differently."""
     is_filter = op._opname in ("upsample_bilinear2d", "upsample_bicubic2d")
     return is_filter and node.meta["val"].dtype == torch.uint8
+
+
+def _drops_out_between_layers(op: OpOverload, node: torch.fx.Node) -> bool:
+    """The decompositions of recurrent layers leave their dropout out."""
+    given: Any = dict(zip((x.name for x in op._schema.arguments), node.args))
+    return bool(given.get("num_layers", 0) > 1 and given.get("train") and given.get("dropout"))
 
 
 def _is_mistraced(op: OpOverload, node: torch.fx.Node) -> bool:

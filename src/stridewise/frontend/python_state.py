@@ -6,75 +6,97 @@ is refused, by its name and its line.
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Callable, Collection, Sequence
-from types import CodeType
 from typing import Any
 
 from torch._subclasses import FakeTensor
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend import reach, runs
-from stridewise.frontend.memory import storages
+from stridewise.frontend import lines, reach, runs
 from stridewise.frontend.runs import Meanings, Run
 from stridewise.frontend.snapshot import ABSENT, Change, Snapshot, contents, holds, is_tensor, parts
 
 _DEEPEST = 8
 
 
-def is_log(change: Change, snapshot: Snapshot) -> bool:
-    """Whether it is a list that the model only adds to."""
-    variable = change.name.partition("[")[0].rpartition(".")[2]
-    return change.is_growth and not snapshot.reach.reads(variable)
+def refuse_state(
+    model: Any, snapshot: Snapshot, first: Run, run_again: Callable[[], Run], live: Collection[int]
+) -> None:
+    """Call this just after the first run. `live` has the storages of the buffers that it writes."""
+    code, entropy = snapshot.reach.code, snapshot.reach.entropy()
+    changes = [
+        x for x in snapshot.changes() if not x.is_growth or snapshot.reach.reads(_variable(x))
+    ]
+    for draw in (x for x in changes if x.is_draw):
+        if not lines.are_draws_unused(draw, code, run_again):
+            raise UnsupportedError(
+                f"The model draws random numbers in Python, from '{draw.name}'"
+                f"{lines.line_of(draw, code, run_again)}. A compiled model would repeat the first "
+                "draw. Use torch.rand, or pass them in as an argument."
+            )
+    changes = [x for x in changes if not x.is_draw]
+    if not (changes or entropy):
+        return
+    suspects = _suspects(model, snapshot, changes, first, run_again, live)
+    if suspects is None:
+        return
+    if not (suspects := suspects or changes):
+        raise UnsupportedError(
+            f"The model computes something else on each call, probably by {entropy}. A compiled "
+            "model would repeat the first value. Use torch.rand, or pass it in as an argument."
+        )
+    change = suspects[0]
+    snapshot.undo()
+    if change.cell.write:
+        line = lines.line_of(change, code, run_again)
+    else:  # An iterator cannot be set back, to see it advance.
+        line = reach.line_naming(_variable(change), code)
+    verb = "assigns to" if change.cell.has_attributes or holds(change.old, is_tensor) else "changes"
+    raise UnsupportedError(
+        f"The model reads '{change.name}' and {verb} it{line}, "
+        "so each call depends on the one before. To carry state between calls, use a buffer whose "
+        "shape and dtype stay, or pass it in and return it."
+    )
 
 
-def find_state(
+def _suspects(
     model: Any,
     snapshot: Snapshot,
     changes: Sequence[Change],
     first: Run,
     run_again: Callable[[], Run],
     live: Collection[int],
-) -> Change | None:
-    """The one of the first run's `changes` that makes calls depend on each other, if any does."""
+) -> list[Change] | None:
+    """None if calls are independent. Otherwise those of `changes` that are likeliest to blame."""
     between = Snapshot(model)
     try:
         second = run_again()
     except Exception:
-        return changes[0]
+        return []
     finally:
-        later = between.changes()
+        later = [x for x in between.changes() if not x.is_draw]
         between.undo()
-    if leaked := runs.carried(first, second, live):
-        return next((x for x in changes if _storages_in(x.new) & leaked), changes[0])
+    kept = runs.kept(first, second) - set(live) - runs.scratch(second)
+    if leaked := kept & (runs.varying(first, live) | runs.written_storages(second.nodes)):
+        return [x for x in changes if _storages_in(x.new) & leaked]
     for change in later:
-        is_note = change.cell.has_attributes and not snapshot.reach.reads(change.key)
-        if not (is_note or is_log(change, snapshot) or _alike(change.old, change.new)):
-            return next((x for x in changes if change.name.startswith(x.name)), changes[0])
-    earlier = set(first.nodes)
-    read = (x for node in second.nodes for x in node.all_input_nodes if x in earlier)
-    caches = {x for node in read for x in storages(node)} - set(live)
+        is_note = (
+            change.cell.has_attributes
+            and change.key in snapshot.reach.words
+            and not snapshot.reach.reads(change.key)
+        )
+        is_log = change.is_growth and not snapshot.reach.measures(_variable(change))
+        if not (is_note or is_log or _alike(change.old, change.new)):
+            return [x for x in changes if change.name.startswith(x.name)]
     meanings, positions = Meanings(), range(len(first.inputs))
-    if meanings.of(first, positions, caches) != meanings.of(second, positions):
-        return next((x for x in changes if not holds(x.new, is_tensor)), changes[0])
+    if meanings.of(first, positions, caches=kept) != meanings.of(second, positions):
+        return [x for x in changes if not holds(x.new, is_tensor)]
     return None
 
 
-def refusal(change: Change, snapshot: Snapshot, run_again: Callable[[], Any]) -> UnsupportedError:
-    snapshot.undo()
-    line = _line_of(change, snapshot.reach.code, run_again)
-    if reach.is_a(change.cell.found.value, reach.GENERATORS):
-        return UnsupportedError(
-            f"The model draws random numbers in Python, from '{change.name}'{line}. A compiled "
-            "model would repeat the first draw. Use torch.rand, or pass them in as an argument."
-        )
-    verb = "assigns to" if change.cell.has_attributes or holds(change.old, is_tensor) else "changes"
-    return UnsupportedError(
-        f"The model reads '{change.name}' and {verb} it{line}, so each call depends on the one "
-        "before. To carry state between calls, use a buffer whose shape and dtype stay, or pass "
-        "it in and return it."
-    )
+def _variable(change: Change) -> str:
+    """The attribute or variable that the code reaches it by."""
+    return change.name.partition("[")[0].rpartition(".")[2]
 
 
 def _storages_in(value: Any) -> set[int]:
@@ -94,29 +116,3 @@ def _alike(old: Any, new: Any, depth: int = 0) -> bool:
     return ours.keys() == theirs.keys() and all(
         _alike(x, theirs[k], depth + 1) for k, x in ours.items()
     )
-
-
-def _line_of(change: Change, code: Collection[CodeType], run: Callable[[], Any]) -> str:
-    """Run the model line by line, to see which one makes the change."""
-    reading = change.cell.read().get(change.key, ABSENT)
-    change, latest, found = change._replace(old=reading), "", ""
-
-    def step(frame: Any, event: str, _: Any) -> Any:
-        nonlocal latest, found
-        if found or frame.f_code not in code:
-            return None
-        if change.is_in_effect():
-            found = latest
-        here = frame.f_back if event == "return" else frame
-        if here.f_code in code:
-            latest = f" at {here.f_code.co_filename}:{here.f_lineno}"
-        return step
-
-    debugger = sys.gettrace()
-    sys.settrace(step)
-    try:
-        with contextlib.suppress(Exception):
-            run()
-    finally:
-        sys.settrace(debugger)
-    return found

@@ -15,7 +15,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,10 @@ import torch
 _MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "sympy", "stridewise"}
 """Packages that keep no state on a model's behalf, apart from random generators."""
 _DRAW_RANDOM_NUMBERS = {"random", "numpy", "numpy.random"}
+SCHEDULES = torch.optim.lr_scheduler.LRScheduler
 _RECORDS = (
+    SCHEDULES,
+    torch.optim.Optimizer,
     torch.nn.Module,
     types.SimpleNamespace,
     argparse.Namespace,
@@ -38,12 +41,17 @@ _USED_IMPLICITLY = {
     *("forward", "training", "data", "_forward_hooks", "_forward_pre_hooks"),
     *("_non_persistent_buffers_set", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("__call__", "__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__len__"),
-    *("__enter__", "__exit__", "__wrapped__"),
+    *("optimizer", "param_groups", "__enter__", "__exit__", "__wrapped__"),
 }
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _GROWS = {"append", "extend", "add"}
 _LOCAL_OPERANDS = ("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP", "CALL")
-_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to", "_is_alias_of"}
+_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to", "_is_alias_of", "set"}
+_ENTROPY = {
+    *("default_rng", "RandomState", "Random", "SystemRandom", "urandom", "rvs", "uuid4"),
+    *("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now"),
+}
+"""Functions whose results differ from call to call, with no object to show for it."""
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED: Any = type(functools.cache(len))
@@ -116,6 +124,16 @@ class Reach:
                 for key, tensor in holder.items() if is_a(holder, dict) else ():
                     if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                         yield Member(joined(prefix, key), holder, key, tensor, kind == "_buffers")
+
+    def entropy(self) -> str | None:
+        """Where the user's own code may read a clock or make a random generator."""
+        own = [x for x in self.code if "-packages" not in x.co_filename]
+        names = sorted(_ENTROPY.intersection(name for x in own for name in x.co_names))
+        return f"'{names[0]}'{line_naming(names[0], own)}" if names else None
+
+    def measures(self, name: str) -> bool:
+        """Whether any code may take the length of a variable or attribute."""
+        return any({"len", name} <= {*x.co_names, *x.co_freevars} for x in self.code)
 
     def reads(self, name: str) -> bool:
         """Whether any code does more with a variable or attribute than set it or add to it."""
@@ -224,6 +242,15 @@ class Reach:
                 yield found
             else:
                 self._unmentioned[key].append(found)
+
+
+def line_naming(name: str, code: Iterable[types.CodeType]) -> str:
+    """A line that loads this variable or attribute, as the end of a sentence."""
+    for function in (x for x in code if name in (*x.co_names, *x.co_freevars)):
+        for step in dis.get_instructions(function):
+            if step.argval == name and step.opname.startswith("LOAD") and step.positions:
+                return f" at {function.co_filename}:{step.positions.lineno}"
+    return ""
 
 
 def is_a(value: Any, kinds: Any) -> bool:

@@ -12,6 +12,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.frontend.memory import storages
 from stridewise.frontend.mutation import written_by
@@ -25,6 +26,8 @@ _READ_NO_VALUES = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
 }
 _READ_ONLY_THE_FIRST = {"type_as", "expand_as", "view_as", "reshape_as"}
+_MAY_DO_NOTHING = {"contiguous", "to", "type_as", "alias", "detach"}
+_OVERWRITE = {"copy_", "fill_", "zero_"}
 
 
 class Run(NamedTuple):
@@ -58,30 +61,60 @@ def constants(nodes: Iterable[Node]) -> Iterator[tuple[torch.Tensor, int]]:
             yield from ((tensor, x) for x in (fake.untyped_storage()._cdata, *storages(node)))
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def written_storages(nodes: Iterable[Node]) -> set[int]:
     return {x for node in nodes for target in written_by(node) for x in storages(target)}
 
 
-def carried(first: Run, second: Run, live: Collection[int]) -> set[int]:
-    """The storages through which `first` can tell `second` something that varies between calls.
-
-    `live` has the storages of the buffers that the compiled model updates itself.
-    """
-    varying = {x for node in first.inputs for x in storages(node)} | set(live)
-    numbers: set[Node] = set()
-    for node in first.nodes:
-        name = getattr(node.target, "_opname", "")
-        sources = node.all_input_nodes[: 1 if name in _READ_ONLY_THE_FIRST else None]
-        sources = [] if name in _READ_NO_VALUES else sources
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random or any(x in numbers or storages(x) & varying for x in sources):
-            varying |= storages(node) | written_storages([node])
-            numbers.add(node)
-    earlier = {*first.nodes, *first.inputs}
+def kept(first: Run, second: Run) -> set[int]:
+    """The storages that `second` has from `first`."""
     read = {x for node in second.nodes for x in node.all_input_nodes}
     read |= {x for x in second.outputs if isinstance(x, Node)}
-    kept = {x for node in read & earlier for x in storages(node)} - set(live)
-    return kept & (varying | written_storages(second.nodes))
+    return {x for node in read & {*first.nodes, *first.inputs} for x in storages(node)}
+
+
+def varying(run: Run, live: Collection[int]) -> set[int]:
+    """The storages whose values follow from the arguments, from chance, or from those in `live`."""
+    found = {x for node in run.inputs for x in storages(node)} | set(live)
+    numbers: set[Node] = set()
+    for node in run.nodes:
+        if is_random(node) or any(x in numbers or storages(x) & found for x in _values_read(node)):
+            found |= storages(node) | written_storages([node])
+            numbers.add(node)
+    return found
+
+
+def scratch(run: Run) -> set[int]:
+    """The storages that `run` overwrites, in places that never move, before it reads them."""
+    overwritten: set[int] = set()
+    read: set[int] = set()
+    stale: set[int] = set()
+    for node in run.nodes:
+        targets = written_by(node)
+        overwrites = getattr(node.target, "_opname", "") in _OVERWRITE or "out" in node.kwargs
+        if targets or not getattr(node.target, "is_view", False):
+            sources = (x for x in _values_read(node) if not (overwrites and x in targets))
+            read |= {x for source in sources for x in storages(source)}
+        for target in targets:
+            moves = free_symbols(target.meta["val"]) or not overwrites
+            stale |= storages(target) if moves else storages(target) & read
+            overwritten |= storages(target)
+    return overwritten - stale
+
+
+def _is_identity(node: Node) -> bool:
+    if getattr(node.target, "_opname", "") not in _MAY_DO_NOTHING:
+        return False
+    return bool(node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype)
+
+
+def _values_read(node: Node) -> list[Node]:
+    name = getattr(node.target, "_opname", "")
+    count = 0 if name in _READ_NO_VALUES else 1 if name in _READ_ONLY_THE_FIRST else None
+    return node.all_input_nodes[:count]
 
 
 class Meanings:
@@ -100,7 +133,7 @@ class Meanings:
         for node in tracer().graph.nodes:
             if node in known:
                 continue
-            if node.target is torch.ops.aten.contiguous.default:
+            if _is_identity(node):
                 known[node] = known[node.all_input_nodes[0]]
                 continue
             number = f"%{self._numbers.setdefault(self._spelled(node, known), len(self._numbers))}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import functools
@@ -9,6 +10,7 @@ import gc
 import itertools
 import operator
 import pickle
+import queue
 import random
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +27,7 @@ ABSENT: Any = object()
 
 _LARGEST_ARRAY = 1 << 20
 """In bytes. A larger NumPy array is taken for data that the model only reads."""
+_ticks = itertools.count()
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -58,6 +61,14 @@ class Change(NamedTuple):
             is_list and all(map(operator.is_, self.old, self.new)) and len(self.old) < len(self.new)
         )
 
+    @property
+    def is_draw(self) -> bool:
+        return is_a(self.cell.found.value, reach.GENERATORS)
+
+    def from_now(self) -> Change:
+        """One that is in effect as soon as this part changes again."""
+        return self._replace(old=self.cell.read().get(self.key, ABSENT))
+
     def is_in_effect(self) -> bool:
         return not _same(self.cell.read().get(self.key, ABSENT), self.old)
 
@@ -83,7 +94,8 @@ class Snapshot:
                 if _same(old, new):
                     continue
                 # An attribute that the model's code never names was set by another thread.
-                if not cell.has_attributes or key in self.reach.words or holds(new, is_tensor):
+                is_named = key in self.reach.words or is_a(cell.found.value, reach.SCHEDULES)
+                if not cell.has_attributes or is_named or holds(new, is_tensor):
                     changes.append(Change(cell, key, old, new))
         return changes
 
@@ -173,6 +185,10 @@ def _cells(found: Found) -> Iterator[Cell]:
     elif type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         if value.nbytes <= _LARGEST_ARRAY:
             yield whole(value.tobytes, functools.partial(_overwrite, value))
+    elif is_a(value, array.array | bytearray):
+        yield whole(lambda: tuple(value), functools.partial(_refill, value))
+    elif is_a(value, queue.Queue | queue.SimpleQueue):
+        yield whole(value.qsize, None)
     elif is_a(value, reach.MEMOIZED):
         yield whole(functools.partial(_memoized, value), lambda _: value.cache_clear())
     elif is_a(value, Iterator) and not reach.is_record(value):
@@ -233,12 +249,15 @@ def _put(entries: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _refill(container: Any, items: Sequence[Any]) -> None:
-    container.clear()
+    if is_a(container, set | collections.deque):
+        container.clear()
+    else:
+        del container[:]
     (container.update if is_a(container, set) else container.extend)(items)
 
 
-def _overwrite(array: Any, content: bytes) -> None:
-    array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+def _overwrite(target: Any, content: bytes) -> None:
+    target[...] = np.frombuffer(content, target.dtype).reshape(target.shape)
 
 
 def _generator_state(generator: Any) -> bytes:
@@ -270,4 +289,5 @@ def _position(iterator: Any) -> Any:
         return frame.f_lasti, *frame.f_locals.values()
     with contextlib.suppress(TypeError, AttributeError):
         return iterator.__length_hint__()
-    return object() if is_a(iterator, itertools.cycle | map | zip | enumerate) else None
+    # These keep their place to themselves, so they are taken to advance all the time.
+    return next(_ticks) if is_a(iterator, itertools.cycle | map | zip | enumerate) else None

@@ -25,6 +25,7 @@ from stridewise.signature import Sight
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 SIGHTS = {
     "is_contiguous": Sight.STRIDES,
     "stride": Sight.STRIDES,
@@ -65,6 +66,10 @@ class StandIns(TorchFunctionMode):
             )
         if not isinstance(value, torch.Tensor):
             return value
+        if torch.nn.parameter.is_lazy(value):
+            raise UnsupportedError(
+                f"{self._name_of(value)} is lazy, and has no shape yet. Run the model once first."
+            )
         if not isinstance(value, FakeTensor) and (reason := own_behaviour(value)):
             raise UnsupportedError(f"{self._name_of(value)} is {reason}")
         return self._pairs.get(id(value), (value, value))[1]
@@ -79,6 +84,8 @@ class StandIns(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         args = self.replaced(tuple(args))
         kwargs = {key: self.replaced(x) for key, x in (kwargs or {}).items()}
+        if name in _DROPOUTS and _drops_nothing(args, kwargs):
+            return args[0]  # Eager returns its very argument, but tracing would make a copy.
         if name in SIGHTS and _is_called_by_the_model():
             self.questions.setdefault(name, set()).add(args[0].untyped_storage()._cdata)
             if self._lies and name == "is_contiguous":
@@ -123,6 +130,11 @@ class StandIns(TorchFunctionMode):
             )
         self._pairs[id(tensor)] = tensor, self.replaced(value[0]).detach()
         return None
+
+
+def _drops_nothing(args: Any, kwargs: Any) -> bool:
+    given = dict(zip(("input", "p", "train"), args)) | kwargs
+    return bool(args) and (given.get("p") == 0 or not given.get("training", given.get("train")))
 
 
 def _traced(target: Any) -> Any:

@@ -148,9 +148,11 @@ class Trace:
         for position, earlier in self._layout.twins:
             given[position] = given[earlier]
         pristine = with_tensors((args, kwargs), given)
-        first, outputs = self._run(*with_tensors(pristine, given))
-        if self._buffers.note_writes(self._shell, first.nodes):
-            raise _Again
+        try:
+            first, outputs = self._run(*with_tensors(pristine, given))
+        finally:  # Even a failure may only come from reading a real tensor after its write.
+            if self._buffers.note_writes(self._shell, [*runs.tracer().graph.nodes]):
+                raise _Again
         if not self._is_studied:
             self._is_studied = True
             self._study(first, pristine)
@@ -196,11 +198,7 @@ class Trace:
             return self._run(args, kwargs, lies)[0]
 
         snapshot, live = self._snapshot, self._buffers.live_storages(self._shell)
-        changes = [x for x in snapshot.changes() if not python_state.is_log(x, snapshot)]
-        if changes and (
-            state := python_state.find_state(self._model, snapshot, changes, first, run, live)
-        ):
-            raise python_state.refusal(state, snapshot, run)
+        python_state.refuse_state(self._model, snapshot, first, run, live)
 
         def differs(
             rearrange: Callable[[Any], Any],

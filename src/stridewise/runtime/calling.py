@@ -58,7 +58,7 @@ class Caller:
         decides = len(given) > len(signature.state) or any(map(is_on_gpu, given))
         framework = self._choose_framework(given) if decides else _default_framework(signature)
         if framework is not NUMPY:
-            refuse_tracers()
+            refuse_tracers(given)
         if signature.classes:
             self._check_classes(given)
         tensors = [*map(framework.checked, given, self.inputs)]

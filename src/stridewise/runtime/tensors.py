@@ -58,7 +58,7 @@ def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
     return None
 
 
-def refuse_tracers() -> None:
+def refuse_tracers(tensors: Sequence[Any]) -> None:
     """A tracer would record how the results are allocated, and miss the code that fills them."""
     torch = sys.modules["torch"]
     has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
@@ -68,6 +68,15 @@ def refuse_tracers() -> None:
         raise UnsupportedError(
             "A compiled model cannot be traced or exported. Trace the original model instead."
         )
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        for tensor in filter(torch.is_tensor, tensors):
+            is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            if is_wrapped or forward.unpack_dual(tensor).tangent is not None:
+                raise UnsupportedError(
+                    "A compiled model cannot run under vmap, grad or forward-mode derivatives. "
+                    "Apply them to the original model, and compile the result."
+                )
 
 
 def to_array(tensor: Any, name: str = "") -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,7 +44,7 @@ class Eager:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(np.ndarray, _tensor, (args, kwargs))
-        with torch.no_grad(), _buffers_kept_bound(self._model):
+        with torch.no_grad(), PlainRoutes(), _buffers_kept_bound(self._model):
             return self._model(*args, **kwargs)
 
     def replay(
@@ -78,6 +79,16 @@ class Eager:
         with _Watcher() as watcher:
             self(*args, **kwargs)
         return [to_array(tensor) for tensor in watcher.tensors]
+
+
+class PlainRoutes(TorchFunctionMode):
+    """Any mode turns off the fused path of PyTorch's transformer layers, as gradients do.
+
+    That path gives other results for padding, and tracing never takes it.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 class _Watcher(TorchDispatchMode):

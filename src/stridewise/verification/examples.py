@@ -42,8 +42,8 @@ def copied(call: Call) -> Call:
     def copy(x: torch.Tensor) -> torch.Tensor:
         if id(x) not in copies:
             place = x.storage_offset(), x.shape, x.stride()
-            dense = x.resolve_conj().resolve_neg()
-            if dense is x:
+            dense = x.detach().resolve_conj().resolve_neg()
+            if not (x.is_conj() or x.is_neg()):
                 dense = torch.empty(0, dtype=x.dtype).set_(
                     copy_storage(x.untyped_storage()), *place
                 )
@@ -102,7 +102,11 @@ def _resized(value: Any, tree: Tree, shapes: Sequence[Any], sizes: Mapping[Var, 
 
 def _mapped(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
     kinds = (torch.Tensor, np.ndarray)
-    return Call(*pytree.tree_map_only(kinds, lambda x: change(_tensor(x)), tuple(call)))
+
+    def changed(x: Any) -> torch.Tensor:
+        return change(_tensor(x)).requires_grad_(getattr(x, "requires_grad", False))
+
+    return Call(*pytree.tree_map_only(kinds, changed, tuple(call)))
 
 
 def _tensor(x: Any) -> Any:
