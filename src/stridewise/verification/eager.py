@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from stridewise.ir.program import Constant, Value
 from stridewise.recording import recording
 from stridewise.runtime.tensors import to_array, torch_framework
 from stridewise.verification.reference import Step
+
+_DIVISION = re.compile("div|mod|remainder")
 
 
 class Eager:
@@ -44,7 +47,7 @@ class Eager:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(np.ndarray, _tensor, (args, kwargs))
-        with torch.no_grad(), PlainRoutes(), _buffers_kept_bound(self._model):
+        with torch.no_grad(), Supervised(), _buffers_kept_bound(self._model):
             return self._model(*args, **kwargs)
 
     def replay(
@@ -81,14 +84,27 @@ class Eager:
         return [to_array(tensor) for tensor in watcher.tensors]
 
 
-class PlainRoutes(TorchFunctionMode):
-    """Any mode turns off the fused path of PyTorch's transformer layers, as gradients do.
+class Supervised(TorchFunctionMode):
+    """Raises where a division would trap, and take the process with it.
 
-    That path gives other results for padding, and tracing never takes it.
+    Like any mode, and like gradients, it also turns off the fused path of PyTorch's transformer
+    layers. That path gives other results for padding, and tracing never takes it.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling() and _may_trap(func, (*args, *kwargs.values())):
+            raise OverflowError("it would divide the least integer by -1.")
+        return func(*args, **kwargs)
+
+
+def _may_trap(function: Any, operands: Sequence[Any]) -> bool:
+    if not _DIVISION.search(getattr(function, "__name__", "")):
+        return False
+    wide = [x for x in _tensors(operands) if x.dtype in (torch.int32, torch.int64)]
+    has_least = any((x == torch.iinfo(x.dtype).min).any() for x in wide)
+    numbers = (x for x in operands if isinstance(x, int | torch.Tensor))
+    return has_least and any(torch.as_tensor(x == -1).any() for x in numbers)
 
 
 class _Watcher(TorchDispatchMode):

@@ -14,7 +14,7 @@ from stridewise.frontend.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
 from stridewise.structures import named_arrays
 from stridewise.verification import examples
-from stridewise.verification.eager import PlainRoutes
+from stridewise.verification.eager import Supervised
 from stridewise.verification.examples import Call
 
 
@@ -33,8 +33,6 @@ class Sandbox:
         """`state` has the tensors that calls may write, apart from the model's buffers."""
         self._snapshot = Snapshot(model)
         members = [*self._snapshot.reach.members()]
-        modules = self._snapshot.reach.modules
-        self._has_fused_path = any(isinstance(x, torch.nn.MultiheadAttention) for x in modules)
         self.weights = [x.tensor for x in members]
         written = {id(x) for x in state}
         dense = (x for x in members if x.tensor.is_cpu and x.tensor.layout is torch.strided)
@@ -55,8 +53,7 @@ class Sandbox:
     ) -> tuple[list[Outcome], Exception | None]:
         """The outcomes of calls in a row, up to the first that fails, and that call's error."""
         outcomes = []
-        routes = PlainRoutes() if self._has_fused_path else contextlib.nullcontext()
-        with self.undone(), torch.no_grad(), routes:
+        with self.undone(), torch.no_grad(), Supervised():
             try:
                 for call in map(examples.copied, calls):
                     with manner or contextlib.nullcontext():
