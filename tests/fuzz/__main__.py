@@ -38,7 +38,7 @@ def main() -> int:
                 failures.append(seed)
     calls = sum((Counter(passed.get(seed, {})) for seed in seeds), Counter())
     print(f"{calls['agreed']} calls agreed with eager, and {calls['refused']} were refused.")
-    print(f"PyTorch could not trace {calls['untraced']} models.")
+    print(f"{calls['untraced']} models could not be traced.")
     print(f"{len(failures)} of {options.count} models failed: {failures}")
     return bool(failures)
 

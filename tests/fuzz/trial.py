@@ -66,7 +66,7 @@ class _Twins:
         self.ours, self.eager, self.precise = (_module(graph, source, dtype) for dtype in types)
 
     def compile(self, call: Call, target: str, names_sizes: bool) -> bool:
-        """Returns False if PyTorch's own export cannot trace the model."""
+        """Returns False for a model that PyTorch cannot trace, or whose writes it mistraces."""
         named: dict[Any, Any] = {}
 
         def declared(dim_for: Callable[[Any], Any]) -> Any:
@@ -87,8 +87,8 @@ class _Twins:
         shapes = declared(lambda _: Dim.AUTO)
         try:
             self.compiled = build(dynamic_shapes=shapes)
-        except sw.UnsupportedError:
-            if _fails_in_the_solver(self.eager, args, shapes):
+        except sw.UnsupportedError as error:
+            if "as unfold" in str(error) or _fails_in_the_solver(self.eager, args, shapes):
                 return False
             raise
         return True

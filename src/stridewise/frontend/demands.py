@@ -170,6 +170,12 @@ def _arange(_: Any, start: Any, end: Any, step: Any = 1) -> Conditions:
         yield _at_least(end, start) if step > 0 else _at_least(start, end)
 
 
+@DEMANDS("linalg_multi_dot")
+def _multi_dot(shapes: Any, factors: Sequence[Value]) -> Conditions:
+    """Tracing can fix the sizes of an empty result without a guard."""
+    return map(_equal, shapes[0], (*factors[0].shape[:-1], *factors[-1].shape[1:]))
+
+
 # Windows
 
 
