@@ -1,4 +1,7 @@
-"""Runs PyTorch's OpInfo samples, and counts the entries by outcome. Fails if one is wrong."""
+"""Runs PyTorch's OpInfo samples, and counts the entries by outcome.
+
+It fails if an entry is wrong, or does worse than `outcomes.txt` expects.
+"""
 
 from __future__ import annotations
 
@@ -7,65 +10,90 @@ import io
 import logging
 import multiprocessing
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
 import torch
 
-from conformance import entries
-from conformance.trial import Outcome, Verdict, judge
+from conformance import entries, outcomes
+from conformance.outcomes import DTYPES, SAMPLES, Case, Outcome
+from conformance.trial import Verdict, judge
 
-DTYPES = ["float32", "int64", "bool", "bfloat16", "float64"]
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make conformance ARGS=...", description=__doc__)
+    add = parser.add_argument
+    add("--dtypes", nargs="+", metavar="DTYPE")
+    add("--shapes", nargs="+", choices=["static", "dynamic"], default=["static", "dynamic"])
+    add("--ops", nargs="+", choices=entries.ENTRIES, metavar="ENTRY")
+    add("--samples", type=int, default=SAMPLES, help="at most, for each entry")
+    add("--seed", type=int, default=0, help="picks other samples")
+    add("--verbose", action="store_true", help="say why an entry did not compile")
+    add("--record", action="store_true", help="write each outcome to outcomes.txt as it comes")
+    add("--resume", action="store_true", help="run only what has no outcome in outcomes.txt")
+    options = parser.parse_args()
+    options.has_usual_samples = (options.samples, options.seed) == (SAMPLES, 0)
+    if options.record and not (
+        options.has_usual_samples and {*DTYPES} >= {*(options.dtypes or ())}
+    ):
+        parser.error(f"--record takes the default samples, of {', '.join(DTYPES)}")
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="make conformance ARGS=...", description=__doc__)
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES, metavar="DTYPE")
-    parser.add_argument("--ops", nargs="+", choices=entries.ENTRIES, metavar="ENTRY")
-    parser.add_argument("--samples", type=int, default=4, help="at most, for each entry")
-    parser.add_argument("--seed", type=int, default=0, help="picks other samples")
-    parser.add_argument("--verbose", action="store_true", help="say why an entry did not compile")
-    options = parser.parse_args()
+    options = parse_options()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)  # PyTorch logs each trace that fails.
+    expected = outcomes.read() if options.has_usual_samples else {}
+    cases = [
+        case
+        for case in entries.cases(options.dtypes)
+        if ("dynamic" if case.is_dynamic else "static") in options.shapes
+        and (not options.ops or case.name in options.ops)
+        and not (options.resume and case in expected)
+    ]
 
-    counts: dict[str, Counter[Outcome]] = {}
-    for type_name in options.dtypes:
-        dtype, counts[type_name] = getattr(torch, type_name), Counter()
-        names = [name for name in entries.names(dtype) if not options.ops or name in options.ops]
-        for name, (outcome, detail) in zip(names, _verdicts(names, dtype, options)):
-            counts[type_name][outcome] += 1
-            if outcome >= (Outcome.FALLS_BACK if options.verbose else Outcome.WRONG):
-                print(f"{outcome.name} {type_name} {name}: {detail}", flush=True)
+    counts: dict[str, Counter[Outcome]] = defaultdict(Counter)
+    failures = 0
+    for case, (outcome, detail) in zip(cases, _verdicts(cases, options)):
+        counts[case.column][outcome] += 1
+        before = expected.get(case, outcome)
+        failures += outcome >= Outcome.WRONG or (outcome > before and not options.record)
+        if outcome != before or outcome >= (
+            Outcome.FALLS_BACK if options.verbose else Outcome.WRONG
+        ):
+            change = f" (expected {before.name})" * (outcome != before)
+            print(f"{outcome.name}{change} {case.column} {case.name}: {detail}", flush=True)
+        if options.record and outcome < Outcome.WRONG:
+            expected[case] = outcome
+            outcomes.write(expected)
 
     headings = [outcome.name.lower().replace("_", " ") for outcome in Outcome]
     print(f"\nAt most {options.samples} samples of each entry:")
-    print("".join(f"{heading:>12}" for heading in ["dtype", "entries", *headings]))
-    for type_name, count in counts.items():
-        cells = [type_name, count.total(), *(count[outcome] for outcome in Outcome)]
-        print("".join(f"{cell:>12}" for cell in cells))
-    return any(outcome >= Outcome.WRONG for count in counts.values() for outcome in count)
+    print(" " * 18 + "".join(f"{heading:>12}" for heading in ["entries", *headings]))
+    for column, count in counts.items():
+        cells = [count.total(), *(count[outcome] for outcome in Outcome)]
+        print(f"{column:18}" + "".join(f"{cell:>12}" for cell in cells))
+    return failures > 0
 
 
-def _verdicts(
-    names: Sequence[str], dtype: torch.dtype, options: argparse.Namespace
-) -> Iterator[Verdict]:
+def _verdicts(cases: Sequence[Case], options: argparse.Namespace) -> Iterator[Verdict]:
     """Judge in a child process, so that a signal costs one entry and not the whole run."""
 
     def work(pipe: Connection, first: int) -> None:
         sys.stderr = io.StringIO()  # PyTorch prints the graph of a trace that fails.
-        for name in names[first:]:
-            pipe.send(judge(name, dtype, options.samples, options.seed))
+        for case in cases[first:]:
+            pipe.send(judge(case, options.samples, options.seed))
 
     done = 0
-    while done < len(names):
+    while done < len(cases):
         receiver, sender = multiprocessing.Pipe(duplex=False)
         child = multiprocessing.get_context("fork").Process(target=work, args=(sender, done))
         child.start()
         sender.close()
         try:
-            while done < len(names):
+            while done < len(cases):
                 done += 1
                 yield receiver.recv()
         except EOFError:

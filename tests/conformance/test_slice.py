@@ -3,28 +3,31 @@
 import pytest
 import torch
 
-from conformance import entries
-from conformance.trial import Outcome, judge
+from conformance import entries, outcomes
+from conformance.outcomes import Case, Outcome
+from conformance.trial import judge
 from stridewise.frontend.ops import RULES
 from stridewise.testing import instantiate
 
-TYPES = [torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.float64]
-EVERY = 40
-SLICE = [
-    pytest.param(name, dtype, id=f"{name}-{dtype}")
-    for start, dtype in enumerate(TYPES)
-    for name in entries.names(dtype)[start * 7 :: EVERY]
-]
+CASES, EXPECTED = entries.cases(), outcomes.read()
+EVERY = 45
 
 
-@pytest.mark.parametrize(("name", "dtype"), SLICE)
-def test_no_entry_is_wrong(name: str, dtype: torch.dtype) -> None:
-    verdict = judge(name, dtype, most=3)
-    assert verdict.outcome < Outcome.WRONG, verdict.detail
+@pytest.mark.parametrize("case", CASES[::EVERY], ids=lambda case: f"{case.name} {case.column}")
+def test_an_entry_does_as_well_as_expected(case: Case) -> None:
+    verdict = judge(case)
+    assert verdict.outcome <= EXPECTED.get(case, Outcome.REFUSED), verdict.detail
+
+
+def test_every_entry_has_an_expected_outcome() -> None:
+    if not EXPECTED:
+        pytest.skip("the outcomes are those of another release of torch")
+    assert EXPECTED.keys() >= set(CASES)
 
 
 @instantiate(dtypes=[torch.float32, torch.bfloat16, torch.int64])
 def test_a_wrong_rule_is_caught(dtype: torch.dtype, monkeypatch: pytest.MonkeyPatch) -> None:
-    assert judge("neg", dtype, most=2).outcome is Outcome.COMPILED
+    case = Case("neg", str(dtype).removeprefix("torch."))
+    assert judge(case, most=2).outcome is Outcome.COMPILED
     monkeypatch.setitem(RULES, "neg", RULES["abs"])
-    assert judge("neg", dtype, most=2).outcome is Outcome.WRONG
+    assert judge(case, most=2).outcome is Outcome.WRONG
