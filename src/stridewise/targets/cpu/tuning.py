@@ -12,8 +12,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 from stridewise.coords import variables
 from stridewise.coords.arrays import concrete
@@ -76,6 +74,10 @@ def tuned_variants(
     }
     if not tried:
         return best
+
+    # Importing these draws from the user's `random`, which only those who tune should notice.
+    from rich.console import Console
+    from rich.progress import Progress
 
     champion = build(graph, launches, cpu, options, best)
     with Progress(console=Console(stderr=True), transient=True) as progress:
