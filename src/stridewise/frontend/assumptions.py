@@ -73,6 +73,12 @@ def traced_sizes(
     return Sizes(_ranges(exported, 2 if 2 in declared else 1), [*guards, *branches, *facts])
 
 
+def check_before_the_call(retraced: ExportedProgram, sizes: Sizes) -> None:
+    """Move the assertions about sizes that a second trace added from its graph into `sizes`."""
+    if sizes.is_checked_by_calls:
+        sizes.facts += _take_assertions(retraced)
+
+
 def _ranges(exported: ExportedProgram, in_place_of_two: int) -> dict[Any, tuple[Any, Any]]:
     return {
         symbol: (in_place_of_two if x.lower == 2 else x.lower, x.upper)

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from stridewise.coords import Chain, Expr, Map, product
 from stridewise.errors import UnsupportedError
 from stridewise.frontend import modes, trees
+from stridewise.frontend.assumptions import check_before_the_call
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.memory import is_reinterpreted, lineage
 from stridewise.frontend.mutation import functionalized
@@ -57,6 +58,8 @@ def import_exported(
 ) -> Program:
     """The inputs are the caller's tensors, the buffers that are written, and then the storages."""
     exported = functionalized(original)
+    if exported is not original:
+        check_before_the_call(exported, sizes)
     with modes.importing():
         return _imported(original, exported, interface, sizes, copy_weights)
 

@@ -45,7 +45,7 @@ class Sizes:
         self, ranges: Mapping[Any, tuple[Any, Any]] = {}, facts: Iterable[Any] = ()
     ) -> None:
         """`ranges` overrule the environment's, and `facts` are what tracing assumed beyond them."""
-        self._ranges, self._facts = ranges, [*facts]
+        self._ranges, self.facts = ranges, [*facts]
         self._environment: Any = None
         self.symbols: dict[Any, Symbol] = {}
         self._restated: dict[Any, Symbol] = {}
@@ -87,7 +87,7 @@ class Sizes:
     def conditions(self) -> tuple[Condition, ...]:
         """What each call must check of its arguments' sizes."""
         meanings: dict[Index, str] = {}
-        for margin, meaning in (*self.translated(self._facts), *self.assumed):
+        for margin, meaning in (*self.translated(self.facts), *self.assumed):
             meanings.setdefault(margin, meaning)
         return tuple(item for item in meanings.items() if not at_most(0, item[0]))
 
