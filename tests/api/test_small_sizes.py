@@ -210,6 +210,15 @@ def test_sorts_and_scans_over_a_product_of_unbounded_sizes(target):
         agrees(compiled, model, randn(shape))
 
 
+def test_batch_statistics_compile_for_any_number_of_channels():
+    def model(x, mean, variance):
+        return F.batch_norm(x, mean.clone(), variance.clone(), training=True)
+
+    channels = {0: Dim.AUTO}
+    shapes = [{0: Dim.AUTO, 1: Dim.AUTO}, channels, channels]
+    assert not sw.capture(model, (randn(5, 3), randn(3), randn(3)), dynamic_shapes=shapes).calls
+
+
 def test_sizes_far_from_the_cost_models_guess():
     def model(x):
         tail, blocks = x[300:], x[: rows(x) // 256]

@@ -66,7 +66,9 @@ class _Twins:
         self.ours, self.eager, self.precise = (_module(graph, source, dtype) for dtype in types)
 
     def compile(self, call: Call, target: str, names_sizes: bool) -> bool:
-        """Returns False for a model that PyTorch cannot trace, or whose writes it mistraces."""
+        """Returns False for a model that is rightly refused: PyTorch cannot trace it, it writes
+        through `unfold`, or it gives a buffer a size that is symbolic but equal in every world.
+        """
         named: dict[Any, Any] = {}
 
         def declared(dim_for: Callable[[Any], Any]) -> Any:
@@ -88,7 +90,8 @@ class _Twins:
         try:
             self.compiled = build(dynamic_shapes=shapes)
         except sw.UnsupportedError as error:
-            if "as unfold" in str(error) or _fails_in_the_solver(self.eager, args, shapes):
+            is_limit = "as unfold" in str(error) or (shapes and "dtype stay" in str(error))
+            if is_limit or _fails_in_the_solver(self.eager, args, shapes):
                 return False
             raise
         return True
@@ -114,6 +117,10 @@ class _Twins:
             if may_refuse and isinstance(error, sw.InputError):
                 self.ours.load_state_dict(self.eager.state_dict())
                 return "refused"
+            if "Supports only ChannelsLast3d" in str(error):  # Eager's pools fail on some strides.
+                self.ours.load_state_dict(self.precise.state_dict())
+                self.eager.load_state_dict(self.precise.state_dict())
+                return "skipped"
             error.add_note(f"Called with:\n{call}")
             raise
         return "agreed"

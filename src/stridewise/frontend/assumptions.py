@@ -7,6 +7,7 @@ against a size of 1, which only choose between strides, can go. `demands` does t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -243,8 +244,9 @@ def _divided(_: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
         yield _unevaluated(divisor, "!=", 0)
         return
     for symbol, size in itertools.product(divisor.free_symbols, (0, 1)):
-        if symbol.is_integer and divisor.subs(symbol, size).is_zero:
-            yield _unevaluated(symbol, "!=", size)
+        with contextlib.suppress(ZeroDivisionError):  # An inner division has its own condition.
+            if symbol.is_integer and divisor.subs(symbol, size).is_zero:
+                yield _unevaluated(symbol, "!=", size)
 
 
 def _remainder(result: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
