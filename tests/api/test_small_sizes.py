@@ -85,6 +85,7 @@ LEAST_SERVED = {
     "division": (1, lambda x: x.sum() * (1 / rows(x))),
     "division by a difference": (2, lambda x: x.sum() * (6 // (rows(x) * (rows(x) - 1)))),
     "division by a float": (2, lambda x: x.sum() + 1 / (rows(x) - 1.0)),
+    "division by a root": (2, lambda x: x.sum() + 1 / (rows(x) - 1) ** 0.5),
     "negative power": (1, lambda x: x.sum() + rows(x) ** -0.5),
     "remainder": (1, lambda x: x.sum() + 1 % (rows(x) + 1)),
     "check": (2, checked),

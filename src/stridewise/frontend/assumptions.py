@@ -7,7 +7,6 @@ against a size of 1, which only choose between strides, can go. `demands` does t
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -32,7 +31,7 @@ from torch.utils import _pytree as pytree
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.copies import stays_a_copy, written_copies
-from stridewise.frontend.sizes import Sizes
+from stridewise.frontend.sizes import Sizes, is_about_indices
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
 
@@ -199,10 +198,25 @@ def _recording(method: Any, implied: _Implication) -> Any:
         if facts is None or result is NotImplemented or not get_proxy_mode():
             return result
         if sys._getframe(1).f_code not in _EQUIVALENT_ROUTES:
-            facts.extend(implied(*map(_expression, (result, *args[:2]))))
+            found = implied(*map(_expression, (result, *args[:2])))
+            facts.extend(found if implied in _GUARDED else itertools.chain(*map(_exact, found)))
         return result
 
     return record
+
+
+def _exact(fact: Any) -> Iterator[Any]:
+    """A call can check only indices, so any other fact is tried now, at each size of 0 or 1."""
+    if is_about_indices(fact):
+        yield fact
+        return
+    for symbol, size in itertools.product(fact.free_symbols, (0, 1)):
+        try:
+            fails = fact.subs(symbol, size) is sympy.false
+        except Exception:  # SymPy has many errors for a division by zero or a root of a negative.
+            fails = True
+        if fails and symbol.is_integer:
+            yield _unevaluated(symbol, "!=", size)
 
 
 def _expression(x: Any) -> Any:
@@ -215,8 +229,12 @@ def _unevaluated(a: Any, relation: str, b: Any) -> Any:
     return sympy.Rel(a, b, relation, evaluate=False)
 
 
-def _decided(holds: Any, fact: Any, *_: Any) -> Iterator[Any]:
+def _decided(holds: Any, fact: Any) -> Iterator[Any]:
     yield sympy.sympify(fact) if holds else sympy.Not(fact)
+
+
+def _checked(_: Any, fact: Any, *__: Any) -> Iterator[Any]:
+    yield sympy.sympify(fact)
 
 
 def _fixed(value: Any, number: Any) -> Iterator[Any]:
@@ -239,14 +257,7 @@ def _magnitude(result: Any, _: Any) -> Iterator[Any]:
 
 def _divided(_: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
     """Python raises for a divisor of zero, where a kernel would go on."""
-    divisor = sympy.sympify(divisor)
-    if divisor.is_integer:
-        yield _unevaluated(divisor, "!=", 0)
-        return
-    for symbol, size in itertools.product(divisor.free_symbols, (0, 1)):
-        with contextlib.suppress(ZeroDivisionError):  # An inner division has its own condition.
-            if symbol.is_integer and divisor.subs(symbol, size).is_zero:
-                yield _unevaluated(symbol, "!=", size)
+    yield _unevaluated(divisor, "!=", 0)
 
 
 def _remainder(result: Any, dividend: Any, divisor: Any) -> Iterator[Any]:
@@ -264,13 +275,15 @@ def _reflected(implied: _Implication) -> _Implication:
     return lambda result, right, left: implied(result, left, right)
 
 
+_GUARDED = _decided, _fixed
+"""Choices that may differ at any size, and so must be checked as they are."""
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"floordiv": _divided, "truediv": _divided, "mod": _remainder, "pow": _power}
 _NUMBERS = torch.SymInt, torch.SymFloat
 _IMPLICATIONS: dict[tuple[Any, str], _Implication] = {
     (torch.SymBool, "__bool__"): _decided,
     (torch.SymBool, "__int__"): _decided,
-    (symbolic_shapes, "expect_true"): _decided,  # `torch._check`
+    (symbolic_shapes, "expect_true"): _checked,  # `torch._check`
     (torch.SymInt, "__int__"): _fixed,
     (torch.SymInt, "__index__"): _fixed,
     (torch.SymFloat, "__float__"): _fixed,

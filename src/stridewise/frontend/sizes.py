@@ -189,6 +189,18 @@ class Sizes:
         return margins[fact.rel_op]
 
 
+def is_about_indices(fact: Any) -> bool:
+    """Whether each number in `fact` is a polynomial, quotient or extremum of integers."""
+
+    def is_index(x: Any) -> bool:
+        rule = _INTEGER_RULES.get(type(x).__name__)
+        if rule is _power:
+            return bool(x.args[1].is_Integer and x.args[1] >= 0)
+        return bool(rule or (x.is_Atom and x.is_integer))
+
+    return all(is_index(x) for x in sympy.preorder_traversal(fact) if isinstance(x, sympy.Expr))
+
+
 def _as_float(index: Index) -> Node:
     """A polynomial is evaluated in floats, since one such as `n**3` can overflow 64 bits."""
     if all(len(monomial) <= 2 for monomial in terms(index)):
