@@ -220,6 +220,14 @@ def test_batch_statistics_compile_for_any_number_of_channels():
     assert not sw.capture(model, (randn(5, 3), randn(3), randn(3)), dynamic_shapes=shapes).calls
 
 
+def test_a_product_with_no_rows_reads_nothing():
+    def model(x, weight):
+        return F.conv1d(x.relu(), weight, stride=3)
+
+    compiled = check(model, randn(9, 1, 17), randn(5, 1, 4), dynamic_shapes=[{0: Dim("n")}, None])
+    agrees(compiled, model, randn(0, 1, 17), randn(5, 1, 4))
+
+
 def test_sizes_far_from_the_cost_models_guess():
     def model(x):
         tail, blocks = x[300:], x[: rows(x) // 256]

@@ -45,8 +45,8 @@ def tasks(
     """Loop over this run's tasks. The unit of work is one tile, so many threads have some."""
     tiles = ceil_div(height, tile.rows)
     blocks = maximum(ceil_div(tiles, most_tiles), 1)
-    grain = maximum(ceil_div(tiles, blocks), 1)
-    units = product((*batch, blocks, *repeats, panels)) * grain
+    per_block = ceil_div(tiles, blocks)  # With no rows there is no task, which would pack one.
+    units, grain = product((*batch, blocks, *repeats, panels)) * per_block, maximum(per_block, 1)
     begin, end = k.share(units, least_tiles, grain)
     tiles, blocks, grain = k.bind(tiles), k.bind(blocks), k.bind(grain, 1, most_tiles)
     shape = (*batch, blocks, *repeats, panels)
