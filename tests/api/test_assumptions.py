@@ -169,6 +169,7 @@ RESULTS = {
     "to": lambda x: x.to(memory_format=torch.contiguous_format).float(),
     "reshape": lambda x: x.reshape(-1)[1:],
     "bits": lambda x: x[1:].view(torch.int32),
+    "bits of a row": lambda x: x.view(torch.int32)[1],
     "dropout": torch.nn.Dropout().eval(),
     "unfold": lambda x: x.detach().unfold(0, 2, 1),
     "diagonal": lambda x: x.data.diagonal(),
@@ -183,6 +184,12 @@ def test_a_result_aliases_an_argument_exactly_when_eagers_does(name):
         ours, theirs = fast(layout(memory)), RESULTS[name](layout(memory))
         memory.add_(1)
         assert_close(ours, theirs)
+
+
+def test_a_whole_argument_under_another_dtype():
+    x = randn(4)
+    bits = compiled(lambda x: x.view(torch.int32), x)(x)
+    assert (bits.dtype, bits.data_ptr()) == (torch.int32, x.data_ptr())
 
 
 def test_foreach_writes_one_tensor_after_another():

@@ -76,7 +76,10 @@ def test_a_saved_model_keeps_its_guards(tmp_path):
     compiled.save(tmp_path / "model.sw")
     for target in (None, "cpu:haswell")[: len(TARGETS)]:  # The second compiles it again.
         loaded = sw.load(tmp_path / "model.sw", target=target)
-        assert loaded.report.narrowing == compiled.report.narrowing
+        for entry, original in zip(loaded.report.narrowing, compiled.report.narrowing, strict=True):
+            assert entry.cells[:-1] == original.cells[:-1]
+            assert entry.op == original.op
+            assert original.line.endswith(entry.line)  # A file holds no folders.
         with pytest.raises(sw.InputError, match="found 101"):
             loaded(longs(101))
 

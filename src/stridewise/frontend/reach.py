@@ -327,14 +327,15 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def _compares_identities(code: types.CodeType) -> bool:
-    if "-packages" in code.co_filename and code.co_name != "forward":
-        return (
-            False  # The rest of a library compares all kinds of things, and a wrong guess is slow.
-        )
-    if dis.opmap["IS_OP"] not in code.co_code[::2] and _TELL_IDENTITY.isdisjoint(code.co_names):
+    # Libraries and generated methods compare all kinds of things, and a wrong guess is slow.
+    is_library = "-packages" in code.co_filename
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")
+    if is_generated or (is_library and code.co_name != "forward"):
         return False
+    if not (is_library or _TELL_IDENTITY.isdisjoint(code.co_names)):
+        return True
+    steps = dis.get_instructions(code) if dis.opmap["IS_OP"] in code.co_code[::2] else ()
     return any(
-        (this.opname == "IS_OP" and before.opname.startswith(_LOCAL_OPERANDS))
-        or (this.opname.startswith("LOAD_") and str(this.argval) in _TELL_IDENTITY)
-        for before, this in itertools.pairwise(dis.get_instructions(code))
+        this.opname == "IS_OP" and before.opname.startswith(_LOCAL_OPERANDS)
+        for before, this in itertools.pairwise(steps)
     )

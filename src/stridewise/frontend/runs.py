@@ -26,7 +26,7 @@ _READ_NO_VALUES = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
 }
 _READ_ONLY_THE_FIRST = {"type_as", "expand_as", "view_as", "reshape_as"}
-_MAY_DO_NOTHING = {"contiguous", "to", "type_as", "alias", "detach"}
+_MAY_DO_NOTHING = {"contiguous", "to", "type_as", "alias", "detach", "detach_"}
 _OVERWRITE = {"copy_", "fill_", "zero_"}
 
 

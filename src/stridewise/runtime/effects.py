@@ -34,7 +34,7 @@ def alias(
         if source.dtype != copy.dtype:
             source = source.view(-1).view(copy.dtype)
         return strided_view(source, chain, sizes, otherwise=copy) if chain.maps else source
-    if not chain.maps:
+    if not chain.maps and source.dtype == copy.dtype and source.ndim == len(chain.source):
         return source
     array, dtype = to_array(source), to_array(copy).dtype
     if array.dtype != dtype or array.ndim != len(chain.source):  # The chain starts from its memory.

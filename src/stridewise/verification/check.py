@@ -135,7 +135,13 @@ def compare_calls(
                 so_far = calls[: i + 1]
                 if not _rounding_explains(wrong, theirs, sandbox, eager, so_far, is_repeatable):
                     with sandbox.undone():
-                        _diagnose(wrong[0], model, so_far, dynamic_shapes, settings)
+                        _diagnose(
+                            max(wrong, key=_is_of_another_type),
+                            model,
+                            so_far,
+                            dynamic_shapes,
+                            settings,
+                        )
                 break  # From here on, the two have different state.
     return Checked(error=relative_l2(found[0].results, expected[0].results))
 
@@ -181,8 +187,12 @@ def _rounding_explains(
     return False
 
 
+def _is_of_another_type(wrong: Comparison) -> bool:
+    return not wrong.tolerance and wrong.error == math.inf
+
+
 def _is_within(wrong: Comparison, moved: float) -> bool:
-    is_discrete = not wrong.tolerance and wrong.error < math.inf
+    is_discrete = not (wrong.tolerance or _is_of_another_type(wrong))
     return moved > 0 if is_discrete else wrong.error <= _MARGIN * moved
 
 
@@ -201,7 +211,7 @@ def _diagnose(
             verification = search(reference, *last, settings._replace(tune=False))
     except Exception as error:
         raise MismatchError(f"{head}\n{_WAY_OUT}") from error
-    if verification.cause == "accumulation":
+    if verification.cause == "accumulation" and not _is_of_another_type(wrong):
         return
     if verification.ok:
         story = "Every op agrees, so eager follows state that tracing cannot see."
