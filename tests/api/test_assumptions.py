@@ -65,6 +65,13 @@ def test_an_example_that_the_model_also_holds():
     assert_close(compiled(lambda z: z - x, x)(y), y - x)
 
 
+def test_a_collection_of_shapes_knows_the_examples():
+    x, shapes = randn(4, 3), torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("rows")}
+    y = randn(7, 3)
+    assert_close(sw.compile(torch.sin, (x,), dynamic_shapes=shapes)(y), y.sin())
+
+
 def test_the_order_of_a_dict_and_of_keywords(tmp_path):
     def model(features, **rest):
         return torch.cat([*features[0].values(), *rest.values()])

@@ -33,9 +33,12 @@ def with_tensors(arguments: Any, tensors: Iterable[Any]) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda _: next(others), arguments)
 
 
-def examples(arguments: Any, weights: Iterable[Any] = (), classes: Collection[str] = ()) -> Any:
-    """Plain tensors, each in memory of its own: tracing would bake in that they share it."""
-    seen = {x.untyped_storage()._cdata for x in weights if x.layout is torch.strided}
+def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] = ()) -> Any:
+    """Plain tensors, each in memory of its own: tracing would bake in that they share it.
+
+    Those that are so already stay the same objects, by which a `ShapesCollection` knows them.
+    """
+    seen = {x.untyped_storage()._cdata for x in held}
 
     def example(x: torch.Tensor | Array) -> torch.Tensor:
         tensor: torch.Tensor = torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
@@ -43,14 +46,13 @@ def examples(arguments: Any, weights: Iterable[Any] = (), classes: Collection[st
             raise UnsupportedError(f"An example is {reason}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
-        if not is_traced(tensor):
-            with torch._C.DisableTorchFunctionSubclass():
-                # This drops its class.
-                tensor = tensor.detach().requires_grad_(tensor.requires_grad)
         storage = tensor.untyped_storage()._cdata
-        is_shared = storage in seen
+        is_plain = type(tensor) is torch.Tensor or is_traced(tensor)
+        if storage in seen or not is_plain:
+            with torch._C.DisableTorchFunctionSubclass():
+                return tensor.detach().clone().requires_grad_(tensor.requires_grad)
         seen.add(storage)
-        return tensor.clone() if is_shared else tensor
+        return tensor
 
     return pytree.tree_map_only((torch.Tensor, np.ndarray), example, arguments)
 

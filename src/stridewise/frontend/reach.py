@@ -106,6 +106,14 @@ class Reach:
         return {x: name for x, name, _ in self.objects.values() if is_a(x, torch.nn.Module)}
 
     @property
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that are plain and dense."""
+        plain = (
+            x for x, _, _ in self.objects.values() if type(x) in (torch.Tensor, torch.nn.Parameter)
+        )
+        return [x for x in plain if torch._C._has_storage(x)]
+
+    @property
     def tensor_classes(self) -> tuple[str, ...]:
         """The subclasses of `Tensor` that the code names, and so may test an argument for."""
         kinds = (

@@ -79,7 +79,7 @@ class Trace:
             self._snapshot = Snapshot(model)
             self._buffers = Buffers(self._snapshot.reach)
             self._classes = self._snapshot.reach.tensor_classes
-            args, kwargs = examples(arguments, self._buffers.tensors, self._classes)
+            args, kwargs = examples(arguments, self._snapshot.reach.tensors, self._classes)
             check_dimensions(dynamic_shapes, dict(zip(self._names, args)) | kwargs)
             while not self._export(args, kwargs, dynamic_shapes):
                 continue

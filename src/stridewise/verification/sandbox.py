@@ -17,6 +17,9 @@ from stridewise.verification import examples
 from stridewise.verification.eager import Supervised
 from stridewise.verification.examples import Call
 
+_LARGEST_BUFFER = 1 << 20
+"""In bytes. A larger one that the build does not write is taken for a weight, and is not copied."""
+
 
 class Outcome(NamedTuple):
     results: Mapping[str, Array]
@@ -39,7 +42,8 @@ class Sandbox:
         self._members = {
             f"'{x.name}' after the call": x
             for x in dense
-            if (x.is_buffer or id(x.tensor) in written) and not x.tensor.is_quantized
+            if (id(x.tensor) in written or (x.is_buffer and x.tensor.nbytes <= _LARGEST_BUFFER))
+            and not x.tensor.is_quantized
         }
         tensors = {id(x): x for x in (*state, *(x.tensor for x in self._members.values()))}
         self._saved = {key: (x, np.array(to_array(x))) for key, x in tensors.items()}
