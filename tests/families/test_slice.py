@@ -16,5 +16,5 @@ def test_the_outcomes_are_those_checked_in(family):
 
 
 def test_a_wrong_rule_is_caught(monkeypatch):
-    monkeypatch.setitem(RULES, "gelu", RULES["abs"])
-    assert [x.outcome for x in judge("encoder/distilbert")] == [Outcome.WRONG]
+    monkeypatch.setitem(RULES, "sin", RULES["cos"])
+    assert [x.outcome for x in judge("encoder/eurobert")] == [Outcome.WRONG]
