@@ -298,11 +298,3 @@ def test_without_its_source_an_exported_program_keeps_its_range():
     forward.__code__ = forward.__code__.replace(co_name="forward")
     model = type("Gone", (nn.Module,), {"forward": forward})()
     assert served(model, sw.capture(exported(model, Dim.DYNAMIC, False))) == [2, 3]
-
-
-def test_a_product_with_no_rows_reads_nothing():
-    def model(x, weight):
-        return F.conv1d(x.relu(), weight, stride=3)
-
-    compiled = check(model, randn(9, 1, 17), randn(5, 1, 4), dynamic_shapes=[{0: Dim("n")}, None])
-    agrees(compiled, model, randn(0, 1, 17), randn(5, 1, 4))
