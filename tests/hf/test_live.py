@@ -342,3 +342,35 @@ def test_pickles_of_the_first_release():
         model.lm_head.weight.zero_()
         assert not copy.deepcopy(model).model.embed_tokens.weight.any()
     assert [*pickled] == [None, "int8"]
+
+
+def test_a_patched_functional_and_a_registered_attention():
+    eager = llama()
+    fast = hf.accelerate(copy.deepcopy(eager))
+    sdpa = transformers.AttentionInterface._global_mapping["sdpa"]
+
+    def halved(*args, **kwargs):
+        return sdpa(*args, **kwargs)[0] / 2, None
+
+    before = fast(PROMPT, use_cache=False).logits
+    for patch in (
+        mock.patch.object(torch.nn.functional, "silu", lambda x, inplace=False: x.tanh()),
+        mock.patch.dict(transformers.AttentionInterface._global_mapping, sdpa=halved),
+    ):
+        with patch:
+            expected = eager(PROMPT).logits
+            assert not torch.allclose(expected, before)
+            assert_close(fast(PROMPT, use_cache=False).logits, expected, 1e-4)
+
+
+def test_a_forward_that_records_runs_in_pytorch():
+    model, seen = hf.accelerate(llama()), []
+    mlp = model.model.layers[0].mlp
+    plain = mlp.forward
+    mlp.forward = lambda x: seen.append(y := plain(x)) or y
+
+    with pytest.warns(UserWarning, match="records tensors in 'seen'"):
+        model(PROMPT, use_cache=False)
+    seen.clear()
+    model(PROMPT, use_cache=False)
+    assert [type(x) for x in seen] == [torch.Tensor]

@@ -142,7 +142,8 @@ class _InTorch:
                 continue
             for size, length in zip(expected.shape, actual.shape):
                 self._learn(size, length, sizes)
-            if self.modes.autocast:  # The graph casts it back, as tracing could not see this.
+            # Tracing misses autocast inside an op, and eager gives some empty masks as floats.
+            if self.modes.autocast or not actual.numel():
                 actual = actual.to(getattr(torch, expected.dtype.name))
             # A result may be a view of an operand, and the caller must own what it gets.
             array = to_host(actual.resolve_conj())

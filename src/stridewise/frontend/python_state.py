@@ -6,7 +6,9 @@ is refused, by its name and its line.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch._subclasses import FakeTensor
@@ -17,16 +19,31 @@ from stridewise.frontend.runs import Meanings, Run
 from stridewise.frontend.snapshot import ABSENT, Change, Snapshot, contents, holds, is_tensor, parts
 
 _DEEPEST = 8
+_refuses_records = ContextVar("refuses_records", default=False)
+
+
+@contextlib.contextmanager
+def records_refused() -> Iterator[None]:
+    """For a caller that can run the model in PyTorch instead, and so keep what it records."""
+    token = _refuses_records.set(True)
+    try:
+        yield
+    finally:
+        _refuses_records.reset(token)
 
 
 def refuse_state(
     model: Any, snapshot: Snapshot, first: Run, run_again: Callable[[], Run], live: Collection[int]
 ) -> None:
     """Call this just after the first run. `live` has the storages of the buffers that it writes."""
-    code, entropy = snapshot.reach.code, snapshot.reach.entropy()
-    changes = [
-        x for x in snapshot.changes() if not x.is_growth or snapshot.reach.reads(_variable(x))
-    ]
+    code, entropy, changes = snapshot.reach.code, snapshot.reach.entropy(), snapshot.changes()
+    if changes and _refuses_records.get():
+        varying = runs.varying(first, live)
+        for change in changes:
+            is_record = not change.cell.has_attributes and "_buffers" not in change.cell.found.name
+            if is_record and _storages_in(change.new) & varying:
+                raise UnsupportedError(f"it records tensors in '{change.name}'.")
+    changes = [x for x in changes if not x.is_growth or snapshot.reach.reads(_variable(x))]
     for draw in (x for x in changes if x.is_draw):
         if not lines.are_draws_unused(draw, code, run_again):
             raise UnsupportedError(

@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stridewise.dtypes import Array
@@ -234,7 +235,7 @@ def _explained_failures(code: Collection[CodeType]) -> Iterator[None]:
         frames = traceback.walk_tb(error.__traceback__)
         lines = [f" at {x.f_code.co_filename}:{line}" for x, line in frames if x.f_code in code]
         cause = str(error)
-        if isinstance(error, GuardOnDataDependentSymNode):
+        if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
             cause = (
                 "Python needs a value that depends on a tensor's data. Use torch.where or "
                 "torch.cond, or compile with torch.compile, which splits the model there."

@@ -25,6 +25,8 @@ import torch
 from torch import nn
 from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise.frontend.reach import is_record, nested
 from stridewise.hf.readings import Probe, Reading, Readings
@@ -176,10 +178,19 @@ class _Record:
         self.buffers = {home(held, name): x for name, x in buffers.items()}
         types = tuple((name, x.dtype, x.shape) for name, x in buffers.items())
         if self.is_root:  # Its hooks, and whatever wraps its `forward`, run around a build.
-            return self._instance(module, names - {"forward"}), types
+            return self._instance(module, names - {"forward"}), types, self._patchable(module)
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             self._watch(hooks, dict_version)
         return self._instance(module, names), types, bool(foreign_hooks(module))
+
+    def _patchable(self, model: nn.Module) -> tuple[Any, ...]:
+        """The functions that models look up in a library's tables, where users replace them."""
+        chosen = {"sdpa", str(getattr(vars(model).get("config"), "_attn_implementation", None))}
+        registries = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+        tables = [table for x in registries for table in (x._local_mapping, x._global_mapping)]
+        functional = vars(nn.functional)
+        public = [name for name, x in functional.items() if callable(x) and name[0].islower()]
+        return *(self._selected(x, chosen) for x in tables), self._selected(functional, public)
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
         space = function.__globals__

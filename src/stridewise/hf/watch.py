@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from stridewise.frontend.python_state import records_refused
 from stridewise.hf.attributes import Attributes, foreign_hooks, home, recording_reads
 from stridewise.hf.contents import Contents
 from stridewise.hf.stored import settle_loans
@@ -109,7 +110,7 @@ class Watch:
         while sum(len(x.builds) for x in self._versions) >= _MOST_BUILDS:
             self._versions.pop()
         try:
-            with recording_reads(self._names):
+            with recording_reads(self._names), records_refused():
                 build = make()
             version.builds.append(build)
         finally:
