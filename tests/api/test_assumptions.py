@@ -34,6 +34,16 @@ def test_a_model_that_asks_for_strides(tmp_path):
         saved(fast, tmp_path)(x.t())
 
 
+def test_a_size_of_one_that_would_change_an_answer_about_strides():
+    def model(x):
+        return x + 1 if (x * 2).t().is_contiguous() else x - 1
+
+    fast = sw.compile(model, (randn(4, 3),), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    assert_close(fast(torch.ones(2, 3)), torch.zeros(2, 3))
+    with pytest.raises(sw.InputError, match=r"= 1: dimension 0"):
+        fast(randn(1, 3))
+
+
 def test_what_makes_no_difference_is_never_refused(tmp_path):
     def model(x, y, features, **rest):
         if not x.is_contiguous():

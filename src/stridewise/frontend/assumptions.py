@@ -31,6 +31,7 @@ from torch.utils import _pytree as pytree
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.copies import stays_a_copy, written_copies
+from stridewise.frontend.memory import is_row_major, storages
 from stridewise.frontend.sizes import Sizes, is_about_indices
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
@@ -77,6 +78,20 @@ def check_before_the_call(retraced: ExportedProgram, sizes: Sizes) -> None:
     """Move the assertions about sizes that a second trace added from its graph into `sizes`."""
     if sizes.is_checked_by_calls:
         sizes.facts += _take_assertions(retraced)
+
+
+def layouts_stay(graph: torch.fx.Graph, asked: Collection[int]) -> Iterator[Any]:
+    """A size of 1 can make a tensor contiguous. `asked` has the storages where that would show."""
+    for node in graph.nodes:
+        x = node.meta.get("val")
+        if (
+            isinstance(x, torch.Tensor)
+            and not storages(node).isdisjoint(asked)
+            and not is_row_major(x)
+        ):
+            shape: Any = x.shape
+            sizes = (n.node.expr for n in shape if isinstance(n, torch.SymInt))
+            yield from (_unevaluated(n, ">=", 2) for n in sizes if not free_unbacked_symbols(n))
 
 
 def _ranges(exported: ExportedProgram, in_place_of_two: int) -> dict[Any, tuple[Any, Any]]:

@@ -141,6 +141,11 @@ def _has_eagers_strides(node: Any) -> bool:
     return all(steps(a) == steps(b) for a, b in pairs if torch.is_tensor(a))
 
 
+def is_row_major(example: torch.Tensor) -> bool:
+    """Whether a fake tensor is contiguous at the examples' sizes. Asking it would add a guard."""
+    return torch.empty_strided(*_layout(example), device="meta").is_contiguous()
+
+
 def with_zeros(example: Any) -> Any:
     """A real tensor that lies as a fake one does, or for a symbol its value in the examples."""
     if isinstance(example, torch.Tensor):

@@ -32,7 +32,7 @@ from stridewise.frontend.arguments import (
     tensors_in,
     with_tensors,
 )
-from stridewise.frontend.assumptions import branches_taken, traced_sizes
+from stridewise.frontend.assumptions import branches_taken, layouts_stay, traced_sizes
 from stridewise.frontend.buffers import Buffers
 from stridewise.frontend.edits import Containers
 from stridewise.frontend.exported import Interface, import_exported
@@ -84,9 +84,11 @@ class Trace:
             check_dimensions(dynamic_shapes, dict(zip(self._names, args)) | kwargs)
             while not self._export(args, kwargs, dynamic_shapes):
                 continue
-        self._sizes = traced_sizes(self.exported, dynamic_shapes, self._branches)
         questions = {k: x for k, x in self._stand_ins.questions.items() if k not in self._idle}
-        check_strides(self.exported.graph, set().union(*questions.values()))
+        asked = {x for storages in questions.values() for x in storages}
+        check_strides(self.exported.graph, asked)
+        branches = [*self._branches, *layouts_stay(self.exported.graph, asked)]
+        self._sizes = traced_sizes(self.exported, dynamic_shapes, branches)
         sight = sight_of(self.exported, self._stand_ins.made_contiguous)
         self.sight: Sight = max([sight, *(SIGHTS[x] for x in questions)])
 
