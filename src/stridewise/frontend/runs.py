@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -106,6 +107,8 @@ def scratch(run: Run) -> set[int]:
 
 
 def _is_identity(node: Node) -> bool:
+    if node.target is torch.ops.aten.slice.Tensor:
+        return node.args[2:] == (0, sys.maxsize)
     if getattr(node.target, "_opname", "") not in _MAY_DO_NOTHING:
         return False
     return bool(node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype)
@@ -128,10 +131,14 @@ class Meanings:
     def of(self, run: Run, positions: Sequence[int], caches: Collection[int] = ()) -> Any:
         """`positions` says which argument each input stands for. Writes to `caches` fill them."""
         self._inputs |= {x: f"input{i}" for x, i in zip(run.inputs, positions)}
-        known = self._inputs.copy()
+        known: dict[Node, Any] = {**self._inputs}
         own, effects = set(run.nodes), []
         for node in tracer().graph.nodes:
             if node in known:
+                continue
+            value = node.meta.get("val")
+            if isinstance(value, torch.SymInt) and value.node.hint is not None:
+                known[node] = example_value(value)  # A later run may know it for a constant.
                 continue
             if _is_identity(node):
                 known[node] = known[node.all_input_nodes[0]]
@@ -145,19 +152,16 @@ class Meanings:
         outputs = [known[x] if isinstance(x, Node) else self._constant(x) for x in run.outputs]
         return run.structure, outputs, effects
 
-    def _spelled(self, node: Node, known: Mapping[Node, str]) -> str:
-        value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and value.node.hint is not None:
-            return self._constant(value)
+    def _spelled(self, node: Node, known: Mapping[Node, Any]) -> str:
         if node.op == "get_attr":
-            return self._constant(getattr(tracer().root, str(node.target)))
+            return str(self._constant(getattr(tracer().root, str(node.target))))
         operands = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
         is_view = node.target is torch.ops.aten.view.default  # It is a reshape that may fail.
         return f"{torch.ops.aten.reshape.default if is_view else node.target}{operands}"
 
-    def _constant(self, value: Any) -> str:
+    def _constant(self, value: Any) -> str | int:
         if isinstance(value, torch.SymInt) and value.node.hint is not None:
-            return str(example_value(value))
+            return example_value(value)
         if isinstance(value, torch.fx.GraphModule):
             return value.code
         if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
