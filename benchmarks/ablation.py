@@ -26,17 +26,17 @@ def _unchanged(x: Any) -> Any:
 
 SWITCHES: Mapping[str, Mapping[str, Any]] = {
     "fusion, attention's included": {
-        "pipeline.fuse_epilogues": _unchanged,
-        "pipeline.fuse_producers": _unchanged,
+        "compiler.pipeline.fuse_epilogues": _unchanged,
+        "compiler.pipeline.fuse_producers": _unchanged,
     },
-    "fused attention": {"pipeline.fuse_attention": _unchanged},
-    "merged Q, K and V": {"pipeline.stack_siblings": _unchanged},
-    "layouts": {"passes.layout.Layouts._choose": lambda _, stage: [*range(len(stage.at))]},
+    "fused attention": {"compiler.pipeline.fuse_attention": _unchanged},
+    "merged Q, K and V": {"compiler.pipeline.stack_siblings": _unchanged},
+    "layouts": {"passes.nests.layout.Layouts._choose": lambda _, stage: [*range(len(stage.at))]},
     "vector-length inference": {"kernel.builder._first": _unchanged},
-    "index diffs": {"schedules.step_indices": _unchanged},
+    "index diffs": {"schedules.cpu.step_indices": _unchanged},
     "pipelining": {"kernel.builder.KernelBuilder.prefetch": lambda *_: None},
-    "Winograd": {"schedules.as_winograd": lambda *_: None},
-    "huge pages": {"runtime.memory.mmap.MADV_HUGEPAGE": mmap.MADV_NOHUGEPAGE},
+    "Winograd": {"schedules.cpu.as_winograd": lambda *_: None},
+    "huge pages": {"runtime.allocation.mmap.MADV_HUGEPAGE": mmap.MADV_NOHUGEPAGE},
 }
 """The compiler has no flags for these, so each is replaced by something that does nothing."""
 

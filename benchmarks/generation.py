@@ -23,7 +23,7 @@ from benchmarks import duel, llama_cpp
 from benchmarks.flows.flow import seconds
 from benchmarks.report import new_table
 from stridewise import hf
-from stridewise.quantization import STORAGE_TYPES
+from stridewise.weights.formats import STORAGE_TYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 16, 64, 128

@@ -12,8 +12,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.runtime import executable
-from stridewise.runtime.machine import Machine
+from stridewise.runtime.cpu import executable
+from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.tensors import torch_framework
 
 TOLERANCE = 1e-5

@@ -28,18 +28,18 @@ _HOMES = {
     "capture": "api",
     "compile": "api",
     "explain": "explanation",
-    "interpret": "building",
+    "interpret": "compiler.settings",
     "load": "saving",
-    "morph": "passes.morph",
+    "morph": "passes.program.morph",
     "parse": "mlir",
     "verify": "verification",
 }
-_MODULES = ("errors", "hf", "nn", "testing")
+_MODULES = ("hf", "nn", "testing")
 
 if TYPE_CHECKING:
     from stridewise.api import capture as capture
     from stridewise.api import compile as compile
-    from stridewise.building import interpret as interpret
+    from stridewise.compiler.settings import interpret as interpret
     from stridewise.errors import Error as Error
     from stridewise.errors import InputError as InputError
     from stridewise.errors import MismatchError as MismatchError
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from stridewise.ir.program import Program as Program
     from stridewise.mlir import parse as parse
     from stridewise.narrowing import Narrow as Narrow
-    from stridewise.passes.morph import morph as morph
+    from stridewise.passes.program.morph import morph as morph
     from stridewise.runtime.compiled import Compiled as Compiled
     from stridewise.saving import load as load
     from stridewise.verification import verify as verify

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from stridewise.building import Settings, build, collector_paused
+from stridewise.compiler.settings import Settings, build, collector_paused
 from stridewise.errors import Error
 from stridewise.ir.program import Program
-from stridewise.narrowing import Narrow
-from stridewise.recording import log
+from stridewise.narrowing.policies import Narrow
 from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
+from stridewise.support.debug_hooks import log
 
 
 def capture(

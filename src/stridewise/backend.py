@@ -16,21 +16,21 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from stridewise import api
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.aot import Run, activations, import_graph
 from stridewise.frontend.devices import target_for, without_vendor_ops
-from stridewise.frontend.dynamo import lost_backward, ranges_by_node, rebound_arguments
-from stridewise.frontend.freezing import Frozen, note_writes
-from stridewise.frontend.interpolation import decompose_interpolations
-from stridewise.frontend.joint import partition
-from stridewise.frontend.overlap import apart, assumed_offsets, overlaps
-from stridewise.frontend.tangents import (
+from stridewise.frontend.graphs.aot import Run, activations, import_graph
+from stridewise.frontend.graphs.dynamo import lost_backward, ranges_by_node, rebound_arguments
+from stridewise.frontend.graphs.freezing import Frozen, note_writes
+from stridewise.frontend.graphs.joint import partition
+from stridewise.frontend.graphs.overlap import apart, assumed_offsets, overlaps
+from stridewise.frontend.graphs.tangents import (
     UnusedResults,
     differentiable_results,
     inner_results,
     refuse_partial_gradients,
 )
+from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.verification.first_call import checked_at_first_call
 
 _AS_IN_EAGER = {

@@ -14,8 +14,9 @@ from oracle import agrees, check
 from torch import nn
 
 import stridewise as sw
-from stridewise.runtime import cache, codegen
-from stridewise.schedules.variant import Variant
+from stridewise.runtime.llvm import codegen
+from stridewise.schedules.cpu.variant import Variant
+from stridewise.support import cache
 from stridewise.targets.cpu import tuning
 
 
@@ -107,7 +108,7 @@ def test_every_variant_is_right(variant: Variant) -> None:
     def everywhere(graph, launches, cpu, options):
         return {launch.nest: variant for launch in launches}
 
-    with mock.patch("stridewise.pipeline.tuned_variants", everywhere):
+    with mock.patch("stridewise.compiler.pipeline.tuned_variants", everywhere):
         check(*tunable(), tune=True)
 
 

@@ -17,8 +17,9 @@ from torch.nn import functional
 
 import stridewise as sw
 from stridewise.ir import interpret
-from stridewise.passes.fold import fold_constants
-from stridewise.runtime import codegen, executable, pool
+from stridewise.passes.program.fold import fold_constants
+from stridewise.runtime.cpu import executable, pool
+from stridewise.runtime.llvm import codegen
 
 TOO_LARGE = {
     "result": lambda x, k: x.expand(k, k, k) + 1,

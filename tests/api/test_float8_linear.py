@@ -8,9 +8,9 @@ from ops.test_float8_products import E4M3, E5M2, launches
 from oracle import assert_close, compile_strictly
 
 from stridewise.dtypes import e4m3fn, e5m2
-from stridewise.ir.fused import Load, find
+from stridewise.ir.stages import Load, find
 from stridewise.nn import Float8Linear
-from stridewise.passes.contraction import find_contraction
+from stridewise.passes.stages.contraction import find_contraction
 
 pytestmark = pytest.mark.usefixtures("builds")
 

@@ -10,7 +10,7 @@ from oracle import check
 from torch import nn
 
 import stridewise as sw
-from stridewise.runtime.machine import quota_cores
+from stridewise.runtime.cpu.machine import quota_cores
 
 
 class Tied(nn.Module):

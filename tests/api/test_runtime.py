@@ -16,8 +16,8 @@ from oracle import assert_close, assert_same_bits, every_thread_working
 from torch import nn, randn
 
 import stridewise as sw
-from stridewise.runtime import executable
-from stridewise.runtime.pool import Pool
+from stridewise.runtime.cpu import executable
+from stridewise.runtime.cpu.pool import Pool
 
 SHAPE = 3, 3, 20, 20
 
@@ -80,9 +80,9 @@ print(compiled.threads, "torch" in sys.modules)
 
 SCATTERED = """
 import ctypes, mmap
-from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.library import Library
-from stridewise.runtime.machine import Machine, host
+from stridewise.runtime.llvm.codegen import build_objects
+from stridewise.runtime.llvm.library import Library
+from stridewise.runtime.cpu.machine import Machine, host
 text = "define double @f(double %x) { %y = frem double 1.234567, %x  ret double %y }"
 objects = build_objects([text], Machine(host()[0]))
 Library(objects)

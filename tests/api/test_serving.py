@@ -20,8 +20,8 @@ from oracle import assert_close, assert_same_bits, every_thread_working
 from torch import nn, randn
 
 import stridewise as sw
-from stridewise.runtime import codegen
-from stridewise.runtime.pool import shared_pool
+from stridewise.runtime.cpu.pool import shared_pool
+from stridewise.runtime.llvm import codegen
 
 MATMUL = """
 func.func @f(%x: tensor<?x8xf32>, %c: tensor<?x{n}xf32>) -> tensor<?x{n}xf32> {{
@@ -179,7 +179,7 @@ for batch in batches:
             for weight in module.parameters():
                 weight -= 0.1 * weight.grad
 torch.testing.assert_close(model.state_dict(), alone.state_dict())
-assert "stridewise.runtime.executable" in sys.modules
+assert "stridewise.runtime.cpu.executable" in sys.modules
 dist.destroy_process_group()
 """
 

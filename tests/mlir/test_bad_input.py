@@ -13,7 +13,7 @@ import stridewise as sw
 from mlir import test_morph, test_tensor_ops
 from mlir.random_programs import random_program
 from mlir.upstream import function
-from stridewise.ir.verify import verify
+from stridewise.ir.verifier import verify
 
 MLP = (Path(__file__).parent / "corpus/mlp.mlir").read_text()
 V = "tensor<4xf32>"

@@ -9,7 +9,7 @@ import pytest
 
 import stridewise as sw
 from mlir.upstream import assert_close, assert_round_trips, element, function, tensor
-from stridewise.mlir.formats import PREDICATES
+from stridewise.mlir.syntax.formats import PREDICATES
 
 FLOATS = [0.0, -0.0, 0.5, -0.75, 1.0, 2.5, -2.5, 3.5, -8.0, 27.0, math.inf, -math.inf, math.nan]
 

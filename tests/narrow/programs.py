@@ -17,10 +17,10 @@ from stridewise.dtypes import BY_NAME, f32, i64
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Call, Cond, Program, Value
 from stridewise.ir.scalar import walk
-from stridewise.ir.verify import verify
-from stridewise.narrowing import read_promises
-from stridewise.passes.fold import fold_constants
-from stridewise.passes.narrow import narrow
+from stridewise.ir.verifier import verify
+from stridewise.narrowing.passes import narrow
+from stridewise.narrowing.policies import read_promises
+from stridewise.passes.program.fold import fold_constants
 from stridewise.signature import Signature
 
 SHAPE = (3, 5)

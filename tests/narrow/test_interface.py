@@ -12,8 +12,8 @@ from oracle import TARGETS, assert_close
 import stridewise as sw
 from narrow.trial import SAFE, actions, longs, narrowed, only
 from stridewise.cli import main
-from stridewise.passes.fold import fold_constants
-from stridewise.passes.narrow import narrow
+from stridewise.narrowing.passes import narrow
+from stridewise.passes.program.fold import fold_constants
 
 
 def product(x):

@@ -13,7 +13,7 @@ from stridewise.ir.builder import Builder
 from stridewise.ir.program import Program, Value
 from stridewise.ir.ranges import Range, applied
 from stridewise.ir.scalar import COMPARISONS, Op, apply
-from stridewise.passes.narrow import narrow
+from stridewise.narrowing.passes import narrow
 from stridewise.signature import Signature
 
 INTEGER_OPS = [op for op in Op if op.arity <= 2 and "i" in op.kinds and "CAST" not in op.name]

@@ -5,9 +5,9 @@ from oracle import assert_close
 
 import stridewise as sw
 from narrow.programs import assert_is_narrow
-from stridewise.narrowing import KEEP, read_promises
-from stridewise.passes.fold import fold_constants
-from stridewise.passes.narrow import narrow
+from stridewise.narrowing.passes import narrow
+from stridewise.narrowing.policies import KEEP, read_promises
+from stridewise.passes.program.fold import fold_constants
 
 SAFE = sw.Narrow()
 

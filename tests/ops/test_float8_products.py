@@ -13,8 +13,8 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.passes.nests import Launch
-from stridewise.recording import recording
+from stridewise.passes.nests.bufferize import Launch
+from stridewise.support.debug_hooks import recording
 from stridewise.testing import float8_dtypes, float_math_dtypes, instantiate, make_tensor
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -7,7 +7,7 @@ from tosa.conftest import tosa_tools  # noqa: F401
 from webgpu.conftest import native  # noqa: F401
 
 import stridewise as sw
-from stridewise import pipeline
+from stridewise.compiler import pipeline
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from oracle import agrees, assert_close, assert_same_bits
 from torch import nn, randn
 
 import stridewise as sw
-from stridewise.runtime.machine import host
+from stridewise.runtime.cpu.machine import host
 from stridewise.targets.cpu import chips
 
 on_x86 = pytest.mark.skipif(host()[0] != "x86_64", reason="these chips are all x86-64")

@@ -92,7 +92,7 @@ def test_a_deleted_model_closes_its_file(folder) -> None:
 def run_script(script: str, folder: Path, path: Path) -> subprocess.CompletedProcess:
     start = f"""
 import faulthandler, mmap, os, shutil, numpy as np, stridewise as sw
-from stridewise.runtime.pool import shared_pool
+from stridewise.runtime.cpu.pool import shared_pool
 path, x = shutil.copy({str(folder / "old.sw")!r}, {str(path)!r}), np.ones((8, 512), "f4")
 """
     command = [sys.executable, "-c", start + script]

@@ -18,7 +18,7 @@ from saving.test_weights import random_packing
 from stridewise.ir import interpret
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Constant, Program
-from stridewise.passes.trim import trim_weights
+from stridewise.passes.program.trim import trim_weights
 from stridewise.saving import container
 from stridewise.saving.places import without_folders
 from stridewise.signature import Signature

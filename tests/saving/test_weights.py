@@ -13,9 +13,9 @@ from torch import nn, randn
 
 import stridewise as sw
 from stridewise.coords import Chain
-from stridewise.coords.packing import Packing, covers, pack, packed_bytes, unpack
 from stridewise.dtypes import u16
 from stridewise.ir.program import Constant
+from stridewise.weights.packing import Packing, covers, pack, packed_bytes, unpack
 
 
 class Siblings(nn.Module):

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import stridewise as sw
-from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.memory import ALIGNMENT
-from stridewise.runtime.pool import driver_source
+from stridewise.runtime.allocation import ALIGNMENT
+from stridewise.runtime.cpu.pool import driver_source
+from stridewise.runtime.llvm.codegen import build_objects
 
 SYSTEM = Path("/usr/aarch64-linux-gnu")
 MEMORY_BYTES = 1 << 23

@@ -10,8 +10,8 @@ from torch import nn, randn
 
 import stridewise as sw
 from schedules.emulator import emulate
-from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.machine import host
+from stridewise.runtime.cpu.machine import host
+from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.targets.cpu.chips import find_cpu
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import stridewise as sw
-from stridewise.runtime.machine import Machine
+from stridewise.runtime.cpu.machine import Machine
 
 
 def network(channels: int, filters: int, padding: int | tuple[int, int]) -> nn.Module:

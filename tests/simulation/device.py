@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import stridewise as sw
-from stridewise import pipeline
+from simulation.simulator import simulate
+from stridewise.compiler import pipeline
 from stridewise.coords import Index, Var, evaluate
 from stridewise.coords.arrays import concrete
-from stridewise.kernel.gpu.simulator import simulate
 from stridewise.kernel.gpu.traffic import Traffic
 from stridewise.kernel.ir import Kernel
 from stridewise.runtime.gpu.plan import Function, Plan, Runner

@@ -10,16 +10,16 @@ import pytest
 import torch
 
 from simulation.device import Simulated
+from simulation.memory import Fault
 from simulation.programs import CHIPS, DEPTHS, Case, attention, linear
+from simulation.simulator import simulate
 from stridewise.coords import Check, Var
 from stridewise.dtypes import f32
-from stridewise.ir.fused import Buffer, inside, load
 from stridewise.ir.scalar import const
+from stridewise.ir.stages import Buffer, inside, load
 from stridewise.kernel import ir
 from stridewise.kernel.gpu import buffering
 from stridewise.kernel.gpu.builder import GpuBuilder, Piece
-from stridewise.kernel.gpu.memory import Fault
-from stridewise.kernel.gpu.simulator import simulate
 from stridewise.targets.gpu.chips import find_gpu
 
 DATA, ONE = Buffer("data", f32), const(1, f32)

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 import pytest
 
-from stridewise.kernel.gpu.simulator import matrix_product
+from simulation.simulator import matrix_product
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.targets.gpu.chips import find_gpu
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from simulation.simulator import simulate
 from stridewise.coords import Index, Symbol
 from stridewise.dtypes import i32
-from stridewise.ir.fused import Buffer, load
 from stridewise.ir.scalar import const
+from stridewise.ir.stages import Buffer, load
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.builder import GpuBuilder, Piece
-from stridewise.kernel.gpu.simulator import simulate
 from stridewise.kernel.stepping import step_indices
 from stridewise.targets.gpu.chips import find_gpu
 

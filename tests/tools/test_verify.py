@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import stridewise as sw
 from stridewise.frontend.ops import RULES
 from stridewise.ir.program import Origin
-from stridewise.passes import fuse
+from stridewise.passes.stages import fuse
 from stridewise.verification.comparison import compare
 
 

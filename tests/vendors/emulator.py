@@ -9,8 +9,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.library import Library
+from stridewise.runtime.llvm.codegen import build_objects
+from stridewise.runtime.llvm.library import Library
 from stridewise.targets.cpu.chips import find_cpu
 
 INTRINSICS = {

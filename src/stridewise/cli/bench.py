@@ -14,11 +14,11 @@ from stridewise.cli import models, options, output
 from stridewise.cli.progress import shown
 from stridewise.errors import UnsupportedError
 from stridewise.profiling import KernelProfile, latencies, profile
-from stridewise.recording import log
-from stridewise.structures import flat_inputs
+from stridewise.profiling.roofline import Limits, measure_limits
+from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import Cpu
-from stridewise.targets.cpu.limits import Limits, measure_limits
 from stridewise.targets.families import find_target
+from stridewise.verification.arrays import flat_inputs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ import time
 from stridewise.cli import models, options, output
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.recording import log
-from stridewise.runtime.files import replacing
+from stridewise.support.debug_hooks import log
+from stridewise.support.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ from stridewise.cli.progress import shown
 from stridewise.errors import InputError
 from stridewise.hf.decoder import check_context, context_limit
 from stridewise.hf.generation import is_decoder
-from stridewise.recording import log
+from stridewise.support.debug_hooks import log
 
 _NEW_TOKENS = 256
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import stridewise as sw
-from stridewise.building import Settings
 from stridewise.cli import inputs, tensor_files
 from stridewise.cli.options import compile_options
+from stridewise.compiler.settings import Settings
 from stridewise.errors import Error, InputError, MismatchError, ParseError
-from stridewise.recording import log
 from stridewise.runtime.report import Checked
 from stridewise.saving.container import MAGIC
+from stridewise.support.debug_hooks import log
 from stridewise.targets.interface import Options
 
 if TYPE_CHECKING:

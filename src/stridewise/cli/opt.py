@@ -14,11 +14,11 @@ from stridewise.errors import ParseError, UnsupportedError
 from stridewise.ir.named import TABLE
 from stridewise.ir.program import Program
 from stridewise.mlir import parse
-from stridewise.narrowing import KEEP, Narrow, read_promises
-from stridewise.passes.fold import fold_constants
-from stridewise.passes.morph import FORMS, morph
-from stridewise.passes.narrow import narrow
-from stridewise.runtime.files import replacing
+from stridewise.narrowing.passes import narrow
+from stridewise.narrowing.policies import KEEP, Narrow, read_promises
+from stridewise.passes.program.fold import fold_constants
+from stridewise.passes.program.morph import FORMS, morph
+from stridewise.support.files import replacing
 
 _NAMED, _CATEGORY = (
     {name for name, row in TABLE.items() if row.form == form} for form in FORMS[:2]

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, get_args
 
-from stridewise.narrowing import Case, Narrow, Policy
+from stridewise.narrowing.policies import Narrow, Policy
+from stridewise.runtime.report import Case
 
 DIMENSIONS = ("batch", "length", "height", "width")
 _POLICIES, _CASES = get_args(Policy), get_args(Case)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn
 
-from stridewise.recording import log
+from stridewise.support.debug_hooks import log
 
 _LONG_SECONDS = 2
 

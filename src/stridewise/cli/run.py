@@ -13,8 +13,8 @@ from stridewise.cli import models, options, output, tensor_files
 from stridewise.cli.progress import shown
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.recording import log
-from stridewise.structures import named_arrays
+from stridewise.support.debug_hooks import log
+from stridewise.verification.arrays import named_arrays
 
 _FIRST = 6
 

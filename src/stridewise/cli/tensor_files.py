@@ -16,7 +16,7 @@ import safetensors.numpy
 from stridewise import dtypes
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.runtime.files import replacing
+from stridewise.support.files import replacing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _SAFETENSORS_TYPES = {

@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from stridewise.forking import cached_property
-from stridewise.interning import Interned
+from stridewise.support.forking import cached_property
+from stridewise.support.interning import Interned
 
 Index: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Index, ...]"

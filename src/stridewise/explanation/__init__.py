@@ -21,13 +21,13 @@ from stridewise.explanation.accesses import Json
 from stridewise.explanation.flow import Flow
 from stridewise.ir.program import Program
 from stridewise.profiling import latencies, time_parts
-from stridewise.recording import log, recording
+from stridewise.profiling.roofline import measure_limits
 from stridewise.runtime.compiled import Compiled
-from stridewise.runtime.files import replacing
-from stridewise.structures import flat_inputs, repeatable, restored
+from stridewise.support.debug_hooks import log, recording
+from stridewise.support.files import replacing
 from stridewise.targets.cpu.chips import Cpu
-from stridewise.targets.cpu.limits import measure_limits
 from stridewise.targets.families import find_target
+from stridewise.verification.arrays import flat_inputs, repeatable, restored
 
 _SCRIPTS = ("common.js", "charts.js", "graph.js", "inspector.js", "main.js")
 _LONGEST_LINE = 400

@@ -9,11 +9,11 @@ from typing import Any
 from stridewise.coords import Chain, Check, Index, Shape, Var, dims, stride, variables
 from stridewise.coords.strides import vector_length
 from stridewise.dtypes import DType
-from stridewise.ir.fused import Buffer, Load, find, loop_variables, typical
 from stridewise.ir.program import Operation, Origin, Program, Value, View
 from stridewise.ir.scalar import walk
+from stridewise.ir.stages import Buffer, Load, find, loop_variables, typical
 from stridewise.kernel import ir
-from stridewise.passes.nests import Nest
+from stridewise.passes.nests.bufferize import Nest
 
 Json = dict[str, Any]
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 from stridewise.coords import Index, Var, substitute
 from stridewise.explanation.accesses import Json, Views, loops, operands, type_text
 from stridewise.explanation.assembly import assembly_data
-from stridewise.ir.fused import Graph, Stage, Weight, typical
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
-from stridewise.passes.memory import Arena
-from stridewise.passes.nests import Launch, Nest
-from stridewise.runtime.codegen import Accelerator, build_objects
+from stridewise.ir.stages import Graph, Stage, Weight, typical
+from stridewise.passes.nests.arena import Arena
+from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.compiled import Fallback, Part
-from stridewise.runtime.machine import Machine
+from stridewise.runtime.cpu.machine import Machine
+from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.runtime.report import KernelReport
 from stridewise.targets.interface import Built, Emitted
 

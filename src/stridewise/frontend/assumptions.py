@@ -31,7 +31,7 @@ from torch.utils import _pytree as pytree
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.copies import stays_a_copy, written_copies
-from stridewise.frontend.memory import is_row_major, storages
+from stridewise.frontend.eager_layout import is_row_major, storages
 from stridewise.frontend.sizes import Sizes, is_about_indices
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing

@@ -14,12 +14,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.arguments import examples, tensors_in
 from stridewise.frontend.assumptions import traced_sizes
+from stridewise.frontend.eager_layout import check_strides, sight_of
 from stridewise.frontend.exported import Interface, import_exported, user_tensors, weights_read
-from stridewise.frontend.memory import check_strides, sight_of
 from stridewise.frontend.modes import Modes
-from stridewise.frontend.runs import is_random
+from stridewise.frontend.state.arguments import examples, tensors_in
+from stridewise.frontend.state.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
 from stridewise.runtime.placement import place, twins_among

@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from stridewise.frontend.memory import lineage, storages
+from stridewise.frontend.eager_layout import lineage, storages
 from stridewise.frontend.sizes import example_value
 
 _VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}

@@ -15,8 +15,8 @@ from stridewise.coords import Chain, Expr, Map, product
 from stridewise.errors import UnsupportedError
 from stridewise.frontend import modes, trees
 from stridewise.frontend.assumptions import check_before_the_call
+from stridewise.frontend.eager_layout import is_reinterpreted, lineage
 from stridewise.frontend.importer import Importer
-from stridewise.frontend.memory import is_reinterpreted, lineage
 from stridewise.frontend.mutation import functionalized
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.sizes import Sizes

@@ -16,7 +16,7 @@ from stridewise import coords
 from stridewise.coords import Expr, Index, Symbol, Var
 from stridewise.dtypes import Array, DType, f64, i64
 from stridewise.errors import InputError
-from stridewise.frontend.memory import READS_STRIDES, memory_order
+from stridewise.frontend.eager_layout import READS_STRIDES, memory_order
 from stridewise.frontend.modes import Modes
 from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Call, Value

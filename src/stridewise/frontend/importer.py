@@ -25,8 +25,8 @@ from stridewise.frontend.assumptions import branches_taken
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
 from stridewise.frontend.demands import DEMANDS, fits_a_word, well_formed
+from stridewise.frontend.eager_layout import READS_STRIDES, storage_of
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
-from stridewise.frontend.memory import READS_STRIDES, storage_of
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.numbers import refuse_overflow
 from stridewise.frontend.ops import RULES
@@ -35,9 +35,9 @@ from stridewise.frontend.promotion import MAY_MIX_TYPES
 from stridewise.frontend.sizes import Condition, Sizes
 from stridewise.ir.program import Assert, Cond, Constant, Operation, Program, Value
 from stridewise.ir.scalar import index_value
-from stridewise.recording import record
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import Signature
+from stridewise.support.debug_hooks import record
 
 _MOST_NESTED_DECOMPOSITIONS = 8
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.memory import lineage, storages
+from stridewise.frontend.eager_layout import lineage, storages
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.sizes import example_value

@@ -11,7 +11,7 @@ import torch
 from torch.fx._symbolic_trace import _Patcher
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stridewise.forking import wait_before_forking
+from stridewise.support.forking import wait_before_forking
 
 tracing = threading.RLock()
 """A trace keeps its own state in globals."""

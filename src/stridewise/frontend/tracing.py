@@ -23,8 +23,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stridewise.dtypes import Array
 from stridewise.errors import PromotionError, UnsupportedError
-from stridewise.frontend import python_state, runs, trees
-from stridewise.frontend.arguments import (
+from stridewise.frontend import trees
+from stridewise.frontend.assumptions import branches_taken, layouts_stay, traced_sizes
+from stridewise.frontend.eager_layout import check_strides, sight_of
+from stridewise.frontend.exported import Interface, import_exported
+from stridewise.frontend.origins import record_innermost_lines
+from stridewise.frontend.promotion import ExplainedRefusals
+from stridewise.frontend.state import python_objects, runs
+from stridewise.frontend.state.arguments import (
     check_dimensions,
     examples,
     sees_identity,
@@ -32,16 +38,11 @@ from stridewise.frontend.arguments import (
     tensors_in,
     with_tensors,
 )
-from stridewise.frontend.assumptions import branches_taken, layouts_stay, traced_sizes
-from stridewise.frontend.buffers import Buffers
-from stridewise.frontend.edits import Containers
-from stridewise.frontend.exported import Interface, import_exported
-from stridewise.frontend.memory import check_strides, sight_of
-from stridewise.frontend.origins import record_innermost_lines
-from stridewise.frontend.promotion import ExplainedRefusals
-from stridewise.frontend.runs import Meanings, Run
-from stridewise.frontend.snapshot import Snapshot, is_traced
-from stridewise.frontend.stand_ins import SIGHTS, StandIns, seeding_refused
+from stridewise.frontend.state.buffers import Buffers
+from stridewise.frontend.state.edits import Containers
+from stridewise.frontend.state.runs import Meanings, Run
+from stridewise.frontend.state.snapshot import Snapshot, is_traced
+from stridewise.frontend.state.stand_ins import SIGHTS, StandIns, seeding_refused
 from stridewise.frontend.threads import tracing, tracing_alone
 from stridewise.ir.program import Program
 from stridewise.runtime.tensors import torch_framework
@@ -201,7 +202,7 @@ class Trace:
             return self._run(args, kwargs, lies)[0]
 
         snapshot, live = self._snapshot, self._buffers.live_storages(self._shell)
-        python_state.refuse_state(self._model, snapshot, first, run, live)
+        python_objects.refuse_state(self._model, snapshot, first, run, live)
 
         def differs(
             rearrange: Callable[[Any], Any],

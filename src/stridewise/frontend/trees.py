@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend import reach, snapshot
+from stridewise.frontend.state import reach, snapshot
 from stridewise.signature import Branch, Fixed, Leaf, Tree
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)

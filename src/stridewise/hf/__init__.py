@@ -15,7 +15,7 @@ from stridewise.hf.contents import mark_weights
 from stridewise.hf.forward import accelerate_forward
 from stridewise.hf.generation import accelerate_generation
 from stridewise.hf.stored import store_matrices
-from stridewise.quantization import storage_type
+from stridewise.weights.formats import storage_type
 
 __all__ = ["accelerate", "load"]
 

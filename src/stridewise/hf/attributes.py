@@ -28,7 +28,7 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from stridewise.frontend.reach import is_record, nested
+from stridewise.frontend.state.reach import is_record, nested
 from stridewise.hf.readings import Probe, Reading, Readings
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}

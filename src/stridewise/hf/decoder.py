@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from stridewise import api
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import BadIndexError, InputError, SizeError, UnsupportedError
-from stridewise.forking import cached_property
 from stridewise.hf.decoder_capture import capture_step
 from stridewise.hf.decoder_check import check_decoder
 from stridewise.hf.forward_capture import options_for
 from stridewise.hf.key_values import Geometry, KeyValues
+from stridewise.support.forking import cached_property
 from stridewise.verification.sandbox import Sandbox
 
 

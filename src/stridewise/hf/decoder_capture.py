@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from stridewise import api
 from stridewise.coords import variables
-from stridewise.frontend.runs import node_of, tracer
+from stridewise.frontend.state.runs import node_of, tracer
 from stridewise.hf.forward_capture import attention_for_any_length
 from stridewise.hf.key_values import BLOCK, Geometry, TracedCache
 from stridewise.hf.spare_capacity import ignores_spare_capacity

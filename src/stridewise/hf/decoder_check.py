@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import SizeError
 from stridewise.runtime.report import Checked
 from stridewise.verification.check import compare_calls, why_unchecked

@@ -19,8 +19,8 @@ from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
 from stridewise.hf.contents import aliases, is_marked, mark, placement
-from stridewise.quantization import quantize_all
 from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.weights.formats import quantize_all
 
 _classes: dict[type[nn.Module], type[nn.Module]] = {}
 _modules: weakref.WeakSet[_Stored] = weakref.WeakSet()

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from stridewise.frontend.python_state import records_refused
+from stridewise.frontend.state.python_objects import records_refused
 from stridewise.hf.attributes import Attributes, foreign_hooks, home, recording_reads
 from stridewise.hf.contents import Contents
 from stridewise.hf.stored import settle_loans

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from stridewise import coords
 from stridewise.coords import Index
 from stridewise.dtypes import DType, boolean
-from stridewise.ir.fused import Element, Lookup, Prefix, Reduce
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, identity, walk
+from stridewise.ir.stages import Element, Lookup, Prefix, Reduce
 
 
 class Range(NamedTuple):

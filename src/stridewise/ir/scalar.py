@@ -16,8 +16,8 @@ import numpy as np
 from stridewise import coords
 from stridewise.coords import Index, Var
 from stridewise.dtypes import Array, DType, Kind, Number, boolean, i32, i64
-from stridewise.forking import cached_property
-from stridewise.interning import Interned
+from stridewise.support.forking import cached_property
+from stridewise.support.interning import Interned
 
 Operand: TypeAlias = "Node | Number"
 

@@ -22,15 +22,15 @@ from stridewise.coords import (
     unflatten,
 )
 from stridewise.coords import variables as variables_of
-from stridewise.coords.packing import Matrix, Packing
 from stridewise.dtypes import DType, boolean
-from stridewise.interning import Interned
 from stridewise.ir import scalar
-from stridewise.ir.fused import Buffer, Inside, Load, Lookup, extents, inside
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
+from stridewise.ir.stages import Buffer, Inside, Load, Lookup, extents, inside
 from stridewise.kernel import ir
-from stridewise.kernel.elementary import Rarely, expand
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
+from stridewise.kernel.math.elementary import Rarely, expand
+from stridewise.support.interning import Interned
+from stridewise.weights.packing import Matrix, Packing
 
 _STEPS_FOR_A_RUN = 1 << 13
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, TypeAlias
 
 from stridewise.coords import Check, Index, Var, unproved
-from stridewise.coords.packing import Packing
 from stridewise.dtypes import DType, i64
-from stridewise.ir.fused import Buffer
 from stridewise.ir.scalar import Const, Op
+from stridewise.ir.stages import Buffer
 from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.weights.packing import Packing
 
 BEGIN, END = Var("begin", 0, 1 << 62), Var("end", 0, 1 << 62)
 """The units of work that one run of a kernel is to do."""

@@ -5,7 +5,7 @@ spelling; `importer` then runs through them, and the `read_*` modules say what e
 `printer` writes a program that `ir.unfold` has made one to one with MLIR.
 """
 
-from stridewise.mlir.printer import to_text
-from stridewise.mlir.read_module import parse
+from stridewise.mlir.read.module import parse
+from stridewise.mlir.write.printer import to_text
 
 __all__ = ["parse", "to_text"]

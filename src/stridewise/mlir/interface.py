@@ -11,10 +11,11 @@ from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var
 from stridewise.dtypes import Kind
 from stridewise.errors import ParseError, VerificationError
 from stridewise.ir.program import Program, Value
-from stridewise.mlir import affine, syntax
-from stridewise.mlir.scanner import Scanner, quoted
 from stridewise.mlir.sizes import Implied
-from stridewise.mlir.types import Type
+from stridewise.mlir.syntax import affine
+from stridewise.mlir.syntax import parser as syntax
+from stridewise.mlir.syntax.scanner import Scanner, quoted
+from stridewise.mlir.syntax.types import Type
 from stridewise.signature import Branch, Leaf, Size, Tree
 
 

@@ -13,12 +13,12 @@ from typing import Any
 from stridewise.dtypes import DType, Kind, boolean, i32, i64
 from stridewise.ir.program import Operation, Scan, Scatter, Sort, Value
 from stridewise.ir.scalar import COMBINERS, Arg, Node, apply, const, select
-from stridewise.ir.verify import verify_operation
-from stridewise.mlir import syntax
-from stridewise.mlir.emitter import Emitter, listed, type_of
-from stridewise.mlir.importer import Importer
-from stridewise.mlir.site import Site
-from stridewise.mlir.types import Literal, element_name
+from stridewise.ir.verifier import verify_operation
+from stridewise.mlir.read.importer import Importer
+from stridewise.mlir.read.site import Site
+from stridewise.mlir.syntax import parser as syntax
+from stridewise.mlir.syntax.types import Literal, element_name
+from stridewise.mlir.write.emitter import Emitter, listed, type_of
 
 Looped = Scan | Sort | Scatter
 

@@ -17,7 +17,7 @@ from stridewise.coords.expr import terms
 from stridewise.dtypes import boolean, f64
 from stridewise.errors import VerificationError
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op
-from stridewise.mlir.affine import combine, is_simple
+from stridewise.mlir.syntax.affine import combine, is_simple
 
 
 class Implied(str):

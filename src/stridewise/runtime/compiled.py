@@ -13,14 +13,13 @@ from typing import Any, Protocol
 from stridewise.coords import Index, Var, evaluate, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.narrowing import NarrowingReport
 from stridewise.runtime.calling import Body, Caller, VariantCheck
-from stridewise.runtime.executable import Executable
+from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.pool import MAX_THREADS
 from stridewise.runtime.gpu.tensors import TorchOnGpu, framework_anywhere
-from stridewise.runtime.machine import usable_cores
 from stridewise.runtime.plan import Packed
-from stridewise.runtime.pool import MAX_THREADS
-from stridewise.runtime.report import Checked, KernelReport, Report
+from stridewise.runtime.report import Checked, KernelReport, NarrowingReport, Report
 from stridewise.runtime.tensors import Framework, framework_of, to_array, to_host
 from stridewise.signature import Input, Signature
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.coords import Index, Shape
-from stridewise.coords.packing import Packing
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
-from stridewise.runtime.machine import Machine
+from stridewise.runtime.cpu.machine import Machine
+from stridewise.weights.packing import Packing
 
 # The regions of memory that an argument is relative to. A size is an offset from nowhere.
 NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)

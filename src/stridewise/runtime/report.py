@@ -4,9 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from stridewise.narrowing import NarrowingReport
+Case: TypeAlias = Literal["sizes", "scalar_floats", "int_tensors", "float_tensors"]
+Action: TypeAlias = Literal["proved", "guarded", "emulated", "forced"]
+
+
+@dataclass(frozen=True)
+class NarrowingReport:
+    """What became of one 64-bit value."""
+
+    value: str
+    """An argument's name, or a type."""
+    case: Case
+    action: Action
+    range: tuple[int, int] | None = None
+    """Inclusive. Floats have none."""
+    how: str = ""
+    op: str = ""
+    line: str = ""
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        low, high = self.range or (0, 0)
+        ends = "any" if high - low == (1 << 64) - 1 else f"{low} to {high}" if self.range else ""
+        source = " at ".join(filter(None, (self.op, self.line)))
+        return self.value, self.case, ends, self.action, self.how, source
 
 
 @dataclass(frozen=True)

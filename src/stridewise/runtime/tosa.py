@@ -24,9 +24,9 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array, DType, Kind
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.runtime.compiled import Choice, Compiled
-from stridewise.runtime.files import replacing, write_scratch
-from stridewise.runtime.processes import ending
 from stridewise.runtime.tensors import Framework, to_array
+from stridewise.support.files import replacing, write_scratch
+from stridewise.support.processes import ending
 
 _NO_FAILURE = -(1 << 31)
 _DESCRIPTIONS = {dtypes.bf16: "<V2", dtypes.e4m3fn: "<V1", dtypes.e5m2: "|u1"}

@@ -12,16 +12,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from stridewise.compiler.portable import Recipe
 from stridewise.dtypes import Array
 from stridewise.errors import FileError, InputError, UnsupportedError
-from stridewise.recipe import Recipe
+from stridewise.runtime.allocation import allocate
 from stridewise.runtime.compiled import Compiled, check_threads
-from stridewise.runtime.files import replacing
-from stridewise.runtime.memory import allocate
 from stridewise.saving import code, container, strict
 from stridewise.saving.manifest import read_manifest, write_manifest
 from stridewise.saving.mapping import MappedFile
 from stridewise.signature import State
+from stridewise.support.files import replacing
 
 
 def save(compiled: Compiled, path: str | os.PathLike[str]) -> None:

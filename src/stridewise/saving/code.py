@@ -19,18 +19,18 @@ import llvmlite
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.coords.packing import Packing, pack, packed_bytes
+from stridewise.compiler.portable import Recipe
 from stridewise.dtypes import Array, DType
-from stridewise.recipe import Recipe
-from stridewise.runtime import pool
+from stridewise.runtime.allocation import allocate
 from stridewise.runtime.compiled import Compiled
-from stridewise.runtime.executable import Executable
-from stridewise.runtime.machine import Machine, host
-from stridewise.runtime.memory import allocate
+from stridewise.runtime.cpu import pool
+from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.runtime.plan import Packed, Plan
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.mapping import MappedExecutable, MappedFile
 from stridewise.saving.places import without_folders
+from stridewise.weights.packing import Packing, pack, packed_bytes
 
 
 @functools.cache

@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from stridewise.coords.packing import as_bytes
 from stridewise.dtypes import Array
 from stridewise.errors import FileError
-from stridewise.runtime.memory import aligned
+from stridewise.runtime.allocation import aligned
+from stridewise.weights.packing import as_bytes
 
 VERSION = 2
 

@@ -7,16 +7,17 @@ from dataclasses import asdict
 from typing import Any, get_args
 
 from stridewise import dtypes
-from stridewise.coords.packing import Packing
+from stridewise.compiler.portable import Layout, Recipe, Store
 from stridewise.dtypes import Array
-from stridewise.narrowing import Case, Narrow, Policy
-from stridewise.recipe import Layout, Recipe, Store
+from stridewise.narrowing.policies import Narrow, Policy
 from stridewise.runtime.plan import Packed
+from stridewise.runtime.report import Case
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.programs import read_program, write_program
 from stridewise.saving.signatures import read_signature, write_signature
 from stridewise.targets.interface import Options
+from stridewise.weights.packing import Packing
 
 
 def write_manifest(recipe: Recipe, data: Data) -> dict[str, Any]:

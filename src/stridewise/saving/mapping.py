@@ -25,10 +25,10 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.errors import FileError
-from stridewise.runtime.executable import Executable
-from stridewise.runtime.files import explained
+from stridewise.runtime.cpu.executable import Executable
 from stridewise.runtime.plan import Plan
 from stridewise.saving import container
+from stridewise.support.files import explained
 
 Stamp: TypeAlias = tuple[tuple[int, int], int]
 """A file's size and mtime, which writing changes, and its ctime, which no writer can set back."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stridewise import dtypes
+from stridewise.compiler.portable import Stored
 from stridewise.coords import dims
 from stridewise.errors import BadIndexError, DivisionError, InputError
 from stridewise.ir.program import (
@@ -22,7 +23,6 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.ir.scalar import Const
-from stridewise.recipe import Stored
 from stridewise.saving.expressions import SCALAR_OPS, Reader, Writer
 from stridewise.saving.places import without_folders
 from stridewise.signature import Signature

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from stridewise import pipeline
+from stridewise.compiler import pipeline
+from stridewise.compiler.portable import Recipe
 from stridewise.errors import UnsupportedError
-from stridewise.ir.verify import verify
-from stridewise.passes.trim import trim_weights
-from stridewise.recipe import Recipe
-from stridewise.recording import log
+from stridewise.ir.verifier import verify
+from stridewise.passes.program.trim import trim_weights
 from stridewise.runtime.compiled import Compiled
+from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.families import find_target
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from stridewise import coords
 from stridewise.coords import Index, Var, maximum, minimum
 from stridewise.dtypes import f32
-from stridewise.ir.fused import Attend, Buffer, find, load, typical
 from stridewise.ir.scalar import Apply, Const, IndexValue, Op, substitute
+from stridewise.ir.stages import Attend, Buffer, find, load, typical
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.passes.attention import score_product
-from stridewise.passes.nests import Nest
-from stridewise.schedules.packing import memory_order
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.stages.attention import score_product
+from stridewise.schedules.operands import memory_order
 
 
 class Heads:

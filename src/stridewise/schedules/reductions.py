@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
-from stridewise.ir.fused import Load, Reduce, find, inside, outermost, typical, volume
 from stridewise.ir.scalar import (
     Apply,
     Node,
@@ -20,10 +19,11 @@ from stridewise.ir.scalar import (
     select,
     substitute,
 )
+from stridewise.ir.stages import Load, Reduce, find, inside, outermost, typical, volume
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of
-from stridewise.schedules.chip import Chip
-from stridewise.schedules.packing import is_contiguous, memory_order
+from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.operands import is_contiguous, memory_order
 
 ACCUMULATORS = 4
 """Registers that a reduction runs side by side, to hide the latency of each step."""

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Sequence
 from stridewise.coords import Index, bounds
 from stridewise.coords.expr import terms
 from stridewise.dtypes import DType, bf16, e4m3fnuz, e5m2fnuz, f16, f32, i32, u8, u16
-from stridewise.ir.fused import Buffer
 from stridewise.ir.scalar import const
+from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.recording import record
-from stridewise.runtime.codegen import Accelerator, build_objects
 from stridewise.runtime.gpu.hip import CodeObjects
 from stridewise.runtime.gpu.launcher import Launcher
 from stridewise.runtime.gpu.plan import Function, Plan
+from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.support.debug_hooks import record
 from stridewise.targets.llvm.gpu import BANK_ROW, GLOBAL, GpuPrinter, bytes_of
 from stridewise.targets.llvm.instructions import Typed, literal
 from stridewise.targets.llvm.printer import stored

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from stridewise.coords import Index, Var
 from stridewise.dtypes import DType, bf16, e4m3fn, e5m2, f16, f32, i32, u16, u32
-from stridewise.ir.fused import Buffer
 from stridewise.ir.scalar import const
+from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.recording import record
-from stridewise.runtime.codegen import Accelerator, build_objects
 from stridewise.runtime.gpu.cuda import Ptx
 from stridewise.runtime.gpu.launcher import Launcher
 from stridewise.runtime.gpu.plan import Function, Plan
+from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.support.debug_hooks import record
 from stridewise.targets.llvm.gpu import BANK_ROW, SHARED, GpuPrinter
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
 from stridewise.targets.llvm.vendor import Vendor

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from stridewise.errors import InputError, NarrowingError, UnsupportedError
 from stridewise.kernel.gpu.chip import Gpu
-from stridewise.narrowing import KEEP, Narrow
+from stridewise.narrowing.policies import KEEP, Narrow
 from stridewise.targets.amdgpu import AmdGpu
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 from stridewise.targets.cuda import Cuda

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stridewise.narrowing import Narrow, Promises
+from stridewise.narrowing.policies import Narrow, Promises
 from stridewise.runtime.compiled import Native
 from stridewise.runtime.plan import Packed
 from stridewise.runtime.report import KernelReport

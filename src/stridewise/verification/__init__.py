@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError
 from stridewise.ir.program import Program
-from stridewise.recording import log
+from stridewise.support.debug_hooks import log
 from stridewise.verification.reference import Interpreted, Reference
 from stridewise.verification.result import Verification
 from stridewise.verification.search import search

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from stridewise import dtypes
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import Error, MismatchError
 from stridewise.frontend.modes import Modes
-from stridewise.frontend.snapshot import is_traced
+from stridewise.frontend.state.snapshot import is_traced
 from stridewise.ir.program import Origin
-from stridewise.recording import log
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
 from stridewise.runtime.tensors import is_on_gpu
+from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.families import find_target
 from stridewise.verification import examples

@@ -20,8 +20,8 @@ from stridewise.frontend.capture import trace
 from stridewise.frontend.importer import Correspondence
 from stridewise.frontend.origins import origin_of
 from stridewise.ir.program import Constant, Value
-from stridewise.recording import recording
 from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.support.debug_hooks import recording
 from stridewise.verification.reference import Step
 
 _DIVISION = re.compile("div|mod|remainder")

@@ -12,13 +12,13 @@ from torch.export import Dim
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 
-from stridewise.building import Settings
+from stridewise.compiler.settings import Settings
 from stridewise.errors import MismatchError
-from stridewise.frontend.aot import Run
+from stridewise.frontend.graphs.aot import Run
 from stridewise.ir.program import Origin
 from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
-from stridewise.structures import named_arrays
+from stridewise.verification.arrays import named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2
 from stridewise.verification.examples import Call

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from stridewise.building import interpret
+from stridewise.compiler.settings import interpret
 from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.ir.interpret import execute
 from stridewise.ir.program import Origin, Program, Value
-from stridewise.structures import repeatable
+from stridewise.verification.arrays import repeatable
 
 
 class Step(NamedTuple):

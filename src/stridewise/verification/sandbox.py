@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from stridewise.dtypes import BY_NAME, Array
-from stridewise.frontend.snapshot import Snapshot, is_tensor
+from stridewise.frontend.state.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
-from stridewise.structures import named_arrays
 from stridewise.verification import examples
+from stridewise.verification.arrays import named_arrays
 from stridewise.verification.eager import Supervised
 from stridewise.verification.examples import Call
 

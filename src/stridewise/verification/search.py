@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.building import Settings, build
+from stridewise.compiler.settings import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Constant, Origin, Program, Value, View
-from stridewise.recording import log
-from stridewise.structures import repeatable, restored
+from stridewise.support.debug_hooks import log
 from stridewise.targets.families import narrowing_for
+from stridewise.verification.arrays import repeatable, restored
 from stridewise.verification.comparison import (
     Comparison,
     by_value,

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.building import Settings, build
+from stridewise.compiler.settings import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.compiled import Compiled
 from stridewise.signature import Branch, Leaf, State
-from stridewise.structures import flat_inputs, named_arrays, restored
+from stridewise.verification.arrays import flat_inputs, named_arrays, restored
 
 
 class Trial:

@@ -10,7 +10,7 @@ import torch
 from stridewise.coords import Chain, Check, Index, Shape, dims, product, within
 from stridewise.dtypes import i64
 from stridewise.frontend.context import Context, Declined, Rules
-from stridewise.frontend.memory import Storage
+from stridewise.frontend.eager_layout import Storage
 from stridewise.frontend.ops.scatters import scatter_at
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import index_value

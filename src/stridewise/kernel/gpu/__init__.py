@@ -1,1 +1,1 @@
-"""What GPU kernels add: a chip's description, a builder, rewrites and a simulator."""
+"""What GPU kernels add: a chip's description, a builder, and rewrites."""

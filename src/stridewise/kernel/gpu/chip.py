@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise.ir.scalar import Apply, Node
-from stridewise.kernel import elementary
+from stridewise.kernel.math import elementary
 from stridewise.kernel.matrix import MatrixInstruction
 
 VECTOR_BYTES = 16

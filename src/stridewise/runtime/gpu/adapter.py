@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from stridewise import forking
 from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.runtime.gpu.shaders import Shader, module
+from stridewise.support import forking
 
 LOOP_BUDGET = 65_535 - 1024
 """Lavapipe's, less what clearing the workgroup's memory can take of it."""

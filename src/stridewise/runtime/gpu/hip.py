@@ -21,12 +21,12 @@ from typing import Any
 
 from stridewise.dtypes import Array
 from stridewise.errors import Error
-from stridewise.runtime import cache
-from stridewise.runtime.codegen import Accelerator, build_objects
-from stridewise.runtime.files import write_scratch
+from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.gpu.plan import Function
-from stridewise.runtime.machine import usable_cores
-from stridewise.runtime.processes import ending
+from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.support import cache
+from stridewise.support.files import write_scratch
+from stridewise.support.processes import ending
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipInit": (c_uint,),

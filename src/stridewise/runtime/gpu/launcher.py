@@ -16,10 +16,10 @@ from stridewise.coords import Var, evaluate
 from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error, InputError
+from stridewise.runtime.allocation import aligned
 from stridewise.runtime.gpu.device import Code, Device
 from stridewise.runtime.gpu.plan import CACHED_SHAPES, Function, Plan, Runner
 from stridewise.runtime.gpu.tensors import TorchOnGpu
-from stridewise.runtime.memory import aligned
 from stridewise.runtime.plan import NOWHERE
 from stridewise.runtime.tensors import Framework, to_array
 

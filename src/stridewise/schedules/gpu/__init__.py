@@ -1,15 +1,15 @@
 """GPU schedules: each turns a nest into a kernel, with sizes taken from the chip's description."""
 
-from stridewise.ir.fused import Attend, Fold, Prefix, Scattered, find
+from stridewise.ir.stages import Attend, Fold, Prefix, Scattered, find
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
-from stridewise.passes.nests import Nest
-from stridewise.passes.phases import Merging
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.stages.split_kernels import Merging
 from stridewise.schedules.gpu.attention import schedule_attention
 from stridewise.schedules.gpu.gemm import as_gpu_gemm, schedule_gemm
 from stridewise.schedules.gpu.loops import schedule_loops
-from stridewise.schedules.gpu.sweeps import (
+from stridewise.schedules.gpu.ordered import (
     schedule_fold,
     schedule_merge,
     schedule_scan,

@@ -21,23 +21,23 @@ from typing import NamedTuple
 
 from stridewise.coords import Chain, Index, ceil_div, product, round_up
 from stridewise.dtypes import f32
-from stridewise.forking import cached_property
-from stridewise.ir.fused import Buffer, extents, inside, load, typical, volume
 from stridewise.ir.scalar import Node, const, select, substitute
+from stridewise.ir.stages import Buffer, extents, inside, load, typical, volume
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.passes.nests import Nest
+from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.gpu import costs
+from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
-from stridewise.schedules.gpu.products import INTERVAL, Staged, Times, bring, multiply
+from stridewise.schedules.gpu.instructions import best_instruction, narrowest, widened
+from stridewise.schedules.gpu.mainloop import INTERVAL, Staged, Times, bring, multiply
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
 from stridewise.schedules.gpu.staging import Factor, Stager
-from stridewise.schedules.gpu.sums import Sums
 from stridewise.schedules.gpu.tiling import Tiling, in_tiles, multiply_add, tilings
-from stridewise.schedules.gpu.units import best_instruction, narrowest, widened
 from stridewise.schedules.heads import Heads
+from stridewise.support.forking import cached_property
 
 _INSTRUCTIONS_A_WEIGHT, _INSTRUCTIONS_AN_EXP, _INSTRUCTIONS_AN_EXCHANGE = 8, 16, 4
 _ANY_SLAB_BYTES = 64

@@ -21,21 +21,21 @@ from typing import NamedTuple
 from stridewise import coords
 from stridewise.coords import Index, Var, axis, ceil_div, flatten, product
 from stridewise.dtypes import DType
-from stridewise.ir.fused import Load, extents, load, volume
 from stridewise.ir.scalar import Node, const, rewrite, substitute
+from stridewise.ir.stages import Load, extents, load, volume
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.contraction import Contraction, find_contraction, is_constant
-from stridewise.passes.nests import Nest
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.gpu import costs
+from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
-from stridewise.schedules.gpu.products import Staged, multiply
+from stridewise.schedules.gpu.instructions import best_instruction, codes_and_scale, widened
+from stridewise.schedules.gpu.mainloop import Staged, multiply
 from stridewise.schedules.gpu.staging import Factor, Feed, Stager
-from stridewise.schedules.gpu.sums import Sums
 from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
-from stridewise.schedules.gpu.units import best_instruction, codes_and_scale, widened
-from stridewise.schedules.packing import memory_order, weights_chain
+from stridewise.schedules.operands import memory_order, weights_chain
 
 _FEWEST_SUMS = 16
 """With fewer, or with a single row or column, a tile would be nearly all padding."""

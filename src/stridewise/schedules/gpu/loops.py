@@ -21,16 +21,16 @@ from stridewise.coords import (
     unflatten,
     unproved,
 )
-from stridewise.ir.fused import Load, Reduce, extents, find, inside, reduce, typical
 from stridewise.ir.scalar import Node, identity, rewrite, select, substitute
+from stridewise.ir.stages import Load, Reduce, extents, find, inside, reduce, typical
 from stridewise.kernel.gpu.builder import GpuBuilder, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
-from stridewise.passes.layout import step_length
-from stridewise.passes.nests import Nest
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.nests.layout import step_length
+from stridewise.schedules.cpu.loops import with_weights_along
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team, combined
-from stridewise.schedules.loops import with_weights_along
-from stridewise.schedules.packing import memory_order
+from stridewise.schedules.operands import memory_order
 from stridewise.schedules.reductions import with_reductions_done
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from stridewise.coords import Check, Index, Shape, ceil_div, minimum, product, unflatten, unproved
 from stridewise.dtypes import DType, i32
-from stridewise.ir.fused import Buffer, load, typical
 from stridewise.ir.scalar import Node, Op, apply, identity, select
+from stridewise.ir.stages import Buffer, load, typical
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 
 LONG_SIZE = 2048

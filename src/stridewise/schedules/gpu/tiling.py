@@ -12,10 +12,10 @@ from functools import cache
 
 from stridewise.coords import Chain, Index, ceil_div
 from stridewise.dtypes import DType
-from stridewise.forking import cached_property
-from stridewise.ir.fused import typical
+from stridewise.ir.stages import typical
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import Fragment, MatrixInstruction
+from stridewise.support.forking import cached_property
 
 SIZES = (16, 32, 64, 128)
 """How many rows or columns a tile may have."""

@@ -7,24 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise.coords import Index, maximum
-from stridewise.coords.packing import Packing
-from stridewise.ir.fused import Graph, Weight
 from stridewise.ir.program import Value
+from stridewise.ir.stages import Graph, Weight
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.memory import plan_arena
-from stridewise.passes.nests import Launch, Nest
-from stridewise.recording import record
-from stridewise.runtime.codegen import build_objects
-from stridewise.runtime.memory import ALIGNMENT, aligned
+from stridewise.passes.nests.arena import plan_arena
+from stridewise.passes.nests.bufferize import Launch, Nest
+from stridewise.runtime.allocation import ALIGNMENT, aligned
+from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, Plan, Step, Verdict
 from stridewise.runtime.report import KernelReport
-from stridewise.schedules import schedule
-from stridewise.schedules.variant import Variant
+from stridewise.schedules.cpu import schedule
+from stridewise.schedules.cpu.variant import Variant
+from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.printer import Function, print_kernel, print_module
-from stridewise.targets.cpu.weights import gathered_weights, holds_all_of, reading_packed
+from stridewise.targets.cpu.tied_gathers import gathered_weights, holds_all_of, reading_packed
 from stridewise.targets.interface import Emitted, Options
-from stridewise.targets.weights import Weights
+from stridewise.targets.weight_block import Weights
+from stridewise.weights.packing import Packing
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stridewise.errors import UnsupportedError
-from stridewise.runtime.machine import Machine, host
-from stridewise.schedules.chip import Chip
+from stridewise.runtime.cpu.machine import Machine, host
+from stridewise.schedules.cpu.chip import Chip
 
 
 @dataclass(frozen=True)

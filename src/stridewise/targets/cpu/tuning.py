@@ -17,15 +17,15 @@ from stridewise.coords import variables
 from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
-from stridewise.ir.fused import Graph, typical
 from stridewise.ir.scalar import Node, walk
-from stridewise.passes.nests import Launch, Nest
-from stridewise.runtime import cache
-from stridewise.runtime.machine import usable_cores
+from stridewise.ir.stages import Graph, typical
+from stridewise.passes.nests.bufferize import Launch, Nest
+from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.plan import Plan
-from stridewise.runtime.profiler import Profiler
-from stridewise.schedules.gemm import as_gemm
-from stridewise.schedules.variant import Variant
+from stridewise.schedules.cpu.gemm import as_gemm
+from stridewise.schedules.cpu.variant import Variant
+from stridewise.support import cache
 from stridewise.targets.cpu.build import build
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.interface import Options

@@ -8,26 +8,26 @@ from dataclasses import replace
 
 from stridewise.coords import Index, product, substitute, variables
 from stridewise.coords.arithmetic import unwrapped_parts
-from stridewise.coords.packing import Packing, packed_bytes
-from stridewise.ir.fused import Graph, Weight, extents, loop_variables, typical
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, IndexValue, Node, walk
+from stridewise.ir.stages import Graph, Weight, extents, loop_variables, typical
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.kernel.single import expand_in_f32
-from stridewise.passes.memory import plan_arena
-from stridewise.passes.nests import Launch, Nest, to_launches
-from stridewise.passes.phases import split_phases
-from stridewise.recording import record
+from stridewise.kernel.math.f32 import expand_in_f32
+from stridewise.passes.nests.arena import plan_arena
+from stridewise.passes.nests.bufferize import Launch, Nest, to_launches
+from stridewise.passes.stages.split_kernels import split_phases
+from stridewise.runtime.allocation import ALIGNMENT
 from stridewise.runtime.compiled import Native
 from stridewise.runtime.gpu.plan import Assertion, Function, Plan, Span, Step
-from stridewise.runtime.memory import ALIGNMENT
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, Verdict
 from stridewise.runtime.report import KernelReport
 from stridewise.schedules.gpu import schedule
-from stridewise.schedules.gpu.splitting import split_products
+from stridewise.schedules.gpu.split_k import split_products
+from stridewise.support.debug_hooks import record
 from stridewise.targets.interface import Built, Emitted
-from stridewise.targets.weights import Weights
+from stridewise.targets.weight_block import Weights
+from stridewise.weights.packing import Packing, packed_bytes
 
 
 class Backend(ABC):

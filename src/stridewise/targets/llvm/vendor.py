@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from stridewise.dtypes import FLOAT8_FORMATS, DType, f32
 from stridewise.ir.scalar import Apply, Node, Op
-from stridewise.kernel.float8 import from_float8_by_scaling
 from stridewise.kernel.gpu.chip import Gpu
+from stridewise.kernel.math.float8 import from_float8_by_scaling
 from stridewise.targets.gpu.build import Backend
 
 

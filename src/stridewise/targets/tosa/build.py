@@ -11,15 +11,15 @@ from stridewise.coords import Symbol, Var
 from stridewise.coords.arrays import concrete
 from stridewise.dtypes import f32, i32
 from stridewise.errors import UnsupportedError
-from stridewise.ir.fused import Fold, Graph, Prefix, Reduce, Scattered, Stage, find
 from stridewise.ir.program import Program, Value
 from stridewise.ir.ranges import Range, Ranges
 from stridewise.ir.scalar import Apply, Node, Op, walk
 from stridewise.ir.signless import with_sign
-from stridewise.passes.lower import lower
-from stridewise.recording import record
+from stridewise.ir.stages import Fold, Graph, Prefix, Reduce, Scattered, Stage, find
+from stridewise.passes.stages.lower import lower
 from stridewise.runtime.report import KernelReport
 from stridewise.runtime.tosa import Port, TosaGraph, Verdict
+from stridewise.support.debug_hooks import record
 from stridewise.targets.interface import Built
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.floats import as_clamp

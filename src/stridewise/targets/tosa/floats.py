@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from stridewise.dtypes import f32, i32
 from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, select
-from stridewise.mlir.types import word
+from stridewise.mlir.syntax.types import word
 from stridewise.targets.tosa.primitives import tosa
 
 _SHORT_LOG_2 = round(math.log(2) * 2**15) / 2**15

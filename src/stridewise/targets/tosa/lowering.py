@@ -10,7 +10,10 @@ from stridewise import coords
 from stridewise.coords import Index, Var, axis
 from stridewise.dtypes import boolean, i32
 from stridewise.errors import UnsupportedError
-from stridewise.ir.fused import (
+from stridewise.ir.program import Value
+from stridewise.ir.ranges import Ranges
+from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, const
+from stridewise.ir.stages import (
     Element,
     Fold,
     Inside,
@@ -21,9 +24,6 @@ from stridewise.ir.fused import (
     Scattered,
     Weight,
 )
-from stridewise.ir.program import Value
-from stridewise.ir.ranges import Ranges
-from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, const
 from stridewise.targets.tosa import pieces, reductions, scalars, tensors
 from stridewise.targets.tosa.fields import Field, Given, count, elementwise, enumerated, gathered
 from stridewise.targets.tosa.primitives import Primitive

@@ -14,8 +14,8 @@ import numpy as np
 
 from stridewise.coords import Index, Var, axis
 from stridewise.dtypes import Array, boolean
-from stridewise.ir.fused import Inside
 from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, as_index, substitute, walk
+from stridewise.ir.stages import Inside
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.fields import Axes, Field, common_axes, count, enumerated, sizes
 

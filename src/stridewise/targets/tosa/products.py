@@ -14,10 +14,10 @@ from typing import NamedTuple
 from stridewise import coords
 from stridewise.coords import Var, axis
 from stridewise.dtypes import f32, i8, i32
-from stridewise.ir.fused import Reduce
 from stridewise.ir.scalar import Apply, Const, Node, Op, const, identity, substitute, walk
-from stridewise.mlir.types import element_name
-from stridewise.passes.contraction import factors
+from stridewise.ir.stages import Reduce
+from stridewise.mlir.syntax.types import element_name
+from stridewise.passes.stages.contraction import factors
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.fields import Axes, Field, by_age, count, sizes
 from stridewise.targets.tosa.pieces import cut, unpadded

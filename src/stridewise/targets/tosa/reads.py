@@ -12,10 +12,10 @@ import numpy as np
 
 from stridewise import coords
 from stridewise.coords import Index, Var
-from stridewise.ir.fused import Stage, rebound
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import as_index, index_value
-from stridewise.passes.axes import split_axes
+from stridewise.ir.stages import Stage, rebound
+from stridewise.passes.stages.axes import split_axes
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.fields import Axes, Field, by_age, enumerated, gathered, sizes
 

@@ -10,9 +10,9 @@ from stridewise import coords
 from stridewise.coords import axis
 from stridewise.dtypes import DType, boolean, f32, i32
 from stridewise.errors import UnsupportedError
-from stridewise.ir.fused import Carried, Fold, Prefix, Reduce, Scattered, lookup, reduce
 from stridewise.ir.ranges import Ranges
 from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select, substitute
+from stridewise.ir.stages import Carried, Fold, Prefix, Reduce, Scattered, lookup, reduce
 from stridewise.targets.tosa import products, tensors
 from stridewise.targets.tosa.fields import Axes, Field, Given, count, sizes
 from stridewise.targets.tosa.primitives import tosa

@@ -9,7 +9,7 @@ from typing import cast
 from stridewise.coords import Index
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests import Launch
+from stridewise.passes.nests.bufferize import Launch
 from stridewise.runtime.gpu.plan import Plan
 from stridewise.runtime.gpu.shaders import Shader, module
 from stridewise.runtime.gpu.webgpu import WebGpuExecutable

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from stridewise.coords import Check, Index, axis, round_up, unproved
 from stridewise.dtypes import DType, Kind, boolean
-from stridewise.ir.fused import Buffer, Load, load, typical
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, const, rewrite
-from stridewise.passes.nests import Launch, Nest
+from stridewise.ir.stages import Buffer, Load, load, typical
+from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.gpu.shaders import MOST_BINDINGS
 from stridewise.targets.webgpu.memory import count_pieces
 

@@ -1,0 +1,82 @@
+"""A compiled model from the pieces that `passes.partition` cuts a program into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from stridewise.ir.program import Call, Cond, Program, Value
+from stridewise.passes.program.partition import partition
+from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
+from stridewise.runtime.report import NarrowingReport
+from stridewise.signature import Input
+from stridewise.support.debug_hooks import record
+from stridewise.targets.cpu.chips import find_cpu
+from stridewise.targets.families import Target
+from stridewise.targets.interface import Built
+
+_Piece = Program | Call | Cond
+
+
+def compile_in_parts(
+    program: Program,
+    target: Target,
+    compile_whole: Callable[[Program, Target, str], Built],
+    compile_variant: Callable[[Program], Compiled],
+    narrowing: tuple[NarrowingReport, ...] = (),
+    prefix: str = "",
+) -> Compiled:
+    """`compile_whole` gets each piece that is a program, and a prefix for its functions' names."""
+
+    def part(piece: _Piece, name: str, positions: dict[Value, int]) -> Part:
+        record(piece)
+        read = piece.inputs if isinstance(piece, Program) else piece.operands
+        operands = tuple(positions[x] for x in read)
+        if isinstance(piece, Call):
+            results = tuple(Input(piece.name, x.dtype, x.shape) for x in piece.results)
+            return Part(Fallback(piece.name, piece.function, results), operands)
+        if isinstance(piece, Cond):
+            branches = tuple(
+                compile_in_parts(x, target, compile_whole, compile_variant, prefix=name + side)
+                for x, side in zip(piece.branches, ("then_", "else_"))
+            )
+            return Part(Choice(branches), operands)
+        runs_on_target = _runs_on(target, piece)
+        built = compile_whole(piece, target if runs_on_target else find_cpu(None), name)
+        record(built)
+        source = built.source if runs_on_target else ""  # A model's source is in one language.
+        return Part(built.run, operands, built.kernels, source, built.weights)
+
+    tensors, pieces, parts = list(program.inputs), partition(program), []
+    for piece, label in zip(pieces, _labels(pieces, target)):
+        parts.append(part(piece, prefix + label, {x: i for i, x in enumerate(tensors)}))
+        tensors += piece.results
+    returned = _returned(program.results, tensors)
+    return Compiled(
+        program.signature, program.parameters, parts, returned, narrowing, compile_variant
+    )
+
+
+def _is_for_the_host(piece: _Piece) -> bool:
+    return isinstance(piece, Program) and any(op.on_host for op in piece.operations)
+
+
+def _runs_on(target: Target, piece: _Piece) -> bool:
+    return target.has_64_bits or not _is_for_the_host(piece)
+
+
+def _labels(pieces: Sequence[_Piece], target: Target) -> Iterator[str]:
+    """What keeps the pieces' functions apart. The first piece on the target needs nothing."""
+    first = next((piece for piece in pieces if _runs_on(target, piece)), None)
+    for i, piece in enumerate(pieces):
+        if _is_for_the_host(piece):
+            yield f"host{i}_"
+        else:
+            yield "" if piece is first else f"part{i}_"
+
+
+def _returned(results: Sequence[Value], tensors: Sequence[Value]) -> list[int]:
+    """A tensor that is returned twice is made twice, so that no two results share memory."""
+    made: dict[Value, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        made.setdefault(tensor, []).append(i)
+    return [made[x].pop() if len(made[x]) > 1 else made[x][0] for x in results]

@@ -1,0 +1,136 @@
+"""From a program to something to call, under the options as users write them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from stridewise.compiler import pipeline
+from stridewise.coords import Var
+from stridewise.errors import InputError, UnsupportedError
+from stridewise.ir import interpret as reference
+from stridewise.ir.program import Program
+from stridewise.narrowing.policies import Narrow, read_promises
+from stridewise.runtime.calling import Caller
+from stridewise.runtime.compiled import Compiled, check_threads
+from stridewise.runtime.tensors import Framework, to_array
+from stridewise.support import forking
+from stridewise.targets.families import narrowing_for
+from stridewise.targets.interface import Options
+from stridewise.weights.formats import storage_type
+
+_TUNING_SECONDS = 60
+
+_pausers: set[int] = set()
+"""The threads that have turned the garbage collector off."""
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of torch's too."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _pausers.add(threading.get_ident())
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pausers.discard(threading.get_ident())
+
+
+@forking.in_child
+def _resume_collector() -> None:
+    if _pausers:
+        gc.enable()
+        _pausers.clear()
+
+
+class Settings(NamedTuple):
+    """The options of `compile`, other than the shapes."""
+
+    target: str = "cpu"
+    weights: Any = None
+    narrow: Narrow | None = None
+    ranges: Any = None
+    strict: bool = False
+    threads: int | None = None
+    tune: bool | float = False
+    fast_algorithms: bool = True
+    check: bool = True
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], others: Collection[str] = ()) -> Settings:
+        """Refuses bad options. `others` names those that the caller deals with itself."""
+        known = {*cls._fields, *others}
+        if unknown := options.keys() - known:
+            raise InputError(f"Unknown options {sorted(unknown)}. Choose from {sorted(known)}.")
+        settings = cls(**{name: x for name, x in options.items() if name not in others})
+        settings.for_passes()
+        return settings
+
+    def for_passes(self) -> Options:
+        if not isinstance(self.tune, int | float) or not self.tune >= 0:
+            raise InputError(f"tune must be True, False or a number of seconds, not {self.tune!r}.")
+        if self.check not in (True, False):
+            raise InputError(f"check must be True or False, not {self.check!r}.")
+        seconds = _TUNING_SECONDS if self.tune is True else self.tune
+        stored = storage_type(self.weights)
+        narrowing_for(self.target, self.narrow)
+        check_threads(self.threads)
+        weights, ranges = stored.name if stored else None, read_promises(self.ranges)
+        return Options(self.fast_algorithms, seconds, weights, self.narrow, ranges)
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the user has traded eager's answers away."""
+        policies = vars(narrowing_for(self.target, self.narrow)).values()
+        return self.weights is not None or "force" in policies
+
+
+def build(program: Program, settings: Settings) -> Compiled:
+    with collector_paused():
+        _report_fallbacks(program, settings.strict)
+        compiled = pipeline.compile_program(program, settings.target, settings.for_passes())
+    compiled.threads = settings.threads
+    return compiled
+
+
+def interpret(program: Program, /, *args: Any, **kwargs: Any) -> Any:
+    """Run `program` with the slow NumPy reference. Returns what its compiled form would."""
+    if not isinstance(program, Program):
+        raise InputError(
+            f"interpret takes a Program, not {type(program).__name__}: capture it first."
+        )
+    return _interpreter(program)(args, kwargs)
+
+
+def _interpreter(program: Program) -> Caller:
+    def run(tensors: list[Any], sizes: dict[Var, int], framework: Framework, _: int) -> list[Any]:
+        results = reference.run(program, [to_array(x) for x in tensors], sizes)
+        return [framework.from_array(array) for array in results]
+
+    return Caller(program.signature, program.parameters, run, _interpreter)
+
+
+def _report_fallbacks(program: Program, strict: bool) -> None:
+    calls = program.calls
+    if calls and strict:
+        places = dict.fromkeys(f"  {call.origin._replace(op=call.name)}" for call in calls)
+        raise UnsupportedError(
+            "\n".join(
+                [
+                    "These ops cannot be compiled:",
+                    *places,
+                    "Pass strict=False to run them in PyTorch.",
+                ]
+            )
+        )
+    if calls:
+        names = ", ".join(dict.fromkeys(call.name for call in calls))
+        warnings.warn(f"Stridewise cannot compile {names}: PyTorch will run them.", stacklevel=4)

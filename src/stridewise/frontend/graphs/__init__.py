@@ -1,0 +1,1 @@
+"""The forward and backward graphs that `torch.compile` hands to its backend."""

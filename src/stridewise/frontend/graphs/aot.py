@@ -1,0 +1,279 @@
+"""Programs for the graphs that AOTAutograd hands to a `torch.compile` backend.
+
+PyTorch goes on to use results by the strides that it traced, and writes through those that share
+memory. So a program works on tensors with their dimensions in memory order, computes only the
+results that own their memory, and hands out each of the graph's results as a view of its owner.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTInput, ForwardTokenAOTInput
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from stridewise.coords import MAX_SIZE, Expr, Index, Shape, Symbol, product
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.eager_layout import lineage, memory_order
+from stridewise.frontend.importer import Importer
+from stridewise.frontend.sizes import Sizes
+from stridewise.ir.program import Program, Value
+from stridewise.runtime.tensors import is_on_gpu
+from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
+
+Run = Callable[[list[Any]], list[Any]]
+"""A graph's calling convention."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    program: Program
+    """Returns the owners, and then the graph's results, with a geometry in place of each view."""
+    orders: Mapping[int, Sequence[int]]
+    """The memory order of each argument that is not row-major."""
+    tokens: Sequence[int]
+    """The arguments that only order side effects. They are traced as tensors and passed as None."""
+    host_sizes: Run
+    """From the graph's arguments to the sizes that the program takes after them."""
+    sources: Sequence[tuple[int | None, bool]]
+    """For each result: its place among the arguments and the owners, and whether it is a view."""
+    devices: Sequence[torch.device]
+    """Where each owner belongs, if a GPU is involved: a model makes all in one place."""
+
+    def adapt(self, compiled: Callable[..., Any]) -> Run:
+        """`compiled` with the calling convention of the graph."""
+
+        def call(arguments: list[Any]) -> list[Any]:
+            ordered = arguments + self.host_sizes(arguments)
+            for position in self.tokens:
+                ordered[position] = torch.empty(0)
+            for position, order in self.orders.items():
+                ordered[position] = ordered[position].permute(order)
+            owners, results = compiled(*ordered)
+            if self.devices:
+                owners = [x.to(device) for x, device in zip(owners, self.devices)]
+            tensors = arguments + owners
+            for i, (source, is_view) in enumerate(self.sources):
+                if source is not None:
+                    x = tensors[source]
+                    results[i] = _alias(x, *results[i]) if is_view else x
+            return results  # type: ignore[no-any-return]
+
+        return call
+
+
+def _alias(x: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """No view to autograd, but with the version of `x`, by which it sees a saved tensor change."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
+
+
+def activations(forward: Graph, first_saved: int) -> set[str]:
+    """The images that only the backward graph will see, and so may as well stay channels-last."""
+    if not forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        return set()
+    outputs = _outputs(forward)
+    tensors = [(i, x) for i, x in enumerate(outputs) if _example(x) is not None]
+    seen = {_owner(x) for i, x in tensors if i < first_saved or _owner(x) is not x}
+    private = (x for _, x in tensors if x.op != "placeholder" and _owner(x) not in seen)
+    return {x.name for x in private if x.meta["val"].dim() >= 4}
+
+
+def import_graph(
+    module: GraphModule,
+    names: Sequence[str] = (),
+    frozen: Mapping[int, torch.Tensor] = {},
+    channels_last: Collection[str] = (),
+    is_backward: bool = False,
+) -> Imported:
+    """The arguments at the positions in `frozen` become weights, and are left out of the call.
+
+    Each result of a backward graph is a tensor of its own, as gradients must be.
+    """
+    graph, shares_memory = _Graph(module, channels_last, is_backward), not is_backward
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        graph.take(node, names[position] if names else node.name, frozen.get(position))
+    outputs = _outputs(module.graph)
+    roots = [graph.root_of(node) if shares_memory else node for node in outputs]
+    for node, root, value in zip(outputs, roots, graph.run(roots), strict=True):
+        graph.give(node, root, value, shares_memory)
+    return graph.finish()
+
+
+class _HostSizes(Sizes):
+    """A size that no index expresses, such as `int(1.7 * n)`, is a symbol that Python computes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.computed: dict[Any, Symbol] = {}
+
+    def _index(self, expr: Any) -> Index:
+        try:
+            return super()._index(expr)
+        except UnsupportedError:
+            if free_unbacked_symbols(expr):
+                raise
+        known = self._environment.bound_sympy(expr)
+        low, high = int(max(known.lower, -MAX_SIZE)), int(min(known.upper, MAX_SIZE))
+        return self.computed.setdefault(expr, Symbol(f"c{len(self.computed)}", low, high))
+
+    def evaluator(self, examples: Sequence[Any]) -> Run:
+        """From arguments like `examples` to the values of the computed sizes."""
+        if not self.computed:
+            return lambda _: []
+        computed = [*self.computed]
+        symbols = [
+            n.node.expr if isinstance(n, torch.SymInt) else None for n in _sizes_of(examples)
+        ]
+
+        @functools.lru_cache
+        def evaluate(*sizes: int) -> list[int]:
+            values = {x: sympy.Integer(n) for x, n in zip(symbols, sizes) if x is not None}
+            return [int(expr.xreplace(values)) for expr in computed]
+
+        return lambda arguments: evaluate(*_sizes_of(arguments))
+
+
+def _sizes_of(arguments: Sequence[Any]) -> list[Any]:
+    return [n for x in arguments for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+
+
+class _Graph:
+    """A graph being imported: its arguments first, then its operations, then its results."""
+
+    def __init__(
+        self, module: GraphModule, channels_last: Collection[str], is_backward: bool
+    ) -> None:
+        self._module, self._channels_last = module, channels_last
+        self._sizes = _HostSizes()
+        self._importer = Importer(self._sizes)
+        self._importer.builder.is_backward = is_backward
+        self._examples: list[Any] = []
+        self._arguments: list[Any] = []
+        self._parameters: list[tuple[str, Tree]] = []
+        self._orders: dict[int, list[int]] = {}
+        self._places: dict[Node, int] = {}
+        self._owners: list[Value] = []
+        self._devices: list[torch.device] = []
+        self._sources: list[tuple[int | None, bool]] = []
+        self._returned: list[Tree] = []
+
+    def take(self, node: Node, name: str, weight: torch.Tensor | None) -> None:
+        importer, example = self._importer, _example(node)
+        if weight is not None:
+            self._arguments.append(importer.weight(weight, name, copy=False))
+            return
+        self._examples.append(node.meta["val"])
+        if example is None:
+            self._arguments.append(importer.sizes.size(node.meta["val"]))
+            self._parameters.append((name, Size(self._arguments[-1])))
+        else:
+            order = self._order(node)
+            self._places[node] = len(self._parameters)
+            if order != sorted(order):
+                self._orders[len(self._parameters)] = order
+            self._parameters.append((name, Leaf(len(importer.inputs))))
+            ordered = importer.input(example.permute(order), name)
+            self._arguments.append(importer.builder.permute(ordered, _inverse(order)))
+
+    def root_of(self, node: Any) -> Any:
+        """The owner of a result, if that will lie in memory just as it was traced."""
+        if _example(node) is None:
+            return node
+        owner = _owner(node)
+        is_made = owner.op == "call_function"
+        is_dense = is_made and is_non_overlapping_and_dense_or_false(owner.meta["val"])
+        return owner if is_dense or owner in self._places else node
+
+    def run(self, outputs: list[Any]) -> list[Any]:
+        """Import the operations as if the graph returned `outputs`."""
+        end = self._module.graph.output_node()
+        original, end.args = end.args, (outputs,)
+        try:
+            return self._importer.run(self._module, self._arguments)
+        finally:
+            end.args = original
+
+    def give(self, node: Any, root: Any, value: Any, may_share: bool) -> None:
+        """Add the result `node`, which is `root` or a view of it. `value` is that of the root."""
+        if not isinstance(value, Value):
+            self._sources.append((None, False))
+            self._returned.append(_number(value))
+            return
+        order, geometry = self._order(root), None
+        if root not in self._places or not may_share:
+            self._places[root] = len(self._parameters) + len(self._owners)
+            self._owners.append(self._importer.builder.permute(value, order))
+            self._devices.append(root.meta["val"].device)
+        if root is not node:
+            sizes, view = self._importer.sizes, node.meta["val"]
+            offset = sizes.size(view.storage_offset() - root.meta["val"].storage_offset())
+            geometry = sizes.shape(view), tuple(map(sizes.size, view.stride())), offset
+        elif order != sorted(order) and self._places[root] >= len(self._parameters):
+            geometry = value.shape, _dense_strides(value.shape, order), 0
+        self._sources.append((self._places[root], geometry is not None))
+        self._returned.append(_number(geometry))
+
+    def finish(self) -> Imported:
+        owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
+        returns = _container(tuple, [owners, _container(list, self._returned)])
+        computed = self._sizes.computed.values()
+        parameters = (*self._parameters, *((x.name, Size(x)) for x in computed))
+        signature = Signature(parameters, len(parameters), returns, is_from_torch=True)
+        program = self._importer.program(self._owners, signature)
+        uses_gpu = any(is_on_gpu(_example(node)) for node in self._module.graph.nodes)
+        host_sizes = self._sizes.evaluator(self._examples)
+        tokens = [i for x, i in self._places.items() if x.op == "placeholder" and _is_token(x)]
+        devices = self._devices * uses_gpu
+        return Imported(program, self._orders, tokens, host_sizes, self._sources, devices)
+
+    def _order(self, node: Node) -> list[int]:
+        x = node.meta["val"]
+        return [0, *range(2, x.dim()), 1] if node.name in self._channels_last else memory_order(x)
+
+
+def _is_token(node: Node) -> bool:
+    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
+
+
+def _outputs(graph: Graph) -> list[Any]:
+    nodes: Any = graph.output_node().args[0]
+    return list(nodes)
+
+
+def _example(node: Any) -> torch.Tensor | None:
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    return example if isinstance(example, torch.Tensor) else None
+
+
+def _owner(node: Node) -> Node:
+    """The first tensor of its dtype in the memory that `node` is a view of."""
+    dtype = node.meta["val"].dtype
+    return next(x for x in lineage(node) if getattr(_example(x), "dtype", None) == dtype)
+
+
+def _number(value: Any) -> Tree:
+    """The tree for a number, or for nested tuples of them."""
+    if not isinstance(value, tuple):
+        return Size(value) if isinstance(value, Expr) else Fixed(value)
+    children = [_number(x) for x in value]
+    is_fixed = all(isinstance(child, Fixed) for child in children)
+    return Fixed(value) if is_fixed else _container(tuple, children)
+
+
+def _container(kind: type, children: list[Tree]) -> Tree:
+    return Branch(kind, tuple(range(len(children))), tuple(children))
+
+
+def _dense_strides(shape: Shape, order: Sequence[int]) -> tuple[Index, ...]:
+    return tuple(product(shape[dim] for dim in order[i + 1 :]) for i in _inverse(order))
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

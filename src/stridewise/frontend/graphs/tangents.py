@@ -1,0 +1,119 @@
+"""The backward pass of a graph of which the loss used only some results.
+
+Eager skips the others. AOTAutograd gives them gradients of zeros, which become NaN where a
+derivative is infinite, and zeros where eager leaves `None`, so that an optimizer takes a step.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput, TangentAOTInput
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.graphs.aot import Run
+
+aten = torch.ops.aten
+
+
+def differentiable_results(graph: Graph) -> dict[Node, int]:
+    """For the tangents of the model's own results: the position of each among the results."""
+    described = ((x, x.meta.get("desc")) for x in graph.find_nodes(op="placeholder"))
+    outputs = ((x, what.output) for x, what in described if isinstance(what, TangentAOTInput))
+    return {x: output.idx for x, output in outputs if isinstance(output, PlainAOTOutput)}
+
+
+def inner_results(module: GraphModule, differentiable: Collection[int]) -> dict[int, set[int]]:
+    """Those results of Dynamo's graph that others are computed from, each with these others."""
+    results = pytree.tree_leaves(module.graph.output_node().args)
+    users: dict[Node, set[int]] = {results[i]: {i} for i in differentiable}
+    for node in reversed(module.graph.nodes):
+        examples = pytree.tree_leaves(node.meta.get("example_value"))
+        if node in users and any(getattr(x, "requires_grad", False) for x in examples):
+            for source in node.all_input_nodes:
+                users.setdefault(source, set()).update(users[node])
+    return {i: others for i in differentiable if (others := users[results[i]] - {i})}
+
+
+def refuse_partial_gradients(
+    results: Sequence[torch.Tensor], inner: Mapping[int, set[int]]
+) -> None:
+    """What flows to a result within its own graph never passes autograd, so no hook can see it."""
+    for position, others in inner.items():
+        result, slots = results[position], [results[i].output_nr for i in others]
+        if step := result.grad_fn:
+            result.register_hook(lambda _: None).remove()  # This makes the table of hooks.
+            hooks, alive = result._backward_hooks, weakref.ref(result)
+            step.register_prehook(functools.partial(_check_unobserved, hooks, alive, slots))
+
+
+def _check_unobserved(hooks: Any, alive: Any, slots: Sequence[int], gradients: Any) -> None:
+    is_observed = hooks or getattr(alive(), "retains_grad", False)
+    if is_observed and any(gradients[slot] is not None for slot in slots):
+        raise UnsupportedError(
+            "A tensor has a hook or retain_grad, and the compiled graph that made it also uses it, "
+            "so only part of its gradient can be seen. Call torch._dynamo.graph_break() just after "
+            "computing it."
+        )
+
+
+class UnusedResults(threading.local):
+    """Carries the news from autograd, which sees the missing gradients, to the backward graph."""
+
+    positions: frozenset[int] = frozenset()
+
+    def watch(self, results: Sequence[torch.Tensor], differentiable: Collection[int]) -> None:
+        slots = {i: results[i].output_nr for i in differentiable}
+
+        def note(gradients: Sequence[torch.Tensor | None]) -> None:
+            self.positions = frozenset(i for i, slot in slots.items() if gradients[slot] is None)
+
+        if step := results[min(differentiable)].grad_fn:
+            step.register_prehook(note)
+
+    def skipping(self, backward: GraphModule, compile_: Callable[[GraphModule], Run]) -> Run:
+        """`backward`, with a variant for each set of results that turns out to be unused."""
+        whole = compile_(backward)
+        variant = functools.cache(lambda unused: compile_(_without(backward, unused)))
+
+        def call(arguments: list[Any]) -> list[Any]:
+            unused, self.positions = self.positions, frozenset()
+            return (variant(unused) if unused else whole)(arguments)
+
+        return call
+
+
+def _without(backward: GraphModule, unused: Collection[int]) -> GraphModule:
+    """Gradients that come only from the `unused` results are `None`, or zeros within a sum."""
+    graph = Graph()
+    graph.output(graph.graph_copy(backward.graph, {}))
+    placeholders = graph.find_nodes(op="placeholder")
+    flowing = {x for x in placeholders if isinstance(x.meta.get("desc"), TangentAOTInput)}
+    missing = {x for x, position in differentiable_results(graph).items() if position in unused}
+    for node in graph.nodes:
+        sources = flowing.intersection(node.all_input_nodes)
+        if sources and _holds_tensors(node):
+            flowing.add(node)
+            if sources <= missing:
+                missing.add(node)
+    end = graph.output_node()
+    end.args = torch.fx.node.map_arg(end.args, lambda x: None if x in missing else x)
+    present = flowing - missing
+    for node in [x for x in graph.nodes if x in present]:
+        for source in missing.intersection(node.all_input_nodes):
+            with graph.inserting_before(node):
+                zeros = graph.call_function(aten.zeros_like.default, (source,))
+            zeros.meta = source.meta
+            node.replace_input_with(source, zeros)
+    return GraphModule(backward, graph)
+
+
+def _holds_tensors(node: Node) -> bool:
+    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(node.meta.get("val")))

@@ -1,0 +1,1 @@
+"""What a model keeps between calls, and what it does to its arguments."""

@@ -1,0 +1,163 @@
+"""A model's parameters and buffers in a trace, and which of them it writes or assigns."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.origins import origin_of
+from stridewise.frontend.state import runs
+from stridewise.frontend.state.reach import Member, Reach
+from stridewise.runtime.tensors import own_behaviour
+from stridewise.signature import State
+
+_SMALL = 64
+"""Up to this many elements, a tensor that is only read stays real, so that Python may read it."""
+
+
+class Buffers:
+    def __init__(self, reach: Reach) -> None:
+        self._reach, self._members = reach, [*reach.members()]
+        self._live: set[int] = set()
+        """The tensors that the model writes or assigns."""
+        self._assigned: set[int] = set()
+        """The positions of the members that it assigns."""
+        self._is_outdated = False
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x.tensor for x in self._members if _is_ordinary(x.tensor)]
+
+    def shell(self) -> torch.nn.Module:
+        """An empty module with the tensors that are to be inputs of the graph."""
+        shell = torch.nn.Module()
+        self._homes: dict[str, list[Member]] = {}
+        self._stood_for: dict[str, torch.Tensor] = {}
+        names: dict[int, str] = {}
+        for i, member in enumerate(self._members):
+            tensor = member.tensor
+            if not _is_ordinary(tensor) or (
+                tensor.numel() <= _SMALL and id(tensor) not in self._live
+            ):
+                continue
+            if i in self._assigned and self._is_shared(member):
+                # An assignment parts this member from those that it has shared its tensor with.
+                tensor = member.holder[member.key] = tensor.detach()
+            name = names.setdefault(id(tensor), f"weight{i}")
+            self._homes.setdefault(name, []).append(member)
+            self._stood_for[name] = tensor
+            if isinstance(tensor, torch.nn.Parameter):
+                shell.register_parameter(name, tensor)
+            else:
+                shell.register_buffer(name, tensor)
+        self._is_outdated = False
+        return shell
+
+    @property
+    def state(self) -> dict[str, State]:
+        """What each tensor of the shell would be as a compiled model's state."""
+        return {
+            name: State(members[0].name, tuple((x.holder, x.key) for x in members))
+            for name, members in self._homes.items()
+        }
+
+    def stand_ins(self, shell: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        return ((tensor, getattr(shell, name)) for name, tensor in self._stood_for.items())
+
+    def live_storages(self, shell: torch.nn.Module) -> set[int]:
+        names = (name for name, homes in self._homes.items() if id(homes[0].tensor) in self._live)
+        return {_storage(getattr(shell, name)) for name in names}
+
+    def take_assignments(
+        self, shell: torch.nn.Module, replaced: Callable[[Any], Any]
+    ) -> dict[str, torch.Tensor]:
+        """The new value of each member that a run has assigned, which gets its old one back.
+
+        One that changes its shape or its dtype is left, as state in Python.
+        """
+        names = {id(x): name for name, members in self._homes.items() for x in members}
+        assigned = {}
+        for i, member in enumerate(self._members):
+            name = names.get(id(member))
+            old = self._stood_for[name] if name else member.tensor
+            new = member.holder.get(member.key)
+            if new is old or not _fits(new, old):
+                continue
+            member.holder[member.key] = old
+            if name and replaced(new) is getattr(shell, name):
+                continue  # As after `+=`.
+            self._is_outdated |= i not in self._assigned and (not name or self._is_shared(member))
+            self._assigned.add(i)
+            self._live.add(id(member.tensor))
+            if name:
+                assigned[name] = replaced(new)
+        return assigned
+
+    def note_writes(self, shell: torch.nn.Module, nodes: Sequence[Node]) -> bool:
+        """Whether the trace must be repeated, since it has changed a tensor that was left real."""
+        writers = {x: node for node in nodes for x in runs.written_storages([node])}
+        for name, members in self._homes.items():
+            if _storage(getattr(shell, name)) in writers:
+                self._live.add(id(members[0].tensor))
+        registered = {id(x.tensor) for members in self._homes.values() for x in members}
+        unregistered = {*map(id, self.tensors)} - registered
+        for tensor, storage in runs.constants(nodes) if writers else ():
+            if not (writer := writers.get(storage)):
+                continue
+            if id(tensor) not in unregistered:
+                raise UnsupportedError(
+                    f"The model writes to {self._reach.name_of(tensor)} in {origin_of(writer)}. "
+                    "To carry state between calls, register it as a buffer of a module, or pass "
+                    "it in as an argument."
+                )
+            self._live.add(id(tensor))
+            self._is_outdated = True
+        return self._is_outdated
+
+    def check_apart(
+        self, shell: torch.nn.Module, assigned: Mapping[str, Any], nodes: Sequence[Node]
+    ) -> None:
+        """Compiled, each member has memory of its own, so a write to one cannot reach another."""
+        written = runs.written_storages(nodes)
+        fakes = {name: getattr(shell, name) for name in self._homes}
+        after = {name: _storage(assigned.get(name, x)) for name, x in fakes.items()}
+        owners = collections.Counter(map(_storage, fakes.values()))
+        for name in (x for x in fakes if _storage(fakes[x]) in written):
+            if owners[_storage(fakes[name])] > 1:
+                raise UnsupportedError(
+                    f"'{self._homes[name][0].name}' shares memory with a buffer that the model "
+                    "writes to. Keep one of them, and take the other as a view of it in forward."
+                )
+        for name, other in itertools.product(assigned, fakes):
+            is_written = {_storage(fakes[name]), _storage(fakes[other])} & written
+            if name != other and after[name] == after[other] and is_written:
+                first, second = (self._homes[x][0].name for x in (name, other))
+                raise UnsupportedError(
+                    f"The model makes '{first}' share the memory of '{second}', and writes to "
+                    "one in place. Assign a clone."
+                )
+
+    def _is_shared(self, member: Member) -> bool:
+        return sum(x.tensor is member.tensor for x in self._members) > 1
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and not own_behaviour(tensor)
+
+
+def _fits(new: Any, old: torch.Tensor) -> bool:
+    if not isinstance(new, torch.Tensor) or (new.dtype, new.dim()) != (old.dtype, old.dim()):
+        return False
+    return bool(statically_known_true(sym_eq(tuple(new.shape), tuple(old.shape))))

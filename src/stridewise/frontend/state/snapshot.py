@@ -1,0 +1,293 @@
+"""The Python state that a model can reach: what a call has changed in it, and how to undo that."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import operator
+import pickle
+import queue
+import random
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stridewise.frontend.state import reach
+from stridewise.frontend.state.reach import Found, Reach, is_a
+from stridewise.frontend.threads import outside_the_trace
+
+ABSENT: Any = object()
+
+_LARGEST_ARRAY = 1 << 20
+"""In bytes. A larger NumPy array is taken for data that the model only reads."""
+_ticks = itertools.count()
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Cell(NamedTuple):
+    """Something that can change, as a mapping of its parts."""
+
+    found: Found
+    label: Callable[[Any], str]
+    """The name of the part with this key."""
+    read: Callable[[], dict[Any, Any]]
+    write: Callable[[Any, Any], object] | None
+    """Sets a part. An iterator cannot be set back."""
+    has_attributes: bool = False
+
+
+class Change(NamedTuple):
+    cell: Cell
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def name(self) -> str:
+        return self.cell.label(self.key)
+
+    @property
+    def is_growth(self) -> bool:
+        """Whether a list has only had items added at its end."""
+        is_list = is_a(self.cell.found.value, list | collections.deque)
+        return (
+            is_list and all(map(operator.is_, self.old, self.new)) and len(self.old) < len(self.new)
+        )
+
+    @property
+    def is_draw(self) -> bool:
+        return is_a(self.cell.found.value, reach.GENERATORS)
+
+    def from_now(self) -> Change:
+        """One that is in effect as soon as this part changes again."""
+        return self._replace(old=self.cell.read().get(self.key, ABSENT))
+
+    def is_in_effect(self) -> bool:
+        return not _same(self.cell.read().get(self.key, ABSENT), self.old)
+
+    def undo(self) -> None:
+        if self.cell.write:
+            self.cell.write(self.key, self.old)
+
+
+class Snapshot:
+    def __init__(self, model: Any) -> None:
+        self.reach = Reach(model)
+        cells = [cell for found in self.reach.objects.values() for cell in _cells(found)]
+        variables = self.reach.variables.values()
+        cells += (_variable(*x) for x in variables if x.key in self.reach.words)
+        self._before = [(cell, cell.read()) for cell in cells]
+
+    def changes(self) -> list[Change]:
+        changes = []
+        for cell, before in self._before:
+            now = cell.read()
+            for key in {**before, **now}:
+                old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+                if _same(old, new):
+                    continue
+                # An attribute that the model's code never names was set by another thread.
+                is_named = key in self.reach.words or is_a(cell.found.value, reach.SCHEDULES)
+                if not cell.has_attributes or is_named or holds(new, is_tensor):
+                    changes.append(Change(cell, key, old, new))
+        return changes
+
+    def undo(self) -> None:
+        for change in self.changes():
+            change.undo()
+
+    def restore(self, is_leftover: Callable[[Any], bool]) -> None:
+        """Undo the changes to the model. Those around it go only if they hold a leftover.
+
+        Around a model, a flag may stand for work that cannot be done twice, such as registering.
+        """
+        changes = self.changes()
+        is_littered = any(holds(x.new, is_leftover) for x in changes if not x.cell.found.is_owned)
+        for change in changes:
+            if is_littered or change.cell.found.is_owned:
+                change.undo()
+
+
+def is_tensor(value: Any) -> bool:
+    return is_a(value, (torch.Tensor, *_SYMBOLS))
+
+
+def is_traced(value: Any) -> bool:
+    return is_a(value, (torch._subclasses.FakeTensor, *_SYMBOLS))
+
+
+def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    return any(map(is_wanted, contents(value)))
+
+
+def contents(value: Any) -> Iterator[Any]:
+    """`value` and the data in it, at any depth."""
+    seen, pending = set(), [value]
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            yield value
+            pending += parts(value).values()
+
+
+def parts(value: Any) -> dict[Any, Any]:
+    found: dict[Any, Any] = reach.attributes(value) if _has_data(value) else {}
+    if is_a(value, dict):
+        found |= dict.items(value)
+    elif is_a(value, list | tuple | set | frozenset | collections.deque):
+        found |= enumerate([*value])
+    elif is_a(value, types.FunctionType):
+        found |= enumerate(reach.attributes(cell) for cell in value.__closure__ or ())
+    elif is_a(value, types.GeneratorType) and value.gi_frame:
+        found |= value.gi_frame.f_locals
+    elif is_a(value, functools.partial):
+        found |= enumerate((value.args, value.keywords))
+    return found
+
+
+def _has_data(value: Any) -> bool:
+    """Whether its attributes may hold tensors. PyTorch's own objects lead into the tracer."""
+    return reach.is_record(value) or is_a(value, torch.distributions.Distribution)
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple:
+        return len(old) == len(new) and all(map(_same, old, new))
+    return type(old) in (int, float, str, bytes) and bool(old == new)
+
+
+def _cells(found: Found) -> Iterator[Cell]:
+    value, name, _ = found
+
+    def whole(read: Callable[[], Any], write: Callable[[Any], object] | None) -> Cell:
+        setter = (lambda _, old: write(old)) if write else None
+        return Cell(found, lambda _: name, lambda: {None: read()}, setter)
+
+    if is_a(value, dict):
+        yield _entries(found)
+    elif is_a(value, list | set | collections.deque):
+        yield whole(lambda: tuple(value), functools.partial(_refill, value))
+    elif is_a(value, reach.GENERATORS) and not is_a(value, random.SystemRandom):
+        found = found._replace(is_owned=True)
+        yield whole(
+            functools.partial(_generator_state, value),
+            functools.partial(_set_generator_state, value),
+        )
+    elif type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
+        if value.nbytes <= _LARGEST_ARRAY:
+            yield whole(value.tobytes, functools.partial(_overwrite, value))
+    elif is_a(value, array.array | bytearray):
+        yield whole(lambda: tuple(value), functools.partial(_refill, value))
+    elif is_a(value, queue.Queue | queue.SimpleQueue):
+        yield whole(value.qsize, None)
+    elif is_a(value, reach.MEMOIZED):
+        yield whole(functools.partial(_memoized, value), lambda _: value.cache_clear())
+    elif is_a(value, Iterator) and not reach.is_record(value):
+        yield whole(functools.partial(_position, value), None)
+    if is_a(value, types.CellType) or reach.is_record(value):
+        yield _attributes(found)
+
+
+def _entries(found: Found) -> Cell:
+    value, name, _ = found
+    base: Any = collections.OrderedDict if is_a(value, collections.OrderedDict) else dict
+    owner, _, last = name.rpartition(".")
+
+    def label(key: Any) -> str:
+        return reach.joined(owner, key) if last in reach.MEMBERS else reach.item(name, key)
+
+    def write(key: Any, old: Any) -> None:
+        base.__delitem__(value, key) if old is ABSENT else base.__setitem__(value, key, old)
+
+    return Cell(found, label, lambda: dict(dict.items(value)), write)
+
+
+def _attributes(found: Found) -> Cell:
+    value, name, _ = found
+
+    def write(key: str, old: Any) -> None:
+        if slot := reach.slots(value).get(key):
+            slot.__delete__(value) if old is ABSENT else slot.__set__(value, old)
+        else:
+            _put(reach.own_dict(value), key, old)
+
+    read = functools.partial(reach.attributes, value)
+    if is_a(value, types.CellType):
+        return Cell(found, lambda _: name, read, write)
+    return Cell(found, functools.partial(reach.joined, name), read, write, has_attributes=True)
+
+
+def _variable(namespace: Any, key: str) -> Cell:
+    is_class = is_a(namespace, type)
+    name = f"{namespace.__name__}.{key}" if is_class else key
+    entries = vars(namespace) if is_class else namespace
+
+    def write(_: str, old: Any) -> None:
+        if not is_class:
+            _put(namespace, key, old)
+        else:
+            setattr(namespace, key, old)
+
+    found = Found(namespace, name, False)
+    return Cell(found, lambda _: name, lambda: {key: entries.get(key, ABSENT)}, write, True)
+
+
+def _put(entries: dict[str, Any], key: str, value: Any) -> None:
+    if value is ABSENT:
+        del entries[key]
+    else:
+        entries[key] = value
+
+
+def _refill(container: Any, items: Sequence[Any]) -> None:
+    if is_a(container, set | collections.deque):
+        container.clear()
+    else:
+        del container[:]
+    (container.update if is_a(container, set) else container.extend)(items)
+
+
+def _overwrite(target: Any, content: bytes) -> None:
+    target[...] = np.frombuffer(content, target.dtype).reshape(target.shape)
+
+
+def _generator_state(generator: Any) -> bytes:
+    if is_a(generator, torch.Generator):
+        with outside_the_trace():
+            return bytes(generator.get_state().tolist())
+    return pickle.dumps(getattr(generator, "bit_generator", generator).__getstate__())
+
+
+def _set_generator_state(generator: Any, state: bytes) -> None:
+    if is_a(generator, torch.Generator):
+        with outside_the_trace():
+            generator.set_state(torch.tensor([*state], dtype=torch.uint8))
+    else:
+        getattr(generator, "bit_generator", generator).__setstate__(pickle.loads(state))
+
+
+def _memoized(function: Any) -> tuple[Any, ...]:
+    """The tensors that a cache holds. It shows its entries only to the garbage collector."""
+    entries = (x for x in gc.get_referents(function) if not callable(x) and x is not vars(function))
+    return tuple(x for entry in entries for x in contents(entry) if is_traced(x))
+
+
+def _position(iterator: Any) -> Any:
+    """What changes when an iterator advances."""
+    if is_a(iterator, itertools.count):
+        return repr(iterator)
+    if is_a(iterator, types.GeneratorType) and (frame := iterator.gi_frame):
+        return frame.f_lasti, *frame.f_locals.values()
+    with contextlib.suppress(TypeError, AttributeError):
+        return iterator.__length_hint__()
+    # These keep their place to themselves, so they are taken to advance all the time.
+    return next(_ticks) if is_a(iterator, itertools.cycle | map | zip | enumerate) else None

@@ -1,0 +1,228 @@
+"""What a model's ops get in place of its real tensors, while the model itself is left alone."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from stridewise.errors import UnsupportedError
+from stridewise.frontend.eager_layout import with_zeros
+from stridewise.frontend.modes import Modes
+from stridewise.frontend.origins import users_line
+from stridewise.frontend.sizes import example_value
+from stridewise.frontend.threads import outside_the_trace
+from stridewise.runtime.tensors import own_behaviour
+from stridewise.signature import Sight
+
+_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+SIGHTS = {
+    "is_contiguous": Sight.STRIDES,
+    "stride": Sight.STRIDES,
+    "dim_order": Sight.STRIDES,
+    "storage_offset": Sight.STORAGE,
+}
+"""What a model can tell about memory by each of these methods."""
+
+
+class StandIns(TorchFunctionMode):
+    """Only this thread sees them. It also notes what the graph will not show."""
+
+    def __init__(
+        self,
+        pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+        arguments: Iterable[torch.Tensor],
+        name_of: Callable[[torch.Tensor], str],
+        lies: bool = False,
+    ) -> None:
+        """With `lies`, `is_contiguous` gives the wrong answer, to show if the answer matters."""
+        self._lies = lies
+        self._pairs = {id(tensor): (tensor, stand_in) for tensor, stand_in in pairs}
+        self._arguments, self._name_of = {*map(id, arguments)}, name_of
+        self.made_contiguous: set[int] = set()
+        """The storages that `contiguous()` was called on: a graph omits it where it is idle."""
+        self.questions: dict[str, set[int]] = {}
+        """What Python has asked about layouts, each with the storages that it was asked of."""
+
+    def replaced(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.replaced, value))
+        if type(value) is slice:
+            return slice(*self.replaced((value.start, value.stop, value.step)))
+        if isinstance(value, torch.Generator):
+            raise UnsupportedError(
+                f"The model draws from its own torch.Generator{users_line()}, which cannot be "
+                "compiled. Use the default generator, or pass the numbers in as an argument."
+            )
+        if not isinstance(value, torch.Tensor):
+            return value
+        if torch.nn.parameter.is_lazy(value):
+            raise UnsupportedError(
+                f"{self._name_of(value)} is lazy, and has no shape yet. Run the model once first."
+            )
+        if not isinstance(value, FakeTensor) and (reason := own_behaviour(value)):
+            raise UnsupportedError(f"{self._name_of(value)} is {reason}")
+        return self._pairs.get(id(value), (value, value))[1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`.
+            return func(*args, **(kwargs or {}))
+        name = getattr(func, "_opname", None) or getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            return self._property(func, *args)
+        if name in SIGHTS and not isinstance(args[0], FakeTensor):
+            return func(*args, **(kwargs or {}))
+        args = self.replaced(tuple(args))
+        kwargs = {key: self.replaced(x) for key, x in (kwargs or {}).items()}
+        if name in _DROPOUTS and _drops_nothing(args, kwargs):
+            return args[0]  # Eager returns its very argument, but tracing would make a copy.
+        if name in SIGHTS and _is_called_by_the_model():
+            self.questions.setdefault(name, set()).add(args[0].untyped_storage()._cdata)
+            if self._lies and name == "is_contiguous":
+                return not func(*args, **kwargs)
+        is_contiguous = name == "contiguous" or kwargs.get("memory_format") is not None
+        if is_contiguous and args and isinstance(args[0], FakeTensor) and name != "clone":
+            self.made_contiguous.add(args[0].untyped_storage()._cdata)
+        if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+            return _in_place(func, name, args, kwargs)
+        if isinstance(kwargs.get("out"), torch.Tensor):
+            return self._with_out(func, args, kwargs)
+        is_custom = isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
+        if is_custom and Modes.current().autocast:
+            return _with_autocast_types(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _with_out(self, func: Any, args: Any, kwargs: Any) -> Any:
+        out = _traced(kwargs["out"])
+        shape = [*map(example_value, out.shape)]
+        result = func(*args, **kwargs | {"out": out})
+        is_blank = 0 in shape and out._base is None and id(out) not in self._arguments
+        if shape != [*map(example_value, out.shape)] and not is_blank:
+            raise UnsupportedError(
+                f"The model resizes the out argument of an op{users_line()}. Give that the shape "
+                "of the result."
+            )
+        return result
+
+    def _property(self, accessor: Any, tensor: torch.Tensor, *value: Any) -> Any:
+        name = getattr(accessor.__self__, "__name__", "")
+        if name not in _VIEW_PROPERTIES:
+            return accessor(tensor, *value)
+        if name != "data":
+            return accessor(self.replaced(tensor), *self.replaced(value))
+        if not value:
+            return self.replaced(tensor).detach()  # The tracer loses track of `.data` itself.
+        if _is_real(tensor) or id(tensor) in self._arguments:
+            what = self._name_of(tensor) if _is_real(tensor) else "an argument"
+            raise UnsupportedError(
+                f"The model assigns to the .data of {what}{users_line()}. Write to it with "
+                "copy_, or assign to the buffer itself."
+            )
+        self._pairs[id(tensor)] = tensor, self.replaced(value[0]).detach()
+        return None
+
+
+def _drops_nothing(args: Any, kwargs: Any) -> bool:
+    given = dict(zip(("input", "p", "train"), args)) | kwargs
+    return bool(args) and (given.get("p") == 0 or not given.get("training", given.get("train")))
+
+
+def _traced(target: Any) -> Any:
+    """With no fake among the operands of a write, PyTorch would really do it."""
+    return torch.ops.aten.alias.default(target) if _is_real(target) else target
+
+
+def _in_place(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name.startswith("_foreach_"):
+        return _one_by_one(func, args, kwargs)
+    if not (args and _is_real(args[0])):
+        return func(*args, **kwargs)
+    result = func(target := _traced(args[0]), *args[1:], **kwargs)
+    return args[0] if result is target else result
+
+
+def _with_autocast_types(op: Any, args: Any, kwargs: Any) -> Any:
+    """Autocast reaches into a custom op, but not into its fake. A run on zeros shows its types."""
+    traced = op(*args, **kwargs)
+    try:
+        with outside_the_trace():
+            args, kwargs = pytree.tree_map(with_zeros, (args, kwargs))
+            real = op(*args, **kwargs)
+    except RuntimeError:
+        return traced
+    return pytree.tree_map(lambda x, y: x.to(y.dtype) if torch.is_tensor(x) else x, traced, real)
+
+
+def _one_by_one(foreach: Any, args: Any, kwargs: Any) -> Any:
+    """Eager finishes with each tensor before it reads the next, which shows if they overlap."""
+
+    def entry(operand: Any, i: int) -> Any:
+        has_entries = isinstance(operand, list | tuple) or getattr(operand, "ndim", 0) == 1
+        return operand[i : i + 1] if has_entries else operand
+
+    for i in range(len(args[0])):
+        foreach(*(entry(x, i) for x in args), **{key: entry(x, i) for key, x in kwargs.items()})
+    return args[0]
+
+
+def _is_real(value: Any) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def _is_called_by_the_model() -> bool:
+    """PyTorch's own questions about a layout only choose between equivalent routes."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name in ("_is_called_by_the_model", "__torch_function__"):
+        frame = frame.f_back
+    if frame.f_code.co_name == "handle_torch_function":
+        frame = frame.f_back.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "stridewise")
+
+
+@contextlib.contextmanager
+def seeding_refused() -> Iterator[None]:
+    """A seed would be set once, while tracing, and never by the compiled model."""
+    generator, tracer = torch.random.default_generator, threading.get_ident()
+    seed = generator.initial_seed()
+
+    def refusal(line: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"The model sets the seed or the state of PyTorch's random generator{line}, as "
+            "manual_seed does. A compiled model cannot repeat that: set it before each call."
+        )
+
+    class Guarded:
+        def __getattr__(self, name: str) -> Any:
+            is_setter = name in ("manual_seed", "seed", "set_state")
+            if is_setter and threading.get_ident() == tracer and _is_seeded_by_the_model():
+                raise refusal(users_line())
+            return getattr(generator, name)
+
+    state = generator.get_state()
+    torch.random.default_generator = Guarded()  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.random.default_generator = generator
+    if generator.initial_seed() != seed and threading.active_count() == 1:
+        generator.set_state(state)
+        raise refusal("")
+
+
+def _is_seeded_by_the_model() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("torch.random", "contextlib"):
+        frame = frame.f_back
+    is_wrapper = frame.f_globals.get("__name__") in ("torch._compile", "torch._dynamo.eval_frame")
+    return is_wrapper or not frame.f_globals.get("__name__", "").startswith("torch.")

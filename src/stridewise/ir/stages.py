@@ -1,0 +1,419 @@
+"""The fused form: each tensor is one scalar expression, in which reads and reductions are nodes.
+
+Here fusing is substitution. A norm is an expression with reductions that only depend on the row;
+a convolution is a sum over a product of two reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stridewise import coords
+from stridewise.coords import Check, Index, Shape, Symbol, Var, unproved
+from stridewise.dtypes import FLOAT8_FORMATS, MODERATE, Array, DType, boolean
+from stridewise.ir.program import Assert, Origin, Value
+from stridewise.ir.scalar import Const, Node, Op, as_index, const, identity, substitute, walk
+from stridewise.support.forking import cached_property
+
+N = TypeVar("N", bound=Node)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weight(Value):
+    """A tensor that is known at compile time."""
+
+    data: Array = field(kw_only=True)
+    stacked: tuple[int, ...] = field(default=(), kw_only=True)
+    """The sources of the weights that lie end to end in it, if it is a stack."""
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        """Keys to the constants' arrays that it holds, by which saving finds them again."""
+        return self.stacked or (id(self.data),)
+
+    @cached_property
+    def is_moderate(self) -> bool:
+        """Whether it is FP8 with no NaN, no infinity and nothing from `MODERATE` up."""
+        if self.dtype not in FLOAT8_FORMATS:
+            return False
+        codes = self.data.view(np.uint8)
+        peak = np.array((codes & 0x7F).max(initial=0), np.uint8).view(self.dtype.numpy)
+        is_unsigned_nan = FLOAT8_FORMATS[self.dtype].nan == 0x80 and (codes == 0x80).any()
+        return float(peak) < MODERATE and not is_unsigned_nan
+
+
+class Element(Node):
+    """An element of a tensor. Outside the tensor it is zero, so no expression can read wildly."""
+
+    tensor: Value
+    at: tuple[Index, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.at
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return unproved(map(Check, self.at, self.tensor.shape))
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return Element(self.dtype, self.tensor, _substituted(self.at, values))
+
+
+class Read(Node):
+    """An element at computed coordinates: an `Extract` whose op's operands are not yet known."""
+
+    tensor: Value
+    at: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.at
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return Read(self.dtype, self.tensor, tuple(children))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat memory that a kernel reads or writes."""
+
+    name: str
+    dtype: DType
+    is_constant: bool = False
+    is_moderate: bool = False
+    """As for a `Weight`. Such FP8 is quicker to widen."""
+
+
+class Load(Node):
+    """What an `Element` becomes once layouts are chosen. It is zero where a check fails."""
+
+    buffer: Buffer
+    offset: Index
+    checks: tuple[Check, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.offset, *(side for check in self.checks for side in check)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        offset = coords.substitute(self.offset, values)
+        return load(self.buffer, offset, unproved(self.checks, values))
+
+
+class Inside(Node):
+    """Whether all the checks hold."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(side for check in self.checks for side in check)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return inside(unproved(self.checks, values))
+
+
+class Lookup(Node):
+    """`body`, with `variable` set to `position` clamped into its range: a data-dependent index."""
+
+    variable: Var
+    position: Node
+    body: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.position, self.body
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return (self.variable,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        (variable,) = rebound(self.binds, values) or self.binds
+        return lookup(variable, *children)
+
+
+class Aggregate(Node):
+    """A node that loops over `axes`."""
+
+    axes: tuple[Var, ...]
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.axes
+
+
+class Reduce(Aggregate):
+    """`term` combined over all values of the axes, in any order."""
+
+    combiner: Op
+    term: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.term,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return reduce(rebound(self.axes, values), self.combiner, children[0])
+
+
+class Attend(Aggregate):
+    """The sum over the axes of `softmax(score) * value`."""
+
+    score: Node
+    value: Node
+    masked_is_zero: bool
+    """Whether scores that are all -inf give zero, rather than softmax's NaN."""
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.score, self.value
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        score, value = children
+        return Attend(self.dtype, rebound(self.axes, values), score, value, self.masked_is_zero)
+
+
+class Sweep(Node):
+    """A node whose values along its `indices`, axes of the stage, are computed together.
+
+    It is only ever a root, holds no aggregate, and those axes are never split or merged.
+    """
+
+
+class Prefix(Sweep):
+    """`term` combined from the start of `along` up to its current value."""
+
+    along: Var
+    combiner: Op
+    term: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.term,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.along,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        (along,) = rebound((self.along,), values)
+        return Prefix(self.dtype, along, self.combiner, children[0])
+
+
+class Ranking(Sweep):
+    """The values of `along`, stably sorted by an integer `key`."""
+
+    along: Var
+    key: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.key,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.along,)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        (along,) = rebound((self.along,), values)
+        return Ranking(self.dtype, along, children[0])
+
+
+class Scattered(Sweep):
+    """`base`, with an `update` at `positions` of `along` for each of `steps` where it `lands`."""
+
+    along: tuple[Var, ...]
+    steps: tuple[Var, ...]
+    combiner: Op | None
+    base: Node
+    update: Node
+    lands: Node
+    positions: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.base, self.update, self.lands, *self.positions
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.along
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.steps
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        along, steps = rebound(self.along, values), rebound(self.steps, values)
+        base, update, lands, *at = children
+        return Scattered(self.dtype, along, steps, self.combiner, base, update, lands, tuple(at))
+
+
+class Carried(Node):
+    """The value so far of one of a `Fold`'s accumulators."""
+
+    position: int
+
+
+class Fold(Sweep):
+    """The first of several accumulators, once all are updated for each of `steps` in order."""
+
+    steps: tuple[Var, ...]
+    initial: tuple[Node, ...]
+    updates: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return *self.initial, *self.updates
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.steps
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        initial, updates = children[: len(self.initial)], children[len(self.initial) :]
+        return Fold(self.dtype, rebound(self.steps, values), tuple(initial), tuple(updates))
+
+
+def _substituted(indices: Iterable[Index], values: Mapping[Var, Index]) -> tuple[Index, ...]:
+    return tuple(coords.substitute(index, values) if values else index for index in indices)
+
+
+def rebound(axes: Iterable[Var], values: Mapping[Var, Index]) -> tuple[Var, ...]:
+    """The loops that take the place of `axes` when those are renamed, split or merged."""
+    loops = []
+    for old in axes:
+        new = values.get(old, old)
+        loops += sorted(loop_variables(new), key=lambda v: -typical(coords.stride(new, v) or 0))
+    return tuple(loops)
+
+
+def loop_variables(index: Index) -> frozenset[Var]:
+    return frozenset(v for v in coords.variables(index) if not isinstance(v, Symbol))
+
+
+def typical(size: Index, guess: int = 128) -> int:
+    """A size for cost models to reckon with: symbols are taken to be moderately large."""
+    guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in coords.variables(size)}
+    return int(coords.evaluate(size, guesses))
+
+
+def extents(axes: Iterable[Var]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def volume(axes: Iterable[Var]) -> int:
+    """The typical number of points in a loop nest."""
+    return typical(coords.product(extents(v for v in axes if not isinstance(v, Symbol))))
+
+
+def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
+    if any(check.never_holds for check in checks):
+        return const(0, buffer.dtype)
+    return Load(buffer.dtype, buffer, offset, checks)
+
+
+def inside(checks: tuple[Check, ...]) -> Node:
+    if checks and not any(check.never_holds for check in checks):
+        return Inside(boolean, checks)
+    return const(not checks, boolean)
+
+
+def lookup(variable: Var, position: Node, body: Node) -> Node:
+    if variable not in body.variables:
+        return body
+    if (index := as_index(position)) is not None:
+        return substitute(body, {variable: coords.clamp(index, variable.low, variable.high)})
+    return Lookup(body.dtype, variable, position, body)
+
+
+def reduce(axes: tuple[Var, ...], combiner: Op, term: Node) -> Node:
+    neutral = identity(combiner, term.dtype)
+    if 0 in extents(axes) or (isinstance(term, Const) and term is neutral):
+        return neutral
+    return Reduce(term.dtype, axes, combiner, term) if axes else term
+
+
+def find(kind: type[N], *roots: Node) -> list[N]:
+    return [node for node in walk(*roots) if isinstance(node, kind)]
+
+
+def outermost(kind: Any, root: Node) -> Iterator[Any]:
+    """The nodes of `kind` that are not inside a node that binds variables."""
+    seen, stack = {root}, [root]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, kind):
+            yield node
+        if not node.binds:
+            stack += [child for child in dict.fromkeys(node.children) if child not in seen]
+            seen.update(node.children)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """For every point of `axes`, the element of `tensor` that lies `at` it is `value`."""
+
+    tensor: Value
+    axes: tuple[Var, ...]
+    at: tuple[Index, ...]
+    value: Node
+    origins: tuple[Origin, ...] = ()
+
+    @staticmethod
+    def over(tensor: Value) -> tuple[tuple[Var, ...], tuple[Index, ...]]:
+        """Fresh axes for `tensor`, and its coordinates in them. Unit dimensions get no axis."""
+        at = tuple(0 if size == 1 else coords.axis(size) for size in tensor.shape)
+        return tuple(index for index in at if isinstance(index, Var)), at
+
+    def element(self, at: Sequence[Index]) -> Node:
+        """The expression for one element. The axes must not have been split."""
+        moved = {v: i for v, i in zip(self.at, at) if isinstance(v, Var) and v is not i}
+        return substitute(self.value, moved) if moved else self.value
+
+    def reindexed(self, values: Mapping[Var, Index]) -> Stage:
+        """This stage with loops, its own or inner ones, renamed, split or merged."""
+        axes, at = rebound(self.axes, values), _substituted(self.at, values)
+        return replace(self, axes=axes, at=at, value=substitute(self.value, values))
+
+    @property
+    def indices(self) -> list[Index]:
+        return [*self.at, *(index for node in walk(self.value) for index in node.indices)]
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(node.tensor for node in find(Element, self.value)))
+
+
+def no_failure(dtype: DType) -> Const:
+    """The verdict of an assertion that holds."""
+    return identity(Op.MAX, dtype)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Stages in an order they can run in."""
+
+    inputs: tuple[Value, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[Value, ...]
+    verdicts: Mapping[Value, Assert]
+    """For each assertion, a scalar tensor that holds an offending value, or `no_failure`."""
+
+    def with_stages(self, stages: Iterable[Stage]) -> Graph:
+        """This graph with other stages, less those that nothing needs."""
+        live, kept = {*self.outputs, *self.verdicts}, []
+        for stage in reversed(list(stages)):
+            passes = stage.tensor in self.verdicts and stage.value is no_failure(stage.tensor.dtype)
+            if stage.tensor in live and stage.tensor.size != 0 and not passes:
+                live.update(stage.reads)
+                kept.append(stage)
+        verdicts = {
+            s.tensor: self.verdicts[s.tensor] for s in reversed(kept) if s.tensor in self.verdicts
+        }
+        return replace(self, stages=tuple(reversed(kept)), verdicts=verdicts)

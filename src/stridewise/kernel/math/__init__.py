@@ -1,0 +1,1 @@
+"""The math library: elementary functions and casts, in arithmetic that vectorizes."""

@@ -1,0 +1,1 @@
+"""From parsed ops to a program: one module for each dialect."""

@@ -1,0 +1,230 @@
+"""What each op of `arith` and `math` computes. Integers come and go as signed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stridewise.dtypes import DType, Kind, boolean, f64, i8
+from stridewise.errors import VerificationError
+from stridewise.ir.scalar import Const, Node, Op, apply, const, select
+from stridewise.ir.signless import convert, read_as
+from stridewise.mlir.spelling import FLOAT_OPS, INTEGER_OPS, unguarded
+from stridewise.mlir.syntax.formats import PREDICATES
+
+Function = Callable[..., Node | tuple[Node, ...]]
+
+
+class Rule(NamedTuple):
+    operands: str
+    """A letter for each: float, integer, wider than i1, or anything (`*`), all of one type; or
+    with a type of its own, a bool or an exponent."""
+    function: Function
+
+
+def _integer(function: Function, sign: Kind | None = Kind.INT) -> Function:
+    """`function` on operands read with `sign`. An i1 is an integer like any other."""
+
+    def wrapped(*operands: Node) -> Node | tuple[Node, ...]:
+        dtype, kind = operands[0].dtype, sign or Kind.INT
+        wide = (convert(x, i8, kind) if x.dtype == boolean else x for x in operands)
+        results = function(*(read_as(x, kind) for x in wide))
+        narrowed = [
+            x if x.dtype == boolean else convert(read_as(x), dtype)
+            for x in (results if isinstance(results, tuple) else [results])
+        ]
+        return tuple(narrowed) if isinstance(results, tuple) else narrowed[0]
+
+    return wrapped
+
+
+def _plain(op: Op, sign: Kind | None) -> Function:
+    function = functools.partial(apply, op)
+    is_logic = op.takes(boolean) and sign is not Kind.INT
+    widened = _integer(function, sign)
+    return lambda *xs: function(*xs) if is_logic and xs[0].dtype == boolean else widened(*xs)
+
+
+def floor_divide(a: Node, b: Node) -> Node:
+    remainder = apply(Op.REM, a, b)
+    return a / b - (remainder.ne(0) & ((remainder ^ b) < 0)).to(a.dtype)
+
+
+def ceil_divide(a: Node, b: Node) -> Node:
+    remainder = apply(Op.REM, a, b)
+    same_sign = (remainder ^ b) >= 0 if a.dtype.kind is Kind.INT else const(True, boolean)
+    return a / b + (remainder.ne(0) & same_sign).to(a.dtype)
+
+
+def _high_product(a: Node, b: Node) -> Node:
+    """The upper half of the exact product, by halves, since there is no type wider than i64."""
+    x, y, half = read_as(a, Kind.UINT), read_as(b, Kind.UINT), a.dtype.bits // 2
+    (x1, x0), (y1, y0) = ((v >> half, v & (1 << half) - 1) for v in (x, y))
+    first = x1 * y0 + (x0 * y0 >> half)
+    second = x0 * y1 + (first & (1 << half) - 1)
+    high = read_as(x1 * y1 + (first >> half) + (second >> half), a.dtype.kind)
+    return high - select(a < 0, b, 0) - select(b < 0, a, 0) if a.dtype.kind is Kind.INT else high
+
+
+def _count_ones(x: Node) -> Node:
+    span = 1
+    while span < x.dtype.bits:
+        mask = ((1 << x.dtype.bits) - 1) // ((1 << span) + 1)
+        x, span = (x & mask) + (x >> span & mask), 2 * span
+    return x
+
+
+def _count_leading_zeros(x: Node) -> Node:
+    for step in range(x.dtype.bits.bit_length() - 1):
+        x |= x >> (1 << step)
+    return _count_ones(~x)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    """By squaring, for an exponent that is not negative."""
+    result: Node = const(1, base.dtype)
+    for bit in range(exponent.dtype.bits - 1):
+        result, base = select((exponent >> bit & 1).ne(0), result * base, result), base * base
+    return result
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    inverse = select(abs(base).eq(1), select((exponent & 1).ne(0), base, 1), 0)
+    return select(exponent < 0, inverse, _power(base, exponent))
+
+
+def _float_power(base: Node, exponent: Node) -> Node:
+    if isinstance(exponent, Const) and exponent.dtype.is_integer and 0 <= exponent.value <= 4:
+        return _power(base, exponent)
+    return apply(Op.POW, base.to(f64), convert(exponent, f64)).to(base.dtype)
+
+
+def _cube_root(x: Node) -> Node:
+    return apply(Op.COPYSIGN, apply(Op.POW, abs(x).to(f64), 1 / 3).to(x.dtype), x)
+
+
+def _ignoring_nan(op: Op) -> Function:
+    return lambda a, b: select(a.ne(a), b, select(b.ne(b), a, apply(op, a, b)))
+
+
+def _is_normal(x: Node) -> Node:
+    least = float(x.dtype.finfo.smallest_normal)
+    return (abs(x) >= least) & (abs(x) < math.inf)
+
+
+RULES: dict[str, Rule] = {
+    **{name: Rule("f" * op.arity, functools.partial(apply, op)) for op, name in FLOAT_OPS.items()},
+    **{name: Rule("i" * op.arity, _plain(op, sign)) for (op, sign), name in INTEGER_OPS.items()},
+    "arith.select": Rule("b**", select),
+    "arith.floordivsi": Rule("ii", _integer(floor_divide)),
+    "arith.ceildivsi": Rule("ii", _integer(ceil_divide)),
+    "arith.ceildivui": Rule("ii", _integer(ceil_divide, Kind.UINT)),
+    "arith.addui_extended": Rule("ww", _integer(lambda a, b: (a + b, a + b < a), Kind.UINT)),
+    "arith.mulsi_extended": Rule("ww", _integer(lambda a, b: (a * b, _high_product(a, b)))),
+    "arith.mului_extended": Rule(
+        "ww", _integer(lambda a, b: (a * b, _high_product(a, b)), Kind.UINT)
+    ),
+    "arith.maxnumf": Rule("ff", _ignoring_nan(Op.MAX)),
+    "arith.minnumf": Rule("ff", _ignoring_nan(Op.MIN)),
+    "math.cbrt": Rule("f", _cube_root),
+    "math.clampf": Rule("fff", lambda x, low, high: apply(Op.MAX, apply(Op.MIN, x, high), low)),
+    "math.ctlz": Rule("w", _integer(_count_leading_zeros, Kind.UINT)),
+    "math.ctpop": Rule("w", _integer(_count_ones, Kind.UINT)),
+    "math.cttz": Rule("w", _integer(lambda x: _count_ones(~x & x - 1), Kind.UINT)),
+    "math.fpowi": Rule("fe", _float_power),
+    "math.ipowi": Rule("ww", _integer_power),
+    "math.isfinite": Rule("f", lambda x: abs(x) < math.inf),
+    "math.isinf": Rule("f", lambda x: abs(x).eq(math.inf)),
+    "math.isnan": Rule("f", lambda x: x.ne(x)),
+    "math.isnormal": Rule("f", _is_normal),
+    "math.sincos": Rule("f", lambda x: (apply(Op.SIN, x), apply(Op.COS, x))),
+}
+
+_CASTS = {
+    "arith.extf": ("ff", Kind.INT),
+    "arith.truncf": ("ff", Kind.INT),
+    "arith.convertf": ("ff", Kind.INT),
+    "arith.extsi": ("ii", Kind.INT),
+    "arith.extui": ("ii", Kind.UINT),
+    "arith.trunci": ("ii", Kind.INT),
+    "arith.index_cast": ("ii", Kind.INT),
+    "arith.index_castui": ("ii", Kind.UINT),
+    "arith.sitofp": ("if", Kind.INT),
+    "arith.uitofp": ("if", Kind.UINT),
+    "arith.fptosi": ("fi", Kind.INT),
+    "arith.fptoui": ("fi", Kind.UINT),
+}
+
+_NEGATIONS = {"ueq": "one", "ugt": "ole", "uge": "olt", "ult": "oge", "ule": "ogt", "uno": "ord"}
+
+NAMES = frozenset([*RULES, *_CASTS, *PREDICATES, "arith.bitcast", "tensor.bitcast"])
+
+
+def _compare_floats(predicate: str, a: Node, b: Node) -> Node:
+    match predicate:
+        case "false" | "true":
+            return const(predicate == "true", boolean)
+        case "une":
+            return a.ne(b)
+        case "one":
+            return (a < b) | (b < a)
+        case "ord":
+            return a.eq(a) & b.eq(b)
+        case _ if predicate in _NEGATIONS:
+            return ~_compare_floats(_NEGATIONS[predicate], a, b)
+    return _relate(predicate, a, b)
+
+
+def _compare_integers(predicate: str, a: Node, b: Node) -> Node:
+    sign = Kind.UINT if predicate[0] == "u" else Kind.INT
+    if a.dtype == boolean and predicate[0] == "s":
+        a, b = convert(a, i8), convert(b, i8)
+    return _relate(predicate, read_as(a, sign), read_as(b, sign))
+
+
+def _relate(predicate: str, a: Node, b: Node) -> Node:
+    op = Op[predicate[-2:].replace("g", "l").upper()]
+    return apply(op, b, a) if "g" in predicate else apply(op, a, b)
+
+
+def _rule(name: str, predicate: int | None, target: DType | None) -> Rule:
+    if name in RULES:
+        return RULES[name]
+    if name in PREDICATES:
+        if predicate is None or not 0 <= predicate < len(PREDICATES[name]):
+            raise VerificationError("it needs a valid predicate")
+        compare = _compare_floats if name == "arith.cmpf" else _compare_integers
+        return Rule(name[-1] * 2, functools.partial(compare, PREDICATES[name][predicate]))
+    if target is None:
+        raise VerificationError("it needs the type to cast to")
+    if name not in _CASTS:
+        return Rule("*", functools.partial(_bitcast, target))
+    letters, sign = _CASTS[name]
+    if target.is_float != (letters[1] == "f"):
+        raise VerificationError(f"it cannot give {target}")
+    return Rule(letters[0], lambda x: convert(x, target, sign))
+
+
+def _bitcast(target: DType, x: Node) -> Node:
+    if x.dtype.bits != target.bits:
+        raise VerificationError("a bitcast must keep the width")
+    return x.bitcast(target)
+
+
+def compute(
+    name: str, operands: Sequence[Node], predicate: int | None, target: DType | None
+) -> tuple[Node, ...]:
+    letters, function = _rule(name, predicate, target)
+    dtypes = [x.dtype for x in operands]
+    alike = {dtype for dtype, letter in zip(dtypes, letters) if letter not in "eb"}
+    if len(dtypes) != len(letters) or len(alike) > 1 or not all(map(_fits, dtypes, letters)):
+        raise VerificationError(f"it cannot take operands of {dtypes}")
+    results = function(*operands)
+    return results if isinstance(results, tuple) else (unguarded(results),)
+
+
+def _fits(dtype: DType, letter: str) -> bool:
+    kinds = {"f": dtype.is_float, "b": dtype == boolean, "w": dtype.is_integer, "*": True}
+    return kinds.get(letter, not dtype.is_float)

@@ -1,0 +1,1 @@
+"""MLIR text as ops in the generic form, with their types and attributes."""

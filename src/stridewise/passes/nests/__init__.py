@@ -1,0 +1,1 @@
+"""Lowering stages to loop nests over flat buffers, and giving those their memory."""

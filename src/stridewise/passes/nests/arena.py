@@ -1,0 +1,65 @@
+"""The arena: where intermediates live, and where threads must wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+from stridewise.coords import Index, maximum, round_up
+from stridewise.ir.program import Value
+from stridewise.ir.stages import typical
+from stridewise.passes.nests.bufferize import Launch
+from stridewise.support.debug_hooks import record
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: dict[Value, Index]
+    size: Index
+    """Both are expressions in the size symbols, so memory follows the sizes of each call."""
+    waits: list[bool]
+    """For each launch, whether it touches what one since the last barrier wrote, or the reverse."""
+
+
+def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment: int) -> Arena:
+    """Tensors take turns in slots, each as large as its largest tenant."""
+    last_use = {tensor: launch for launch in launches for tensor in launch.tensors}
+    slots: dict[Value, int] = {}
+    sizes: list[Index] = []
+    free: list[int] = []  # The latest first, as it is the likeliest to be in cache.
+    for launch in launches:
+        written = launch.tensors[0]
+        if written not in outside:
+            size = round_up(written.size * written.dtype.itemsize, alignment)
+            slot = min(free, key=lambda i: abs(typical(sizes[i] - size)), default=len(sizes))
+            if free:
+                free.remove(slot)
+                sizes[slot] = maximum(sizes[slot], size)
+            else:
+                sizes.append(size)
+            slots[written] = slot
+        free[:0] = [slots[x] for x in launch.tensors if x in slots and last_use[x] is launch]
+    starts: list[Index] = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size)
+    offsets = {tensor: starts[slot] for tensor, slot in slots.items()}
+    arena = Arena(
+        offsets,
+        starts[-1],
+        _barriers([[slots.get(x, x) for x in launch.tensors] for launch in launches]),
+    )
+    record(arena, tuple(launches))
+    return arena
+
+
+def _barriers(launches: Sequence[Sequence[Hashable]]) -> list[bool]:
+    written: set[Hashable] = set()
+    touched: set[Hashable] = set()
+    waits = []
+    for target, *sources in launches:
+        waits.append(target in touched or not written.isdisjoint(sources))
+        if waits[-1]:
+            written, touched = set(), set()
+        written.add(target)
+        touched.update([target, *sources])
+    return waits

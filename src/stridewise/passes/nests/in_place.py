@@ -1,0 +1,95 @@
+"""Scatters into an input that the model overwrites, at a cost in proportion to what they write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from stridewise import coords
+from stridewise.coords import Index, Var, within
+from stridewise.ir.program import Value
+from stridewise.ir.scalar import Op, as_index, identity, substitute
+from stridewise.ir.stages import Buffer, Graph, Load, Scattered, find, load
+from stridewise.passes.nests.bufferize import Launch, Nest
+
+
+def update_in_place(
+    graph: Graph, launches: Sequence[Launch], writes: Iterable[tuple[int, int]]
+) -> tuple[Graph, list[Launch]]:
+    """`writes` pairs outputs with the inputs that they replace, by position.
+
+    Where only scatters lead from one to the other, the input becomes the output.
+    """
+    launches, outputs = list(launches), list(graph.outputs)
+    for result, position in writes:
+        home = graph.inputs[position]
+        if not (steps := _scatters_between(launches, home, outputs[result], outputs)):
+            continue
+        versions = {launches[i].tensors[0] for i in steps}
+        for i in steps:
+            earlier = (x.tensors[0] for x in launches[:i])
+            launches[i] = _without_copy(launches[i], [x for x in earlier if x in graph.verdicts])
+        launches = [
+            replace(x, tensors=tuple(home if t in versions else t for t in x.tensors))
+            for x in launches
+        ]
+        outputs[result] = home
+    return replace(graph, outputs=tuple(outputs)), launches
+
+
+def _scatters_between(
+    launches: Sequence[Launch], first: Value, last: Value, outputs: Sequence[Value]
+) -> list[int]:
+    """The launches that lead from `first` to `last`, if each is the last to see its base."""
+    makers = {launch.tensors[0]: i for i, launch in enumerate(launches)}
+    last_use = {tensor: i for i, launch in enumerate(launches) for tensor in launch.tensors}
+    steps, tensor = [], last
+    while tensor is not first:
+        base = _base(launches[makers[tensor]]) if tensor in makers else None
+        if not base or last_use[base] != makers[tensor] or base in outputs:
+            return []
+        steps.append(makers[tensor])
+        tensor = base
+    return steps
+
+
+def _base(launch: Launch) -> Value | None:
+    """The tensor that a scatter starts from, if it only copies it, element for element."""
+    nest, scatter = launch.nest, launch.nest.value
+    if not isinstance(scatter, Scattered) or not isinstance(read := scatter.base, Load):
+        return None
+    others = find(Load, scatter.update, scatter.lands, *scatter.positions)
+    if read.checks or read.offset != nest.offset or any(x.buffer == read.buffer for x in others):
+        return None
+    base = launch.tensors[nest.buffers.index(read.buffer)]
+    return base if base.size == launch.tensors[0].size else None
+
+
+def _without_copy(launch: Launch, verdicts: Sequence[Value]) -> Launch:
+    """A scatter whose base is its own output. As in eager, an earlier error stops it."""
+    nest, scatter = launch.nest, launch.nest.value
+    assert isinstance(scatter, Scattered)
+    flags = [Buffer(f"verdict{i}", x.dtype) for i, x in enumerate(verdicts)]
+    lands = scatter.lands
+    for flag in flags:
+        lands &= load(flag, 0).eq(identity(Op.MAX, flag.dtype))
+    # A position that is known is only an offset, so scatters into different layers are one kernel.
+    known: dict[Var, Index] = {}
+    for v, position in zip(scatter.along, scatter.positions):
+        if isinstance(index := as_index(position), int) and within(index, v.extent):
+            known[v] = index
+    offset = coords.substitute(nest.offset, known)
+    moving = {v: x for v, x in zip(scatter.along, scatter.positions) if v not in known}
+    value = Scattered(
+        scatter.dtype,
+        tuple(moving),
+        scatter.steps,
+        scatter.combiner,
+        load(nest.buffers[0], offset),
+        substitute(scatter.update, known),
+        lands,
+        tuple(moving.values()),
+    )
+    axes = tuple(v for v in nest.axes if v not in known)
+    nest = Nest((*nest.buffers, *flags), axes, offset, value)
+    return replace(launch, nest=nest, tensors=(*launch.tensors, *verdicts))

@@ -1,0 +1,103 @@
+"""Choosing the order of each intermediate tensor's dimensions in memory, for the whole graph.
+
+A matrix product puts its columns innermost, since that is where its vectors run. Everything else
+follows what it reads. So a convolutional network turns channels-last at its first layer and stays
+that way, and attention hands its heads on in the order they arrived, with no transposes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stridewise.coords import Index, Var, flatten, substitute
+from stridewise.ir import scalar
+from stridewise.ir.program import Value
+from stridewise.ir.scalar import Node
+from stridewise.ir.stages import (
+    Attend,
+    Element,
+    Graph,
+    Stage,
+    Weight,
+    find,
+    loop_variables,
+    typical,
+    volume,
+)
+from stridewise.passes.stages.attention import score_product
+from stridewise.passes.stages.axes import split_axes
+from stridewise.passes.stages.contraction import find_contraction
+
+_MANY_READS = 16
+
+
+class Layouts:
+    """Tensors that callers or weights supply, and those that callers get, are row-major."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._orders: dict[Value, list[int]] = {}
+        self.stages: list[Stage] = []
+        """The graph's stages, and the copies that they are better off reading."""
+        for stage in map(split_axes, graph.stages):
+            if stage.tensor not in graph.outputs:
+                self._orders[stage.tensor] = self._choose(stage)
+            self.stages += self._with_copies(stage)
+
+    def offset(self, tensor: Value, at: Sequence[Index]) -> Index:
+        order = self._orders.get(tensor, range(len(at)))
+        return flatten([at[dim] for dim in order], tuple(tensor.shape[dim] for dim in order))
+
+    def _with_copies(self, stage: Stage) -> list[Stage]:
+        """Reorder what is read often and across the grain, such as a depthwise layer's filters."""
+        offset, copies = self.offset(stage.tensor, stage.at), []
+        if not stage.axes or find_contraction(stage) or find(Attend, stage.value):
+            return [stage]
+        inner = min(stage.axes, key=lambda v: step_length(offset, v))
+        for read in find(Element, stage.value):
+            source, dims = read.tensor, [i for i, at in enumerate(read.at) if at is inner]
+            if isinstance(source, Weight) or len(dims) != 1:
+                continue  # Schedules repack weights ahead of time.
+            is_reused = volume(set(stage.axes) - read.variables) >= _MANY_READS
+            is_small = typical(source.size) <= volume(read.variables)
+            if is_reused and is_small and step_length(self.offset(source, read.at), inner) > 1:
+                copy = Value(source.dtype, source.shape)
+                self._orders[copy] = sorted(range(len(read.at)), key=dims.__contains__)
+                axes, at = Stage.over(copy)
+                copies.append(Stage(copy, axes, at, Element(read.dtype, source, at), stage.origins))
+                moved = {read: Element(read.dtype, copy, read.at)}
+                stage = replace(stage, value=scalar.substitute(stage.value, moved))
+        return [*copies, stage]
+
+    def _choose(self, stage: Stage) -> list[int]:
+        leader: Node = stage.value
+        columns: set[Var] = set()
+        if product := find_contraction(stage):
+            leader, columns = product.left, set(product.columns)
+        for attend in find(Attend, stage.value):
+            if scores := score_product(attend):
+                leader, columns = scores[1], set(stage.axes) - attend.score.variables
+        dimensions = [loop_variables(index) for index in stage.at]
+        steps = self._steps(leader, set(stage.axes) - columns)
+
+        def depth(dim: int) -> tuple[bool, int]:
+            if not dimensions[dim].isdisjoint(columns):
+                return True, 0
+            return False, -min((steps.get(v, 0) for v in dimensions[dim]), default=0)
+
+        return sorted(range(len(dimensions)), key=depth)
+
+    def _steps(self, leader: Node, axes: set[Var]) -> dict[Var, int]:
+        """How far each axis moves in the main tensor that `leader` reads, if one spans them all."""
+        reads = [x for x in find(Element, leader) if x.variables >= axes]
+        if not reads:
+            return {}
+        read = max(reads, key=lambda x: (not isinstance(x.tensor, Weight), typical(x.tensor.size)))
+        offset = self.offset(read.tensor, read.at)
+        return {v: step_length(offset, v) for v in axes}
+
+
+def step_length(offset: Index, loop: Var) -> int:
+    """The typical distance between the addresses of a loop's first two steps."""
+    origin = dict.fromkeys(loop_variables(offset), 0)
+    return abs(typical(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))

@@ -1,0 +1,158 @@
+"""Constant folding: what depends only on weights is computed once, by the interpreter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.coords import Index, Symbol, at_most, variables
+from stridewise.dtypes import FLOAT8_FORMATS, Array
+from stridewise.errors import InputError
+from stridewise.ir import interpret
+from stridewise.ir.program import (
+    Assert,
+    Call,
+    Cond,
+    Constant,
+    Operation,
+    Program,
+    Structured,
+    Value,
+    View,
+)
+from stridewise.passes.program.trim import trim_weights
+
+_SMALL_BYTES = 1 << 18
+"""Folding may grow a tensor up to this size."""
+_MOST_STEPS = 1 << 26
+"""Longer loop nests run faster as kernels on every call than once in the interpreter."""
+
+
+def fold_constants(program: Program) -> Program:
+    operations, computed, folded = _plan(program)
+    rest = program.with_operations(op for op in operations if op not in folded).operations
+    staying = {*program.results, *(x for op in rest for x in op.operands)}
+    last_use = {x: op for op in computed for x in op.operands}
+    known: dict[Value, Array] = {}
+    replacements: dict[Operation, list[Operation]] = {}
+    for operation in computed:
+        operands = [known[x] for x in operation.operands]
+        if isinstance(operation, Assert):
+            # A failure belongs to the call, as in eager.
+            replacements[operation] = [] if _holds(operation, *operands) else [operation]
+        else:
+            known.update(zip(operation.results, interpret.execute(operation, operands, {})))
+            if operation in folded:
+                replacements[operation] = [
+                    Constant((), (x,), _compact(known[x]), origin=operation.origin)
+                    for x in operation.results
+                    if x in staying
+                ]
+        # A long computation on a weight must not hold each of its steps.
+        for x in {*operation.operands, *operation.results}:
+            if last_use.get(x, operation) is operation:
+                del known[x]
+    body = (new for op in operations for new in replacements.get(op, [op]))
+    return trim_weights(program.with_operations(body))
+
+
+class _Plan(NamedTuple):
+    operations: list[Operation]
+    computed: list[Operation]
+    """Those that the interpreter runs."""
+    folded: set[Operation]
+    """Those of them that are replaced by their results."""
+
+
+def _plan(program: Program) -> _Plan:
+    plan = _Plan([], [], set())
+    footprint: dict[Value, Index] = {}  # The bytes of weights behind each known value.
+    asserted: set[object] = set()
+    for operation in program.operations:
+        if isinstance(operation, Cond):
+            if_true, if_false = map(fold_constants, operation.branches)
+            operation = replace(operation, branches=(if_true, if_false))
+        if isinstance(operation, Assert):
+            claim = operation.operands, operation.low, operation.high
+            if claim in asserted:
+                continue
+            asserted.add(claim)
+        plan.operations.append(operation)
+        stored = sum(footprint.get(x, 0) for x in operation.operands)
+        if not _can_fold(operation, footprint, stored):
+            continue
+        plan.computed.append(operation)
+        # Views stay views, and arithmetic on positions stays visible to range analysis.
+        if isinstance(operation, View) or _is_positional(operation, stored):
+            footprint |= dict.fromkeys(operation.results, stored)
+        else:
+            plan.folded.add(operation)
+            footprint |= {x: x.size * x.dtype.itemsize * (x.size != 1) for x in operation.results}
+    return plan
+
+
+def _holds(operation: Assert, values: Array) -> bool:
+    try:
+        interpret.execute(operation, [values], {})
+    except InputError:
+        return False
+    return True
+
+
+def _can_fold(operation: Operation, known: Container[Value], stored: Index) -> bool:
+    if isinstance(operation, Constant):
+        return True
+    if isinstance(operation, Call | Cond) or not all(x in known for x in operation.operands):
+        return False
+    if _has_symbols(operation) or _widens_a_matrix(operation):
+        return False
+    loops = operation.loops if isinstance(operation, Structured) else ()
+    if math.prod(loop.bounds[1] + 1 for loop in loops) > _MOST_STEPS:
+        return False
+    size = sum(x.size * x.dtype.itemsize for x in operation.results)
+    return at_most(size, stored) or at_most(size, _SMALL_BYTES)
+
+
+def _widens_a_matrix(operation: Operation) -> bool:
+    """Whoever stored a matrix in a narrow type wants it to stay so. FP8 stays at any rank."""
+    if not isinstance(operation, Structured) or operation.reduced:
+        return False
+    widest = max(x.dtype.itemsize for x in operation.results)
+    return any(
+        x.dtype.itemsize < min(widest, 4)
+        and x.size != 1
+        and (x.dtype in FLOAT8_FORMATS or (x.dtype.bits > 1 and sum(n != 1 for n in x.shape) > 1))
+        for x in operation.operands
+    )
+
+
+def _has_symbols(operation: Operation) -> bool:
+    indices: list[Index] = [size for x in operation.results for size in x.shape]
+    match operation:
+        case View(chain=chain):
+            indices += [index for step in chain.maps for index in step.upper + step.results]
+        case Structured(loops=loops, maps=maps, body=body):
+            indices += [loop.extent for loop in loops]
+            indices += [index for coords in maps for index in coords or ()]
+            indices += [v for node in body for v in node.variables]
+        case Assert(low=low, high=high):
+            indices += [low, high]
+    return any(isinstance(v, Symbol) for index in indices for v in variables(index))
+
+
+def _is_positional(operation: Operation, stored: Index) -> bool:
+    is_map = isinstance(operation, Structured) and not operation.reduced
+    return is_map and stored == 0 and not any(x.dtype.is_float for x in operation.results)
+
+
+def _compact(array: Array) -> Array:
+    """A small array whose elements all have the same bits becomes one element, broadcast."""
+    if 1 < array.size <= _SMALL_BYTES and array.dtype.kind != "c":
+        bits = array.view(f"u{array.itemsize}")
+        if (bits == bits.flat[0]).all():
+            return np.broadcast_to(array.flat[0], array.shape)
+    return array

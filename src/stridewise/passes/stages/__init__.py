@@ -1,0 +1,1 @@
+"""Lowering a program to stages, and the passes over those: fusion and splitting."""

@@ -1,0 +1,101 @@
+"""Finding matmul, softmax, matmul, and making them one stage with no score matrix in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from stridewise.coords import Check, Var, product, unproved
+from stridewise.dtypes import f32, f64
+from stridewise.ir.scalar import Apply, Const, Node, Op, select, substitute
+from stridewise.ir.stages import (
+    Aggregate,
+    Attend,
+    Element,
+    Graph,
+    Reduce,
+    Stage,
+    extents,
+    find,
+    inside,
+    outermost,
+)
+from stridewise.passes.stages.contraction import factors
+from stridewise.passes.stages.fuse import Dataflow, inlined
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    flow = Dataflow(graph)
+    for tensor in list(flow.stages):
+        if tensor in flow.stages and (fused := _as_attention(flow, flow.stages[tensor])):
+            flow.update(fused)
+    return flow.graph()
+
+
+def score_product(attend: Attend) -> tuple[Reduce, Node, Node] | None:
+    """The one sum in the score, with its query and its key."""
+    sums = list(outermost(Reduce, attend.score))
+    if len(sums) == 1 == len(find(Aggregate, attend.score)) and (pair := factors(sums[0])):
+        for query, key in (pair, pair[::-1]):
+            if query.variables.isdisjoint(attend.axes):
+                return sums[0], query, key
+    return None
+
+
+def _as_attention(flow: Dataflow, stage: Stage) -> Stage | None:
+    totals = list(outermost(Reduce, stage.value))
+    if len(totals) != 1 or len(find(Aggregate, stage.value)) != 1 or totals[0].dtype != f32:
+        return None
+    (total,) = totals
+    pair = factors(total) or ()
+    for weights, value in zip(pair, pair[::-1]):
+        if not isinstance(weights, Element) or weights.checks:
+            continue
+        softmax = flow.private_producer(weights.tensor)
+        if not softmax or not (found := _softmax_of(softmax.element(weights.at), total.axes)):
+            continue
+        score, masked_is_zero = found
+        attend = Attend(total.dtype, total.axes, score, value, masked_is_zero)
+        # With no keys the weights total zero, as if all were hidden. But an empty sum is no NaN.
+        has_keys = unproved([] if masked_is_zero else [Check(0, product(extents(total.axes)))])
+        value = substitute(stage.value, {total: select(inside(has_keys), attend, 0)})
+        fused = replace(stage, value=value, origins=softmax.origins + stage.origins)
+        for read in find(Element, score):
+            if (scores := flow.private_producer(read.tensor)) and find(Reduce, scores.value):
+                candidate = inlined(fused, scores)
+                if all(map(score_product, outermost(Attend, candidate.value))):
+                    outside = substitute(stage.value, {total: Const(f32, 0)}), attend.value
+                    if all(x.tensor is not read.tensor for x in find(Element, *outside)):
+                        return candidate
+    return None
+
+
+def _softmax_of(node: Node, keys: tuple[Var, ...]) -> tuple[Node, bool] | None:
+    """If `node` is a softmax over `keys`: its argument, and whether a masked row gives zeros."""
+    guard: Node | None = None
+    match node:
+        case Apply(_, Op.SELECT, (guard, Const(bits=0), rest)):
+            node = rest
+    match node:
+        case Apply(_, Op.DIV, (Apply(_, Op.EXP, (Apply(_, Op.SUB, (x, peak)),)) as term, total)):
+            is_softmax = _reduces(peak, Op.MAX, x, keys) and _reduces(total, Op.ADD, term, keys)
+            if is_softmax and (guard is None or _finds_masked_rows(guard, x, peak, keys)):
+                return x, guard is not None
+    return None
+
+
+def _finds_masked_rows(guard: Node, x: Node, peak: Node, keys: tuple[Var, ...]) -> bool:
+    """Whether `guard` is that all of `x` is -inf. torch-mlir asks each element, in f64."""
+    each = (x.to(dtype).eq(-math.inf) for dtype in (x.dtype, f64))
+    return guard is peak.eq(-math.inf) or any(_reduces(guard, Op.AND, term, keys) for term in each)
+
+
+def _reduces(node: Node, combiner: Op, term: Node, axes: tuple[Var, ...]) -> bool:
+    """Whether `node` is `term` combined over `axes`, up to the names of its loops."""
+    return (
+        isinstance(node, Reduce)
+        and node.combiner is combiner
+        and extents(node.axes) == extents(axes)
+        and node.variables.isdisjoint(axes)
+        and substitute(node.term, dict(zip(node.axes, axes))) is term
+    )

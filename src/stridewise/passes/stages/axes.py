@@ -1,0 +1,72 @@
+"""Reshaping a stage's loops so that its indices are as plain as they can be."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+
+from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
+from stridewise.coords.expr import Div, Mod
+from stridewise.ir.stages import Aggregate, Stage, Sweep, find, loop_variables, typical
+
+_MOST_DIVISIONS = 48
+_splits: weakref.WeakKeyDictionary[Stage, Stage | None] = weakref.WeakKeyDictionary()
+
+
+def split_axes(stage: Stage) -> Stage:
+    """Split each loop that is divided by a factor of its extent, which removes the division."""
+    if stage not in _splits:
+        split = _split(stage)
+        _splits[stage] = None if split is stage else split
+    return _splits[stage] or stage
+
+
+def _split(stage: Stage) -> Stage:
+    loops = {*stage.axes, *(v for node in find(Aggregate, stage.value) for v in node.axes)}
+    loops -= _swept(stage)
+    for atom in (atom for index in stage.indices for atom in atoms(index)):
+        if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
+            for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
+                step = stride(atom.dividend, loop)
+                if step is None or typical(step) <= 0 or atom.divisor % step != 0:
+                    continue
+                inner = atom.divisor // step
+                if inner not in (1, loop.extent) and loop.extent % inner == 0:
+                    split = axis(loop.extent // inner) * inner + axis(inner)
+                    return _split(stage.reindexed({loop: split}))
+    return stage
+
+
+def merge_axes(stage: Stage) -> Stage:
+    """Merge each pair of loops of one nest that every index walks as if it were a single loop."""
+    indices = stage.indices
+    swept = _swept(stage)
+    for nest in (stage.axes, *(node.axes for node in find(Aggregate, stage.value))):
+        for outer, inner in itertools.permutations((v for v in nest if v not in swept), 2):
+            steps = ((stride(index, outer), stride(index, inner)) for index in indices)
+            if all(b is not None and a == b * inner.extent for a, b in steps):
+                merged = axis(outer.extent * inner.extent)
+                return merge_axes(stage.reindexed({outer: 0, inner: merged}))
+    return stage
+
+
+def is_tangled(stage: Stage) -> bool:
+    """Whether an index is too long to work with. Each reshape of a transpose can double it."""
+    return any(_divisions(index) > _MOST_DIVISIONS for index in stage.indices)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _divisions(index: Index) -> int:
+    """How many quotients and remainders of loops `index` has, when written out."""
+    if isinstance(index, int | Var) or not loop_variables(index):
+        return 0
+    return isinstance(index, Div | Mod) + sum(map(_divisions, index.operands))
+
+
+def _swept(stage: Stage) -> set[Index]:
+    return set(stage.value.indices if isinstance(stage.value, Sweep) else ())
+
+
+def _slope(index: Index, loop: Var) -> int:
+    return 0 if isinstance(loop, Symbol) else typical(stride(index, loop) or 0)

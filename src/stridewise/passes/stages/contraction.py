@@ -1,0 +1,80 @@
+"""Recognising matrix products by their structure, whatever op they came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stridewise.coords import Var
+from stridewise.ir.scalar import Apply, Node, Op, walk
+from stridewise.ir.stages import (
+    Aggregate,
+    Element,
+    Load,
+    Reduce,
+    Stage,
+    Weight,
+    find,
+    outermost,
+    volume,
+)
+
+_FEW_COLUMNS = 4
+_SHORT_SUM = 8
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of `left * right`, with the stage's axes sorted by which factors vary along them.
+
+    Kernels broadcast `left` and hold `right` in vectors, so weights go on the right.
+    """
+
+    total: Reduce
+    left: Node
+    right: Node
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    depth: tuple[Var, ...]
+
+
+def factors(node: Node) -> tuple[Node, ...] | None:
+    """The two factors, if `node` is a sum of products with no other loop in it."""
+    match node:
+        case Reduce(_, _, Op.ADD, Apply(_, Op.MUL, pair)) if not find(Aggregate, *pair):
+            return pair
+    return None
+
+
+def is_constant(node: Node) -> bool:
+    return all(
+        isinstance(read.tensor, Weight) if isinstance(read, Element) else read.buffer.is_constant
+        for read in walk(node)
+        if isinstance(read, Element | Load)
+    )
+
+
+def find_contraction(stage: Stage) -> Contraction | None:
+    """The matrix product in a stage with split axes. The rest of the stage is its epilogue."""
+    totals = list(outermost(Reduce, stage.value))
+    if len(totals) != 1 or len(find(Aggregate, stage.value)) != 1:
+        return None
+    (total,) = totals
+    pair = factors(total)
+    if pair is None or not total.variables.issuperset(stage.axes):
+        return None
+
+    def own_axes(factor: Node, other: Node) -> tuple[Var, ...]:
+        return tuple(v for v in stage.axes if v in factor.variables - other.variables)
+
+    def merit(right: Node, left: Node) -> tuple[int, bool]:
+        return min(volume(own_axes(right, left)), _FEW_COLUMNS), is_constant(right)
+
+    left, right = pair if merit(pair[1], pair[0]) >= merit(*pair) else reversed(pair)
+    rows, columns = own_axes(left, right), own_axes(right, left)
+    batch = tuple(v for v in stage.axes if v not in rows + columns)
+    # A few weights to each batch item, as in a depthwise convolution, leave nothing to reuse.
+    is_depthwise = is_constant(left) or len(total.axes) > 1 or volume(total.axes) < _SHORT_SUM
+    if not columns or (batch and volume(rows) < _FEW_COLUMNS and is_depthwise):
+        return None
+    return Contraction(total, left, right, batch, rows, columns, total.axes)

@@ -1,0 +1,266 @@
+"""Fusion: which stages are substituted into their readers, and which are kept in memory.
+
+Substituting is always legal. These rules only decide where it pays.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from stridewise.coords import Var
+from stridewise.dtypes import FLOAT8_FORMATS
+from stridewise.ir.program import Value
+from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
+from stridewise.ir.stages import (
+    Aggregate,
+    Element,
+    Graph,
+    Lookup,
+    Stage,
+    Sweep,
+    find,
+    loop_variables,
+    outermost,
+    typical,
+    volume,
+)
+from stridewise.passes.stages.axes import is_tangled, split_axes
+from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
+
+_FEW_NODES, _MOST_NODES = 16, 300
+_CHEAP_OPS = {
+    *(Op.NEG, Op.ABS, Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR),
+    *(Op.SHL, Op.SHR, Op.EQ, Op.NE, Op.LT, Op.LE, Op.SELECT, Op.CAST, Op.BITCAST),
+}
+_MOST_CHEAP_OPS = 8
+_MOST_ROW_PASSES = 3
+_FEW_ROWS, _LONG_ROW = 4, 1 << 16
+
+
+def inlined(consumer: Stage, producer: Stage) -> Stage:
+    def expand(node: Node) -> Node | None:
+        is_read = isinstance(node, Element) and node.tensor is producer.tensor
+        return producer.element(node.indices) if is_read else None
+
+    origins = tuple(dict.fromkeys(producer.origins + consumer.origins))
+    return replace(consumer, value=rewrite(consumer.value, expand), origins=origins)
+
+
+class Dataflow:
+    """A graph being edited: its stages by tensor, and who reads each."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._contractions: dict[Stage, Contraction | None] = {}
+        self.stages = {stage.tensor: stage for stage in graph.stages}
+        self.readers: defaultdict[Value, dict[Value, None]] = defaultdict(dict)
+        for stage in graph.stages:
+            for tensor in stage.reads:
+                self.readers[tensor][stage.tensor] = None
+
+    def update(self, stage: Stage) -> None:
+        """Replace a stage, and drop those that nothing reads any more."""
+        old = self.stages[stage.tensor].reads
+        self.stages[stage.tensor] = stage
+        for tensor in stage.reads:
+            self.readers[tensor][stage.tensor] = None
+        dropped = [(tensor, stage.tensor) for tensor in set(old) - set(stage.reads)]
+        for tensor, reader in dropped:
+            del self.readers[tensor][reader]
+            if tensor in self.stages and not self.readers[tensor]:
+                dropped += [(source, tensor) for source in self.stages.pop(tensor).reads]
+
+    def private_producer(self, tensor: Value) -> Stage | None:
+        """The stage that makes `tensor`, if it has one reader and can be substituted."""
+        stage = self.stages.get(tensor)
+        is_private = stage and len(self.readers[tensor]) == 1
+        return stage if stage and is_private and not isinstance(stage.value, Sweep) else None
+
+    def contraction(self, stage: Stage) -> Contraction | None:
+        if stage not in self._contractions:
+            self._contractions[stage] = find_contraction(split_axes(stage))
+        return self._contractions[stage]
+
+    def graph(self) -> Graph:
+        return self._graph.with_stages(self.stages.values())
+
+
+def fuse_widenings(graph: Graph) -> Graph:
+    """Move the widening of FP8, and of any weights, into every reader: no wide copy is made.
+
+    This runs first, so that the other rules see a product of weights for what it is.
+    """
+    flow = Dataflow(graph)
+    for tensor in list(flow.stages):
+        if tensor in flow.stages and _only_widens(producer := flow.stages[tensor]):
+            fused = [inlined(flow.stages[reader], producer) for reader in flow.readers[tensor]]
+            for stage in fused if all(map(_is_manageable, fused)) else ():
+                flow.update(stage)
+    return flow.graph()
+
+
+def _only_widens(stage: Stage) -> bool:
+    nodes = list(walk(stage.value))
+    sources = stage.reads
+    is_narrow = any(x.dtype in FLOAT8_FORMATS for x in sources) or is_constant(stage.value)
+    return (
+        is_narrow
+        and not any(node.binds or isinstance(node, Sweep) for node in nodes)
+        and all(node.op in (Op.CAST, Op.MUL, Op.DIV) for node in nodes if isinstance(node, Apply))
+        and any(x.dtype.itemsize < stage.tensor.dtype.itemsize for x in sources)
+        and sum(map(_bytes, sources)) < _bytes(stage.tensor)
+    )
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Let each stage absorb the producers that only it reads, once for each of its elements.
+
+    This runs early, so that an activation joins the product before it and not the one after.
+    """
+    flow = Dataflow(graph)
+    for tensor in list(flow.stages):
+        while tensor in flow.stages and (fused := _absorb(flow, flow.stages[tensor])):
+            flow.update(fused)
+    return flow.graph()
+
+
+def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
+    accesses = Counter(read.tensor for read in find(Element, consumer.value))
+    for read in outermost(Element, consumer.value):
+        producer = flow.private_producer(read.tensor)
+        if not producer or accesses[read.tensor] > 1 or read.checks:
+            continue
+        if _size(producer) + _size(consumer) > _MOST_NODES:
+            continue
+        if volume(consumer.axes) > volume(producer.axes) or _is_also_looped_over(consumer, read):
+            continue
+        has_loops = bool(find(Aggregate, producer.value))
+        if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Sweep)):
+            continue
+        fused = inlined(_in_axes_of(producer, consumer, read), producer)
+        if _is_manageable(fused) and (not flow.contraction(producer) or _tiles_well(fused)):
+            return fused
+    return None
+
+
+def _in_axes_of(producer: Stage, consumer: Stage, read: Element) -> Stage:
+    """Renaming the smaller of the two keeps a long chain from being rebuilt at each link."""
+    is_aligned = read.at == consumer.at and producer.tensor.shape == consumer.tensor.shape
+    if is_aligned and _size(producer) > max(_size(consumer), _FEW_NODES):
+        return consumer.reindexed(dict(zip(consumer.axes, producer.axes)))
+    return consumer
+
+
+def _is_also_looped_over(consumer: Stage, read: Element) -> bool:
+    return any(read in walk(node) for node in outermost((Aggregate, Lookup), consumer.value))
+
+
+def _tiles_well(stage: Stage) -> bool:
+    """Whether `stage` is still a matrix product, with no dimension mixing rows and columns."""
+    split = split_axes(stage)
+    product = find_contraction(split)
+    if product is None:
+        return False
+    dimensions = map(loop_variables, split.at)
+    return all(d.isdisjoint(product.rows) or d.isdisjoint(product.columns) for d in dimensions)
+
+
+def fuse_producers(graph: Graph) -> Graph:
+    """Recompute maps inside their readers, and move reductions into the rows that use them."""
+    flow = Dataflow(graph)
+    # Products get their turn last, so that a norm or a softmax is whole before one looks at it.
+    for into_products, tensor in itertools.product((False, True), reversed(list(flow.stages))):
+        producer = flow.stages.get(tensor)
+        if not producer or isinstance(producer.value, Sweep) or flow.contraction(producer):
+            continue
+        readers = [flow.stages[reader] for reader in flow.readers[tensor]]
+        if not into_products and any(_is_a_factor(flow.contraction(x), tensor) for x in readers):
+            continue
+        rule = _joins_rows if find(Aggregate, producer.value) else _is_worth_recomputing
+        if readers and rule(flow, producer, readers):
+            fused = [inlined(reader, producer) for reader in readers]
+            if all(map(_is_manageable, fused)):
+                for stage in fused:
+                    flow.update(stage)
+    return flow.graph()
+
+
+def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
+    """Whether the one reader can compute `producer` once for each row, in its outer loops."""
+    consumer, *others = readers
+    if others or flow.contraction(consumer) or isinstance(consumer.value, Sweep):
+        return False
+    consumer = split_axes(consumer)  # A group of channels is a row too.
+    read, *more = (x for x in find(Element, consumer.value) if x.tensor is producer.tensor)
+    rows = frozenset().union(*map(loop_variables, read.at))
+    if more or not rows <= set(consumer.axes) or volume(rows) > volume(producer.axes):
+        return False
+    if volume(rows) < _FEW_ROWS and volume(consumer.axes) > _LONG_ROW:
+        return False  # Threads share rows, and there would be too few.
+    taken = (node.variables & set(consumer.axes) for node in find(Aggregate, consumer.value))
+    return all(rows <= other or other <= rows for other in taken)
+
+
+def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
+    counts = [_evaluations(reader, producer.tensor) for reader in readers]
+    repeats = sum(counts) / max(volume(producer.axes), 1)
+    is_packed = any(_is_a_factor(flow.contraction(reader), producer.tensor) for reader in readers)
+    if is_packed and producer.tensor.dtype in FLOAT8_FORMATS and find(Apply, producer.value):
+        return False  # Rounding is dear, and a product packs its factors more than once.
+    if is_packed and (len(readers) > 1 or repeats > 2 or find(Lookup, producer.value)):
+        return False  # A product reads plain memory in place, but must pack anything else.
+    if repeats <= 1:
+        return True
+    if len(readers) == 1 and repeats <= _MOST_ROW_PASSES and _has_row_passes(readers[0]):
+        return True  # The row stays in cache between the passes.
+    ops = [node.op for node in find(Apply, producer.value)]
+    is_cheap = len(ops) <= _MOST_CHEAP_OPS and _CHEAP_OPS.issuperset(ops)
+    traffic = sum(_bytes(read.tensor) for read in find(Element, producer.value))
+    if traffic <= _bytes(producer.tensor) / 2:
+        return is_cheap  # Such as a mask, which may be far larger than what it is made from.
+    is_affordable = len(ops) * (repeats - 1) <= 2 * _MOST_CHEAP_OPS
+    return is_cheap and is_affordable and traffic <= 1.25 * _bytes(producer.tensor)
+
+
+def _has_row_passes(stage: Stage) -> bool:
+    return any(not node.variables >= set(stage.axes) for node in find(Aggregate, stage.value))
+
+
+def _is_a_factor(product: Contraction | None, tensor: Value) -> bool:
+    return product is not None and any(x.tensor is tensor for x in find(Element, product.total))
+
+
+def _evaluations(stage: Stage, tensor: Value) -> int:
+    """How many elements of `tensor` the stage's kernel would compute if it were substituted."""
+    stage = split_axes(stage)
+    product = find_contraction(stage)
+
+    @functools.cache  # Lookups whose positions are lookups share most of their nodes.
+    def count(root: Node, loops: frozenset[Var]) -> int:
+        total = 0
+        for node in outermost((Element, Aggregate, Lookup), root):
+            if product and node is product.total:  # Each factor is packed once.
+                total += sum(count(x, x.variables) for x in (product.left, product.right))
+            elif isinstance(node, Element):
+                total += volume(loops) if node.tensor is tensor else 0
+            else:
+                inner = node.variables.union(node.axes) if isinstance(node, Aggregate) else loops
+                total += sum(count(child, inner) for child in node.children)
+        return total
+
+    return count(stage.value, frozenset(stage.axes))
+
+
+def _bytes(tensor: Value) -> int:
+    return typical(tensor.size) * tensor.dtype.itemsize
+
+
+def _is_manageable(stage: Stage) -> bool:
+    return _size(stage) <= _MOST_NODES and not is_tangled(stage)
+
+
+def _size(stage: Stage) -> int:
+    return sum(1 for _ in walk(stage.value))

@@ -1,0 +1,247 @@
+"""From a program to its fused form: a stage for each op, with views folded into the reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stridewise import coords
+from stridewise.coords import Index, Var
+from stridewise.dtypes import DType, Kind, boolean, i64
+from stridewise.errors import UnsupportedError
+from stridewise.ir.program import (
+    Assert,
+    Constant,
+    Operation,
+    Program,
+    Scan,
+    Scatter,
+    Sort,
+    Structured,
+    Value,
+    View,
+)
+from stridewise.ir.scalar import (
+    Arg,
+    Const,
+    Extract,
+    IndexValue,
+    Node,
+    Op,
+    apply,
+    as_index,
+    const,
+    identity,
+    index_value,
+    rewrite,
+    select,
+    substitute,
+)
+from stridewise.ir.stages import (
+    Carried,
+    Element,
+    Fold,
+    Graph,
+    Prefix,
+    Ranking,
+    Scattered,
+    Stage,
+    Weight,
+    find,
+    inside,
+    lookup,
+    no_failure,
+    reduce,
+)
+from stridewise.passes.stages.axes import is_tangled
+
+Reader = Callable[[Sequence[Index]], Node]
+
+
+def lower(program: Program, word: DType = i64) -> Graph:
+    """`word` is the type of the verdicts. It may be i32 once the program has been narrowed."""
+    lowering = _Lowering(program, word)
+    for operation in program.operations:
+        lowering.add(operation)
+    # Each result gets a stage of its own, since the caller must own it and may not see a view.
+    outputs = tuple(Value(x.dtype, x.shape) for x in program.results)
+    for output, result in zip(outputs, program.results):
+        axes, at = Stage.over(output)
+        lowering.stages.append(Stage(output, axes, at, lowering.read(result, at)))
+    return Graph(program.inputs, (), outputs, lowering.verdicts).with_stages(lowering.stages)
+
+
+class _Lowering:
+    def __init__(self, program: Program, word: DType) -> None:
+        self._word = word
+        self.stages: list[Stage] = []
+        self.verdicts: dict[Value, Assert] = {}
+        self._used = {x for op in program.operations for x in op.operands} | set(program.results)
+        self._views: dict[Value, View] = {}
+        self._readers: dict[Value, Reader] = {}
+
+    def read(self, tensor: Value, at: Sequence[Index]) -> Node:
+        """The expression for an element of `tensor`, through any number of views."""
+        paddings = []
+        while view := self._views.get(tensor):
+            at, checks = view.chain.apply(at)
+            paddings.append((checks, view.fill))
+            (tensor,) = view.operands
+        if tensor.size == 0:
+            node: Node = const(0, tensor.dtype)
+        elif tensor in self._readers:
+            node = self._readers[tensor](at)
+        else:
+            node = Element(tensor.dtype, tensor, tuple(at))
+        for checks, fill in reversed(paddings):
+            node = select(inside(checks), node, fill)
+        return node
+
+    def add(self, operation: Operation) -> None:
+        match operation:
+            case View(results=(result,)):
+                self._views[result] = operation
+                if any(step.transform == "Merge" for step in operation.chain.maps):
+                    self._copy_if_tangled(operation)
+            case Constant(results=(result,), data=data):
+                if data.size == 1 or (data.size and not any(data.strides)):
+                    self._readers[result] = lambda _: const(data.flat[0], result.dtype)
+                else:
+                    weight = Weight(result.dtype, result.shape, data=data)
+                    self._readers[result] = lambda at: Element(weight.dtype, weight, tuple(at))
+            case Structured():
+                for i, result in enumerate(operation.results):
+                    if result in self._used:
+                        axes, at = Stage.over(result)
+                        value = self._element(operation, i, at)
+                        self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Scan((source,), (result,), combiner, dim):
+                axes, at = Stage.over(result)
+                value = self.read(source, at)
+                if isinstance(along := at[dim], Var):
+                    value = Prefix(value.dtype, along, combiner, value)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Sort((source,), (result,), dim, descending):
+                axes, at = Stage.over(result)
+                key, value = _ordinal(self.read(source, at)), index_value(0, result.dtype)
+                if isinstance(along := at[dim], Var):
+                    value = Ranking(result.dtype, along, ~key if descending else key)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Scatter(results=(result,)):
+                axes, at = Stage.over(result)
+                value = self._scattered(operation, at)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Assert((source,)):
+                axes, at = Stage.over(source)
+                value, passed = self.read(source, at).to(self._word), no_failure(self._word)
+                ends = operation.low, operation.high - 1
+                low, last = (index_value(end, self._word) for end in ends)
+                fine = (value >= low) & (value <= last)
+                offender = select(fine, passed, apply(Op.MAX, value, passed + 1))
+                verdict = Value(self._word, ())
+                self.verdicts[verdict] = operation
+                worst = reduce(axes, Op.MAX, offender)
+                self.stages.append(Stage(verdict, (), (), worst, (operation.origin,)))
+            case _:
+                raise UnsupportedError(
+                    f"{type(operation).__name__} ({operation.origin}) has no kernel."
+                )
+
+    def _copy_if_tangled(self, view: View) -> None:
+        (source,), (result,) = view.operands, view.results
+        if source in self._views:
+            axes, at = Stage.over(result)
+            copy = Stage(result, axes, at, self.read(result, at), (view.origin,))
+            if is_tangled(copy):
+                del self._views[result]
+                self.stages.append(copy)
+
+    def _stage(self, stage: Stage) -> None:
+        if isinstance(stage.value, Const | IndexValue | Element):  # Nothing to compute.
+            self._readers[stage.tensor] = stage.element
+        else:
+            self.stages.append(stage)
+
+    def _scattered(self, op: Scatter, at: Sequence[Index]) -> Node:
+        base, updates, *coordinates = op.operands
+        if updates.size == 0:
+            return self.read(base, at)
+        steps, source = Stage.over(updates)
+        # An axis of the updates that only runs along one of the base is that axis: a row.
+        rows: dict[Index, Index] = {}
+        targets: dict[Var, Node] = {}
+        lands: Node = const(True, boolean)
+        for target, size, coordinate in zip(at, base.shape, coordinates):
+            position = self.read(coordinate, source)
+            step = as_index(position)
+            if isinstance(step, Var) and step in steps and step not in rows and step.extent == size:
+                rows[step] = target
+                continue
+            lands &= (position >= 0) & (position < index_value(size, position.dtype))
+            if isinstance(target, Var):
+                targets[target] = position
+        update, lands, *positions = (
+            substitute(node, rows)
+            for node in (self.read(updates, source), lands, *targets.values())
+        )
+        loops = tuple(targets), tuple(step for step in steps if step not in rows)
+        initial = self.read(base, at)
+        return Scattered(base.dtype, *loops, op.combiner, initial, update, lands, tuple(positions))
+
+    def _element(self, op: Structured, result: int, at: Sequence[Index]) -> Node:
+        """The expression for the element `at` of one of `op`'s results."""
+        loops: dict[Var, Index] = {
+            loop: coords.axis(loop.extent) if loop in op.reduced and loop.extent != 1 else 0
+            for loop in op.loops
+        }
+        loops |= {v: index for v, index in zip(op.result_maps[result], at) if isinstance(v, Var)}
+
+        def resolve(node: Node) -> Node | None:
+            match node:
+                case Arg(_, position):
+                    place = [coords.substitute(index, loops) for index in op.maps[position] or ()]
+                    return self.read(op.operands[position], place)
+                case Extract(_, position, positions):
+                    table = op.operands[position]
+                    variables = [coords.axis(coords.maximum(size, 1)) for size in table.shape]
+                    element = self.read(table, variables)
+                    for variable, index in zip(variables, positions):
+                        element = lookup(variable, index, element)
+                    return element
+            return None
+
+        def scalar(body: Node) -> Node:
+            return rewrite(substitute(body, loops), resolve)
+
+        rule = op.reduction(result) if op.accumulates else None
+        axes = tuple(v for loop, v in loops.items() if loop in op.reduced and isinstance(v, Var))
+        if rule is None:
+            return _fold(op, result, axes, scalar) if axes else scalar(op.body[result])
+        combiner, term = rule
+        initial = self.read(op.operands[len(op.inputs) + result], at)
+        total = reduce(axes, combiner, scalar(term))
+        is_neutral = axes and initial is identity(combiner, initial.dtype)
+        return total if is_neutral else apply(combiner, initial, total)
+
+
+def _fold(
+    op: Structured, result: int, steps: tuple[Var, ...], scalar: Callable[[Node], Node]
+) -> Node:
+    """A reduction that must run in order, with only the accumulators that `result` depends on."""
+    first = len(op.inputs)
+    needed = [Arg(op.results[result].dtype, first + result)]
+    for so_far in needed:
+        others = find(Arg, op.body[so_far.position - first])
+        needed += [arg for arg in others if arg.position >= first and arg not in needed]
+    carried = {arg: Carried(arg.dtype, i) for i, arg in enumerate(needed)}
+    updates = (scalar(substitute(op.body[arg.position - first], carried)) for arg in needed)
+    return Fold(needed[0].dtype, steps, tuple(map(scalar, needed)), tuple(updates))
+
+
+def _ordinal(x: Node) -> Node:
+    """An integer that sorts as `x` does. The zeros tie, and NaN comes last."""
+    if not x.dtype.is_float:
+        return x
+    x = x.to(x.dtype.arithmetic)
+    integer = DType(Kind.INT, x.dtype.bits)
+    magnitude = abs(x).bitcast(integer)
+    return select(x.ne(x), integer.extremes[1], select(x < 0, -magnitude, magnitude))

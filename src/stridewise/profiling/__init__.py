@@ -1,0 +1,114 @@
+"""Where a compiled model's time goes."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stridewise.coords import Index, Var, evaluate
+from stridewise.dtypes import Array
+from stridewise.profiling.roofline import Limits
+from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
+from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.timing import Profiler
+from stridewise.runtime.report import KernelReport
+from stridewise.runtime.tensors import NUMPY
+
+_FEWEST_RUNS = 5
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """All the launches of one kernel in a call, added up."""
+
+    name: str
+    schedule: str
+    ops: tuple[str, ...] = ()
+    launches: int = 0
+    seconds: float = 0
+    flops: int = 0
+    """Those of the plain algorithm."""
+    bytes: int = 0
+    """Each operand and result, once."""
+
+    def share_of(self, limits: Limits) -> float:
+        """How close it comes to whichever limit binds it."""
+        least = max(self.flops / limits.flops_per_second, self.bytes / limits.bytes_per_second)
+        return least / self.seconds
+
+
+def latencies(call: Callable[[], object], seconds: float) -> list[float]:
+    """The time of each call, for about `seconds` of calls after one that warms up."""
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (began := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
+        call()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def time_parts(
+    compiled: Compiled, inputs: Sequence[Array], sizes: dict[Var, int], seconds: float
+) -> list[tuple[Part, list[float]]]:
+    """The median time of each CPU kernel, and of each fallback, in the parts that a call runs."""
+    threads, timed = compiled.threads, []
+    copies = [np.array(x, order="C") for x in inputs]  # Kernels may write to them.
+    visits = list(_visits(compiled, copies, sizes, threads))
+    for part, operands in visits:
+
+        def median(run: Callable[..., object], *args: Any) -> float:
+            return statistics.median(latencies(lambda: run(*args), seconds / len(visits)))
+
+        if isinstance(part.run, Fallback):
+            timed.append((part, [median(part.run, operands, sizes, NUMPY, threads)]))
+        elif isinstance(part.run, Executable):
+            profiler = Profiler(part.run.plan)
+            median(profiler.run, operands, sizes, threads)
+            timed.append((part, np.median(profiler.seconds(), axis=0).tolist()))
+    return timed
+
+
+def _visits(
+    compiled: Compiled, tensors: list[Array], sizes: dict[Var, int], threads: int
+) -> Iterator[tuple[Part, list[Array]]]:
+    for part in compiled._parts:
+        operands = [tensors[i] for i in part.operands]
+        if isinstance(part.run, Choice):
+            yield from _visits(part.run.branches[not operands[0]], operands[1:], sizes, threads)
+        else:
+            yield part, operands
+        tensors += part.run(operands, sizes, NUMPY, threads)
+
+
+def profile(
+    compiled: Compiled, inputs: Sequence[Array], sizes: dict[Var, int], seconds: float
+) -> list[KernelProfile]:
+    """The CPU kernels and the fallbacks, by falling time."""
+    kernels: dict[str, KernelProfile] = {}
+    for part, times in time_parts(compiled, inputs, sizes, seconds):
+        for (kernel, flops, size), took in zip(_launches(part), times):
+            so_far = kernels.get(kernel.name) or KernelProfile(kernel.name, kernel.schedule)
+            kernels[kernel.name] = replace(
+                so_far,
+                ops=tuple(dict.fromkeys(so_far.ops + kernel.ops)),
+                launches=so_far.launches + 1,
+                seconds=so_far.seconds + took,
+                flops=so_far.flops + evaluate(flops, sizes),
+                bytes=so_far.bytes + evaluate(size, sizes),
+            )
+    return sorted(kernels.values(), key=lambda kernel: -kernel.seconds)
+
+
+def _launches(part: Part) -> Iterator[tuple[KernelReport, Index, Index]]:
+    """Each with its operations and its bytes, which for a fallback nobody has counted."""
+    if isinstance(part.run, Fallback):
+        yield KernelReport("fallback", part.run.name, "runs in PyTorch", ()), 0, 0
+    elif isinstance(part.run, Executable):
+        for kernel, step in zip(part.kernels, part.run.plan.steps):
+            yield kernel, step.flops, step.bytes

@@ -1,0 +1,140 @@
+"""The threads that all compiled models share.
+
+Workers are daemon threads that enter `driver.ll` and never return to Python. After a job they spin
+for about half a millisecond, in case another follows, and then sleep on a lock. The locks are the
+interpreter's own C ones, which need no GIL and exist on every system.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+from stridewise.runtime.cpu.machine import Machine, host
+from stridewise.runtime.llvm.codegen import build_objects
+from stridewise.runtime.llvm.library import Library
+from stridewise.support import forking
+
+MAX_THREADS = 1024
+
+_INSTRUCTIONS = {
+    "x86_64": {
+        "PAUSE": "call void @llvm.x86.sse2.pause()",
+        "RECORD_MODE": "call void @llvm.x86.sse.stmxcsr(ptr %mode)",
+        "ADOPT_MODE": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)",
+    },
+    "aarch64": {
+        "PAUSE": "call void @llvm.aarch64.hint(i32 1)",
+        "RECORD_MODE": "%fpcr = call i64 @llvm.aarch64.get.fpcr()\nstore i64 %fpcr, ptr %mode",
+        "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
+    },
+}
+_FUNCTIONS, _SEATS, _SEAT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
+_word, _pointer = ctypes.c_int64, ctypes.c_void_p
+
+
+def driver_source(architecture: str) -> str:
+    text = resources.files(__package__).joinpath("driver.ll").read_text()
+    for name, instructions in _INSTRUCTIONS[architecture].items():
+        text = text.replace(name, instructions)
+    return text
+
+
+_driver_codes: dict[str, bytes] = {}
+
+
+def driver_code(architecture: str) -> bytes:
+    if architecture not in _driver_codes:
+        (code,) = build_objects([driver_source(architecture)], Machine(architecture))
+        _driver_codes[architecture] = code
+    return _driver_codes[architecture]
+
+
+def adopt_driver(code: bytes) -> None:
+    """Take the driver from a saved model, so that loading one need not start LLVM."""
+    _driver_codes.setdefault(host()[0], code)
+
+
+@functools.cache
+def _driver() -> Library:
+    library = Library([driver_code(host()[0])])
+    library.keep_forever()
+    return library
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
+            _word, _pointer, _pointer, _word
+        )(_driver().address("run"))
+        self._hiring = threading.RLock()
+        self._seated: dict[int, threading.Thread] = {}
+        self._size = 1
+        # Never freed: the workers outlive everything that Python could tie it to.
+        allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
+        words = _SEATS + MAX_THREADS * _SEAT_WORDS
+        self._address = -(-allocate(words + 16, 8) // 128) * 128
+        self._words = (_word * words).from_address(self._address)
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        api = ctypes.pythonapi
+        for i, function in enumerate(
+            (give_way, api.PyThread_acquire_lock, api.PyThread_release_lock)
+        ):
+            self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value or 0
+
+    def run(self, job: int, threads: int) -> int:
+        """Run a job with the GIL released. A caller that finds the pool busy works alone.
+
+        The driver takes the pool and gives it back, since in Python Ctrl-C could come between.
+        """
+        if threads == 1:
+            return self._run(None, job, 1)
+        if self._size < threads:
+            with self._hiring:
+                while self._size < threads:
+                    if not self._hire():
+                        threads = self._size
+        return self._run(self._address, job, threads)
+
+    def _hire(self) -> bool:
+        """Start a worker for the next seat, unless the system has no more threads to give."""
+        seat = self._size
+        slot = _SEATS + seat * _SEAT_WORDS + 1
+        if not self._words[slot]:
+            lock = _python_function("PyThread_allocate_lock", _pointer)()
+            _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
+            self._words[slot] = lock
+        serve = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("serve"))
+
+        def work() -> None:
+            # After a Ctrl-C in `start`, the seat is hired for again, and may then have two workers.
+            if self._seated.setdefault(seat, worker) is worker:
+                serve(self._address, seat)
+
+        worker = threading.Thread(target=work, name=f"stridewise-{seat}", daemon=True)
+        try:
+            worker.start()
+        except RuntimeError:
+            return False
+        self._size = seat + 1
+        return True
+
+
+@functools.cache
+def shared_pool() -> Pool:
+    return Pool()
+
+
+forking.in_child(shared_pool.cache_clear)

@@ -1,0 +1,306 @@
+"""Attention with online softmax: scores exist only for a few queries and one block of keys.
+
+for task in this thread's share:      # a few tiles of queries of one head
+    pack the head's keys and values, unless the last task did
+    for block of keys:
+        scores = queries @ keys
+        weights = exp(scores - running maximum); rescale what was summed so far
+        sums += weights @ values
+    store sums / total weight
+
+A query or two, as in decoding, would not repay the packing: they read keys and values in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from stridewise import coords
+from stridewise.coords import (
+    Index,
+    Var,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    unflatten,
+)
+from stridewise.dtypes import boolean, f32
+from stridewise.ir.scalar import (
+    Node,
+    const,
+    fma,
+    index_value,
+    select,
+    substitute,
+)
+from stridewise.ir.stages import Load, extents, find, inside, load, typical, volume
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Kernel, lane_of
+from stridewise.kernel.math.elementary import softmax_exp
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
+from stridewise.schedules.cpu.microkernel import Tile, multiply, spill, store_result, tiles
+from stridewise.schedules.heads import Heads
+from stridewise.schedules.operands import (
+    is_contiguous,
+    pack_panel,
+    pack_rows,
+    sums_of_lanes,
+)
+
+_BLOCK_TILES = 4
+_BLOCK_KEYS = 256
+_FEWEST_TASKS = 64
+_FEW_QUERIES = 2
+_MOST_VECTORS = 8
+
+
+def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
+    return _Attention(nest, chip).kernel()
+
+
+class _Attention(Heads):
+    def __init__(self, nest: Nest, chip: Chip) -> None:
+        self.k = k = KernelBuilder(nest.buffers)
+        super().__init__(k, nest)
+
+        def cost(pair: tuple[Tile, Tile]) -> float:
+            rows, keys = self.row.extent, self.position.extent
+            scoring = pair[0].cost(rows, keys) * typical(self.depth.extent)
+            return scoring + pair[1].cost(rows, self.feature.extent) * typical(keys)
+
+        pairs = ((a, b) for a in tiles(chip, f32) for b in tiles(chip, f32) if a.rows == b.rows)
+        self.scoring, self.summing = min(pairs, key=cost)
+        self.lanes = self.scoring.lanes
+        row_tiles = ceil_div(self.row.extent, self.scoring.rows)
+        plenty = max(volume(self.heads + self.repeats) * typical(row_tiles) // _FEWEST_TASKS, 1)
+        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.rows
+        most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
+        self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
+        self.features = round_up(self.feature.extent, self.summing.columns)
+
+        self.keys = k.scratch(
+            f32, round_up(self.position.extent, self.scoring.columns) * self.depth.extent
+        )
+        self.values = k.scratch(f32, self.position.extent * self.features)
+        self.queries = k.scratch(f32, self.block_rows * self.depth.extent)
+        self.weights = k.scratch(f32, self.block_rows * self.block_keys)
+        self.sums = k.scratch(f32, self.block_rows * self.features)
+        self.peaks, self.new_peaks, self.totals = (
+            k.scratch(f32, self.block_rows) for _ in range(3)
+        )
+
+        self.is_short = self._is_short()
+
+    def _is_short(self) -> Node:
+        def is_in_whole_vectors(value: Node, along: Var) -> bool:
+            fits = isinstance(along.extent, int) and along.extent % self.lanes == 0
+            return fits and all(is_contiguous(x, along, self.lanes) for x in find(Load, value))
+
+        pairs = (self.key, self.depth), (self.value, self.feature)
+        if all(is_in_whole_vectors(*pair) for pair in pairs):
+            return index_value(self.row.extent) <= _FEW_QUERIES
+        return const(False, boolean)
+
+    def _either(self, short: Callable[[], None], tall: Callable[[], None]) -> None:
+        for condition, emit in ((self.is_short, short), (~self.is_short, tall)):
+            if condition is not const(False, boolean):
+                with self.k.when(condition):
+                    emit()
+
+    def kernel(self) -> Kernel:
+        k = self.k
+        per_head = (*extents(self.repeats), ceil_div(self.row.extent, self.block_rows))
+        tasks = (*extents(self.heads), *per_head)
+        steps = self.block_rows * self.position.extent * self.depth.extent // self.lanes
+        # Every thread that has a part of a head packs all of it, so heads are best kept whole.
+        with k.parallel(product(tasks), steps, grain=product(per_head)) as task:
+            *place, block = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+            at = dict(zip(self.heads + self.repeats, place))
+            with k.when(~self.is_short), k.once_for(task // product(per_head)):
+                self._pack_head(at)
+            self._task(at, block * self.block_rows)
+        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
+        return k.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
+
+    def _pack_head(self, at: Mapping[Var, Index]) -> None:
+        for value, depth, column, width, into in (
+            (self.key, self.depth, self.position, self.scoring.columns, self.keys),
+            (self.value, self.position, self.feature, self.summing.columns, self.values),
+        ):
+            with self.k.loop(ceil_div(column.extent, width)) as panel:
+                first, base = panel * width, panel * width * depth.extent
+                pack_panel(
+                    self.k,
+                    substitute(value, at),
+                    depth,
+                    column,
+                    first,
+                    width,
+                    into,
+                    base,
+                    self.lanes,
+                )
+
+    def _task(self, at: Mapping[Var, Index], top: Index) -> None:
+        k, tile_rows = self.k, self.scoring.rows
+        rows = k.bind(minimum(self.block_rows, self.row.extent - top), 1, self.block_rows)
+        row_tiles = k.bind(ceil_div(rows, tile_rows))
+        row = k.placeholder(row_tiles * tile_rows)
+        query = substitute(self.query, {**at, self.row: minimum(top + row, self.row.extent - 1)})
+        pack_rows(k, query, [row, self.depth], self.queries, self.lanes)
+        # One key is always visited, so that the sums are written even if all are hidden.
+        visible = k.bind(self.visible_keys(at, top + rows - 1), high=self.position.extent)
+        with k.loop(
+            maximum(ceil_div(visible, self.block_keys), 1) if self._has_blocks else 1
+        ) as block:
+            first = block * self.block_keys
+            count = k.bind(minimum(self.block_keys, visible - first), 0)
+            self._either(
+                lambda: self._scores_in_place(at, first, count, rows),
+                lambda: self._scores(first, count, row_tiles),
+            )
+            self._softmax(at, top, rows, block, count)
+            self._either(
+                lambda: self._weighted_sums_in_place(at, block, count, rows),
+                lambda: self._weighted_sums(block, count, row_tiles),
+            )
+        with k.loop(rows) as i:
+            total = k.hold(load(self.totals, i))
+            scale = select(total.eq(0), 0, 1 / total) if self.attend.masked_is_zero else 1 / total
+            width = self.lanes if self.feature in self.nest.axes else 1
+            for feature in k.vectors(self.feature.extent, width):
+                place = {**at, self.row: top + i, self.feature: feature}
+                result = k.hold(load(self.sums, i * self.features + feature) * scale)
+                store_result(k, self.nest, {self.attend: result}, place)
+
+    @property
+    def _has_blocks(self) -> bool:
+        return not coords.at_most(self.position.extent, self.block_keys)
+
+    def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
+        k, tile, depth = self.k, self.scoring, self.depth
+        column = k.placeholder(tile.columns)
+        with k.loop(ceil_div(count, tile.columns)) as panel, k.loop(row_tiles) as t:
+            rows = [
+                load(self.queries, (t * tile.rows + i) * depth.extent + depth)
+                for i in range(tile.rows)
+            ]
+            keys = load(
+                self.keys,
+                (first + panel * tile.columns) * depth.extent + depth * tile.columns + column,
+            )
+            offset = t * tile.rows * self.block_keys + panel * tile.columns
+            spill(
+                k,
+                multiply(k, tile, rows, keys, column, [depth]),
+                self.weights,
+                offset,
+                self.block_keys,
+            )
+
+    def _scores_in_place(
+        self, at: Mapping[Var, Index], first: Index, count: Index, rows: Index
+    ) -> None:
+        """A vector's worth of keys at a time, each with a vector of partial sums."""
+        k, lanes, depth = self.k, self.lanes, self.depth
+        with k.loop(rows) as i, k.loop(ceil_div(count, lanes)) as group:
+            with k.loop(lanes) as j:  # A cache is too large to stay in the processor's.
+                key = first + group * lanes + j
+                self._prefetch(self.key, {**at, self.position: key + 2 * lanes}, depth)
+                self._prefetch(self.value, {**at, self.position: key}, self.feature)
+            sums = [k.cell(const(0, f32), lanes) for _ in range(lanes)]
+            last = self.position.extent - 1
+            keys = [minimum(first + group * lanes + j, last) for j in range(lanes)]
+            for d in k.vectors(depth.extent, lanes):
+                query = k.hold(load(self.queries, i * depth.extent + d))
+                for key, cell in zip(keys, sums):
+                    factor = substitute(self.key, {**at, self.position: key, depth: d})
+                    k.set(cell, fma(query, factor, k.get(cell)))
+            scores = sums_of_lanes(k, [*map(k.get, sums)])
+            k.store_whole(self.weights, i * self.block_keys + group * lanes, scores, lanes)
+
+    def _prefetch(self, value: Node, at: Mapping[Var, Index], along: Var) -> None:
+        for read in find(Load, value):
+            for first in range(0, typical(along.extent), CACHE_LINE // read.dtype.itemsize):
+                self.k.prefetch(read.buffer, coords.substitute(read.offset, {**at, along: first}))
+
+    def _softmax(
+        self, at: Mapping[Var, Index], top: Index, rows: Index, block: Index, count: Index
+    ) -> None:
+        """Turn a block of products into weights: in two loops, so that rows overlap in time."""
+        k, is_later = self.k, index_value(block) > 0
+        hidden = const(-math.inf, f32)
+
+        def greater(a: Node, b: Node) -> Node:
+            return select(a > b, a, b)  # A NaN may be missed here: it returns through `exp`.
+
+        def counted(value: Node, key: Index, otherwise: float) -> Node:
+            lane = lane_of(coords.variables(key))
+            return select(inside(lane.tail if lane else ()), value, otherwise)
+
+        with k.loop(rows) as i:
+            peak = k.cell(hidden, self.lanes)
+            with k.when(is_later):
+                k.set(peak, load(self.peaks, i))
+            for key in k.vectors(count, self.lanes):
+                offset = i * self.block_keys + key
+                place = {**at, self.row: top + i, self.position: block * self.block_keys + key}
+                score = k.hold(
+                    substitute(self.score, {**place, self.dot: load(self.weights, offset)})
+                )
+                k.store(self.weights, offset, score)
+                k.set(peak, greater(counted(score, key, -math.inf), k.get(peak)))
+            k.store(self.new_peaks, i, k.across_lanes(greater, peak))
+        with k.loop(rows) as i:
+            new_peak = k.hold(load(self.new_peaks, i))
+            # While every score so far is -inf, subtracting their maximum would give NaN.
+            shift = k.hold(select(new_peak.eq(hidden), 0, new_peak))
+            lane_totals = k.cell(const(0, f32), self.lanes)
+            for key in k.vectors(count, self.lanes):
+                offset = i * self.block_keys + key
+                weight = k.hold(softmax_exp(load(self.weights, offset) - shift))
+                k.store(self.weights, offset, weight)
+                k.set(lane_totals, k.get(lane_totals) + counted(weight, key, 0))
+            total = k.cell(k.across_lanes(Node.__add__, lane_totals))
+            with k.when(is_later):
+                decay = k.hold(softmax_exp(load(self.peaks, i) - shift))
+                k.set(total, k.get(total) + decay * load(self.totals, i))
+                for feature in k.vectors(self.features, self.lanes):
+                    offset = i * self.features + feature
+                    k.store(self.sums, offset, load(self.sums, offset) * decay)
+            k.store(self.totals, i, k.get(total))
+            k.store(self.peaks, i, new_peak)
+
+    def _weighted_sums(self, block: Index, count: Index, row_tiles: Index) -> None:
+        k, tile = self.k, self.summing
+        key, column = k.placeholder(count), k.placeholder(tile.columns)
+        with k.loop(self.features // tile.columns) as panel, k.loop(row_tiles) as t:
+            rows = [
+                load(self.weights, (t * tile.rows + i) * self.block_keys + key)
+                for i in range(tile.rows)
+            ]
+            place = panel * self.position.extent + block * self.block_keys + key
+            sums = multiply(
+                k, tile, rows, load(self.values, place * tile.columns + column), column, [key]
+            )
+            offset = t * tile.rows * self.features + panel * tile.columns
+            spill(k, sums, self.sums, offset, self.features, block)
+
+    def _weighted_sums_in_place(
+        self, at: Mapping[Var, Index], block: Index, count: Index, rows: Index
+    ) -> None:
+        k, vectors = self.k, typical(self.feature.extent) // self.lanes
+        tile = Tile(1, max(n for n in range(1, _MOST_VECTORS + 1) if vectors % n == 0), self.lanes)
+        key, column = k.placeholder(count), k.placeholder(tile.columns)
+        with k.loop(rows) as i, k.loop(vectors // tile.vectors) as panel:
+            first = panel * tile.columns
+            place = {self.position: block * self.block_keys + key, self.feature: first + column}
+            weight = load(self.weights, i * self.block_keys + key)
+            sums = multiply(
+                k, tile, [weight], substitute(self.value, {**at, **place}), column, [key]
+            )
+            spill(k, sums, self.sums, i * self.features + first, self.features, block)

@@ -1,0 +1,77 @@
+"""How the result of a product is cut into tasks: blocks of row tiles, times panels of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from stridewise.coords import Index, Shape, ceil_div, maximum, minimum, product, unflatten
+from stridewise.ir.stages import Buffer
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.schedules.cpu.chip import CACHE_LINE
+from stridewise.schedules.cpu.microkernel import STRIP, Tile
+
+
+@dataclass(frozen=True)
+class Task:
+    """The tiles from `first` up to `last` of one block, against one panel."""
+
+    outer: list[Index]
+    """The coordinates of the batch, then those of the repeats."""
+    panel: Index
+    top: Index
+    """The first row of the block."""
+    tiles: Index
+    """How many tiles a whole block has."""
+    first: Index
+    last: Index
+    block: Index
+    """Equal for tasks that have the same rows."""
+
+
+@contextmanager
+def tasks(
+    k: KernelBuilder,
+    tile: Tile,
+    most_tiles: int,
+    least_tiles: Index,
+    *,
+    batch: Shape = (),
+    height: Index,
+    repeats: Shape = (),
+    panels: Index,
+) -> Iterator[Task]:
+    """Loop over this run's tasks. The unit of work is one tile, so many threads have some."""
+    tiles = ceil_div(height, tile.rows)
+    blocks = maximum(ceil_div(tiles, most_tiles), 1)
+    per_block = ceil_div(tiles, blocks)  # With no rows there is no task, which would pack one.
+    units, grain = product((*batch, blocks, *repeats, panels)) * per_block, maximum(per_block, 1)
+    begin, end = k.share(units, least_tiles, grain)
+    tiles, blocks, grain = k.bind(tiles), k.bind(blocks), k.bind(grain, 1, most_tiles)
+    shape = (*batch, blocks, *repeats, panels)
+    with k.loop(k.bind(ceil_div(end, grain), 0, product(shape)), k.bind(begin // grain)) as task:
+        *outer, panel = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, shape), shape))
+        above = outer.pop(len(batch)) * grain
+        first = k.bind(maximum(begin - task * grain, 0))
+        last = k.bind(minimum(end - task * grain, minimum(grain, tiles - above)), high=grain)
+        block = task // (product(repeats) * panels)
+        yield Task(outer, panel, above * tile.rows, grain, first, last, block)
+
+
+def prefetch_slab(
+    k: KernelBuilder,
+    weights: Buffer,
+    start: Index,
+    size: Index,
+    task: Task,
+    t: Index,
+    strip: Index,
+    tile: Tile,
+) -> None:
+    """While one slab is in use, each tile fetches its share of the next, a few lines to a strip."""
+    line = CACHE_LINE // weights.dtype.itemsize
+    lines = ceil_div(ceil_div(STRIP * tile.columns, line), task.tiles)
+    strips = ceil_div(size, STRIP * tile.columns)
+    with k.loop(lines) as j:
+        k.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)

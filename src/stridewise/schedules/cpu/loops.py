@@ -1,0 +1,128 @@
+"""The general schedule: maps, norms, pools, depthwise convolutions and scans, as plain loop nests.
+
+Loops that a reduction depends on go outermost, so that it runs once for each row. Vectors run
+along whichever loop makes the most accesses contiguous, which may be one of a reduction's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise import coords
+from stridewise.coords import Index, Var, ceil_div, flatten, minimum, product, unflatten
+from stridewise.dtypes import f64
+from stridewise.ir.scalar import Node, apply, identity, rewrite, substitute
+from stridewise.ir.stages import Load, Prefix, Reduce, extents, find, load, typical, volume
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Kernel, lane_of
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.nests.layout import step_length
+from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.operands import is_contiguous, weights_chain
+from stridewise.schedules.reductions import (
+    ACCUMULATORS,
+    vector_cost,
+    vector_width,
+    with_reductions_done,
+)
+
+_CHUNK = 2048
+"""Elements of the vector loop in one task."""
+_STRIDED_CHUNK = 64
+"""The same for a transpose, which comes back to each cache line that it gathers from."""
+
+
+def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
+    k, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    scan = nest.value if isinstance(nest.value, Prefix) else None
+    value = scan.term if scan else nest.value
+    totals = find(Reduce, value)
+    row_sets = [set(nest.axes) & total.variables for total in totals]
+    row_sets += [set(nest.axes) - {scan.along}] if scan else []
+    axes = sorted(
+        nest.axes,
+        key=lambda v: (-sum(v in rows for rows in row_sets), -step_length(nest.offset, v)),
+    )
+    shared = [v for v in axes if all(v in rows for rows in row_sets)]
+    serial = axes[len(shared) :]
+
+    lanes = chip.lanes(value.dtype)
+    store = Load(output.dtype, output, nest.offset, ())
+    candidates = [v for v in reversed(axes) if not (scan and v is scan.along)]
+    along = min(
+        (*candidates, None),
+        key=lambda v: vector_cost(value, v, lanes) + vector_cost(store, v, lanes),
+    )
+    width = chunk = 1
+    if along:
+        value = with_weights_along(k, value, along)
+        accesses = find(Load, value, store)
+        spanning = [total for total in totals if along in total.variables]
+        width = vector_width(
+            (x.offset for x in accesses), along, lanes * (ACCUMULATORS if spanning else 1)
+        )
+        is_strided = not all(is_contiguous(x, along, min(width, 4)) for x in accesses)
+        work = volume(serial) * max((volume(total.axes) for total in spanning), default=1)
+        chunk = (
+            max(_STRIDED_CHUNK if is_strided else _CHUNK // max(work, 1), width) // width * width
+        )
+        if is_strided and along in shared:
+            shared.sort(key=lambda v: v is not along)
+
+    def descend(loops: Sequence[tuple[Var, Index, Index]], value: Node, offset: Index) -> None:
+        """Open `loops`, each a variable with its start and its count, and store at the bottom."""
+        value = with_reductions_done(k, value, chip)
+        if not loops:
+            k.store(output, offset, value)
+            return
+        (loop, start, count), *rest = loops
+        if scan and loop is scan.along:
+            lane = lane_of(coords.variables(offset))
+            # Eager keeps the running total of floats in f64.
+            wide = f64 if value.dtype.is_float else value.dtype
+            running = k.cell(identity(scan.combiner, wide), lane.count if lane else 1)
+        for i in k.vectors(count, width if loop is along else 1, narrow_tail=True):
+            here = substitute(value, {loop: start + i})
+            if scan and loop is scan.along:
+                term = with_reductions_done(k, here, chip).to(wide)
+                k.set(running, apply(scan.combiner, k.get(running), term))
+                here = k.get(running, offset).to(value.dtype)
+            descend(rest, here, coords.substitute(offset, {loop: start + i}))
+
+    tasks = tuple(ceil_div(v.extent, chunk) if v is along else v.extent for v in shared)
+    points = volume(axes) + sum(volume({*total.variables, *total.axes}) for total in totals)
+    steps = points // max(typical(product(tasks)), 1)
+    with k.parallel(product(tasks), steps) as task:
+        at = dict(zip(shared, unflatten(task, tasks)))
+        loops: list[tuple[Var, Index, Index]] = [(v, 0, v.extent) for v in serial]
+        if along in shared and along:
+            start = at.pop(along) * chunk
+            is_even = along.extent % chunk == 0
+            loops.insert(
+                0,
+                (along, start, chunk if is_even else _ragged(k, along.extent, start, chunk, width)),
+            )
+        descend(loops, substitute(value, at), coords.substitute(nest.offset, at))
+    kind = "scan" if scan else "reduce" if totals else "map"
+    shape = " x ".join(str(v.extent) for v in axes) or "scalar"
+    return k.finish(kind, f"{shape}, vectors of {width}" if along else shape)
+
+
+def _ragged(k: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:
+    """The length of a chunk that may be the last, in a form that shows when it has no tail."""
+    if extent % width == 0:
+        return k.bind(minimum(chunk // width, (extent - start) // width), 1) * width
+    return k.bind(minimum(chunk, extent - start), 1)
+
+
+def with_weights_along(k: KernelBuilder, value: Node, along: Var) -> Node:
+    """Repack the constants that vectors along a loop would have to gather from."""
+
+    def repack(node: Node) -> Node | None:
+        if isinstance(node, Load) and not is_contiguous(node, along, 2):
+            axes = sorted(node.variables, key=lambda v: (v is along, -step_length(node.offset, v)))
+            if chain := weights_chain(node, axes):
+                return load(k.packed(node.buffer, chain), flatten(axes, extents(axes)))
+        return None
+
+    return rewrite(value, repack)

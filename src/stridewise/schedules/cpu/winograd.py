@@ -1,0 +1,355 @@
+"""Winograd's minimal filtering for 3x3 convolutions of stride one, as a single kernel.
+
+A patch of `m + 2` by `m + 2` pixels is evaluated at that many points in each direction. At each of
+the points the convolution is a plain product over channels, and the `m` by `m` results follow by
+interpolation. That takes 4 multiplies a result for `m = 2`, and 2.25 for `m = 4`, in place of 9.
+
+    for task in this run:                # a block of patches, and a panel of filters
+        transform the patches, unless the last task did
+        for point: multiply              # the same tiles as any GEMM
+        for patch:
+            interpolate
+            if that rounded too much: convolve directly
+            apply the epilogue and store
+
+Every product mixes the whole patch, and what a result does not depend on must cancel out of it. A
+NaN or an infinity never does, and a huge value leaves its rounding error behind. So the products
+are compared with the results at each pixel, and where they dwarf them the plain sum takes over.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stridewise import coords
+from stridewise.coords import (
+    Chain,
+    Check,
+    Index,
+    Shape,
+    Var,
+    ceil_div,
+    product,
+    stride,
+    unflatten,
+    unproved,
+)
+from stridewise.dtypes import Array, f32
+from stridewise.ir.scalar import Node, const, fma
+from stridewise.ir.stages import Buffer, Load, extents, inside, load, typical
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Kernel
+from stridewise.passes.nests.bufferize import Nest
+from stridewise.passes.stages.contraction import Contraction
+from stridewise.schedules.cpu.blocks import prefetch_slab, tasks
+from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
+from stridewise.schedules.cpu.microkernel import Tile, best_tile, multiply, spill, store_result
+from stridewise.schedules.cpu.variant import Variant
+from stridewise.schedules.operands import memory_order, weights_chain
+
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+"""With infinity. Near-reciprocal pairs round several times less than the usual 1 and 2."""
+_MOST_CANCELLATION = 64.0
+"""How many times the norm of a pixel's results that of its patch's products may be."""
+_FEWEST_CHANNELS = 32
+_BYTES_PER_SLOT = 4
+"""What memory delivers to a core in the time of one vector multiply-add."""
+
+_Place = dict[Var, Index]
+
+
+@dataclass(frozen=True)
+class Winograd:
+    nest: Nest
+    product: Contraction
+    image: Load
+    weights: Load
+    filters: Chain
+    """The weights as `[filter][tap][tap][channel]`."""
+    windows: tuple[tuple[Var, Var], ...]
+    """For each of the two directions, the result's axis and the tap's."""
+    channel: Var
+    m: int
+    chip: Chip
+    variant: Variant
+
+    @property
+    def points(self) -> int:
+        return (self.m + 2) ** 2
+
+    @property
+    def filter(self) -> Var:
+        return self.product.columns[0]
+
+    @property
+    def taps(self) -> list[Var]:
+        return [tap for _, tap in self.windows]
+
+    @property
+    def axes(self) -> list[Var]:
+        return memory_order(self.image, self.product.rows)
+
+    @property
+    def patches(self) -> Shape:
+        tiled = dict(self.windows)
+        return tuple(ceil_div(v.extent, self.m) if v in tiled else v.extent for v in self.axes)
+
+    @property
+    def tile(self) -> Tile:
+        return best_tile(
+            self.chip, f32, product(self.patches), self.filter.extent, self.variant.tile_rank
+        )
+
+    @property
+    def block_tiles(self) -> int:
+        """As many as keep the transformed patches and the products in the second-level cache."""
+        row_bytes = self.points * (typical(self.channel.extent) + self.tile.columns) * f32.itemsize
+        return (
+            max(int(self.chip.l2_bytes * 2 / 3 * self.variant.block_scale) // row_bytes, 16)
+            // self.tile.rows
+            or 1
+        )
+
+    @property
+    def cost(self) -> float:
+        patches, channels, filters = map(
+            typical, (product(self.patches), *extents([self.channel, self.filter]))
+        )
+        transforms = patches * self.points * (channels + filters) / self.tile.lanes * (self.m + 3)
+        blocks = math.ceil(patches / self.tile.rows / self.block_tiles)
+        # After the first block, the weights come from the last cache, which is quicker.
+        traffic = self.points * channels * filters * (1 + (blocks - 1) / 3)
+        return (
+            _overlapped(self.tile.cost(patches, filters) * channels * self.points, traffic)
+            + transforms
+        )
+
+
+def _overlapped(slots: float, weights: float) -> float:
+    """The cost of multiplying while weights stream in: the two overlap, but not fully."""
+    return math.hypot(slots, weights * f32.itemsize / _BYTES_PER_SLOT)
+
+
+def as_winograd(
+    nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
+) -> Winograd | None:
+    """The best plan, if the product is such a convolution of constant weights, and gains by it."""
+    image, weights, depth = contraction.left, contraction.right, contraction.depth
+    if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
+        return None
+    if len(depth) != 3 or len(contraction.columns) != 1 or contraction.batch:
+        return None
+    *taps, channel = memory_order(image, depth)
+    (filter_,) = contraction.columns
+
+    def slides(position: Var, tap: Var) -> bool:
+        steps = [(stride(index, position), stride(index, tap)) for index in image.indices]
+        return tap.extent == 3 and all(a is not None and a == b for a, b in steps)
+
+    windows = tuple((v, tap) for tap in taps for v in contraction.rows if slides(v, tap))
+    filters = weights_chain(weights, [filter_, *taps, channel])
+    if not filters or len(dict(windows)) != 2 or [tap for _, tap in windows] != taps:
+        return None
+    channels, columns = typical(channel.extent), typical(filter_.extent)
+    if stride(image.offset, channel) != 1 or min(channels, columns) < _FEWEST_CHANNELS:
+        return None
+    plans = (
+        Winograd(nest, contraction, image, weights, filters, windows, channel, m, chip, variant)
+        for m in _POINTS
+    )
+    pixels = product(extents(contraction.rows))
+    slots = best_tile(chip, f32, pixels, columns).cost(pixels, columns) * 9 * channels
+    direct = _overlapped(slots, 9 * channels * columns)
+    ranked = sorted([*plans, None], key=lambda plan: plan.cost if plan else direct)
+    return ranked[variant.algorithm_rank]
+
+
+@functools.cache
+def _matrices(m: int) -> tuple[Array, Array, Array]:
+    """The transforms of the patch, of the filter and of the products: Toom-Cook, transposed."""
+    points = np.array(_POINTS[m], float)
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Row i is the monic polynomial that vanishes at every other point; the last, at all of them.
+    others = [np.delete(points, i) for i in range(len(points))]
+    patch = np.array(
+        [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
+    )
+    scales = [np.prod(point - roots) for point, roots in zip(points, others)] + [1]
+    return patch, evaluation(3) / np.array(scales)[:, None], evaluation(m).T
+
+
+def _transformed(matrix: Array, square: Sequence[Sequence[Node]]) -> list[list[Node]]:
+    """`matrix @ square @ matrix.T`."""
+
+    def combination(weights: Array, values: Sequence[Node]) -> Node:
+        (unit, total), *rest = sorted(
+            ((float(w), x) for w, x in zip(weights, values) if w), key=lambda p: p[0] != 1
+        )
+        return functools.reduce(lambda sum_, term: fma(term[1], term[0], sum_), rest, total * unit)
+
+    halfway = [[combination(weights, row) for weights in matrix] for row in square]
+    return [[combination(weights, column) for column in zip(*halfway)] for weights in matrix]
+
+
+def schedule_winograd(plan: Winograd) -> Kernel:
+    k, tile, channel = KernelBuilder(plan.nest.buffers), plan.tile, plan.channel
+    height, panels = product(plan.patches), ceil_div(plan.filter.extent, tile.columns)
+    chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.columns - plan.filter.extent)
+    chain = chain.unmerge(0, (panels, tile.columns)).pass_through([0, 2, 3, 1])
+    mixing = np.kron(*[_matrices(plan.m)[1]] * 2)
+    weights = k.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
+    taps = k.packed(plan.weights.buffer, chain)
+    slab_size = channel.extent * tile.columns
+
+    # Each point has a plane. An extra line keeps the planes from sharing cache sets.
+    rows = min(plan.block_tiles, coords.bounds(ceil_div(height, tile.rows))[1]) * tile.rows
+    patch_plane, sum_plane = (
+        rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.columns)
+    )
+    patches, sums = (k.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
+    results = k.scratch(f32, plan.m**2 * tile.columns)
+
+    with tasks(k, tile, plan.block_tiles, 2, height=height, panels=panels) as task:
+        with (
+            k.once_for(task.block),
+            k.loop(coords.minimum(task.tiles * tile.rows, height - task.top)) as row,
+        ):
+            _transform_patch(k, plan, task.top + row, patches, row * channel.extent, patch_plane)
+        with k.loop(plan.points) as point, k.loop(task.last, task.first) as t:
+            start, column = (
+                (task.panel * plan.points + point) * slab_size,
+                k.placeholder(tile.columns),
+            )
+            right = load(weights, start + channel * tile.columns + column)
+            # Rows past the last hold leftovers, whose products are never read.
+            top = point * patch_plane + t * tile.rows * channel.extent
+            left = [load(patches, top + i * channel.extent + channel) for i in range(tile.rows)]
+
+            def prefetch(strip: Index) -> None:
+                prefetch_slab(k, weights, start + slab_size, slab_size, task, t, strip, tile)
+
+            products = multiply(k, tile, left, right, column, [channel], prefetch)
+            spill(k, products, sums, point * sum_plane + t * tile.rows * tile.columns, tile.columns)
+        last = coords.minimum(task.last * tile.rows, height - task.top)
+        with k.loop(last, task.first * tile.rows) as row:
+            corner = _corner(k, plan, task.top + row)
+            energy = _interpolate(k, plan, sums, row * tile.columns, sum_plane, results)
+            with k.when(~_is_accurate(k, plan, corner, energy, results)):
+                _convolve_directly(k, plan, corner, taps, task.panel, results)
+            _store(k, plan, corner, task.panel, results)
+    sizes = f"{product(extents(plan.axes))} x {plan.filter.extent} x {9 * channel.extent}"
+    return k.finish("gemm", f"{sizes}, Winograd F({plan.m}x{plan.m}, 3x3), {tile} tiles, prepacked")
+
+
+def _corner(k: KernelBuilder, plan: Winograd, patch: Index) -> _Place:
+    """The place of a patch's first result."""
+    at = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches))
+    tiled = dict(plan.windows)
+    return {v: i * plan.m if v in tiled else i for v, i in zip(plan.axes, at)}
+
+
+def _pixel(
+    plan: Winograd, corner: _Place, steps: Sequence[Index], margin: int = 0
+) -> tuple[_Place, tuple[Check, ...]]:
+    """The place `steps` from `corner`, and whether it is within `margin` of the last result."""
+    moved = {v: corner[v] + step for (v, _), step in zip(plan.windows, steps)}
+    return corner | moved, unproved(Check(i, v.extent + margin) for v, i in moved.items())
+
+
+def _read(plan: Winograd, place: _Place, needed: Sequence[Check]) -> Node:
+    image = plan.image
+    checks = unproved((*unproved(image.checks, place), *needed))
+    return load(image.buffer, coords.substitute(image.offset, place), checks)
+
+
+def _transform_patch(
+    k: KernelBuilder, plan: Winograd, patch: Index, into: Buffer, offset: Index, plane: Index
+) -> None:
+    corner = _corner(k, plan, patch) | dict.fromkeys(plan.taps, 0)
+    side = range(plan.m + 2)
+    for channel in k.vectors(plan.channel.extent, plan.tile.lanes):
+        at = corner | {plan.channel: channel}
+        square = [[_read(plan, *_pixel(plan, at, (y, x), margin=2)) for x in side] for y in side]
+        for point, value in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[0], square))):
+            k.store(into, point * plane + offset + channel, value)
+
+
+def _interpolate(
+    k: KernelBuilder, plan: Winograd, sums: Buffer, offset: Index, plane: Index, results: Buffer
+) -> Node:
+    """Fill `results`, as `[y][x][column]`. Returns the sum of the squares of the products."""
+    tile, side = plan.tile, plan.m + 2
+    energy = k.cell(const(0, f32), tile.lanes)
+    with k.loop(tile.vectors) as j:
+        start = offset + j * tile.lanes
+        products = [
+            [k.load_whole(sums, (y * side + x) * plane + start, tile.lanes) for x in range(side)]
+            for y in range(side)
+        ]
+        k.set(energy, sum(map(_sum_of_squares, products), k.get(energy)))
+        for i, total in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[2], products))):
+            k.store_whole(results, i * tile.columns + j * tile.lanes, total, tile.lanes)
+    return k.across_lanes(Node.__add__, energy)
+
+
+def _sum_of_squares(values: Sequence[Node]) -> Node:
+    return functools.reduce(lambda total, x: fma(x, x, total), values[1:], values[0] * values[0])
+
+
+def _each_result(
+    k: KernelBuilder, plan: Winograd, corner: _Place
+) -> Iterator[tuple[_Place, Index]]:
+    """The caller's loop body runs for each result in the image: its place, and its offset."""
+    with k.loop(plan.m) as y, k.loop(plan.m) as x:
+        place, needed = _pixel(plan, corner, (y, x))
+        with k.when(inside(needed)):
+            yield place, (y * plan.m + x) * plan.tile.columns
+
+
+def _is_accurate(
+    k: KernelBuilder, plan: Winograd, corner: _Place, energy: Node, results: Buffer
+) -> Node:
+    """Whether each pixel's results stand well above the rounding errors of the products."""
+    tile = plan.tile
+    floor = k.hold(energy * _MOST_CANCELLATION**-2)
+    verdict = k.cell(energy < math.inf)
+    for _, offset in _each_result(k, plan, corner):
+        starts = range(0, tile.columns, tile.lanes)
+        squares = _sum_of_squares([k.load_whole(results, offset + j, tile.lanes) for j in starts])
+        own = k.across_lanes(Node.__add__, k.cell(squares, tile.lanes))
+        k.set(verdict, k.get(verdict) & (own >= floor))
+    return k.get(verdict)
+
+
+def _convolve_directly(
+    k: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
+) -> None:
+    """Fill `results` with plain sums, a row of the patch at a time."""
+    tile, depth = replace(plan.tile, rows=plan.m), [*plan.taps, plan.channel]
+    column = k.placeholder(tile.columns)
+    position = coords.flatten([*depth, column], extents([*depth, column]))
+    right = load(taps, panel * 9 * plan.channel.extent * tile.columns + position)
+    with k.loop(plan.m) as y:
+        left = [_read(plan, *_pixel(plan, corner, (y, x))) for x in range(plan.m)]
+        totals = multiply(k, tile, left, right, column, depth)
+        spill(k, totals, results, y * plan.m * tile.columns, tile.columns)
+
+
+def _store(k: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, results: Buffer) -> None:
+    tile = plan.tile
+    for place, offset in _each_result(k, plan, corner):
+        with (
+            k.loop(tile.vectors) as j,
+            k.vector(panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
+        ):
+            total = k.load_whole(results, offset + j * tile.lanes, tile.lanes, at)
+            store_result(k, plan.nest, {plan.product.total: total}, {**place, plan.filter: at})

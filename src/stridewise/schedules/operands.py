@@ -1,0 +1,150 @@
+"""Putting a kernel's operands in the order it reads them: ahead of time, or as it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from stridewise import coords
+from stridewise.coords import Chain, Index, Var, minimum, stride, unproved, vector_length
+from stridewise.ir.scalar import Apply, Node, Op, const, substitute
+from stridewise.ir.stages import Buffer, Load, find, inside, volume
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Lane
+from stridewise.passes.nests.layout import step_length
+
+
+def plain_load(node: Node) -> Load | None:
+    """The load, if `node` does no more than read memory and convert what it read."""
+    while isinstance(node, Apply) and node.op is Op.CAST:
+        (node,) = node.operands
+    return node if isinstance(node, Load) else None
+
+
+def weights_chain(read: Load, axes: Sequence[Var]) -> Chain | None:
+    """The view with a dimension for each of `axes`, if `read` walks a constant by fixed strides."""
+    steps = [stride(read.offset, v) for v in axes]
+    sizes = tuple(v.extent for v in axes)
+    is_static = all(isinstance(x, int) and x >= 0 for x in (*steps, *sizes))
+    if not (read.buffer.is_constant and is_static and read.variables <= set(axes)) or read.checks:
+        return None
+    first, last = coords.bounds(read.offset)
+    if volume(axes) > last + 1 - first:
+        return None  # Overlapping windows: packing them would multiply the weights.
+    return Chain((last + 1,)).slice(0, first, last + 1).embed(0, sizes, [s or 0 for s in steps])
+
+
+def is_contiguous(read: Load, along: Var, lanes: int) -> bool:
+    """Whether vectors along a loop read `read` with no gather. Padding may mask their ends."""
+    return (
+        along not in coords.variables(read.offset)
+        or vector_length(read.offset, (), along, lanes) == lanes
+    )
+
+
+def memory_order(node: Node, axes: Sequence[Var]) -> list[Var]:
+    """`axes` from the one with the longest steps in what `node` reads to that with the shortest."""
+    reads = find(Load, node)
+    return sorted(axes, key=lambda v: -max((step_length(x.offset, v) for x in reads), default=0))
+
+
+def pack_rows(
+    k: KernelBuilder, value: Node, axes: Sequence[Var], into: Buffer, lanes: int, unroll: int = 0
+) -> None:
+    """Evaluate `value` over `axes` into a row-major buffer."""
+    shape = tuple(v.extent for v in axes)
+
+    def nest(value: Node, at: tuple[Index, ...]) -> None:
+        loop = axes[len(at)]
+        if loop is not axes[-1]:
+            with k.loop(loop.extent) as i:
+                nest(substitute(value, {loop: i}), (*at, i))
+            return
+        for i in k.vectors(loop.extent, lanes, unroll):
+            k.store(into, coords.flatten((*at, i), shape), substitute(value, {loop: i}))
+
+    nest(value, ())
+
+
+def pack_panel(
+    k: KernelBuilder,
+    value: Node,
+    depth: Var,
+    column: Var,
+    first: Index,
+    width: int,
+    into: Buffer,
+    base: Index,
+    lanes: int,
+) -> None:
+    """Evaluate `value` into `[depth][width]` at `base`, for the columns from `first` on.
+
+    Columns past the last hold junk, which only reaches results that are never stored.
+    """
+    reads = find(Load, value)
+    by_column, by_depth = (sum(is_contiguous(x, v, lanes) for x in reads) for v in (column, depth))
+    if by_column >= by_depth:
+        with k.loop(depth.extent) as d:
+            for j in range(0, width, lanes):
+                cell = k.cell(const(0, value.dtype), lanes)
+                with k.vector(first + j, lanes, column.extent) as at:
+                    k.set(cell, substitute(value, {depth: d, column: at}))
+                k.store_whole(into, base + d * width + j, k.get(cell), lanes)
+        return
+    with k.loop(width // lanes) as group:
+        start = first + group * lanes
+        for d, vector in transposed_vectors(k, value, depth, 0, depth.extent, column, start, lanes):
+            k.store_whole(into, base + d * width + group * lanes, vector, lanes)
+
+
+def transposed_vectors(
+    k: KernelBuilder,
+    value: Node,
+    loop: Var,
+    begin: Index,
+    count: Index,
+    across: Var,
+    first: Index,
+    lanes: int,
+) -> Iterator[tuple[Index, Node]]:
+    """Each of `count` steps of `loop`, with a vector of `value` along `across` from `first` on.
+
+    It is evaluated in vectors along `loop`, a square at a time. Lanes past the end repeat the last.
+    """
+    positions = [minimum(first + j, across.extent - 1) for j in range(lanes)]
+    for step in k.vectors(count, lanes):
+        (lane,) = (v for v in coords.variables(step) if isinstance(v, Lane))
+        square = [substitute(value, {loop: begin + step, across: j}) for j in positions]
+        for i, vector in enumerate(_transposed(k, square)):
+            with k.when(inside(unproved(lane.tail, {lane: i}))):
+                yield begin + lane.start + i, vector
+
+
+def sums_of_lanes(k: KernelBuilder, vectors: list[Node]) -> Node:
+    """For a square of vectors, the one whose lanes are their sums."""
+    n, block = len(vectors), 1
+    while block < n:
+        halves = _exchanges(n, block)
+        pairs = ([k.shuffle(a, b, x) for x in halves] for a, b in zip(vectors[::2], vectors[1::2]))
+        vectors, block = [k.hold(low + high) for low, high in pairs], 2 * block
+    return vectors[0]
+
+
+def _exchanges(n: int, block: int) -> tuple[list[int], list[int]]:
+    """The picks that interleave two vectors' even blocks, and those for their odd blocks."""
+    low = [j - block + n if j & block else j for j in range(n)]
+    return low, [j + block for j in low]
+
+
+def _transposed(k: KernelBuilder, vectors: list[Node]) -> list[Node]:
+    """Transpose a square of vectors by exchanging ever larger blocks between pairs of them."""
+    n = len(vectors)
+    vectors = [k.get(k.cell(vector, n)) for vector in vectors]
+    block = 1
+    while block < n:
+        low, high = _exchanges(n, block)
+        vectors = [
+            k.shuffle(vectors[i & ~block], vectors[i | block], high if i & block else low)
+            for i in range(n)
+        ]
+        block *= 2
+    return vectors

@@ -1,0 +1,1 @@
+"""A model's constant tensors: their formats, and their layouts in memory."""
