@@ -124,7 +124,7 @@ FLOAT8_FORMATS = {
     e5m2fnuz: Float8Format(2, 16, greatest=0x7F, overflow=0x80, nan=0x80),
 }
 
-MODERATE = 1 << 15
+F16_BITS_LIMIT = 1 << 15
 """Every finite FP8 value below this has the bits of an f16 that is a power of two times it."""
 
 _INTEGERS = (i8, i16, i32, i64, u8, u16, u32, u64)

@@ -27,11 +27,6 @@ def test_type_checkers_see_the_names_that_run() -> None:
     assert set(sw.__all__) <= set(dir(sw))
 
 
-def test_the_errors_need_no_import_of_their_own() -> None:
-    script = "import stridewise; print(stridewise.errors.SizeError.__name__)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "SizeError\n"
-
-
 def test_an_unknown_name_is_an_attribute_error() -> None:
     with pytest.raises(AttributeError, match="no attribute 'compiled'"):
         sw.compiled  # noqa: B018

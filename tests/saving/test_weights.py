@@ -137,7 +137,7 @@ def random_packing(draw: random.Random, count: int) -> Packing:
 
 
 def test_packings_are_said_to_cover_a_weight_exactly_when_they_restore_it() -> None:
-    verdicts = []
+    error_slots = []
     for seed in range(300):
         draw = random.Random(seed)
         weight = np.arange(1, draw.choice([2, 7, 13]), dtype=np.uint16)
@@ -149,6 +149,6 @@ def test_packings_are_said_to_cover_a_weight_exactly_when_they_restore_it() -> N
             unpack(packed, packing, restored.view(np.uint8))
             seen.update(packed.view(np.uint16).tolist())
         assert restored.tolist() == [x * (x in seen) for x in weight.tolist()], seed
-        verdicts.append(covers(packings, weight.nbytes))
-        assert verdicts[-1] == restored.all(), seed
-    assert 30 < sum(verdicts) < 290
+        error_slots.append(covers(packings, weight.nbytes))
+        assert error_slots[-1] == restored.all(), seed
+    assert 30 < sum(error_slots) < 290

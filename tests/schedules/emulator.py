@@ -56,7 +56,7 @@ def emulate(
     regions = [0, 0, place(bytes(sized.arena_bytes))]
     regions += [place(x.numpy().tobytes()) for x in inputs]
     results = [place(x.tobytes()) for x in outputs]
-    header = [table, len(plan.steps), desk, sized.scratch_bytes, len(plan.verdicts)]
+    header = [table, len(plan.steps), desk, sized.scratch_bytes, len(plan.error_slots)]
     job = np.array([*header, *regions, *results], np.int64)
     image[: job.nbytes] = job.tobytes()
     assert len(image) <= MEMORY_BYTES

@@ -106,9 +106,9 @@ class _Workgroups:
                 return self._joined([first] if is_first else [first, second])[list(picks)]
             case ir.Join(_, operands):
                 return self._joined(operands)
-            case ir.Locate(index, result):
+            case ir.IndexToInt(index, result):
                 return _as_register(self._index(index)).astype(result.dtype.numpy)
-            case ir.Test(index, size):
+            case ir.InBounds(index, size):
                 position = self._index(index)
                 return _as_register((position >= 0) & (position < self._index(size)))
             case ir.Bind(variable, operand):

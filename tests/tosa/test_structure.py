@@ -122,17 +122,17 @@ def test_a_network_stays_channels_last_in_whichever_form_it_is_written(check) ->
 
 
 def test_pools(check) -> None:
-    def model(x, volume):
+    def model(x, trip_count):
         return (
             F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
             F.max_pool2d(x, 2),
             F.max_pool2d(x, 2, 1, dilation=2),
             *F.max_pool2d(x, (2, 3), padding=1, return_indices=True),
             F.max_pool1d(x[0], 3, 1, 1),
-            F.max_pool3d(volume, 3, 2, 1),
-            F.avg_pool3d(volume, 2, 1, 1),
-            F.avg_pool2d(volume[0], 3, 2, 1, count_include_pad=False),
-            F.adaptive_avg_pool2d(volume[0], (3, 4)),
+            F.max_pool3d(trip_count, 3, 2, 1),
+            F.avg_pool3d(trip_count, 2, 1, 1),
+            F.avg_pool2d(trip_count[0], 3, 2, 1, count_include_pad=False),
+            F.adaptive_avg_pool2d(trip_count[0], (3, 4)),
         )
 
     x = torch.randn(2, 3, 8, 7)

@@ -11,7 +11,7 @@ from stridewise.coords.strides import vector_length
 from stridewise.dtypes import DType
 from stridewise.ir.program import Operation, Origin, Program, Value, View
 from stridewise.ir.scalar import walk
-from stridewise.ir.stages import Buffer, Load, find, loop_variables, typical
+from stridewise.ir.stages import Buffer, Load, estimate, find, loop_variables
 from stridewise.kernel import ir
 from stridewise.passes.nests.bufferize import Nest
 
@@ -96,7 +96,7 @@ def operands(nest: Nest, kernel: ir.Kernel | None) -> list[Json]:
 def _address(buffer: Buffer, offset: Index, checks: Sequence[Check]) -> Json:
     limit = max(_WIDEST_VECTOR_BYTES // buffer.dtype.itemsize, 1)
     dense: list[Var] = [v for v in loop_variables(offset) if stride(offset, v) in (1, None)]
-    lengths = {v: min(vector_length(offset, checks, v, limit), typical(v.extent)) for v in dense}
+    lengths = {v: min(vector_length(offset, checks, v, limit), estimate(v.extent)) for v in dense}
     along = max(sorted(lengths, key=str), key=lengths.__getitem__, default=None)
     return {
         "offset": str(offset),

@@ -9,7 +9,7 @@ from stridewise.coords import Index, Var, substitute
 from stridewise.explanation.accesses import Json, Views, loops, operands, type_text
 from stridewise.explanation.assembly import assembly_data
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
-from stridewise.ir.stages import Graph, Stage, Weight, typical
+from stridewise.ir.stages import Graph, Stage, Weight, estimate
 from stridewise.passes.nests.arena import Arena
 from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.compiled import Fallback, Part
@@ -131,7 +131,7 @@ class Flow:
         return type_text(x.dtype, tuple(map(self._number, x.shape)))
 
     def _number(self, index: Index) -> int:
-        return typical(substitute(index, self._sizes))
+        return estimate(substitute(index, self._sizes))
 
 
 def _origin(origin: Origin) -> Json:

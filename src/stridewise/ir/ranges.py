@@ -12,7 +12,7 @@ from stridewise.coords import Index
 from stridewise.dtypes import DType, boolean
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, identity, walk
-from stridewise.ir.stages import Element, Lookup, Prefix, Reduce
+from stridewise.ir.stages import Element, InclusiveScan, Lookup, Reduce
 
 
 class Range(NamedTuple):
@@ -76,7 +76,7 @@ class Ranges:
             case Reduce(dtype, axes, combiner, term):
                 count = coords.product(v.extent for v in axes)
                 return combined(combiner, dtype, known[term], _counts(count))
-            case Prefix(dtype, along=along, combiner=combiner, term=term):
+            case InclusiveScan(dtype, along=along, combiner=combiner, term=term):
                 return combined(combiner, dtype, known[term], _counts(along + 1))
             case Apply(_, Op.SELECT, (condition, if_true, if_false)):
                 taken = self._given(condition, True, if_true)

@@ -14,7 +14,7 @@ import numpy as np
 
 from stridewise import coords
 from stridewise.coords import Check, Index, Shape, Symbol, Var, unproved
-from stridewise.dtypes import FLOAT8_FORMATS, MODERATE, Array, DType, boolean
+from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, boolean
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Const, Node, Op, as_index, const, identity, substitute, walk
 from stridewise.support.forking import cached_property
@@ -36,14 +36,14 @@ class Weight(Value):
         return self.stacked or (id(self.data),)
 
     @cached_property
-    def is_moderate(self) -> bool:
-        """Whether it is FP8 with no NaN, no infinity and nothing from `MODERATE` up."""
+    def fits_f16(self) -> bool:
+        """Whether it is FP8 with no NaN, no infinity and nothing from `F16_BITS_LIMIT` up."""
         if self.dtype not in FLOAT8_FORMATS:
             return False
         codes = self.data.view(np.uint8)
         peak = np.array((codes & 0x7F).max(initial=0), np.uint8).view(self.dtype.numpy)
         is_unsigned_nan = FLOAT8_FORMATS[self.dtype].nan == 0x80 and (codes == 0x80).any()
-        return float(peak) < MODERATE and not is_unsigned_nan
+        return float(peak) < F16_BITS_LIMIT and not is_unsigned_nan
 
 
 class Element(Node):
@@ -85,7 +85,7 @@ class Buffer:
     name: str
     dtype: DType
     is_constant: bool = False
-    is_moderate: bool = False
+    fits_f16: bool = False
     """As for a `Weight`. Such FP8 is quicker to widen."""
 
 
@@ -179,14 +179,14 @@ class Attend(Aggregate):
         return Attend(self.dtype, rebound(self.axes, values), score, value, self.masked_is_zero)
 
 
-class Sweep(Node):
+class Ordered(Node):
     """A node whose values along its `indices`, axes of the stage, are computed together.
 
     It is only ever a root, holds no aggregate, and those axes are never split or merged.
     """
 
 
-class Prefix(Sweep):
+class InclusiveScan(Ordered):
     """`term` combined from the start of `along` up to its current value."""
 
     along: Var
@@ -203,10 +203,10 @@ class Prefix(Sweep):
 
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         (along,) = rebound((self.along,), values)
-        return Prefix(self.dtype, along, self.combiner, children[0])
+        return InclusiveScan(self.dtype, along, self.combiner, children[0])
 
 
-class Ranking(Sweep):
+class ArgSort(Ordered):
     """The values of `along`, stably sorted by an integer `key`."""
 
     along: Var
@@ -222,10 +222,10 @@ class Ranking(Sweep):
 
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         (along,) = rebound((self.along,), values)
-        return Ranking(self.dtype, along, children[0])
+        return ArgSort(self.dtype, along, children[0])
 
 
-class Scattered(Sweep):
+class Scattered(Ordered):
     """`base`, with an `update` at `positions` of `along` for each of `steps` where it `lands`."""
 
     along: tuple[Var, ...]
@@ -260,7 +260,7 @@ class Carried(Node):
     position: int
 
 
-class Fold(Sweep):
+class Fold(Ordered):
     """The first of several accumulators, once all are updated for each of `steps` in order."""
 
     steps: tuple[Var, ...]
@@ -289,7 +289,7 @@ def rebound(axes: Iterable[Var], values: Mapping[Var, Index]) -> tuple[Var, ...]
     loops = []
     for old in axes:
         new = values.get(old, old)
-        loops += sorted(loop_variables(new), key=lambda v: -typical(coords.stride(new, v) or 0))
+        loops += sorted(loop_variables(new), key=lambda v: -estimate(coords.stride(new, v) or 0))
     return tuple(loops)
 
 
@@ -297,7 +297,7 @@ def loop_variables(index: Index) -> frozenset[Var]:
     return frozenset(v for v in coords.variables(index) if not isinstance(v, Symbol))
 
 
-def typical(size: Index, guess: int = 128) -> int:
+def estimate(size: Index, guess: int = 128) -> int:
     """A size for cost models to reckon with: symbols are taken to be moderately large."""
     guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in coords.variables(size)}
     return int(coords.evaluate(size, guesses))
@@ -307,9 +307,9 @@ def extents(axes: Iterable[Var]) -> Shape:
     return tuple(axis.extent for axis in axes)
 
 
-def volume(axes: Iterable[Var]) -> int:
+def trip_count(axes: Iterable[Var]) -> int:
     """The typical number of points in a loop nest."""
-    return typical(coords.product(extents(v for v in axes if not isinstance(v, Symbol))))
+    return estimate(coords.product(extents(v for v in axes if not isinstance(v, Symbol))))
 
 
 def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
@@ -402,18 +402,22 @@ class Graph:
     inputs: tuple[Value, ...]
     stages: tuple[Stage, ...]
     outputs: tuple[Value, ...]
-    verdicts: Mapping[Value, Assert]
+    error_slots: Mapping[Value, Assert]
     """For each assertion, a scalar tensor that holds an offending value, or `no_failure`."""
 
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         """This graph with other stages, less those that nothing needs."""
-        live, kept = {*self.outputs, *self.verdicts}, []
+        live, kept = {*self.outputs, *self.error_slots}, []
         for stage in reversed(list(stages)):
-            passes = stage.tensor in self.verdicts and stage.value is no_failure(stage.tensor.dtype)
+            passes = stage.tensor in self.error_slots and stage.value is no_failure(
+                stage.tensor.dtype
+            )
             if stage.tensor in live and stage.tensor.size != 0 and not passes:
                 live.update(stage.reads)
                 kept.append(stage)
-        verdicts = {
-            s.tensor: self.verdicts[s.tensor] for s in reversed(kept) if s.tensor in self.verdicts
+        error_slots = {
+            s.tensor: self.error_slots[s.tensor]
+            for s in reversed(kept)
+            if s.tensor in self.error_slots
         }
-        return replace(self, stages=tuple(reversed(kept)), verdicts=verdicts)
+        return replace(self, stages=tuple(reversed(kept)), error_slots=error_slots)

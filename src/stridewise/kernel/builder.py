@@ -28,7 +28,7 @@ from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, inde
 from stridewise.ir.stages import Buffer, Inside, Load, Lookup, extents, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
-from stridewise.kernel.math.elementary import Rarely, expand
+from stridewise.kernel.math.elementary import Unlikely, expand
 from stridewise.support.interning import Interned
 from stridewise.weights.packing import Matrix, Packing
 
@@ -320,9 +320,9 @@ class KernelBuilder:
                 result = Register(dtype, self._register(total).lanes)
                 self._body.append(ir.PairProducts(result, tuple(map(self._emit, (a, b, total)))))
             case IndexValue(_, index):
-                self._body.append(ir.Locate(index, result))
+                self._body.append(ir.IndexToInt(index, result))
             case Inside(_, (check,)):
-                self._body.append(ir.Test(*check, result))
+                self._body.append(ir.InBounds(*check, result))
             case Inside(_, (first, *rest)):
                 return self._emit(Inside(boolean, (first,)) & Inside(boolean, tuple(rest)))
             case Load(_, buffer, offset, checks):
@@ -337,7 +337,7 @@ class KernelBuilder:
             case Lookup(_, variable, position, body):
                 bound = self.locate(position, variable.low, variable.high)
                 return self._emit(scalar.substitute(body, {variable: bound}))
-            case Rarely(_, condition, unusual, usual):
+            case Unlikely(_, condition, unusual, usual):
                 value = self.cell(usual, result.lanes)
                 with self.when(self.across_lanes(Node.__or__, self.cell(condition, result.lanes))):
                     self.set(value, scalar.select(condition, unusual, usual))

@@ -4,7 +4,7 @@ Control flow is structured, values are SSA registers of one or more lanes, and a
 symbolic, so that rewrites and printers can go on reasoning about their ranges.
 
 A kernel with a `Grid` is for a GPU, where each thread runs the body once. Its indices mention no
-`Lane`, and only a `Locate` computes one in more than 32 bits. Its reads and writes have scalar
+`Lane`, and only a `IndexToInt` computes one in more than 32 bits. Its reads and writes have scalar
 masks, span at most 16 bytes, and are aligned to what they span, given that every buffer starts at a
 multiple of 16 bytes.
 """
@@ -131,14 +131,14 @@ class Shuffle(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Locate(Indexed):
+class IndexToInt(Indexed):
     """An index as an integer, computed in the result's type."""
 
     result: Register
 
 
 @dataclass(frozen=True, eq=False)
-class Test(Indexed):
+class InBounds(Indexed):
     """Whether `0 <= index < size`."""
 
     size: Index
@@ -305,7 +305,7 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
 def indices_in(body: Iterable[Statement], word: DType) -> Iterator[Index]:
     """The statements' indices, apart from those that become integers wider than `word`."""
     for statement in statements(body):
-        if not (isinstance(statement, Locate) and statement.result.dtype.bits > word.bits):
+        if not (isinstance(statement, IndexToInt) and statement.result.dtype.bits > word.bits):
             yield from statement.indices
 
 

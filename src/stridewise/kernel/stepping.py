@@ -71,7 +71,7 @@ def _with_indices(body: list[Statement], change: Callable[[Index], Index]) -> li
 
 def _set(cell: Cell, index: Index) -> list[Statement]:
     value = Register(cell.dtype)
-    return [ir.Locate(index, value), ir.Set(cell, value)]
+    return [ir.IndexToInt(index, value), ir.Set(cell, value)]
 
 
 def _bind(variable: Var, cell: Cell) -> list[Statement]:
@@ -84,8 +84,8 @@ def _advance(counter: Counter, quotient: Cell, remainder: Cell) -> list[Statemen
     limit, reached, carry = (Register(quotient.dtype) for _ in range(3))
     wraps = Register(boolean)
     return [
-        ir.Locate(counter.divisor, limit),
-        ir.Locate(total, reached),
+        ir.IndexToInt(counter.divisor, limit),
+        ir.IndexToInt(total, reached),
         ir.Compute(wraps, Op.LE, (limit, reached)),
         ir.Compute(carry, Op.CAST, (wraps,)),
         ir.Bind(counter.carry, carry),

@@ -43,7 +43,7 @@ class Step(NamedTuple):
     """Roughly how much it computes and moves. These decide whether threads are worth waking."""
 
 
-class Verdict(NamedTuple):
+class ErrorSlot(NamedTuple):
     """What to raise if an assertion fails. The arena starts with one i64 for each."""
 
     error: type[InputError]
@@ -66,6 +66,6 @@ class Plan:
     """For each thread."""
     input_count: int
     outputs: tuple[tuple[DType, Shape], ...]
-    verdicts: tuple[Verdict, ...]
+    error_slots: tuple[ErrorSlot, ...]
     in_place: tuple[tuple[int, int], ...] = ()
     """Pairs of an output and the input that it is: the steps update that where it lies."""

@@ -41,7 +41,7 @@ class Port(NamedTuple):
     shape_in_graph: tuple[int, ...]
 
 
-class Verdict(NamedTuple):
+class ErrorSlot(NamedTuple):
     """An assertion. Its output follows the results, and holds a value outside `[low, high)`."""
 
     error: type[InputError]
@@ -56,7 +56,7 @@ class TosaGraph:
     inputs: tuple[Port | None, ...]
     """None for one that is never read, which is not in the graph."""
     outputs: tuple[Port, ...]
-    verdicts: tuple[Verdict, ...]
+    error_slots: tuple[ErrorSlot, ...]
     weight_bytes: int
     arena_bytes: int = 0
     """Whoever runs a graph plans its memory."""
@@ -75,13 +75,13 @@ class TosaGraph:
     ) -> list[Any]:
         arrays = [(to_array(x), port) for x, port in zip(inputs, self.inputs) if port]
         ports = [port for port in self.outputs if 0 not in port.shape]
-        ports += [Port(dtypes.i32, (), ())] * len(self.verdicts)
+        ports += [Port(dtypes.i32, (), ())] * len(self.error_slots)
         made = iter(self._evaluate(arrays, ports) if ports else ())
         results = [
             np.empty(port.shape, port.dtype.numpy) if 0 in port.shape else next(made)
             for port in self.outputs
         ]
-        for value, (error, message, low, high) in zip(made, self.verdicts):
+        for value, (error, message, low, high) in zip(made, self.error_slots):
             if value != _NO_FAILURE:
                 raise error.for_range(message, int(value), low, high)
         return [*map(framework.from_array, results)]

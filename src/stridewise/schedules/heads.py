@@ -9,7 +9,7 @@ from stridewise import coords
 from stridewise.coords import Index, Var, maximum, minimum
 from stridewise.dtypes import f32
 from stridewise.ir.scalar import Apply, Const, IndexValue, Op, substitute
-from stridewise.ir.stages import Attend, Buffer, find, load, typical
+from stridewise.ir.stages import Attend, Buffer, estimate, find, load
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.passes.nests.bufferize import Nest
 from stridewise.passes.stages.attention import score_product
@@ -27,7 +27,7 @@ class Heads:
         dot, query, key = found
 
         def longest(axes: list[Var]) -> Var:
-            return max(axes, key=lambda v: typical(v.extent), default=None) or k.placeholder(1)
+            return max(axes, key=lambda v: estimate(v.extent), default=None) or k.placeholder(1)
 
         shared = key.variables | self.attend.value.variables
         self.row = longest([v for v in nest.axes if v not in shared])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from stridewise import coords
 from stridewise.coords import Chain, Index, Var, minimum, stride, unproved, vector_length
 from stridewise.ir.scalar import Apply, Node, Op, const, substitute
-from stridewise.ir.stages import Buffer, Load, find, inside, volume
+from stridewise.ir.stages import Buffer, Load, find, inside, trip_count
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Lane
 from stridewise.passes.nests.layout import step_length
@@ -28,7 +28,7 @@ def weights_chain(read: Load, axes: Sequence[Var]) -> Chain | None:
     if not (read.buffer.is_constant and is_static and read.variables <= set(axes)) or read.checks:
         return None
     first, last = coords.bounds(read.offset)
-    if volume(axes) > last + 1 - first:
+    if trip_count(axes) > last + 1 - first:
         return None  # Overlapping windows: packing them would multiply the weights.
     return Chain((last + 1,)).slice(0, first, last + 1).embed(0, sizes, [s or 0 for s in steps])
 

@@ -19,7 +19,7 @@ from stridewise.ir.scalar import (
     select,
     substitute,
 )
-from stridewise.ir.stages import Load, Reduce, find, inside, outermost, typical, volume
+from stridewise.ir.stages import Load, Reduce, estimate, find, inside, outermost, trip_count
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of
 from stridewise.schedules.cpu.chip import Chip
@@ -36,7 +36,7 @@ _ACROSS_LANES_COST = 8
 
 def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
     """Roughly the instructions for one element of `value`, with vectors along a loop or without."""
-    extent = max(typical(along.extent), 1) if along else 1
+    extent = max(estimate(along.extent), 1) if along else 1
     used = extent / math.ceil(extent / lanes)
     cost = len(list(outermost(Apply, value))) / used
     for node in outermost((Load, Reduce), value):
@@ -44,12 +44,12 @@ def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
             is_cheap = along is None or node.buffer.is_constant or is_contiguous(node, along, 4)
             cost += 1 / used if is_cheap else 1
             continue
-        share = volume(node.variables) / max(volume(value.variables), 1)
+        share = trip_count(node.variables) / max(trip_count(value.variables), 1)
         if along in node.variables:
-            cost += share * volume(node.axes) * vector_cost(node.term, along, lanes)
+            cost += share * trip_count(node.axes) * vector_cost(node.term, along, lanes)
         else:
             best = min(vector_cost(node.term, v, lanes) for v in (*node.axes, None))
-            cost += share * (volume(node.axes) * best + _ACROSS_LANES_COST)
+            cost += share * (trip_count(node.axes) * best + _ACROSS_LANES_COST)
     return cost
 
 
@@ -81,7 +81,7 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
         along = min((*reversed(axes), None), key=lambda v: vector_cost(total.term, v, lanes))
     if along:
         axes = [*(v for v in axes if v is not along), along]
-        most = lanes * (ACCUMULATORS if typical(along.extent) >= 2 * ACCUMULATORS * lanes else 1)
+        most = lanes * (ACCUMULATORS if estimate(along.extent) >= 2 * ACCUMULATORS * lanes else 1)
         width = vector_width((x.offset for x in find(Load, total.term)), along, most)
     neutral = identity(total.combiner, total.dtype)
     rounds = total.combiner is Op.ADD and total.dtype.is_float
@@ -113,7 +113,7 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
                 with partial_sum(cell, is_long=True) as inner:
                     run(inner, term, loops, start + i * length, part, level - 1)
             return
-        is_window = not along and volume(loops) <= _UNROLLED and not find(Reduce, term)
+        is_window = not along and trip_count(loops) <= _UNROLLED and not find(Reduce, term)
         for i in k.vectors(count, step, _UNROLLED * is_window):
             here = with_reductions_done(k, substitute(term, {loop: start + i}), chip)
             if rest:

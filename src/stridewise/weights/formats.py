@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.dtypes import FLOAT8_FORMATS, MODERATE, Array, DType, bf16, f16, i8
+from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, bf16, f16, i8
 from stridewise.errors import InputError
 
 STORAGE_TYPES = (*FLOAT8_FORMATS, i8, bf16, f16)
@@ -78,4 +78,4 @@ def _quantized(dtype: DType, matrix: Array, depth: Collection[int]) -> Quantized
 
 def _greatest_code(dtype: DType) -> float:
     greatest = float(dtype.finfo.max if dtype.is_float else dtype.extremes[1])
-    return greatest if greatest < MODERATE else greatest / 2
+    return greatest if greatest < F16_BITS_LIMIT else greatest / 2

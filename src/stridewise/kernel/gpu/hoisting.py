@@ -25,7 +25,7 @@ def hoist_divisions(kernel: ir.Kernel) -> ir.Kernel:
                 is_fixed = all(v in ids or isinstance(v, Symbol) for v in atom.variables)
                 if isinstance(atom, Div | Mod) and is_fixed and atom not in names:
                     variable, value = Var(f"fixed{len(names)}", *atom.bounds), ir.Register(i32)
-                    body += [ir.Locate(atom, value), ir.Bind(variable, value)]
+                    body += [ir.IndexToInt(atom, value), ir.Bind(variable, value)]
                     names[atom] = variable
             statement = replace(statement, body=renamed(statement.body, {}, names))
         body.append(statement)

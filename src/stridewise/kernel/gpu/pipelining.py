@@ -81,7 +81,9 @@ def _round(loop: Pipeline, number: Index, name: str, shared: dict[Buffer, int]) 
         if not exists.never_holds:
             own = renamed(statement.body, {}, {loop.variable: exists.value})
             guard = Register(boolean)
-            body += [ir.Test(*exists, guard), ir.If(guard, body=own)] if unproved([exists]) else own
+            body += (
+                [ir.InBounds(*exists, guard), ir.If(guard, body=own)] if unproved([exists]) else own
+            )
     # Rounds that only fill buffers have nothing to wait for.
     if any(isinstance(s, ir.Read) and s.buffer in shared for s in ir.statements(body)):
         return body

@@ -14,7 +14,7 @@ from stridewise.ir.scalar import Apply, Node, Op, apply, const, fma, select
 from stridewise.kernel.math.float8 import from_float8, to_float8
 
 
-class Rarely(Node):
+class Unlikely(Node):
     """`unusual` where `condition` holds, else `usual`. The first is skipped if no lane needs it."""
 
     condition: Node
@@ -139,7 +139,7 @@ def _sinusoid(op: Op, quarter_turns: int) -> Callable[[Node], Node]:
         quadrant = n.to(i32) + quarter_turns
         value = select((quadrant & 1).eq(0), select(x.eq(0), x, sine), cosine)
         value = select((quadrant & 2).eq(0), value, -value)
-        return Rarely(f32, abs(x) > 2.0**20, apply(op, wide).to(f32), value)
+        return Unlikely(f32, abs(x) > 2.0**20, apply(op, wide).to(f32), value)
 
     return function
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from stridewise.dtypes import f32, i32, u32
 from stridewise.ir.scalar import Apply, Node, Op, apply, const, select
-from stridewise.kernel.math.elementary import Rarely, expand, polynomial, sine_and_cosine
+from stridewise.kernel.math.elementary import Unlikely, expand, polynomial, sine_and_cosine
 
 _LN2 = math.log(2)
 _EXP_SERIES = [1 / math.factorial(n) for n in range(11)]
@@ -264,7 +264,7 @@ def _fmod(x: Node, y: Node) -> Node:
             rest, left = apply(Op.REM, rest << step, divisor), left - step
         return rest
 
-    rest = Rarely(u32, gap > 24, remainder(256), remainder(24))
+    rest = Unlikely(u32, gap > 24, remainder(256), remainder(24))
     size = select(abs(x) < abs(y), x, _scaled(rest.to(f32), bottom.to(i32) - 150))
     return select((abs(x) < math.inf) & (abs(y) > 0), _with_sign_of(x, size), math.nan)
 

@@ -35,8 +35,8 @@ def from_float8_by_scaling(x: Node) -> Node:
     return select(code.eq(nan) if nan == 0x80 else (word & nan).eq(nan), math.nan, value)
 
 
-def by_way_of_half(x: Node) -> tuple[Node, float]:
-    """An f32, and the factor that makes it `x`, which must be finite and below `MODERATE`.
+def via_f16(x: Node) -> tuple[Node, float]:
+    """An f32, and the factor that makes it `x`, which must be finite and below `F16_BITS_LIMIT`.
 
     The bits are only moved into an f16's places, so subnormals need no case of their own.
     """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stridewise.coords import Index, maximum, round_up
 from stridewise.ir.program import Value
-from stridewise.ir.stages import typical
+from stridewise.ir.stages import estimate
 from stridewise.passes.nests.bufferize import Launch
 from stridewise.support.debug_hooks import record
 
@@ -31,7 +31,7 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
         written = launch.tensors[0]
         if written not in outside:
             size = round_up(written.size * written.dtype.itemsize, alignment)
-            slot = min(free, key=lambda i: abs(typical(sizes[i] - size)), default=len(sizes))
+            slot = min(free, key=lambda i: abs(estimate(sizes[i] - size)), default=len(sizes))
             if free:
                 free.remove(slot)
                 sizes[slot] = maximum(sizes[slot], size)

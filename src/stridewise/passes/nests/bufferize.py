@@ -145,7 +145,7 @@ def with_starts(launch: Launch) -> Launch:
 
 def _buffer(name: str, tensor: Value) -> Buffer:
     if isinstance(tensor, Weight):
-        return Buffer(name, tensor.dtype, True, tensor.is_moderate)
+        return Buffer(name, tensor.dtype, True, tensor.fits_f16)
     return Buffer(name, tensor.dtype)
 
 

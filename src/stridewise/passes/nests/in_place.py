@@ -28,7 +28,7 @@ def update_in_place(
         versions = {launches[i].tensors[0] for i in steps}
         for i in steps:
             earlier = (x.tensors[0] for x in launches[:i])
-            launches[i] = _without_copy(launches[i], [x for x in earlier if x in graph.verdicts])
+            launches[i] = _without_copy(launches[i], [x for x in earlier if x in graph.error_slots])
         launches = [
             replace(x, tensors=tuple(home if t in versions else t for t in x.tensors))
             for x in launches
@@ -65,11 +65,11 @@ def _base(launch: Launch) -> Value | None:
     return base if base.size == launch.tensors[0].size else None
 
 
-def _without_copy(launch: Launch, verdicts: Sequence[Value]) -> Launch:
+def _without_copy(launch: Launch, error_slots: Sequence[Value]) -> Launch:
     """A scatter whose base is its own output. As in eager, an earlier error stops it."""
     nest, scatter = launch.nest, launch.nest.value
     assert isinstance(scatter, Scattered)
-    flags = [Buffer(f"verdict{i}", x.dtype) for i, x in enumerate(verdicts)]
+    flags = [Buffer(f"verdict{i}", x.dtype) for i, x in enumerate(error_slots)]
     lands = scatter.lands
     for flag in flags:
         lands &= load(flag, 0).eq(identity(Op.MAX, flag.dtype))
@@ -92,4 +92,4 @@ def _without_copy(launch: Launch, verdicts: Sequence[Value]) -> Launch:
     )
     axes = tuple(v for v in nest.axes if v not in known)
     nest = Nest((*nest.buffers, *flags), axes, offset, value)
-    return replace(launch, nest=nest, tensors=(*launch.tensors, *verdicts))
+    return replace(launch, nest=nest, tensors=(*launch.tensors, *error_slots))

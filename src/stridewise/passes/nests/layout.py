@@ -20,10 +20,10 @@ from stridewise.ir.stages import (
     Graph,
     Stage,
     Weight,
+    estimate,
     find,
     loop_variables,
-    typical,
-    volume,
+    trip_count,
 )
 from stridewise.passes.stages.attention import score_product
 from stridewise.passes.stages.axes import split_axes
@@ -58,8 +58,8 @@ class Layouts:
             source, dims = read.tensor, [i for i, at in enumerate(read.at) if at is inner]
             if isinstance(source, Weight) or len(dims) != 1:
                 continue  # Schedules repack weights ahead of time.
-            is_reused = volume(set(stage.axes) - read.variables) >= _MANY_READS
-            is_small = typical(source.size) <= volume(read.variables)
+            is_reused = trip_count(set(stage.axes) - read.variables) >= _MANY_READS
+            is_small = estimate(source.size) <= trip_count(read.variables)
             if is_reused and is_small and step_length(self.offset(source, read.at), inner) > 1:
                 copy = Value(source.dtype, source.shape)
                 self._orders[copy] = sorted(range(len(read.at)), key=dims.__contains__)
@@ -92,7 +92,7 @@ class Layouts:
         reads = [x for x in find(Element, leader) if x.variables >= axes]
         if not reads:
             return {}
-        read = max(reads, key=lambda x: (not isinstance(x.tensor, Weight), typical(x.tensor.size)))
+        read = max(reads, key=lambda x: (not isinstance(x.tensor, Weight), estimate(x.tensor.size)))
         offset = self.offset(read.tensor, read.at)
         return {v: step_length(offset, v) for v in axes}
 
@@ -100,4 +100,4 @@ class Layouts:
 def step_length(offset: Index, loop: Var) -> int:
     """The typical distance between the addresses of a loop's first two steps."""
     origin = dict.fromkeys(loop_variables(offset), 0)
-    return abs(typical(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))
+    return abs(estimate(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))

@@ -8,7 +8,7 @@ import weakref
 
 from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
-from stridewise.ir.stages import Aggregate, Stage, Sweep, find, loop_variables, typical
+from stridewise.ir.stages import Aggregate, Ordered, Stage, estimate, find, loop_variables
 
 _MOST_DIVISIONS = 48
 _splits: weakref.WeakKeyDictionary[Stage, Stage | None] = weakref.WeakKeyDictionary()
@@ -29,7 +29,7 @@ def _split(stage: Stage) -> Stage:
         if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
             for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
                 step = stride(atom.dividend, loop)
-                if step is None or typical(step) <= 0 or atom.divisor % step != 0:
+                if step is None or estimate(step) <= 0 or atom.divisor % step != 0:
                     continue
                 inner = atom.divisor // step
                 if inner not in (1, loop.extent) and loop.extent % inner == 0:
@@ -65,8 +65,8 @@ def _divisions(index: Index) -> int:
 
 
 def _swept(stage: Stage) -> set[Index]:
-    return set(stage.value.indices if isinstance(stage.value, Sweep) else ())
+    return set(stage.value.indices if isinstance(stage.value, Ordered) else ())
 
 
 def _slope(index: Index, loop: Var) -> int:
-    return 0 if isinstance(loop, Symbol) else typical(stride(index, loop) or 0)
+    return 0 if isinstance(loop, Symbol) else estimate(stride(index, loop) or 0)

@@ -15,7 +15,7 @@ from stridewise.ir.stages import (
     Weight,
     find,
     outermost,
-    volume,
+    trip_count,
 )
 
 _FEW_COLUMNS = 4
@@ -68,13 +68,13 @@ def find_contraction(stage: Stage) -> Contraction | None:
         return tuple(v for v in stage.axes if v in factor.variables - other.variables)
 
     def merit(right: Node, left: Node) -> tuple[int, bool]:
-        return min(volume(own_axes(right, left)), _FEW_COLUMNS), is_constant(right)
+        return min(trip_count(own_axes(right, left)), _FEW_COLUMNS), is_constant(right)
 
     left, right = pair if merit(pair[1], pair[0]) >= merit(*pair) else reversed(pair)
     rows, columns = own_axes(left, right), own_axes(right, left)
     batch = tuple(v for v in stage.axes if v not in rows + columns)
     # A few weights to each batch item, as in a depthwise convolution, leave nothing to reuse.
-    is_depthwise = is_constant(left) or len(total.axes) > 1 or volume(total.axes) < _SHORT_SUM
-    if not columns or (batch and volume(rows) < _FEW_COLUMNS and is_depthwise):
+    is_depthwise = is_constant(left) or len(total.axes) > 1 or trip_count(total.axes) < _SHORT_SUM
+    if not columns or (batch and trip_count(rows) < _FEW_COLUMNS and is_depthwise):
         return None
     return Contraction(total, left, right, batch, rows, columns, total.axes)

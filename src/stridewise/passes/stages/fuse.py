@@ -19,13 +19,13 @@ from stridewise.ir.stages import (
     Element,
     Graph,
     Lookup,
+    Ordered,
     Stage,
-    Sweep,
+    estimate,
     find,
     loop_variables,
     outermost,
-    typical,
-    volume,
+    trip_count,
 )
 from stridewise.passes.stages.axes import is_tangled, split_axes
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
@@ -77,7 +77,7 @@ class Dataflow:
         """The stage that makes `tensor`, if it has one reader and can be substituted."""
         stage = self.stages.get(tensor)
         is_private = stage and len(self.readers[tensor]) == 1
-        return stage if stage and is_private and not isinstance(stage.value, Sweep) else None
+        return stage if stage and is_private and not isinstance(stage.value, Ordered) else None
 
     def contraction(self, stage: Stage) -> Contraction | None:
         if stage not in self._contractions:
@@ -108,7 +108,7 @@ def _only_widens(stage: Stage) -> bool:
     is_narrow = any(x.dtype in FLOAT8_FORMATS for x in sources) or is_constant(stage.value)
     return (
         is_narrow
-        and not any(node.binds or isinstance(node, Sweep) for node in nodes)
+        and not any(node.binds or isinstance(node, Ordered) for node in nodes)
         and all(node.op in (Op.CAST, Op.MUL, Op.DIV) for node in nodes if isinstance(node, Apply))
         and any(x.dtype.itemsize < stage.tensor.dtype.itemsize for x in sources)
         and sum(map(_bytes, sources)) < _bytes(stage.tensor)
@@ -135,10 +135,12 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
             continue
         if _size(producer) + _size(consumer) > _MOST_NODES:
             continue
-        if volume(consumer.axes) > volume(producer.axes) or _is_also_looped_over(consumer, read):
+        if trip_count(consumer.axes) > trip_count(producer.axes) or _is_also_looped_over(
+            consumer, read
+        ):
             continue
         has_loops = bool(find(Aggregate, producer.value))
-        if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Sweep)):
+        if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Ordered)):
             continue
         fused = inlined(_in_axes_of(producer, consumer, read), producer)
         if _is_manageable(fused) and (not flow.contraction(producer) or _tiles_well(fused)):
@@ -174,7 +176,7 @@ def fuse_producers(graph: Graph) -> Graph:
     # Products get their turn last, so that a norm or a softmax is whole before one looks at it.
     for into_products, tensor in itertools.product((False, True), reversed(list(flow.stages))):
         producer = flow.stages.get(tensor)
-        if not producer or isinstance(producer.value, Sweep) or flow.contraction(producer):
+        if not producer or isinstance(producer.value, Ordered) or flow.contraction(producer):
             continue
         readers = [flow.stages[reader] for reader in flow.readers[tensor]]
         if not into_products and any(_is_a_factor(flow.contraction(x), tensor) for x in readers):
@@ -191,14 +193,14 @@ def fuse_producers(graph: Graph) -> Graph:
 def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     """Whether the one reader can compute `producer` once for each row, in its outer loops."""
     consumer, *others = readers
-    if others or flow.contraction(consumer) or isinstance(consumer.value, Sweep):
+    if others or flow.contraction(consumer) or isinstance(consumer.value, Ordered):
         return False
     consumer = split_axes(consumer)  # A group of channels is a row too.
     read, *more = (x for x in find(Element, consumer.value) if x.tensor is producer.tensor)
     rows = frozenset().union(*map(loop_variables, read.at))
-    if more or not rows <= set(consumer.axes) or volume(rows) > volume(producer.axes):
+    if more or not rows <= set(consumer.axes) or trip_count(rows) > trip_count(producer.axes):
         return False
-    if volume(rows) < _FEW_ROWS and volume(consumer.axes) > _LONG_ROW:
+    if trip_count(rows) < _FEW_ROWS and trip_count(consumer.axes) > _LONG_ROW:
         return False  # Threads share rows, and there would be too few.
     taken = (node.variables & set(consumer.axes) for node in find(Aggregate, consumer.value))
     return all(rows <= other or other <= rows for other in taken)
@@ -206,7 +208,7 @@ def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
 
 def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     counts = [_evaluations(reader, producer.tensor) for reader in readers]
-    repeats = sum(counts) / max(volume(producer.axes), 1)
+    repeats = sum(counts) / max(trip_count(producer.axes), 1)
     is_packed = any(_is_a_factor(flow.contraction(reader), producer.tensor) for reader in readers)
     if is_packed and producer.tensor.dtype in FLOAT8_FORMATS and find(Apply, producer.value):
         return False  # Rounding is dear, and a product packs its factors more than once.
@@ -245,7 +247,7 @@ def _evaluations(stage: Stage, tensor: Value) -> int:
             if product and node is product.total:  # Each factor is packed once.
                 total += sum(count(x, x.variables) for x in (product.left, product.right))
             elif isinstance(node, Element):
-                total += volume(loops) if node.tensor is tensor else 0
+                total += trip_count(loops) if node.tensor is tensor else 0
             else:
                 inner = node.variables.union(node.axes) if isinstance(node, Aggregate) else loops
                 total += sum(count(child, inner) for child in node.children)
@@ -255,7 +257,7 @@ def _evaluations(stage: Stage, tensor: Value) -> int:
 
 
 def _bytes(tensor: Value) -> int:
-    return typical(tensor.size) * tensor.dtype.itemsize
+    return estimate(tensor.size) * tensor.dtype.itemsize
 
 
 def _is_manageable(stage: Stage) -> bool:

@@ -37,12 +37,12 @@ from stridewise.ir.scalar import (
     substitute,
 )
 from stridewise.ir.stages import (
+    ArgSort,
     Carried,
     Element,
     Fold,
     Graph,
-    Prefix,
-    Ranking,
+    InclusiveScan,
     Scattered,
     Stage,
     Weight,
@@ -67,14 +67,14 @@ def lower(program: Program, word: DType = i64) -> Graph:
     for output, result in zip(outputs, program.results):
         axes, at = Stage.over(output)
         lowering.stages.append(Stage(output, axes, at, lowering.read(result, at)))
-    return Graph(program.inputs, (), outputs, lowering.verdicts).with_stages(lowering.stages)
+    return Graph(program.inputs, (), outputs, lowering.error_slots).with_stages(lowering.stages)
 
 
 class _Lowering:
     def __init__(self, program: Program, word: DType) -> None:
         self._word = word
         self.stages: list[Stage] = []
-        self.verdicts: dict[Value, Assert] = {}
+        self.error_slots: dict[Value, Assert] = {}
         self._used = {x for op in program.operations for x in op.operands} | set(program.results)
         self._views: dict[Value, View] = {}
         self._readers: dict[Value, Reader] = {}
@@ -118,13 +118,13 @@ class _Lowering:
                 axes, at = Stage.over(result)
                 value = self.read(source, at)
                 if isinstance(along := at[dim], Var):
-                    value = Prefix(value.dtype, along, combiner, value)
+                    value = InclusiveScan(value.dtype, along, combiner, value)
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
             case Sort((source,), (result,), dim, descending):
                 axes, at = Stage.over(result)
                 key, value = _ordinal(self.read(source, at)), index_value(0, result.dtype)
                 if isinstance(along := at[dim], Var):
-                    value = Ranking(result.dtype, along, ~key if descending else key)
+                    value = ArgSort(result.dtype, along, ~key if descending else key)
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
             case Scatter(results=(result,)):
                 axes, at = Stage.over(result)
@@ -137,10 +137,10 @@ class _Lowering:
                 low, last = (index_value(end, self._word) for end in ends)
                 fine = (value >= low) & (value <= last)
                 offender = select(fine, passed, apply(Op.MAX, value, passed + 1))
-                verdict = Value(self._word, ())
-                self.verdicts[verdict] = operation
+                slot = Value(self._word, ())
+                self.error_slots[slot] = operation
                 worst = reduce(axes, Op.MAX, offender)
-                self.stages.append(Stage(verdict, (), (), worst, (operation.origin,)))
+                self.stages.append(Stage(slot, (), (), worst, (operation.origin,)))
             case _:
                 raise UnsupportedError(
                     f"{type(operation).__name__} ({operation.origin}) has no kernel."

@@ -9,14 +9,14 @@ from stridewise.coords import Index, Var, axis, product, unflatten
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, index_value, rewrite, substitute
 from stridewise.ir.stages import (
+    ArgSort,
     Attend,
     Element,
     Graph,
-    Ranking,
+    Ordered,
     Reduce,
     Scattered,
     Stage,
-    Sweep,
     extents,
     find,
     lookup,
@@ -29,7 +29,7 @@ _FAN_IN = 32
 _MOST_ELEMENTS = 1 << 31
 
 
-class Merging(Sweep):
+class Merging(Ordered):
     """The `item`s along a loop, after a stable merge of each `count` sorted runs of `length`."""
 
     along: Var
@@ -55,7 +55,7 @@ def split_phases(graph: Graph, most_steps: int | None) -> Graph:
     """No scatter of a known length is left with more than `most_steps` updates to a row."""
 
     def phases(stage: Stage) -> Iterator[Stage]:
-        if isinstance(stage.value, Ranking):
+        if isinstance(stage.value, ArgSort):
             return _merges(stage, stage.value)
         if isinstance(stage.value, Scattered) and most_steps:
             return _instalments(stage, stage.value, most_steps)
@@ -70,7 +70,7 @@ def _stored(stage: Stage, axes: Sequence[Var], value: Node) -> tuple[Stage, Elem
     return Stage(tensor, at, at, value, stage.origins), Element(value.dtype, tensor, at)
 
 
-def _merges(stage: Stage, ranking: Ranking) -> Iterator[Stage]:
+def _merges(stage: Stage, ranking: ArgSort) -> Iterator[Stage]:
     """A merge sort of the positions, with a stage for each pass."""
     along, key = ranking.along, ranking.key
     size = min(along.bounds[1] + 1, _MOST_ELEMENTS)

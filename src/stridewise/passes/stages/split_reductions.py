@@ -17,12 +17,12 @@ from stridewise.ir.stages import (
     Graph,
     Reduce,
     Stage,
+    estimate,
     find,
     inside,
     outermost,
     reduce,
-    typical,
-    volume,
+    trip_count,
 )
 
 _PARTS = 64
@@ -36,10 +36,10 @@ def split_reductions(graph: Graph) -> Graph:
 
 
 def _split(stage: Stage) -> Iterator[Stage]:
-    if volume(stage.axes) < _FEW_RESULTS:
+    if trip_count(stage.axes) < _FEW_RESULTS:
         for total in list(outermost(Reduce, stage.value)):
-            cut = next((v for v in total.axes if typical(v.extent) >= _PARTS), None)
-            if cut is None or volume(total.axes) < _LONG or find(Aggregate, total.term):
+            cut = next((v for v in total.axes if estimate(v.extent) >= _PARTS), None)
+            if cut is None or trip_count(total.axes) < _LONG or find(Aggregate, total.term):
                 continue
             length = ceil_div(cut.extent, _PARTS)
             if cut is total.axes[-1]:

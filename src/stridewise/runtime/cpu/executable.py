@@ -57,7 +57,7 @@ class _Workspace:
             self.memory = allocate(needed)
         arena, plan = self.memory.ctypes.data, self._plan
         scratch = arena + sized.arena_bytes, sized.scratch_bytes
-        self.job[:_HEADER] = [sized.address, len(plan.steps), *scratch, len(plan.verdicts)]
+        self.job[:_HEADER] = [sized.address, len(plan.steps), *scratch, len(plan.error_slots)]
         self.job[_HEADER + ARENA] = arena
         self.sized, self.threads = sized, threads
 
@@ -116,8 +116,8 @@ class Executable:
                 workspace.prepare(sized, threads)
             workspace.job[_TENSORS] = [*map(framework.address, (*inputs, *outputs))]
             failed = shared_pool().run(workspace.address, threads)
-            if failed < len(self.plan.verdicts):
-                error, message, low, high = self.plan.verdicts[failed]
+            if failed < len(self.plan.error_slots):
+                error, message, low, high = self.plan.error_slots[failed]
                 value = int(workspace.memory[8 * failed : 8 * failed + 8].view(np.int64)[0])
                 raise error.for_range(message, value, evaluate(low, sizes), evaluate(high, sizes))
         finally:

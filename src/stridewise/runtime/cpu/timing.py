@@ -36,7 +36,7 @@ class Profiler:
         first, *later = (Step("stamp", (place,), True, (1, 1, 1)) for place in places)
         steps = (first, *(x for pair in zip(plan.steps, later) for x in pair))
         objects = (*plan.objects, *build_objects([_STAMP], plan.machine))
-        self._executable = Executable(replace(plan, steps=steps, objects=objects, verdicts=()))
+        self._executable = Executable(replace(plan, steps=steps, objects=objects, error_slots=()))
         self._ticks: list[Array] = []
         self._clock: list[tuple[float, int]] = []
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stridewise.coords import Index, Shape, Symbol, Var, evaluate
 from stridewise.dtypes import Array, DType
 from stridewise.errors import UnsupportedError
-from stridewise.runtime.plan import Verdict
+from stridewise.runtime.plan import ErrorSlot
 
 MOST_ELEMENTS = (1 << 31) - (1 << 20)
 """It leaves room to round up to whole tiles."""
@@ -51,7 +51,7 @@ class Assertion(NamedTuple):
 
     span: Span
     dtype: DType
-    verdict: Verdict
+    slot: ErrorSlot
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Schedules: each turns a nest into a kernel, with tile sizes taken from the chip's description."""
 
-from stridewise.ir.stages import Attend, Fold, Ranking, Scattered, find
+from stridewise.ir.stages import ArgSort, Attend, Fold, Scattered, find
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.passes.nests.bufferize import Nest
@@ -17,7 +17,7 @@ from stridewise.schedules.cpu.winograd import as_winograd, schedule_winograd
 def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
     if find(Attend, nest.value):
         kernel = schedule_attention(nest, chip)
-    elif isinstance(nest.value, Ranking):
+    elif isinstance(nest.value, ArgSort):
         kernel = schedule_sort(nest, nest.value)
     elif isinstance(nest.value, Scattered):
         kernel = schedule_scatter(nest, nest.value, chip)

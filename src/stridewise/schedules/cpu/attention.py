@@ -36,7 +36,7 @@ from stridewise.ir.scalar import (
     select,
     substitute,
 )
-from stridewise.ir.stages import Load, extents, find, inside, load, typical, volume
+from stridewise.ir.stages import Load, estimate, extents, find, inside, load, trip_count
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.kernel.math.elementary import softmax_exp
@@ -69,14 +69,16 @@ class _Attention(Heads):
 
         def cost(pair: tuple[Tile, Tile]) -> float:
             rows, keys = self.row.extent, self.position.extent
-            scoring = pair[0].cost(rows, keys) * typical(self.depth.extent)
-            return scoring + pair[1].cost(rows, self.feature.extent) * typical(keys)
+            scoring = pair[0].cost(rows, keys) * estimate(self.depth.extent)
+            return scoring + pair[1].cost(rows, self.feature.extent) * estimate(keys)
 
         pairs = ((a, b) for a in tiles(chip, f32) for b in tiles(chip, f32) if a.rows == b.rows)
         self.scoring, self.summing = min(pairs, key=cost)
         self.lanes = self.scoring.lanes
         row_tiles = ceil_div(self.row.extent, self.scoring.rows)
-        plenty = max(volume(self.heads + self.repeats) * typical(row_tiles) // _FEWEST_TASKS, 1)
+        plenty = max(
+            trip_count(self.heads + self.repeats) * estimate(row_tiles) // _FEWEST_TASKS, 1
+        )
         self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.rows
         most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
         self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
@@ -225,7 +227,7 @@ class _Attention(Heads):
 
     def _prefetch(self, value: Node, at: Mapping[Var, Index], along: Var) -> None:
         for read in find(Load, value):
-            for first in range(0, typical(along.extent), CACHE_LINE // read.dtype.itemsize):
+            for first in range(0, estimate(along.extent), CACHE_LINE // read.dtype.itemsize):
                 self.k.prefetch(read.buffer, coords.substitute(read.offset, {**at, along: first}))
 
     def _softmax(
@@ -293,7 +295,7 @@ class _Attention(Heads):
     def _weighted_sums_in_place(
         self, at: Mapping[Var, Index], block: Index, count: Index, rows: Index
     ) -> None:
-        k, vectors = self.k, typical(self.feature.extent) // self.lanes
+        k, vectors = self.k, estimate(self.feature.extent) // self.lanes
         tile = Tile(1, max(n for n in range(1, _MOST_VECTORS + 1) if vectors % n == 0), self.lanes)
         key, column = k.placeholder(count), k.placeholder(tile.columns)
         with k.loop(rows) as i, k.loop(vectors // tile.vectors) as panel:

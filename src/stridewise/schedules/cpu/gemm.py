@@ -24,7 +24,7 @@ from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
 from stridewise.dtypes import boolean
 from stridewise.ir.scalar import Const, Node, const, fma, index_value, select, substitute
-from stridewise.ir.stages import Buffer, Load, extents, find, load, outermost, typical, volume
+from stridewise.ir.stages import Buffer, Load, estimate, extents, find, load, outermost, trip_count
 from stridewise.kernel.builder import KernelBuilder, pair_products
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.nests.bufferize import Nest
@@ -69,7 +69,7 @@ def as_gemm(nest: Nest) -> Contraction | None:
         return None
 
     def is_stored_in_order(v: Var) -> bool:
-        return coords.stride(nest.offset, v) == 1 and typical(v.extent) >= _FEW_COLUMNS
+        return coords.stride(nest.offset, v) == 1 and estimate(v.extent) >= _FEW_COLUMNS
 
     # Between two tensors that the caller laid out, as in a lone convolution of channels-first
     # images, vectors run along the rows: packing those is cheaper than scattering the result.
@@ -104,7 +104,7 @@ class _Gemm:
         self.dtype = contraction.total.dtype
         self._sort_axes(chip.lanes(self.dtype))
         # For a few rows, FP8 weights widen fastest in pairs of vectors.
-        has_float8 = any(x.buffer.is_moderate for x in find(Load, contraction.right))
+        has_float8 = any(x.buffer.fits_f16 for x in find(Load, contraction.right))
         grain = 2 if has_float8 and coords.bounds(self.height)[0] <= _FEW_ROWS else 1
         sizes = self.height, self.column.extent
         self.tile = best_tile(chip, self.dtype, *sizes, variant.tile_rank, grain)
@@ -131,7 +131,7 @@ class _Gemm:
         # One column axis goes across the vectors; any others just repeat the product.
         self.column = max(
             columns,
-            key=lambda v: (min(typical(v.extent), lanes), -step_length(self.nest.offset, v)),
+            key=lambda v: (min(estimate(v.extent), lanes), -step_length(self.nest.offset, v)),
         )
         self.repeats = [v for v in columns if v is not self.column]
         self.outer = [*self.product.batch, *self.repeats]
@@ -144,9 +144,9 @@ class _Gemm:
         """Cut the longest axis of the depth into slabs, but no block that shares a scale."""
         _, scale = split_scale(self.product.right, self.depth[-1])
         blocks = [v for v in self.depth if v in scale.variables]
-        self.cut = max(blocks or self.depth, key=lambda v: typical(v.extent))
+        self.cut = max(blocks or self.depth, key=lambda v: estimate(v.extent))
         taps = product(v.extent for v in self.depth if v is not self.cut)
-        step_bytes = max(typical(taps), 1) * self.tile.columns * self.dtype.itemsize
+        step_bytes = max(estimate(taps), 1) * self.tile.columns * self.dtype.itemsize
         most = int(self.chip.l2_bytes / 5 * variant.slab_scale) // step_bytes
         self.slab = _even_slab(self.cut.extent, most, 1 if blocks else STRIP)
         self.slabs = ceil_div(self.cut.extent, self.slab)
@@ -163,8 +163,8 @@ class _Gemm:
 
     def _block_rows(self) -> int:
         chip = self.chip
-        row_bytes = max(typical(self.row_length), 1) * self.dtype.itemsize
-        right_bytes = volume([*self.depth, *self.product.columns]) * self.dtype.itemsize
+        row_bytes = max(estimate(self.row_length), 1) * self.dtype.itemsize
+        right_bytes = trip_count([*self.depth, *self.product.columns]) * self.dtype.itemsize
         if self.weights and self.weights.is_plain and right_bytes <= chip.l2_bytes // 4:
             # The weights stay in cache anyway. Short blocks keep the result's rows there too.
             return max(chip.l1_bytes // 4 // row_bytes, 2 * self.tile.rows)
@@ -303,7 +303,7 @@ class _Gemm:
 
     def _outgrows_cache(self, axes: Sequence[Var]) -> bool:
         """Whether the rows, times `axes`, are so many that they are likely to come from memory."""
-        size = volume([*self.product.batch, *self.rows, *axes]) * self.dtype.itemsize
+        size = trip_count([*self.product.batch, *self.rows, *axes]) * self.dtype.itemsize
         return size > _CACHES_OUTGROWN * self.chip.l2_bytes
 
     def _prefetch_left(self, at: Place, task: Task, t: Index) -> None:

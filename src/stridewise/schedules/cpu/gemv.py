@@ -36,7 +36,7 @@ def multiply_row(
     """Add the sum over `depth` of `row` times the slab that lies `at`, to a row of `into`."""
     stream, lanes, length = weights.stream, tile.lanes, depth[-1].extent
     steps = max(_SUMS_IN_FLIGHT // tile.vectors // 2 * 2, 1)
-    in_pairs = weights.by_way_of_half and tile.vectors % 2 == length % steps == 0
+    in_pairs = weights.via_f16 and tile.vectors % 2 == length % steps == 0
     in_pairs &= steps * tile.vectors % 4 == 0
     words = k.reinterpreted(stream.buffer, i16) if in_pairs else stream.buffer
 

@@ -12,7 +12,16 @@ from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, minimum, product, unflatten
 from stridewise.dtypes import f64
 from stridewise.ir.scalar import Node, apply, identity, rewrite, substitute
-from stridewise.ir.stages import Load, Prefix, Reduce, extents, find, load, typical, volume
+from stridewise.ir.stages import (
+    InclusiveScan,
+    Load,
+    Reduce,
+    estimate,
+    extents,
+    find,
+    load,
+    trip_count,
+)
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.passes.nests.bufferize import Nest
@@ -34,7 +43,7 @@ _STRIDED_CHUNK = 64
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     k, output = KernelBuilder(nest.buffers), nest.buffers[0]
-    scan = nest.value if isinstance(nest.value, Prefix) else None
+    scan = nest.value if isinstance(nest.value, InclusiveScan) else None
     value = scan.term if scan else nest.value
     totals = find(Reduce, value)
     row_sets = [set(nest.axes) & total.variables for total in totals]
@@ -62,7 +71,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             (x.offset for x in accesses), along, lanes * (ACCUMULATORS if spanning else 1)
         )
         is_strided = not all(is_contiguous(x, along, min(width, 4)) for x in accesses)
-        work = volume(serial) * max((volume(total.axes) for total in spanning), default=1)
+        work = trip_count(serial) * max((trip_count(total.axes) for total in spanning), default=1)
         chunk = (
             max(_STRIDED_CHUNK if is_strided else _CHUNK // max(work, 1), width) // width * width
         )
@@ -90,8 +99,8 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             descend(rest, here, coords.substitute(offset, {loop: start + i}))
 
     tasks = tuple(ceil_div(v.extent, chunk) if v is along else v.extent for v in shared)
-    points = volume(axes) + sum(volume({*total.variables, *total.axes}) for total in totals)
-    steps = points // max(typical(product(tasks)), 1)
+    points = trip_count(axes) + sum(trip_count({*total.variables, *total.axes}) for total in totals)
+    steps = points // max(estimate(product(tasks)), 1)
     with k.parallel(product(tasks), steps) as task:
         at = dict(zip(shared, unflatten(task, tasks)))
         loops: list[tuple[Var, Index, Index]] = [(v, 0, v.extent) for v in serial]

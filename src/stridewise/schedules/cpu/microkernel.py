@@ -10,7 +10,7 @@ from stridewise import coords
 from stridewise.coords import Check, Index, Var, at_most, stride, unproved
 from stridewise.dtypes import DType
 from stridewise.ir.scalar import Node, const, fma, index_value, substitute
-from stridewise.ir.stages import Buffer, Load, inside, load, typical
+from stridewise.ir.stages import Buffer, Load, estimate, inside, load
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
 from stridewise.passes.nests.bufferize import Nest
@@ -43,9 +43,9 @@ class Tile:
         step = max(products, 1.3 * loads, _IN_FLIGHT) + 0.1 * loads + 0.3 * self.vectors
         # A height that is not known may well be short, where overhang costs the most.
         low, high = (max(end, 1) for end in coords.bounds(rows))
-        heights = [min(max(low, _SHORT), high), max(typical(rows), 1)]
+        heights = [min(max(low, _SHORT), high), max(estimate(rows), 1)]
         tiles_per_row = sum(math.ceil(n / self.rows) / n for n in heights) / len(heights)
-        return typical(rows) * tiles_per_row * math.ceil(typical(columns) / self.columns) * step
+        return estimate(rows) * tiles_per_row * math.ceil(estimate(columns) / self.columns) * step
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"

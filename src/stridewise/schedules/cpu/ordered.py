@@ -9,11 +9,11 @@ from stridewise.coords import MAX_SIZE, Index, Var, ceil_div, minimum, product, 
 from stridewise.dtypes import i64
 from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
 from stridewise.ir.stages import (
+    ArgSort,
     Buffer,
     Carried,
     Fold,
     Load,
-    Ranking,
     Scattered,
     extents,
     find,
@@ -31,7 +31,7 @@ _CHUNK = 256
 """Elements of a scatter's vector loop in one task."""
 
 
-def schedule_sort(nest: Nest, ranking: Ranking) -> Kernel:
+def schedule_sort(nest: Nest, ranking: ArgSort) -> Kernel:
     """A bottom-up merge sort, which is stable, and does not branch on its keys."""
     k, length = KernelBuilder(nest.buffers), ranking.along.extent
     rows = [v for v in nest.axes if v is not ranking.along]

@@ -15,7 +15,7 @@ from stridewise.dtypes import f32
 from stridewise.ir.scalar import Apply, Node, Op, const, substitute, walk
 from stridewise.ir.stages import Load, Lookup, extents, find, load
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.math.float8 import by_way_of_half
+from stridewise.kernel.math.float8 import via_f16
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import plain_load, weights_chain
 
@@ -49,7 +49,7 @@ class Panels:
     """The position within the slab, which stands in for the cut axis."""
     column: Var
     """The position within the panel."""
-    by_way_of_half: bool
+    via_f16: bool
     """Whether `codes` widens the stream's FP8 through 16-bit lanes."""
 
     @property
@@ -103,8 +103,8 @@ def prepack(k: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | 
         read: load(k.packed(read.buffer, chain), flatten(axes, extents(axes)))
         for read, (chain, axes) in chains.items()
     }
-    if is_quick := chip.half_floats and stream.buffer.is_moderate and codes is stream.to(f32):
-        codes, factor_left = by_way_of_half(stream)
+    if is_quick := chip.half_floats and stream.buffer.fits_f16 and codes is stream.to(f32):
+        codes, factor_left = via_f16(stream)
         scale *= factor_left
     moved = packed[stream]
     assert isinstance(moved, Load)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stridewise import coords
 from stridewise.coords import Var, ceil_div, minimum, product, stride, unflatten
 from stridewise.ir.scalar import substitute, walk
-from stridewise.ir.stages import Load, Sweep, extents, find, typical
+from stridewise.ir.stages import Load, Ordered, estimate, extents, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.nests.bufferize import Nest
@@ -20,11 +20,11 @@ _MOST_NODES = 16  # The expression is printed once for each lane.
 def as_transpose(nest: Nest, chip: Chip) -> tuple[Var, Var] | None:
     """The loop that everything is read along, and the one that the result is stored along."""
     nodes, lanes = list(walk(nest.value)), chip.lanes(nest.value.dtype)
-    is_map = not any(node.binds or isinstance(node, Sweep) for node in nodes)
+    is_map = not any(node.binds or isinstance(node, Ordered) for node in nodes)
     if len(nodes) > _MOST_NODES or not is_map or lanes < 4:
         return None
     reads = find(Load, nest.value)
-    long = [v for v in nest.axes if typical(v.extent) >= lanes]
+    long = [v for v in nest.axes if estimate(v.extent) >= lanes]
     sources = [v for v in long if all(is_contiguous(read, v, lanes) for read in reads)]
     for target in long:
         if stride(nest.offset, target) == 1 and target not in sources:

@@ -42,7 +42,7 @@ from stridewise.coords import (
 )
 from stridewise.dtypes import Array, f32
 from stridewise.ir.scalar import Node, const, fma
-from stridewise.ir.stages import Buffer, Load, extents, inside, load, typical
+from stridewise.ir.stages import Buffer, Load, estimate, extents, inside, load
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.nests.bufferize import Nest
@@ -109,7 +109,7 @@ class Winograd:
     @property
     def block_tiles(self) -> int:
         """As many as keep the transformed patches and the products in the second-level cache."""
-        row_bytes = self.points * (typical(self.channel.extent) + self.tile.columns) * f32.itemsize
+        row_bytes = self.points * (estimate(self.channel.extent) + self.tile.columns) * f32.itemsize
         return (
             max(int(self.chip.l2_bytes * 2 / 3 * self.variant.block_scale) // row_bytes, 16)
             // self.tile.rows
@@ -119,7 +119,7 @@ class Winograd:
     @property
     def cost(self) -> float:
         patches, channels, filters = map(
-            typical, (product(self.patches), *extents([self.channel, self.filter]))
+            estimate, (product(self.patches), *extents([self.channel, self.filter]))
         )
         transforms = patches * self.points * (channels + filters) / self.tile.lanes * (self.m + 3)
         blocks = math.ceil(patches / self.tile.rows / self.block_tiles)
@@ -156,7 +156,7 @@ def as_winograd(
     filters = weights_chain(weights, [filter_, *taps, channel])
     if not filters or len(dict(windows)) != 2 or [tap for _, tap in windows] != taps:
         return None
-    channels, columns = typical(channel.extent), typical(filter_.extent)
+    channels, columns = estimate(channel.extent), estimate(filter_.extent)
     if stride(image.offset, channel) != 1 or min(channels, columns) < _FEWEST_CHANNELS:
         return None
     plans = (

@@ -1,6 +1,6 @@
 """GPU schedules: each turns a nest into a kernel, with sizes taken from the chip's description."""
 
-from stridewise.ir.stages import Attend, Fold, Prefix, Scattered, find
+from stridewise.ir.stages import Attend, Fold, InclusiveScan, Scattered, find
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
@@ -20,7 +20,7 @@ from stridewise.schedules.gpu.ordered import (
 def schedule(nest: Nest, gpu: Gpu) -> Kernel:
     if find(Attend, nest.value):
         kernel = schedule_attention(nest, gpu)
-    elif isinstance(nest.value, Prefix):
+    elif isinstance(nest.value, InclusiveScan):
         kernel = schedule_scan(nest, nest.value, gpu)
     elif isinstance(nest.value, Merging):
         kernel = schedule_merge(nest, nest.value, gpu)

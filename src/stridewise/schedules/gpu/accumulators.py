@@ -11,7 +11,7 @@ from stridewise import coords
 from stridewise.coords import Chain, Check, Index, Var, unflatten
 from stridewise.dtypes import f32
 from stridewise.ir.scalar import Node, const, fma, rewrite, substitute
-from stridewise.ir.stages import Load, typical
+from stridewise.ir.stages import Load, estimate
 from stridewise.kernel.gpu.builder import GpuBuilder, guarded
 from stridewise.kernel.ir import Cell
 from stridewise.passes.nests.bufferize import Nest
@@ -85,7 +85,7 @@ class Sums:
 
     def _places(self) -> Iterator[tuple[int, int, Cell, int]]:
         """Each sum's row and column among the thread's own, and its cell and lane."""
-        splits = [[typical(x) for x in self._split(j)] for j in range(self.columns)]
+        splits = [[estimate(x) for x in self._split(j)] for j in range(self.columns)]
         for row, (cells, i) in enumerate(itertools.product(self.cells, range(self.tall))):
             for column, (repeat, element) in enumerate(splits):
                 lane = repeat % self.joined + i * self.wide + element

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from stridewise.coords import Chain, Index, ceil_div, product, round_up
 from stridewise.dtypes import f32
 from stridewise.ir.scalar import Node, const, select, substitute
-from stridewise.ir.stages import Buffer, extents, inside, load, typical, volume
+from stridewise.ir.stages import Buffer, estimate, extents, inside, load, trip_count
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 
     @staticmethod
     def resident(scoring: Tiling, summing: Tiling, depth: int) -> _Plan:
-        scoring = replace(scoring, slab=typical(round_up(depth, scoring.strip)))
+        scoring = replace(scoring, slab=estimate(round_up(depth, scoring.strip)))
         # Weights in registers set the order of the keys, and reading matrices would need another.
         return _Plan(scoring, replace(summing, slab=scoring.right.size, reads_matrices=False), True)
 
@@ -88,7 +88,7 @@ class _Attention(Heads):
             Factor(widened(self.value, summing.b.dtype), self.feature, self.position),
         )
         self.feeds = [factor.feed() for factor in self.factors]
-        self.sizes = [typical(v.extent) for v in (self.row, self.position, self.feature)]
+        self.sizes = [estimate(v.extent) for v in (self.row, self.position, self.feature)]
         usages = ((plan, self._usage(plan)) for plan in self._plans(scoring, summing))
         self.plan, _ = min((x for x in usages if x[1].fits(gpu)), key=lambda x: self._cycles(*x))
         self.scoring, self.summing, _ = self.plan
@@ -128,7 +128,7 @@ class _Attention(Heads):
     def _cycles(self, plan: _Plan, usage: Usage) -> float:
         gpu, (rows, keys, features) = self.k.gpu, self.sizes
         tiles = math.ceil(rows / plan.scoring.left.size)
-        groups = volume(self.outer) * tiles * math.ceil(features / plan.summing.right.size)
+        groups = trip_count(self.outer) * tiles * math.ceil(features / plan.summing.right.size)
         blocks = math.ceil(keys / plan.scoring.right.size)
         return costs.cycles(usage, plan.summing, groups, blocks, gpu)
 
@@ -145,7 +145,7 @@ class _Attention(Heads):
             kept = Usage(shared_bytes=rows * scoring.slab * scoring.instruction.a.dtype.itemsize)
             parts = [kept, scores, sums, barrier]
         else:
-            slabs = math.ceil(typical(self.depth.extent) / scoring.slab)
+            slabs = math.ceil(estimate(self.depth.extent) / scoring.slab)
             parts = [
                 costs.total(queries, scores, barrier).repeated(slabs),
                 costs.total(sums, barrier).repeated(keys // summing.slab),

@@ -22,7 +22,7 @@ from stridewise import coords
 from stridewise.coords import Index, Var, axis, ceil_div, flatten, product
 from stridewise.dtypes import DType
 from stridewise.ir.scalar import Node, const, rewrite, substitute
-from stridewise.ir.stages import Load, extents, load, volume
+from stridewise.ir.stages import Load, extents, load, trip_count
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
 
 
 def suits_tiles(found: Contraction) -> bool:
-    rows, columns = volume(found.rows), volume(found.columns)
+    rows, columns = trip_count(found.rows), trip_count(found.columns)
     is_matrix = min(rows, columns) > 1 and rows * columns >= _FEWEST_SUMS
     return is_matrix and found.total.dtype.bits >= 32
 
@@ -89,7 +89,7 @@ def as_gpu_gemm(nest: Nest, gpu: Gpu) -> Contraction | None:
     found = find_contraction(nest.stage)
     if not found or not suits_tiles(found):
         return None
-    if gpu.loop_budget and volume(found.depth) > gpu.loop_budget * _SHORTEST_SLAB:
+    if gpu.loop_budget and trip_count(found.depth) > gpu.loop_budget * _SHORTEST_SLAB:
         return None
     if any(coords.stride(nest.offset, v) == 1 for v in found.rows):
         return replace(

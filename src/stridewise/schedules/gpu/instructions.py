@@ -10,7 +10,7 @@ from stridewise.dtypes import DType, bf16, f32, u16, u32
 from stridewise.ir.scalar import Apply, Node, Op, const, rewrite
 from stridewise.ir.stages import Load
 from stridewise.kernel.gpu.chip import Gpu
-from stridewise.kernel.math.float8 import by_way_of_half
+from stridewise.kernel.math.float8 import via_f16
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.schedules.gpu.tiling import multiply_add
 
@@ -38,8 +38,8 @@ def widened(factor: Node, dtype: DType) -> Node:
 
 def _quick_cast(node: Node) -> Node | None:
     match node:
-        case Apply(dtype, Op.CAST, (Load(_, buffer) as codes,)) if buffer.is_moderate:
-            half, factor = by_way_of_half(codes)
+        case Apply(dtype, Op.CAST, (Load(_, buffer) as codes,)) if buffer.fits_f16:
+            half, factor = via_f16(codes)
             return (half * factor).to(dtype)
     return None
 

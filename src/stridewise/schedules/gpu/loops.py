@@ -22,7 +22,7 @@ from stridewise.coords import (
     unproved,
 )
 from stridewise.ir.scalar import Node, identity, rewrite, select, substitute
-from stridewise.ir.stages import Load, Reduce, extents, find, inside, reduce, typical
+from stridewise.ir.stages import Load, Reduce, estimate, extents, find, inside, reduce
 from stridewise.kernel.gpu.builder import GpuBuilder, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
@@ -76,7 +76,7 @@ def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
     rows = [v for v in axes if all(v in total.variables for total in totals)]
     elements = _Walk.over([v for v in axes if v not in rows], [store, *find(Load, value)])
     walks = [elements, *map(_walk_of, totals)]
-    steps = max(typical(product(walk.shape), LONG_SIZE) for walk in walks)
+    steps = max(estimate(product(walk.shape), LONG_SIZE) for walk in walks)
     is_interleaved = bool(totals) and _rows_are_adjacent(rows, totals)
     formation = Formation.choose(product(extents(rows)), steps, is_interleaved)
 
@@ -123,7 +123,7 @@ def _rows_are_adjacent(rows: Sequence[Var], totals: Sequence[Reduce]) -> bool:
     if not reads:
         return False
     read, loops = max(
-        reads, key=lambda x: typical(product(extents(x[0].variables & {*rows, *x[1]})))
+        reads, key=lambda x: estimate(product(extents(x[0].variables & {*rows, *x[1]})))
     )
     return nearest(read, rows[-1:]) <= nearest(read, loops)
 

@@ -21,7 +21,16 @@ from stridewise.coords import (
 )
 from stridewise.dtypes import i32
 from stridewise.ir.scalar import Node, Op, apply, const, identity, index_value, select, substitute
-from stridewise.ir.stages import Carried, Fold, Prefix, Scattered, extents, inside, load, typical
+from stridewise.ir.stages import (
+    Carried,
+    Fold,
+    InclusiveScan,
+    Scattered,
+    estimate,
+    extents,
+    inside,
+    load,
+)
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
@@ -45,7 +54,7 @@ def _thread_for_each(k: GpuBuilder, shape: Shape) -> Iterator[Sequence[Index]]:
         yield team.row
 
 
-def schedule_scan(nest: Nest, scan: Prefix, gpu: Gpu) -> Kernel:
+def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
     """A team goes along its row a tile at a time, and carries the total from one to the next."""
     k, axes, length = (
         GpuBuilder(nest.buffers, gpu),
@@ -55,7 +64,7 @@ def schedule_scan(nest: Nest, scan: Prefix, gpu: Gpu) -> Kernel:
     rows, combiner = [v for v in axes if v is not scan.along], scan.combiner
     wide = scan.dtype.arithmetic
     neutral, rounds = identity(combiner, wide), wide.is_float and combiner is Op.ADD
-    steps = typical(length, LONG_SIZE) // _RUN
+    steps = estimate(length, LONG_SIZE) // _RUN
     if wide.is_float and combiner is Op.MUL:
         steps //= 1 << 10  # Regrouped, a product may meet zero times infinity: only long ones are.
     formation = Formation.choose(product(extents(rows)), steps, axes[-1] is not scan.along)
@@ -130,8 +139,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
     rows = [v for v in axes if v not in targets]
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
     # Every owner looks at every update, so shares grow with those, as long as threads remain.
-    spare = typical(size * product(extents(rows))) // _SCATTER_THREADS
-    share = min(max(min(typical(steps), spare), _LEAST_SHARE), _MOST_SHARE)
+    spare = estimate(size * product(extents(rows))) // _SCATTER_THREADS
+    share = min(max(min(estimate(steps), spare), _LEAST_SHARE), _MOST_SHARE)
     owner = k.placeholder(ceil_div(size, share))
     threads = [*rows, owner] if axes and axes[-1] in targets else [owner, *rows]
     with _thread_for_each(k, extents(threads)) as place:

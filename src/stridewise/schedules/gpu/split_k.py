@@ -14,7 +14,7 @@ from dataclasses import replace
 from stridewise.coords import Var, axis
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Op, substitute
-from stridewise.ir.stages import Element, Graph, Stage, extents, rebound, reduce, typical
+from stridewise.ir.stages import Element, Graph, Stage, estimate, extents, rebound, reduce
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.passes.stages.axes import split_axes
@@ -52,7 +52,7 @@ def _best_cut(found: Contraction, gpu: Gpu) -> tuple[Var, int] | None:
     if not is_static or sums >= gpu.processors * max(SIZES) ** 2:
         return None
     cuts: dict[int, tuple[Var, int]] = {}
-    for loop in sorted(found.depth, key=lambda v: -typical(v.extent)):
+    for loop in sorted(found.depth, key=lambda v: -estimate(v.extent)):
         for count in _PARTS:
             if loop.extent % count == 0 == sizes.depth % (count * _GRAIN):
                 cuts.setdefault(count, (loop, count))

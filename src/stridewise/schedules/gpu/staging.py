@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stridewise import coords
 from stridewise.coords import Chain, Check, Index, Var, axis, ceil_div, unproved, vector_length
 from stridewise.ir.scalar import Const, Node, const, select, substitute
-from stridewise.ir.stages import Load, Lookup, find, inside, outermost, volume
+from stridewise.ir.stages import Load, Lookup, find, inside, outermost, trip_count
 from stridewise.kernel.gpu.builder import GpuBuilder, guarded, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import lane_of
@@ -50,7 +50,7 @@ class Factor(NamedTuple):
 
     def feed(self) -> Feed:
         """Vectors run along the axis on which the largest read is best made."""
-        main = max(find(Load, self.value), key=lambda x: volume(x.variables), default=None)
+        main = max(find(Load, self.value), key=lambda x: trip_count(x.variables), default=None)
         if not main:
             return Feed(1, is_plain=False)
         lengths = {v: _aligned_length(main, v) for v in (self.depth, self.row)}

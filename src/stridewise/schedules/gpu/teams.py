@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stridewise.coords import Check, Index, Shape, ceil_div, minimum, product, unflatten, unproved
 from stridewise.dtypes import DType, i32
 from stridewise.ir.scalar import Node, Op, apply, identity, select
-from stridewise.ir.stages import Buffer, load, typical
+from stridewise.ir.stages import Buffer, estimate, load
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 
 LONG_SIZE = 2048
@@ -37,10 +37,10 @@ class Formation(NamedTuple):
     @staticmethod
     def choose(rows: Index, steps: int, is_interleaved: bool) -> Formation:
         """For rows that would take one thread `steps`."""
-        count = _power_of_two(typical(rows)) if isinstance(rows, int) else _THREADS
+        count = _power_of_two(estimate(rows)) if isinstance(rows, int) else _THREADS
         size = min(_power_of_two(steps // _FEW_STEPS), _THREADS)
         if is_interleaved:
-            wanted = _power_of_two(_BUSY_THREADS // max(typical(rows), 1)) * (steps > _WINDOW)
+            wanted = _power_of_two(_BUSY_THREADS // max(estimate(rows), 1)) * (steps > _WINDOW)
             needed = _power_of_two(steps // _MANY_STEPS)
             size = min(size, max(min(wanted, _THREADS // min(count, _COALESCED)), needed))
         return Formation(size, min(_THREADS // size, count), is_interleaved)

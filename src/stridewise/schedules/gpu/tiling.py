@@ -12,7 +12,7 @@ from functools import cache
 
 from stridewise.coords import Chain, Index, ceil_div
 from stridewise.dtypes import DType
-from stridewise.ir.stages import typical
+from stridewise.ir.stages import estimate
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import Fragment, MatrixInstruction
 from stridewise.support.forking import cached_property
@@ -129,7 +129,7 @@ class Tiling:
             return Chain((self.slab,)).unmerge(0, (self.strips, self.steps, self.instruction.k))
         # A sum's order is free, so it is one in which all that a thread holds lies together.
         b = self.instruction.b
-        starts = sorted({typical(b.at(thread, 0)[1]) for thread in range(self.instruction.wave)})
+        starts = sorted({estimate(b.at(thread, 0)[1]) for thread in range(self.instruction.wave)})
         run = starts[1] if starts[1:] else 1
         digits = (self.strips, len(starts), self.steps, b.count // run, run)
         return Chain((self.slab,)).unmerge(0, digits).pass_through((0, 2, 3, 1, 4)).merge(2, 3)

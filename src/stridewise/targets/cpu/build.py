@@ -14,7 +14,7 @@ from stridewise.passes.nests.arena import plan_arena
 from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.allocation import ALIGNMENT, aligned
 from stridewise.runtime.llvm.codegen import build_objects
-from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, Plan, Step, Verdict
+from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, ErrorSlot, Plan, Step
 from stridewise.runtime.report import KernelReport
 from stridewise.schedules.cpu import schedule
 from stridewise.schedules.cpu.variant import Variant
@@ -68,8 +68,8 @@ def build(
 
     outside = (*graph.inputs, *graph.outputs)
     homes = {x: Address(FIRST_TENSOR + i, 0) for i, x in reversed([*enumerate(outside)])}
-    homes |= {tensor: Address(ARENA, 8 * i) for i, tensor in enumerate(graph.verdicts)}
-    reserved = aligned(8 * len(graph.verdicts))
+    homes |= {tensor: Address(ARENA, 8 * i) for i, tensor in enumerate(graph.error_slots)}
+    reserved = aligned(8 * len(graph.error_slots))
     arena = plan_arena(launches, homes, ALIGNMENT)
     homes |= {tensor: Address(ARENA, reserved + offset) for tensor, offset in arena.offsets.items()}
 
@@ -100,7 +100,9 @@ def build(
         scratch_bytes=functools.reduce(maximum, scratch_sizes),
         input_count=len(graph.inputs),
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
-        verdicts=tuple(Verdict(a.error, a.message, a.low, a.high) for a in graph.verdicts.values()),
+        error_slots=tuple(
+            ErrorSlot(a.error, a.message, a.low, a.high) for a in graph.error_slots.values()
+        ),
         in_place=tuple(
             (i, outside.index(x)) for i, x in enumerate(graph.outputs) if x in graph.inputs
         ),

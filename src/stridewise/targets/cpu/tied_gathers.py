@@ -8,7 +8,7 @@ from dataclasses import replace
 from stridewise.coords import Index, dims, flatten, stride
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, rewrite
-from stridewise.ir.stages import Load, load, typical
+from stridewise.ir.stages import Load, estimate, load
 from stridewise.passes.nests.bufferize import Launch
 from stridewise.weights.packing import Packing
 
@@ -22,7 +22,7 @@ def holds_all_of(packing: Packing, weight: Value) -> bool:
     if not windows:
         return False
     steps = {v: stride(windows.results[0], v) or 0 for v in dims(windows.upper) if v.extent != 1}
-    for v in sorted(steps, key=lambda v: typical(steps[v])):
+    for v in sorted(steps, key=lambda v: estimate(steps[v])):
         if steps[v] != place_value:
             return False
         place_value *= v.extent
@@ -62,7 +62,7 @@ def _packed_offset(packing: Packing, offset: Index) -> Index:
     shape = packing.chain.shape
     upper = dims(shape)
     (source,), _ = packing.chain.apply(upper)
-    steps = {v: typical(stride(source, v) or 0) for v in upper if v.extent != 1}
+    steps = {v: estimate(stride(source, v) or 0) for v in upper if v.extent != 1}
     at: dict[Index, Index] = {}
     for v in sorted(steps, key=steps.__getitem__, reverse=True):
         at[v], offset = offset // steps[v], offset % steps[v]

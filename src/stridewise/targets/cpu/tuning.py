@@ -18,7 +18,7 @@ from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, walk
-from stridewise.ir.stages import Graph, typical
+from stridewise.ir.stages import Graph, estimate
 from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.cpu.timing import Profiler
@@ -123,7 +123,7 @@ def _race(graph: Graph, *plans: Plan) -> list[Array]:
     """Each plan's time for each step, over alternating runs on inputs of typical size."""
     indices = [size for x in (*graph.inputs, *graph.outputs) for size in x.shape]
     indices += [a.offset for plan in plans for step in plan.steps for a in step.arguments]
-    sizes = {symbol: typical(symbol) for index in indices for symbol in variables(index)}
+    sizes = {symbol: estimate(symbol) for index in indices for symbol in variables(index)}
     inputs = [np.ones(concrete(x.shape, sizes), x.dtype.numpy) for x in graph.inputs]
     profilers = [Profiler(plan) for plan in plans]
     deadline, runs = time.monotonic() + _SECONDS_PER_RACE, 0

@@ -10,7 +10,7 @@ from stridewise.coords import Index, product, substitute, variables
 from stridewise.coords.arithmetic import unwrapped_parts
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, IndexValue, Node, walk
-from stridewise.ir.stages import Graph, Weight, extents, loop_variables, typical
+from stridewise.ir.stages import Graph, Weight, estimate, extents, loop_variables
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.math.f32 import expand_in_f32
@@ -20,7 +20,7 @@ from stridewise.passes.stages.split_kernels import split_phases
 from stridewise.runtime.allocation import ALIGNMENT
 from stridewise.runtime.compiled import Native
 from stridewise.runtime.gpu.plan import Assertion, Function, Plan, Span, Step
-from stridewise.runtime.plan import ARENA, FIRST_TENSOR, Verdict
+from stridewise.runtime.plan import ARENA, FIRST_TENSOR, ErrorSlot
 from stridewise.runtime.report import KernelReport
 from stridewise.schedules.gpu import schedule
 from stridewise.schedules.gpu.split_k import split_products
@@ -60,8 +60,8 @@ def build_for_gpu(graph: Graph, backend: Backend, prefix: str = "") -> Built:
     launches = [x for launch in to_launches(graph) for x in backend.legalize(launch)]
     outside = (*graph.inputs, *graph.outputs)
     homes = {x: Span(FIRST_TENSOR + i, 0, _bytes(x)) for i, x in enumerate(outside)}
-    homes |= {x: Span(ARENA, ALIGNMENT * i, _bytes(x)) for i, x in enumerate(graph.verdicts)}
-    reserved = ALIGNMENT * len(graph.verdicts)
+    homes |= {x: Span(ARENA, ALIGNMENT * i, _bytes(x)) for i, x in enumerate(graph.error_slots)}
+    reserved = ALIGNMENT * len(graph.error_slots)
     arena = plan_arena(launches, homes, ALIGNMENT)
     homes |= {x: Span(ARENA, reserved + offset, _bytes(x)) for x, offset in arena.offsets.items()}
     weights = Weights()
@@ -96,12 +96,12 @@ def build_for_gpu(graph: Graph, backend: Backend, prefix: str = "") -> Built:
         input_count=len(graph.inputs),
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
         assertions=tuple(
-            Assertion(homes[x], x.dtype, Verdict(a.error, a.message, a.low, a.high))
-            for x, a in graph.verdicts.items()
+            Assertion(homes[x], x.dtype, ErrorSlot(a.error, a.message, a.low, a.high))
+            for x, a in graph.error_slots.items()
         ),
         counts=tuple(dict.fromkeys(count for launch in launches for count in _counts(launch))),
     )
-    plan.check_sizes({v: typical(v, guess=0) for count in plan.counts for v in variables(count)})
+    plan.check_sizes({v: estimate(v, guess=0) for count in plan.counts for v in variables(count)})
     native, source = backend.finish(plan)
     return Built(native, tuple(reports), source, weights.contents(plan.weights))
 

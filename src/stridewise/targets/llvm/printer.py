@@ -57,9 +57,9 @@ class Printer(Instructions):
                     return self.value(f"extractelement {a}, i32 {picks[0]}", a.dtype)
                 mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {i}' for i in picks)}>"
                 return self.value(f"shufflevector {a}, {b}, {mask}", a.dtype, result.lanes)
-            case ir.Locate(index, result):
+            case ir.IndexToInt(index, result):
                 return self.splat(self._index(index, result.dtype), result.lanes)
-            case ir.Test(index, size, result):
+            case ir.InBounds(index, size, result):
                 narrow = result.lanes > 1 and fits_32_bits(index) and fits_32_bits(size)
                 word = i32 if narrow else self._word(index, size)
                 sides = (self.splat(self._index(x, word), result.lanes) for x in (index, size))

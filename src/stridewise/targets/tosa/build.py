@@ -15,10 +15,10 @@ from stridewise.ir.program import Program, Value
 from stridewise.ir.ranges import Range, Ranges
 from stridewise.ir.scalar import Apply, Node, Op, walk
 from stridewise.ir.signless import with_sign
-from stridewise.ir.stages import Fold, Graph, Prefix, Reduce, Scattered, Stage, find
+from stridewise.ir.stages import Fold, Graph, InclusiveScan, Reduce, Scattered, Stage, find
 from stridewise.passes.stages.lower import lower
 from stridewise.runtime.report import KernelReport
-from stridewise.runtime.tosa import Port, TosaGraph, Verdict
+from stridewise.runtime.tosa import ErrorSlot, Port, TosaGraph
 from stridewise.support.debug_hooks import record
 from stridewise.targets.interface import Built
 from stridewise.targets.tosa import tensors
@@ -29,7 +29,12 @@ from stridewise.targets.tosa.tensors import MAX_RANK, Sizes, Tensor
 
 _STEPWISE = frozenset([Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND, Op.ROUNDEVEN, Op.REM])
 _PRODUCTS = frozenset(["matmul", "conv2d", "conv3d"])
-_KINDS: dict[type, str] = {Scattered: "scatter", Prefix: "scan", Fold: "reduce", Reduce: "reduce"}
+_KINDS: dict[type, str] = {
+    Scattered: "scatter",
+    InclusiveScan: "scan",
+    Fold: "reduce",
+    Reduce: "reduce",
+}
 _UNREPORTED = frozenset(["input", "const", "const_shape", "reshape"])
 
 
@@ -68,15 +73,15 @@ def build_for_tosa(program: Program, prefix: str = "") -> Built:
         with _blaming(f"the argument '{x.name}'"):
             tensors.require_fit(x.dtype, tensor.shape)
     with _blaming("a result"):
-        outputs = _outputs([(stored[x], x) for x in (*graph.outputs, *graph.verdicts) if x.size])
+        outputs = _outputs([(stored[x], x) for x in (*graph.outputs, *graph.error_slots) if x.size])
     module = print_module(name, {tensor: x.name for x, tensor in inputs.items()}, outputs)
     run = TosaGraph(
         module.text,
         tuple(_port(x) if x in read else None for x in graph.inputs),
         tuple(map(_port, graph.outputs)),
         tuple(
-            Verdict(x.error, x.message, *concrete((x.low, x.high), {}))
-            for x in graph.verdicts.values()
+            ErrorSlot(x.error, x.message, *concrete((x.low, x.high), {}))
+            for x in graph.error_slots.values()
         ),
         module.weight_bytes,
     )
@@ -99,7 +104,7 @@ def _require_static_sizes(graph: Graph) -> None:
     for stage in graph.stages:
         indices += *stage.indices, *stage.tensor.shape
         indices += (v.extent for node in walk(stage.value) for v in node.binds)
-    indices += (end for verdict in graph.verdicts.values() for end in (verdict.low, verdict.high))
+    indices += (end for slot in graph.error_slots.values() for end in (slot.low, slot.high))
     found = frozenset().union(*map(coords.variables, indices))
     if symbols := sorted(v.name for v in found if isinstance(v, Symbol)):
         raise UnsupportedError(

@@ -14,12 +14,12 @@ from stridewise.ir.program import Value
 from stridewise.ir.ranges import Ranges
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, const
 from stridewise.ir.stages import (
+    ArgSort,
     Element,
     Fold,
+    InclusiveScan,
     Inside,
     Lookup,
-    Prefix,
-    Ranking,
     Reduce,
     Scattered,
     Weight,
@@ -94,13 +94,13 @@ class Lowering:
                 return Given(node.dtype, self._lookup(node))
             case Reduce():
                 return self._reductions.reduce(node)
-            case Prefix():
+            case InclusiveScan():
                 return self._reductions.scan(node)
             case Fold():
                 return self._reductions.fold(node)
             case Scattered():
                 return reductions.scatter(node)
-            case Ranking():
+            case ArgSort():
                 raise UnsupportedError("TOSA has no sort")
         assert isinstance(node, Apply), node
         if node.op is Op.SELECT and (settled := self._by_position(node)):

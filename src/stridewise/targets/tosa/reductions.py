@@ -12,7 +12,7 @@ from stridewise.dtypes import DType, boolean, f32, i32
 from stridewise.errors import UnsupportedError
 from stridewise.ir.ranges import Ranges
 from stridewise.ir.scalar import Node, Op, apply, identity, index_value, select, substitute
-from stridewise.ir.stages import Carried, Fold, Prefix, Reduce, Scattered, lookup, reduce
+from stridewise.ir.stages import Carried, Fold, InclusiveScan, Reduce, Scattered, lookup, reduce
 from stridewise.targets.tosa import products, tensors
 from stridewise.targets.tosa.fields import Axes, Field, Given, count, sizes
 from stridewise.targets.tosa.primitives import tosa
@@ -54,7 +54,7 @@ class Reductions:
                 field = Field(x, before + after)
         return Given(dtype, field).to(total.dtype)
 
-    def scan(self, node: Prefix) -> Node:
+    def scan(self, node: InclusiveScan) -> Node:
         """Each step doubles how far back an element has combined."""
         dtype, length = working_type(node.dtype), count([node.along])
         field = self._evaluate(node.term.to(dtype))

@@ -9,7 +9,7 @@ from stridewise.coords import Check, Index, axis, round_up, unproved
 from stridewise.dtypes import DType, Kind, boolean
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, const, rewrite
-from stridewise.ir.stages import Buffer, Load, load, typical
+from stridewise.ir.stages import Buffer, Load, estimate, load
 from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.gpu.shaders import MOST_BINDINGS
 from stridewise.targets.webgpu.memory import count_pieces
@@ -21,7 +21,7 @@ def within_bindings(launch: Launch) -> list[Launch]:
     """`launch`, after the copies that it needs. Huge tensors may still take too many bindings."""
     excess = sum(map(_bindings, launch.tensors)) - MOST_BINDINGS
     by_width: dict[int, list[Value]] = defaultdict(list)
-    for tensor in sorted(launch.tensors[1:], key=lambda x: typical(x.size)):
+    for tensor in sorted(launch.tensors[1:], key=lambda x: estimate(x.size)):
         by_width[tensor.dtype.itemsize].append(tensor)
     members = max(by_width.values(), key=len, default=[])[: min(excess + 1, MOST_BINDINGS - 1)]
     if excess <= 0:

@@ -19,7 +19,7 @@ class _Counter:
     def __init__(self, kernel: ir.Kernel) -> None:
         every = list(ir.statements(kernel.body))
         located: dict[ir.Operand, Index] = {
-            x.result: x.index for x in every if isinstance(x, ir.Locate)
+            x.result: x.index for x in every if isinstance(x, ir.IndexToInt)
         }
         self._definitions = {
             x.variable: located[x.value]

@@ -142,13 +142,13 @@ class _Printer(Scalars):
                 return [both[i] for i in picks]
             case ir.Join(_, operands):
                 return [lane for x in operands for lane in self._operand(x)]
-            case ir.Locate(index, result):
+            case ir.IndexToInt(index, result):
                 is_static = not any(isinstance(v, Symbol) for v in variables(index))
                 if result.dtype == i64 and is_static and max(map(abs, bounds(index))) >= 1 << 31:
                     raise lacks(i64)
                 text = wrapped(f"{type_of(result.dtype)}({self._index(index)})", result.dtype)
                 return [Scalar(self.let(text), result.dtype)] * result.lanes
-            case ir.Test(index, size, result):
+            case ir.InBounds(index, size, result):
                 test = f"u32({self._index(index)}) < u32({self._index(saturated(size, 32))})"
                 return [Scalar(self.let(test), boolean)] * result.lanes
             case ir.Bind(variable, value):
