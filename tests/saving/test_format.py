@@ -4,6 +4,7 @@ Each `version*.sw` is `compiled().save(...)`, from the release that introduced t
 write one again.
 """
 
+import collections
 import dataclasses
 import pickle
 import re
@@ -93,6 +94,17 @@ def test_a_pickle_of_version_1() -> None:
     assert loaded.threads == 1
     with pytest.raises(sw.InputError, match="by"):
         loaded(x, by=3)
+
+
+def test_the_classes_that_pickles_of_version_1_name() -> None:
+    """A pickle finds classes and functions by their modules' paths, so those must not move."""
+    found = pickle.loads((HERE / "version1_classes.pickle").read_bytes())
+    result = found["stateful"](torch.ones(5))  # It had summed 4 ones before it was pickled.
+    assert type(result) is collections.OrderedDict
+    assert (result["total"], result["count"]) == (9, 10)
+    assert_close(result["more"].twice, torch.full((5,), 2.0))
+    assert_close(found["loaded"](torch.ones(3)).twice, torch.full((3,), 2.0))
+    assert found["narrow"] == sw.Narrow(float_tensors="force")
 
 
 def first(manifest, op: str):
