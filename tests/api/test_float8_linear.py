@@ -8,7 +8,8 @@ from ops.test_float8_products import E4M3, E5M2, launches
 from oracle import assert_close, compile_strictly
 
 from stridewise.dtypes import e4m3fn, e5m2
-from stridewise.ir.stages import Load, find
+from stridewise.ir.nests import Load
+from stridewise.ir.stages import find
 from stridewise.nn import Float8Linear
 from stridewise.passes.stages.contraction import find_contraction
 

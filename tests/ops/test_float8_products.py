@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.passes.nests.bufferize import Launch
+from stridewise.ir.nests import Launch
 from stridewise.support.debug_hooks import recording
 from stridewise.testing import float8_dtypes, float_math_dtypes, instantiate, make_tensor
 

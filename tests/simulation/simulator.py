@@ -17,8 +17,8 @@ from stridewise import coords
 from stridewise.coords import Index, Symbol, Var
 from stridewise.coords.expr import Sum
 from stridewise.dtypes import Array
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.gpu.traffic import Traffic

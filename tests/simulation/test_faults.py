@@ -15,8 +15,9 @@ from simulation.programs import CHIPS, DEPTHS, Case, attention, linear
 from simulation.simulator import simulate
 from stridewise.coords import Check, Var
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import const
-from stridewise.ir.stages import Buffer, inside, load
+from stridewise.ir.stages import inside
 from stridewise.kernel import ir
 from stridewise.kernel.gpu import buffering
 from stridewise.kernel.gpu.builder import GpuBuilder, Piece

@@ -9,8 +9,8 @@ import pytest
 from simulation.simulator import simulate
 from stridewise.coords import Index, Symbol
 from stridewise.dtypes import i32
+from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import const
-from stridewise.ir.stages import Buffer, load
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.builder import GpuBuilder, Piece
 from stridewise.kernel.stepping import step_indices

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stridewise.coords import Chain, Check, Index, Shape, Var, dims, stride, variables
+from stridewise.coords.loops import estimate, loop_variables
 from stridewise.coords.strides import vector_length
 from stridewise.dtypes import DType
+from stridewise.ir.nests import Buffer, Load, Nest
 from stridewise.ir.program import Operation, Origin, Program, Value, View
 from stridewise.ir.scalar import walk
-from stridewise.ir.stages import Buffer, Load, estimate, find, loop_variables
+from stridewise.ir.stages import find
 from stridewise.kernel import ir
-from stridewise.passes.nests.bufferize import Nest
 
 Json = dict[str, Any]
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from stridewise.coords import Index, Var, substitute
+from stridewise.coords.loops import estimate
 from stridewise.explanation.accesses import Json, Views, loops, operands, type_text
 from stridewise.explanation.assembly import assembly_data
+from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
-from stridewise.ir.stages import Graph, Stage, Weight, estimate
+from stridewise.ir.stages import Graph, Stage, Weight
 from stridewise.passes.nests.arena import Arena
-from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.compiled import Fallback, Part
 from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects

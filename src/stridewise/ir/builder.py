@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.coords import Chain, Index, Shape, dims
+from stridewise.coords import Chain, Index, Shape, Var, dims
 from stridewise.dtypes import Array, DType, Number
 from stridewise.ir import named
 from stridewise.ir.program import Constant, Operation, Origin, Structured, Value, View
 from stridewise.ir.scalar import Arg, Extract, Node, Op, apply, const, identity, index_value
+
+
+class Read(Node):
+    """An element at computed coordinates: an `Extract` whose op's operands are not yet known."""
+
+    tensor: Value
+    at: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.at
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        return Read(self.dtype, self.tensor, tuple(children))
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

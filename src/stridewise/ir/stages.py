@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stridewise import coords
-from stridewise.coords import Check, Index, Shape, Symbol, Var, unproved
+from stridewise.coords import Check, Index, Var, unproved
+from stridewise.coords.loops import estimate, extents, loop_variables
 from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, boolean
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Const, Node, Op, as_index, const, identity, substitute, walk
@@ -62,47 +63,6 @@ class Element(Node):
 
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         return Element(self.dtype, self.tensor, _substituted(self.at, values))
-
-
-class Read(Node):
-    """An element at computed coordinates: an `Extract` whose op's operands are not yet known."""
-
-    tensor: Value
-    at: tuple[Node, ...]
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.at
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        return Read(self.dtype, self.tensor, tuple(children))
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """Flat memory that a kernel reads or writes."""
-
-    name: str
-    dtype: DType
-    is_constant: bool = False
-    fits_f16: bool = False
-    """As for a `Weight`. Such FP8 is quicker to widen."""
-
-
-class Load(Node):
-    """What an `Element` becomes once layouts are chosen. It is zero where a check fails."""
-
-    buffer: Buffer
-    offset: Index
-    checks: tuple[Check, ...]
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return self.offset, *(side for check in self.checks for side in check)
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        offset = coords.substitute(self.offset, values)
-        return load(self.buffer, offset, unproved(self.checks, values))
 
 
 class Inside(Node):
@@ -291,31 +251,6 @@ def rebound(axes: Iterable[Var], values: Mapping[Var, Index]) -> tuple[Var, ...]
         new = values.get(old, old)
         loops += sorted(loop_variables(new), key=lambda v: -estimate(coords.stride(new, v) or 0))
     return tuple(loops)
-
-
-def loop_variables(index: Index) -> frozenset[Var]:
-    return frozenset(v for v in coords.variables(index) if not isinstance(v, Symbol))
-
-
-def estimate(size: Index, guess: int = 128) -> int:
-    """A size for cost models to reckon with: symbols are taken to be moderately large."""
-    guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in coords.variables(size)}
-    return int(coords.evaluate(size, guesses))
-
-
-def extents(axes: Iterable[Var]) -> Shape:
-    return tuple(axis.extent for axis in axes)
-
-
-def trip_count(axes: Iterable[Var]) -> int:
-    """The typical number of points in a loop nest."""
-    return estimate(coords.product(extents(v for v in axes if not isinstance(v, Symbol))))
-
-
-def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
-    if any(check.never_holds for check in checks):
-        return const(0, buffer.dtype)
-    return Load(buffer.dtype, buffer, offset, checks)
 
 
 def inside(checks: tuple[Check, ...]) -> Node:

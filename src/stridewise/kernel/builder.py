@@ -22,10 +22,12 @@ from stridewise.coords import (
     unflatten,
 )
 from stridewise.coords import variables as variables_of
+from stridewise.coords.loops import extents
 from stridewise.dtypes import DType, boolean
 from stridewise.ir import scalar
+from stridewise.ir.nests import Buffer, Load
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
-from stridewise.ir.stages import Buffer, Inside, Load, Lookup, extents, inside
+from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
 from stridewise.kernel.math.elementary import Unlikely, expand

@@ -17,8 +17,8 @@ from typing import NamedTuple, Self, TypeAlias
 
 from stridewise.coords import Check, Index, Var, unproved
 from stridewise.dtypes import DType, i64
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const, Op
-from stridewise.ir.stages import Buffer
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.weights.packing import Packing
 

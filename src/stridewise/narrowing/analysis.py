@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from stridewise.coords import Index, bounds, product
+from stridewise.ir.builder import Read
 from stridewise.ir.program import (
     Cond,
     Constant,
@@ -19,7 +20,7 @@ from stridewise.ir.program import (
 )
 from stridewise.ir.ranges import Range, Ranges, applied, combined
 from stridewise.ir.scalar import Node, Op
-from stridewise.ir.stages import Carried, Read
+from stridewise.ir.stages import Carried
 from stridewise.narrowing.bodies import opened, outputs
 from stridewise.narrowing.rewriter import without_repeats
 

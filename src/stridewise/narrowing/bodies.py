@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stridewise.coords import Index, Var, dims
+from stridewise.ir.builder import Read
 from stridewise.ir.program import Structured, Value
 from stridewise.ir.scalar import Arg, Extract, Node, rewrite, substitute, walk
-from stridewise.ir.stages import Carried, Element, Read
+from stridewise.ir.stages import Carried, Element
 
 
 class Output(NamedTuple):

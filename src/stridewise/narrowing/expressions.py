@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from stridewise.coords import Index
 from stridewise.dtypes import DType, Kind, boolean, i32, i64, u64
+from stridewise.ir.builder import Read
 from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, Ranges
 from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, apply, const, select, walk
-from stridewise.ir.stages import Element, Read
+from stridewise.ir.stages import Element
 from stridewise.narrowing.limbs import GREATEST, LEAST, Limbs, choose
 
 WIDE = (i64, u64)

@@ -11,6 +11,7 @@ import numpy as np
 
 from stridewise.dtypes import Array, boolean, f32, f64
 from stridewise.errors import NarrowingError
+from stridewise.ir.builder import Read
 from stridewise.ir.program import (
     Operation,
     Origin,
@@ -23,7 +24,7 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, apply, const, select, walk
-from stridewise.ir.stages import Carried, Element, Read
+from stridewise.ir.stages import Carried, Element
 from stridewise.narrowing.bodies import Output, closed, outputs
 from stridewise.narrowing.policies import Narrow
 from stridewise.narrowing.rewriter import Rewriter, without_repeats

@@ -10,9 +10,9 @@ from stridewise.coords import Index, Symbol, Var, at_most, atoms, bounds, produc
 from stridewise.coords.expr import Sum, terms
 from stridewise.dtypes import i32, i64
 from stridewise.errors import NarrowingError, SizeError
+from stridewise.ir.builder import Read
 from stridewise.ir.program import Assert, Operation, Origin, Program, Structured, View
 from stridewise.ir.scalar import Apply, IndexValue, Node, Op, index_value, rewrite, walk
-from stridewise.ir.stages import Read
 from stridewise.narrowing.bodies import closed, outputs, picked
 from stridewise.narrowing.limbs import GREATEST
 from stridewise.narrowing.rewriter import Rewriter

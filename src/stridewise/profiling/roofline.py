@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from stridewise.coords import Index
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Node, const, fma
-from stridewise.ir.stages import Buffer
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu.timing import Profiler

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 
 from stridewise import coords
 from stridewise.coords import Index, Var, maximum, minimum
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Buffer, Nest, load
 from stridewise.ir.scalar import Apply, Const, IndexValue, Op, substitute
-from stridewise.ir.stages import Attend, Buffer, estimate, find, load
+from stridewise.ir.stages import Attend, find
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.passes.stages.attention import score_product
 from stridewise.schedules.operands import memory_order
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from stridewise import coords
 from stridewise.coords import Chain, Index, Var, minimum, stride, unproved, vector_length
+from stridewise.coords.loops import step_length, trip_count
+from stridewise.ir.nests import Buffer, Load
 from stridewise.ir.scalar import Apply, Node, Op, const, substitute
-from stridewise.ir.stages import Buffer, Load, find, inside, trip_count
+from stridewise.ir.stages import find, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Lane
-from stridewise.passes.nests.layout import step_length
 
 
 def plain_load(node: Node) -> Load | None:

@@ -8,18 +8,10 @@ from contextlib import contextmanager
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
-from stridewise.ir.scalar import (
-    Apply,
-    Node,
-    Op,
-    apply,
-    fma,
-    identity,
-    rewrite,
-    select,
-    substitute,
-)
-from stridewise.ir.stages import Load, Reduce, estimate, find, inside, outermost, trip_count
+from stridewise.coords.loops import estimate, trip_count
+from stridewise.ir.nests import Load
+from stridewise.ir.scalar import Apply, Node, Op, apply, fma, identity, rewrite, select, substitute
+from stridewise.ir.stages import Reduce, find, inside, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of
 from stridewise.schedules.cpu.chip import Chip

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from stridewise.coords import Index, bounds
 from stridewise.coords.expr import terms
 from stridewise.dtypes import DType, bf16, e4m3fnuz, e5m2fnuz, f16, f32, i32, u8, u16
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.runtime.gpu.hip import CodeObjects

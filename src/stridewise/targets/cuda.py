@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from stridewise.coords import Index, Var
 from stridewise.dtypes import DType, bf16, e4m3fn, e5m2, f16, f32, i32, u16, u32
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.runtime.gpu.cuda import Ptx

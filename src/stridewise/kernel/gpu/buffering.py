@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.coords import Index
-from stridewise.ir.stages import Buffer
+from stridewise.ir.nests import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.phases import Phase, Pipeline
 

@@ -12,6 +12,7 @@ from stridewise import coords
 from stridewise.coords import Check, Index, Shape, Var, axis, stride, unproved
 from stridewise.coords.arithmetic import unwrapped_parts
 from stridewise.dtypes import DType, boolean, i32, i64
+from stridewise.ir.nests import Buffer, Load, load
 from stridewise.ir.scalar import (
     Apply,
     Const,
@@ -24,7 +25,7 @@ from stridewise.ir.scalar import (
     rewrite,
     substitute,
 )
-from stridewise.ir.stages import Buffer, Inside, Load, Lookup, find, inside, load
+from stridewise.ir.stages import Inside, Lookup, find, inside
 from stridewise.kernel import ir
 from stridewise.kernel.builder import Held, KernelBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from stridewise.coords import Check, Index, Var, at_most, maximum, unproved
 from stridewise.dtypes import boolean
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.buffering import multi_buffer
 from stridewise.kernel.gpu.phases import Phase, Pipeline

@@ -17,7 +17,7 @@ from stridewise import coords
 from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var, dims
 from stridewise.dtypes import Array, DType, Kind, boolean, i64
 from stridewise.errors import BadIndexError, InputError, ParsedPromotionError, VerificationError
-from stridewise.ir.builder import Builder
+from stridewise.ir.builder import Builder, Read
 from stridewise.ir.program import Assert, Operation, Origin, Structured, Value
 from stridewise.ir.scalar import (
     Apply,
@@ -35,7 +35,6 @@ from stridewise.ir.scalar import (
     walk,
 )
 from stridewise.ir.signless import with_sign
-from stridewise.ir.stages import Read
 from stridewise.ir.unfold import extremes
 from stridewise.ir.verifier import verify_operation
 from stridewise.mlir.read.promotion import promotion_in

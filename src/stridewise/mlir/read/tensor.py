@@ -10,6 +10,7 @@ from stridewise import coords
 from stridewise.coords import Chain, Index, Shape, Var, dims, product
 from stridewise.dtypes import boolean, i64
 from stridewise.errors import BadIndexError, VerificationError
+from stridewise.ir.builder import Read
 from stridewise.ir.program import Scatter, Value
 from stridewise.ir.scalar import (
     COMBINERS,
@@ -22,7 +23,6 @@ from stridewise.ir.scalar import (
     select,
     walk,
 )
-from stridewise.ir.stages import Read
 from stridewise.ir.unfold import filled, padded, sliced
 from stridewise.mlir.read.importer import Importer, Operand, Reader
 from stridewise.mlir.read.site import Datum, Site, integers

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from stridewise.coords import Chain, dims
 from stridewise.dtypes import Kind, boolean, f64, i64
 from stridewise.errors import VerificationError
+from stridewise.ir.builder import Read
 from stridewise.ir.named import join_pattern
 from stridewise.ir.program import Scan, Sort, Value
 from stridewise.ir.scalar import (
@@ -23,7 +24,6 @@ from stridewise.ir.scalar import (
     select,
 )
 from stridewise.ir.signless import bits_of
-from stridewise.ir.stages import Read
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.linalg import softmax
 from stridewise.mlir.read.site import Datum, Site

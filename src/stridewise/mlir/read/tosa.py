@@ -15,9 +15,9 @@ import numpy as np
 from stridewise.coords import Chain, Index, dims, product
 from stridewise.dtypes import boolean
 from stridewise.errors import VerificationError
+from stridewise.ir.builder import Read
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Arg, Const, Node, Op, const, identity, index_value, select
-from stridewise.ir.stages import Read
 from stridewise.ir.unfold import filled, padded, sliced
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant

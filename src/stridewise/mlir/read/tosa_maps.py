@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from stridewise.coords import dims
 from stridewise.dtypes import DType, Kind, boolean, i8, i16, i32, i64
 from stridewise.errors import VerificationError
-from stridewise.ir.builder import broadcast_shape
+from stridewise.ir.builder import Read, broadcast_shape
 from stridewise.ir.named import letter
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Arg, Const, Node, Op, apply, const, select
 from stridewise.ir.signless import read_as
-from stridewise.ir.stages import Read
 from stridewise.mlir.read import arith
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.site import Datum, Site

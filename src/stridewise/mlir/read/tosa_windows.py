@@ -10,10 +10,10 @@ from typing import Any
 from stridewise.coords import Chain, Index, Shape, dims
 from stridewise.dtypes import DType, i32, i64
 from stridewise.errors import VerificationError
+from stridewise.ir.builder import Read
 from stridewise.ir.named import letter
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, apply, const, identity, index_value, select
-from stridewise.ir.stages import Read
 from stridewise.mlir.read import arith
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.site import Datum, Site

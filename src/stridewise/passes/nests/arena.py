@@ -6,9 +6,9 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from stridewise.coords import Index, maximum, round_up
+from stridewise.coords.loops import estimate
+from stridewise.ir.nests import Launch
 from stridewise.ir.program import Value
-from stridewise.ir.stages import estimate
-from stridewise.passes.nests.bufferize import Launch
 from stridewise.support.debug_hooks import record
 
 

@@ -2,98 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from stridewise.coords import (
-    Index,
-    Symbol,
-    Var,
-    at_most,
-    axis,
-    minimum,
-    product,
-    substitute,
-    unproved,
-)
-from stridewise.ir.program import Origin, Value
+from stridewise.coords import Index, at_most, axis, substitute, unproved
+from stridewise.coords.loops import loop_variables
+from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
+from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
-from stridewise.ir.stages import (
-    Aggregate,
-    Buffer,
-    Element,
-    Graph,
-    Inside,
-    Load,
-    Lookup,
-    Stage,
-    Weight,
-    extents,
-    find,
-    load,
-    loop_variables,
-)
-from stridewise.passes.nests.layout import Layouts, step_length
+from stridewise.ir.stages import Element, Graph, Inside, Stage, Weight, find
+from stridewise.passes.nests.layout import Layouts
 from stridewise.passes.stages.axes import merge_axes
 from stridewise.support.debug_hooks import record
-from stridewise.support.forking import cached_property
 
 _ALIGNED = 4
 """A buffer starts at a multiple of this many elements, as a schedule may read several as one."""
-
-
-@dataclass(frozen=True)
-class Nest:
-    """For every point of `axes`, store `value` in the first of `buffers`, at `offset`."""
-
-    buffers: tuple[Buffer, ...]
-    axes: tuple[Var, ...]
-    offset: Index
-    value: Node
-
-    @cached_property
-    def gathered(self) -> frozenset[Buffer]:
-        """The buffers that are read at positions that are data."""
-        return frozenset(x.buffer for at in find(Lookup, self.value) for x in find(Load, at.body))
-
-    def in_stored_order(self, axes: Iterable[Var]) -> list[Var]:
-        """`axes` from the one with the longest steps in the result to that with the shortest."""
-        return sorted(axes, key=lambda v: -step_length(self.offset, v))
-
-    @property
-    def stage(self) -> Stage:
-        return Stage(Value(self.value.dtype, ()), self.axes, (self.offset,), self.value)
-
-
-@dataclass(frozen=True)
-class Launch:
-    nest: Nest
-    tensors: tuple[Value, ...]
-    """One for each of the nest's buffers."""
-    origins: tuple[Origin, ...]
-    starts: Mapping[Buffer, Index] = field(default_factory=dict)
-    """The buffers that begin some way into their tensors, and how many elements."""
-
-    @property
-    def ops(self) -> tuple[str, ...]:
-        """The program's ops that it stands for."""
-        return tuple(dict.fromkeys(origin.op for origin in self.origins if origin.op))
-
-    @property
-    def amounts(self) -> tuple[Index, Index]:
-        """Roughly its operations, and the bytes that it touches."""
-
-        def points(loops: Iterable[Var]) -> Index:
-            return product(extents(v for v in loops if not isinstance(v, Symbol)))
-
-        nest = self.nest
-        inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
-        steps = points(nest.axes) + inner
-        sizes = (
-            (minimum(x.size, steps) if buffer in nest.gathered else x.size) * x.dtype.itemsize
-            for buffer, x in zip(nest.buffers, self.tensors)
-        )
-        return steps + inner, sum(sizes)
 
 
 def to_launches(graph: Graph) -> list[Launch]:

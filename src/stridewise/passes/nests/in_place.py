@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, within
+from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Op, as_index, identity, substitute
-from stridewise.ir.stages import Buffer, Graph, Load, Scattered, find, load
-from stridewise.passes.nests.bufferize import Launch, Nest
+from stridewise.ir.stages import Graph, Scattered, find
 
 
 def update_in_place(

@@ -10,21 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stridewise.coords import Index, Var, flatten, substitute
+from stridewise.coords import Index, Var, flatten
+from stridewise.coords.loops import estimate, loop_variables, step_length, trip_count
 from stridewise.ir import scalar
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node
-from stridewise.ir.stages import (
-    Attend,
-    Element,
-    Graph,
-    Stage,
-    Weight,
-    estimate,
-    find,
-    loop_variables,
-    trip_count,
-)
+from stridewise.ir.stages import Attend, Element, Graph, Stage, Weight, find
 from stridewise.passes.stages.attention import score_product
 from stridewise.passes.stages.axes import split_axes
 from stridewise.passes.stages.contraction import find_contraction
@@ -95,9 +86,3 @@ class Layouts:
         read = max(reads, key=lambda x: (not isinstance(x.tensor, Weight), estimate(x.tensor.size)))
         offset = self.offset(read.tensor, read.at)
         return {v: step_length(offset, v) for v in axes}
-
-
-def step_length(offset: Index, loop: Var) -> int:
-    """The typical distance between the addresses of a loop's first two steps."""
-    origin = dict.fromkeys(loop_variables(offset), 0)
-    return abs(estimate(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))

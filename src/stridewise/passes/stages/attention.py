@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from stridewise.coords import Check, Var, product, unproved
+from stridewise.coords.loops import extents
 from stridewise.dtypes import f32, f64
 from stridewise.ir.scalar import Apply, Const, Node, Op, select, substitute
 from stridewise.ir.stages import (
@@ -15,7 +16,6 @@ from stridewise.ir.stages import (
     Graph,
     Reduce,
     Stage,
-    extents,
     find,
     inside,
     outermost,

@@ -8,7 +8,8 @@ import weakref
 
 from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
-from stridewise.ir.stages import Aggregate, Ordered, Stage, estimate, find, loop_variables
+from stridewise.coords.loops import estimate, loop_variables
+from stridewise.ir.stages import Aggregate, Ordered, Stage, find
 
 _MOST_DIVISIONS = 48
 _splits: weakref.WeakKeyDictionary[Stage, Stage | None] = weakref.WeakKeyDictionary()

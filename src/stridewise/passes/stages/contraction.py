@@ -5,18 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stridewise.coords import Var
+from stridewise.coords.loops import trip_count
+from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, walk
-from stridewise.ir.stages import (
-    Aggregate,
-    Element,
-    Load,
-    Reduce,
-    Stage,
-    Weight,
-    find,
-    outermost,
-    trip_count,
-)
+from stridewise.ir.stages import Aggregate, Element, Reduce, Stage, Weight, find, outermost
 
 _FEW_COLUMNS = 4
 _SHORT_SUM = 8

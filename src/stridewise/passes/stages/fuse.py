@@ -11,22 +11,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from stridewise.coords import Var
+from stridewise.coords.loops import estimate, loop_variables, trip_count
 from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
-from stridewise.ir.stages import (
-    Aggregate,
-    Element,
-    Graph,
-    Lookup,
-    Ordered,
-    Stage,
-    estimate,
-    find,
-    loop_variables,
-    outermost,
-    trip_count,
-)
+from stridewise.ir.stages import Aggregate, Element, Graph, Lookup, Ordered, Stage, find, outermost
 from stridewise.passes.stages.axes import is_tangled, split_axes
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 

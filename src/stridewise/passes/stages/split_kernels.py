@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from stridewise.coords import Index, Var, axis, product, unflatten
+from stridewise.coords.loops import extents, loop_variables
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, index_value, rewrite, substitute
 from stridewise.ir.stages import (
@@ -17,10 +18,8 @@ from stridewise.ir.stages import (
     Reduce,
     Scattered,
     Stage,
-    extents,
     find,
     lookup,
-    loop_variables,
     rebound,
 )
 from stridewise.passes.stages.axes import split_axes

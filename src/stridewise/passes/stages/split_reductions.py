@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stridewise.coords import Check, axis, ceil_div, round_up, unproved
+from stridewise.coords.loops import estimate, trip_count
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import identity, select, substitute
 from stridewise.ir.stages import (
@@ -17,12 +18,10 @@ from stridewise.ir.stages import (
     Graph,
     Reduce,
     Stage,
-    estimate,
     find,
     inside,
     outermost,
     reduce,
-    trip_count,
 )
 
 _PARTS = 64

@@ -1,9 +1,9 @@
 """Schedules: each turns a nest into a kernel, with tile sizes taken from the chip's description."""
 
+from stridewise.ir.nests import Nest
 from stridewise.ir.stages import ArgSort, Attend, Fold, Scattered, find
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.cpu.attention import schedule_attention
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.gemm import as_gemm, schedule_gemm

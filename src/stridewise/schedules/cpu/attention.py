@@ -17,39 +17,19 @@ import math
 from collections.abc import Callable, Mapping
 
 from stridewise import coords
-from stridewise.coords import (
-    Index,
-    Var,
-    ceil_div,
-    maximum,
-    minimum,
-    product,
-    round_up,
-    unflatten,
-)
+from stridewise.coords import Index, Var, ceil_div, maximum, minimum, product, round_up, unflatten
+from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import boolean, f32
-from stridewise.ir.scalar import (
-    Node,
-    const,
-    fma,
-    index_value,
-    select,
-    substitute,
-)
-from stridewise.ir.stages import Load, estimate, extents, find, inside, load, trip_count
+from stridewise.ir.nests import Load, Nest, load
+from stridewise.ir.scalar import Node, const, fma, index_value, select, substitute
+from stridewise.ir.stages import find, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.kernel.math.elementary import softmax_exp
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.microkernel import Tile, multiply, spill, store_result, tiles
 from stridewise.schedules.heads import Heads
-from stridewise.schedules.operands import (
-    is_contiguous,
-    pack_panel,
-    pack_rows,
-    sums_of_lanes,
-)
+from stridewise.schedules.operands import is_contiguous, pack_panel, pack_rows, sums_of_lanes
 
 _BLOCK_TILES = 4
 _BLOCK_KEYS = 256

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stridewise.coords import Index, Shape, ceil_div, maximum, minimum, product, unflatten
-from stridewise.ir.stages import Buffer
+from stridewise.ir.nests import Buffer
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.schedules.cpu.chip import CACHE_LINE
 from stridewise.schedules.cpu.microkernel import STRIP, Tile

@@ -22,13 +22,13 @@ from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
+from stridewise.coords.loops import estimate, extents, step_length, trip_count
 from stridewise.dtypes import boolean
+from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Const, Node, const, fma, index_value, select, substitute
-from stridewise.ir.stages import Buffer, Load, estimate, extents, find, load, outermost, trip_count
+from stridewise.ir.stages import find, outermost
 from stridewise.kernel.builder import KernelBuilder, pair_products
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Nest
-from stridewise.passes.nests.layout import step_length
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.cpu.blocks import Task, prefetch_slab, tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from stridewise import coords
 from stridewise.coords import Index, Var
 from stridewise.dtypes import i8, i16
+from stridewise.ir.nests import Buffer, Load
 from stridewise.ir.scalar import Node, const, fma, substitute
-from stridewise.ir.stages import Buffer, Load, find
+from stridewise.ir.stages import find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
 from stridewise.schedules.cpu.chip import CACHE_LINE

@@ -10,22 +10,13 @@ from collections.abc import Sequence
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, minimum, product, unflatten
+from stridewise.coords.loops import estimate, extents, step_length, trip_count
 from stridewise.dtypes import f64
+from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, apply, identity, rewrite, substitute
-from stridewise.ir.stages import (
-    InclusiveScan,
-    Load,
-    Reduce,
-    estimate,
-    extents,
-    find,
-    load,
-    trip_count,
-)
+from stridewise.ir.stages import InclusiveScan, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
-from stridewise.passes.nests.bufferize import Nest
-from stridewise.passes.nests.layout import step_length
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, weights_chain
 from stridewise.schedules.reductions import (

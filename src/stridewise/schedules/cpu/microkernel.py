@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, at_most, stride, unproved
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import DType
+from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Node, const, fma, index_value, substitute
-from stridewise.ir.stages import Buffer, Load, estimate, inside, load
+from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import plain_load
 

@@ -6,23 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from stridewise import coords
 from stridewise.coords import MAX_SIZE, Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.coords.loops import extents, step_length
 from stridewise.dtypes import i64
+from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
-from stridewise.ir.stages import (
-    ArgSort,
-    Buffer,
-    Carried,
-    Fold,
-    Load,
-    Scattered,
-    extents,
-    find,
-    load,
-)
+from stridewise.ir.stages import ArgSort, Carried, Fold, Scattered, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Nest
-from stridewise.passes.nests.layout import step_length
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous
 from stridewise.schedules.reductions import vector_width

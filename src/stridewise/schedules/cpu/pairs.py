@@ -11,8 +11,8 @@ from dataclasses import replace
 from stridewise import coords
 from stridewise.coords import stride
 from stridewise.dtypes import bf16, f32
+from stridewise.ir.nests import Load, load
 from stridewise.ir.scalar import Apply, Op
-from stridewise.ir.stages import Load, load
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.passes.stages.contraction import Contraction
 

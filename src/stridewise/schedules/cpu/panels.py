@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, product
+from stridewise.coords.loops import extents
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Load, load
 from stridewise.ir.scalar import Apply, Node, Op, const, substitute, walk
-from stridewise.ir.stages import Load, Lookup, extents, find, load
+from stridewise.ir.stages import Lookup, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.math.float8 import via_f16
 from stridewise.schedules.cpu.chip import Chip

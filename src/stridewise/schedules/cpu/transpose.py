@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from stridewise import coords
 from stridewise.coords import Var, ceil_div, minimum, product, stride, unflatten
+from stridewise.coords.loops import estimate, extents
+from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import substitute, walk
-from stridewise.ir.stages import Load, Ordered, estimate, extents, find
+from stridewise.ir.stages import Ordered, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, memory_order, transposed_vectors
 

@@ -40,12 +40,13 @@ from stridewise.coords import (
     unflatten,
     unproved,
 )
+from stridewise.coords.loops import estimate, extents
 from stridewise.dtypes import Array, f32
+from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Node, const, fma
-from stridewise.ir.stages import Buffer, Load, estimate, extents, inside, load
+from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.passes.stages.contraction import Contraction
 from stridewise.schedules.cpu.blocks import prefetch_slab, tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from stridewise import coords
 from stridewise.coords import Chain, Check, Index, Var, unflatten
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Node, const, fma, rewrite, substitute
-from stridewise.ir.stages import Load, estimate
 from stridewise.kernel.gpu.builder import GpuBuilder, guarded
 from stridewise.kernel.ir import Cell
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.gpu.shared_tiles import Fragments, assembled
 from stridewise.schedules.gpu.tiling import Tiling
 

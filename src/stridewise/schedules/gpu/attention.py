@@ -20,14 +20,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.coords import Chain, Index, ceil_div, product, round_up
+from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import f32
+from stridewise.ir.nests import Buffer, Nest, load
 from stridewise.ir.scalar import Node, const, select, substitute
-from stridewise.ir.stages import Buffer, estimate, extents, inside, load, trip_count
+from stridewise.ir.stages import inside
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage

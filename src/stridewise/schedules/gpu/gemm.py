@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 from stridewise import coords
 from stridewise.coords import Index, Var, axis, ceil_div, flatten, product
+from stridewise.coords.loops import extents, trip_count
 from stridewise.dtypes import DType
+from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, const, rewrite, substitute
-from stridewise.ir.stages import Load, extents, load, trip_count
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Nest
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums

@@ -7,8 +7,8 @@ to sums of the unscaled codes, in f32.
 from __future__ import annotations
 
 from stridewise.dtypes import DType, bf16, f32, u16, u32
+from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, const, rewrite
-from stridewise.ir.stages import Load
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.math.float8 import via_f16
 from stridewise.kernel.matrix import MatrixInstruction

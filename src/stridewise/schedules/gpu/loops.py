@@ -21,13 +21,13 @@ from stridewise.coords import (
     unflatten,
     unproved,
 )
+from stridewise.coords.loops import estimate, extents, step_length
+from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Node, identity, rewrite, select, substitute
-from stridewise.ir.stages import Load, Reduce, estimate, extents, find, inside, reduce
+from stridewise.ir.stages import Reduce, find, inside, reduce
 from stridewise.kernel.gpu.builder import GpuBuilder, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
-from stridewise.passes.nests.bufferize import Nest
-from stridewise.passes.nests.layout import step_length
 from stridewise.schedules.cpu.loops import with_weights_along
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team, combined
 from stridewise.schedules.operands import memory_order

@@ -17,8 +17,8 @@ import numpy as np
 from stridewise import coords
 from stridewise.coords import Index, Var
 from stridewise.dtypes import DType
+from stridewise.ir.nests import load
 from stridewise.ir.scalar import Node
-from stridewise.ir.stages import load
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES
 from stridewise.kernel.gpu.traffic import BANK_BYTES, BANKS, Traffic

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise.coords import Var, axis
+from stridewise.coords.loops import estimate, extents
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Op, substitute
-from stridewise.ir.stages import Element, Graph, Stage, estimate, extents, rebound, reduce
+from stridewise.ir.stages import Element, Graph, Stage, rebound, reduce
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.passes.stages.axes import split_axes

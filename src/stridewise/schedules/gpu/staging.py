@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from stridewise import coords
 from stridewise.coords import Chain, Check, Index, Var, axis, ceil_div, unproved, vector_length
+from stridewise.coords.loops import step_length, trip_count
+from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Const, Node, const, select, substitute
-from stridewise.ir.stages import Load, Lookup, find, inside, outermost, trip_count
+from stridewise.ir.stages import Lookup, find, inside, outermost
 from stridewise.kernel.gpu.builder import GpuBuilder, guarded, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import lane_of
-from stridewise.passes.nests.layout import step_length
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
 from stridewise.schedules.gpu.tiling import Side, Tiling
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stridewise.coords import Check, Index, Shape, ceil_div, minimum, product, unflatten, unproved
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import DType, i32
+from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import Node, Op, apply, identity, select
-from stridewise.ir.stages import Buffer, estimate, load
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 
 LONG_SIZE = 2048

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from stridewise.coords import Chain, Index, ceil_div
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import DType
-from stridewise.ir.stages import estimate
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import Fragment, MatrixInstruction
 from stridewise.support.forking import cached_property

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise.coords import Index, maximum
+from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Value
 from stridewise.ir.stages import Graph, Weight
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.nests.arena import plan_arena
-from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.allocation import ALIGNMENT, aligned
 from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, NOWHERE, Address, ErrorSlot, Plan, Step

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from stridewise.coords import Index, Symbol, atoms, product, round_up, variables
 from stridewise.coords.expr import Div, Mod, terms
 from stridewise.dtypes import DType, boolean, f32, i32, i64
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Op, const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.schedules.cpu.chip import CACHE_LINE
 from stridewise.targets.cpu.chips import Cpu

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stridewise.coords import Index, dims, flatten, stride
+from stridewise.coords.loops import estimate
+from stridewise.ir.nests import Launch, Load, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, rewrite
-from stridewise.ir.stages import Load, estimate, load
-from stridewise.passes.nests.bufferize import Launch
 from stridewise.weights.packing import Packing
 
 

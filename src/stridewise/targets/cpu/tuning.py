@@ -15,11 +15,12 @@ import numpy as np
 
 from stridewise.coords import variables
 from stridewise.coords.arrays import concrete
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
+from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.scalar import Node, walk
-from stridewise.ir.stages import Graph, estimate
-from stridewise.passes.nests.bufferize import Launch, Nest
+from stridewise.ir.stages import Graph
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.plan import Plan

@@ -8,14 +8,16 @@ from dataclasses import replace
 
 from stridewise.coords import Index, product, substitute, variables
 from stridewise.coords.arithmetic import unwrapped_parts
+from stridewise.coords.loops import estimate, extents, loop_variables
+from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, IndexValue, Node, walk
-from stridewise.ir.stages import Graph, Weight, estimate, extents, loop_variables
+from stridewise.ir.stages import Graph, Weight
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.math.f32 import expand_in_f32
 from stridewise.passes.nests.arena import plan_arena
-from stridewise.passes.nests.bufferize import Launch, Nest, to_launches
+from stridewise.passes.nests.bufferize import to_launches
 from stridewise.passes.stages.split_kernels import split_phases
 from stridewise.runtime.allocation import ALIGNMENT
 from stridewise.runtime.compiled import Native

@@ -13,8 +13,8 @@ from typing import ClassVar
 from stridewise.coords import Index
 from stridewise.dtypes import FLOAT8_FORMATS, DType, boolean, f32, i32
 from stridewise.errors import UnsupportedError
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Op, const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.runtime.gpu.plan import Function

@@ -10,8 +10,8 @@ from stridewise.coords import Index, Symbol, Var, atoms, bounds, product
 from stridewise.coords.arithmetic import last_operation
 from stridewise.coords.expr import terms
 from stridewise.dtypes import DType, boolean, i32, i64, u8
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const, const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.targets.llvm.instructions import Instructions, Typed, literal
 

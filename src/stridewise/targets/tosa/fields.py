@@ -15,9 +15,9 @@ import numpy as np
 
 from stridewise.coords import Index, Var, variables
 from stridewise.coords.arrays import concrete, grid, on_grid
+from stridewise.coords.loops import extents
 from stridewise.dtypes import Array, DType, i8, i32
 from stridewise.ir.scalar import Node
-from stridewise.ir.stages import extents
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.tensors import MAX_RANK, Sizes, Tensor
 

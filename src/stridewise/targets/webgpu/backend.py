@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from stridewise.coords import Index
+from stridewise.ir.nests import Launch
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.nests.bufferize import Launch
 from stridewise.runtime.gpu.plan import Plan
 from stridewise.runtime.gpu.shaders import Shader, module
 from stridewise.runtime.gpu.webgpu import WebGpuExecutable

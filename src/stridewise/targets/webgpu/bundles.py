@@ -6,11 +6,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 from stridewise.coords import Check, Index, axis, round_up, unproved
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import DType, Kind, boolean
+from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, const, rewrite
-from stridewise.ir.stages import Buffer, Load, estimate, load
-from stridewise.passes.nests.bufferize import Launch, Nest
 from stridewise.runtime.gpu.shaders import MOST_BINDINGS
 from stridewise.targets.webgpu.memory import count_pieces
 

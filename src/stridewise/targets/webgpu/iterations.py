@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stridewise.coords import Index, Var, bounds, maximum, minimum, product
 from stridewise.coords.expr import Atom, Div, Min, Mod, terms
-from stridewise.ir.stages import loop_variables
+from stridewise.coords.loops import loop_variables
 from stridewise.kernel import ir
 
 

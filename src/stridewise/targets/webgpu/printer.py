@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from stridewise.coords import Index, Symbol, Var, bounds, variables
 from stridewise.coords.arithmetic import last_operation, saturated
 from stridewise.dtypes import boolean, i64
+from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const
-from stridewise.ir.stages import Buffer
 from stridewise.kernel import ir
 from stridewise.runtime.gpu.shaders import BINDING_BYTES, MOST_GROUPS, Binding, Shader
 from stridewise.targets.webgpu.iterations import iterations

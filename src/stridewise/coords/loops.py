@@ -1,0 +1,41 @@
+"""The loops of an index, and the estimates of their sizes that cost models use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from stridewise.coords.expr import (
+    Index,
+    Shape,
+    Symbol,
+    Var,
+    evaluate,
+    product,
+    substitute,
+    variables,
+)
+
+
+def loop_variables(index: Index) -> frozenset[Var]:
+    return frozenset(v for v in variables(index) if not isinstance(v, Symbol))
+
+
+def estimate(size: Index, guess: int = 128) -> int:
+    """A size for cost models to reckon with: symbols are taken to be moderately large."""
+    guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in variables(size)}
+    return int(evaluate(size, guesses))
+
+
+def extents(axes: Iterable[Var]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def trip_count(axes: Iterable[Var]) -> int:
+    """The typical number of points in a loop nest."""
+    return estimate(product(extents(v for v in axes if not isinstance(v, Symbol))))
+
+
+def step_length(offset: Index, loop: Var) -> int:
+    """The typical distance between the addresses of a loop's first two steps."""
+    origin = dict.fromkeys(loop_variables(offset), 0)
+    return abs(estimate(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))

@@ -1,0 +1,102 @@
+"""The nest form: a loop nest for each kernel, over flat buffers, and the launches that run them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stridewise import coords
+from stridewise.coords import Check, Index, Symbol, Var, minimum, product, unproved
+from stridewise.coords.loops import extents, step_length
+from stridewise.dtypes import DType
+from stridewise.ir.program import Origin, Value
+from stridewise.ir.scalar import Node, const
+from stridewise.ir.stages import Aggregate, Lookup, Stage, find
+from stridewise.support.forking import cached_property
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat memory that a kernel reads or writes."""
+
+    name: str
+    dtype: DType
+    is_constant: bool = False
+    fits_f16: bool = False
+    """As for a `Weight`. Such FP8 is quicker to widen."""
+
+
+class Load(Node):
+    """What an `Element` becomes once layouts are chosen. It is zero where a check fails."""
+
+    buffer: Buffer
+    offset: Index
+    checks: tuple[Check, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.offset, *(side for check in self.checks for side in check)
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        offset = coords.substitute(self.offset, values)
+        return load(self.buffer, offset, unproved(self.checks, values))
+
+
+def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
+    if any(check.never_holds for check in checks):
+        return const(0, buffer.dtype)
+    return Load(buffer.dtype, buffer, offset, checks)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For every point of `axes`, store `value` in the first of `buffers`, at `offset`."""
+
+    buffers: tuple[Buffer, ...]
+    axes: tuple[Var, ...]
+    offset: Index
+    value: Node
+
+    @cached_property
+    def gathered(self) -> frozenset[Buffer]:
+        """The buffers that are read at positions that are data."""
+        return frozenset(x.buffer for at in find(Lookup, self.value) for x in find(Load, at.body))
+
+    def in_stored_order(self, axes: Iterable[Var]) -> list[Var]:
+        """`axes` from the one with the longest steps in the result to that with the shortest."""
+        return sorted(axes, key=lambda v: -step_length(self.offset, v))
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(Value(self.value.dtype, ()), self.axes, (self.offset,), self.value)
+
+
+@dataclass(frozen=True)
+class Launch:
+    nest: Nest
+    tensors: tuple[Value, ...]
+    """One for each of the nest's buffers."""
+    origins: tuple[Origin, ...]
+    starts: Mapping[Buffer, Index] = field(default_factory=dict)
+    """The buffers that begin some way into their tensors, and how many elements."""
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The program's ops that it stands for."""
+        return tuple(dict.fromkeys(origin.op for origin in self.origins if origin.op))
+
+    @property
+    def amounts(self) -> tuple[Index, Index]:
+        """Roughly its operations, and the bytes that it touches."""
+
+        def points(loops: Iterable[Var]) -> Index:
+            return product(extents(v for v in loops if not isinstance(v, Symbol)))
+
+        nest = self.nest
+        inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
+        steps = points(nest.axes) + inner
+        sizes = (
+            (minimum(x.size, steps) if buffer in nest.gathered else x.size) * x.dtype.itemsize
+            for buffer, x in zip(nest.buffers, self.tensors)
+        )
+        return steps + inner, sum(sizes)
