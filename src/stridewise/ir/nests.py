@@ -9,7 +9,7 @@ from stridewise import coords
 from stridewise.coords import Check, Index, Symbol, Var, minimum, product, unproved
 from stridewise.coords.loops import extents, step_length
 from stridewise.dtypes import DType
-from stridewise.ir.program import Origin, Value
+from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Node, const
 from stridewise.ir.stages import Aggregate, Lookup, Stage, find
 from stridewise.support.forking import cached_property
@@ -100,3 +100,14 @@ class Launch:
             for buffer, x in zip(nest.buffers, self.tensors)
         )
         return steps + inner, sum(sizes)
+
+
+@dataclass(frozen=True)
+class Nests:
+    """The launches of a whole graph, in the order in which they run."""
+
+    inputs: tuple[Value, ...]
+    launches: tuple[Launch, ...]
+    outputs: tuple[Value, ...]
+    """An output that is also an input is updated in place."""
+    error_slots: Mapping[Value, Assert]

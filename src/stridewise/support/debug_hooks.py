@@ -1,32 +1,71 @@
-"""What tools see of the compiler's stages: each one's name as it begins, and what it makes.
+"""How tools watch a compile: the log announces each phase, and observers see what passes make.
 
-Nothing is kept unless somebody is recording, so an ordinary compile pays neither time nor memory.
+Verifying, dumping, `explain` and `verify` are all observers. An ordinary compile has none.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, cast
+
+Observer: TypeAlias = Callable[[object], None]
+F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger("stridewise")
 
-_records: ContextVar[list[object] | None] = ContextVar("records", default=None)
+PASS_NAMES: set[str] = set()
+
+_observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
 
-def record(*things: object) -> None:
-    """For `explain` and `verify`."""
-    if (records := _records.get()) is not None:
-        records += things
+@dataclass(frozen=True)
+class PassRun:
+    """The event that follows each pass."""
+
+    name: str
+    before: object
+    after: object
+
+
+def compiler_pass(function: F) -> F:
+    """Mark a function that takes a form first, and returns a form, alone or first in a tuple."""
+    PASS_NAMES.add(function.__name__)
+
+    @functools.wraps(function)
+    def run(form: object, *args: Any, **kwargs: Any) -> Any:
+        result = function(form, *args, **kwargs)
+        record(PassRun(function.__name__, form, result[0] if isinstance(result, tuple) else result))
+        return result
+
+    return cast(F, run)
+
+
+def record(*events: object) -> None:
+    """Show `events` to this thread's observers, which pick from them by type."""
+    for observer in _observers.get():
+        for event in events:
+            observer(event)
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Add an observer to this thread, unless an equal one is already there."""
+    observers = _observers.get()
+    token = _observers.set(observers if observer in observers else (*observers, observer))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[object]]:
-    """All that this thread records meanwhile, in order. Readers pick from it by type."""
-    records: list[object] = []
-    token = _records.set(records)
-    try:
-        yield records
-    finally:
-        _records.reset(token)
+    """Collect this thread's events, in order."""
+    events: list[object] = []
+    with observing(events.append):
+        yield events
