@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
-from stridewise.runtime.cpu import executable
+from stridewise.runtime.cpu import runner
 from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.tensors import torch_framework
 
@@ -61,7 +61,7 @@ def fenced(shape: tuple[int, ...], dtype: torch.dtype, at_end: bool) -> torch.Te
 @contextmanager
 def every_thread_working() -> Iterator[None]:
     """Small models normally run on one thread, whatever is asked for."""
-    with mock.patch.object(executable, "_WORK_FOR_A_THREAD", 1):
+    with mock.patch.object(runner, "_WORK_FOR_A_THREAD", 1):
         yield
 
 

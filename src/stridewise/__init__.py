@@ -12,10 +12,10 @@ for the compiler.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from stridewise.support.version import __version__ as __version__
 
 _HOMES = {
-    "Compiled": "runtime.compiled",
+    "Compiled": "saving",
     "Error": "errors",
     "InputError": "errors",
     "MismatchError": "errors",
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from stridewise.mlir import parse as parse
     from stridewise.narrowing import Narrow as Narrow
     from stridewise.passes.program.morph import morph as morph
-    from stridewise.runtime.compiled import Compiled as Compiled
+    from stridewise.saving import Compiled as Compiled
     from stridewise.saving import load as load
     from stridewise.verification import verify as verify
 else:

@@ -10,8 +10,8 @@ from stridewise.compiler.settings import Settings, build, collector_paused
 from stridewise.errors import Error
 from stridewise.ir.program import Program
 from stridewise.narrowing.policies import Narrow
-from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
+from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log
 
 
@@ -78,9 +78,10 @@ def compile(
             "dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2
         )
     if isinstance(model, Program):
-        return build(model, settings)
+        return Compiled(build(model, settings), threads)
     with collector_paused():
-        compiled = build(borrowing_capture(model, args, kwargs, dynamic_shapes), settings)
+        compilation = build(borrowing_capture(model, args, kwargs, dynamic_shapes), settings)
+        compiled = Compiled(compilation, threads)
         if check:
             from stridewise.verification.check import check_build  # This needs torch.
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 import stridewise as sw
 from stridewise.ir import interpret
 from stridewise.passes.program.fold import fold_constants
-from stridewise.runtime.cpu import executable, pool
+from stridewise.runtime.cpu import pool, runner
 from stridewise.runtime.llvm import codegen
 
 TOO_LARGE = {
@@ -46,7 +46,7 @@ def interrupted(after: int):
     events = itertools.count()
 
     def profile(frame, event, argument) -> None:
-        is_ours = frame.f_code.co_filename in (pool.__file__, executable.__file__)
+        is_ours = frame.f_code.co_filename in (pool.__file__, runner.__file__)
         is_starting = frame.f_code.co_name == "start"
         if (is_ours or is_starting) and event != "c_call" and next(events) == after:
             raise KeyboardInterrupt
@@ -61,12 +61,12 @@ def interrupted(after: int):
 def test_ctrl_c_anywhere_in_a_call_leaves_the_pool_usable(monkeypatch) -> None:
     x = randn(1 << 18)
     compiled = sw.compile(torch.neg, (x,), threads=2)
-    monkeypatch.setattr(executable, "quota_cores", lambda: 2)
-    compiled._parts[0].run._sized.clear()
+    monkeypatch.setattr(runner, "quota_cores", lambda: 2)
+    compiled.executable.parts[0].run._sized.clear()
     compiled(x)
     for after in itertools.count():
         team = pool.Pool()
-        monkeypatch.setattr(executable, "shared_pool", lambda team=team: team)
+        monkeypatch.setattr(runner, "shared_pool", lambda team=team: team)
         with contextlib.suppress(KeyboardInterrupt), interrupted(after):
             compiled(x)
             break

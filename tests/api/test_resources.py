@@ -47,7 +47,10 @@ def test_dropping_a_model_frees_it_at_once() -> None:
     gc.collect()
     gc.disable()
     try:
-        held = weakref.ref(compiled(x)), weakref.ref(compiled._parts[0].weights[0].data.base)
+        held = (
+            weakref.ref(compiled(x)),
+            weakref.ref(compiled.executable.parts[0].weights[0].data.base),
+        )
         del compiled
         assert [reference() for reference in held] == [None, None]
     finally:
@@ -69,7 +72,7 @@ def test_heavy_kernels_have_work_for_64_threads(model: nn.Module, shape: tuple[i
     # A Winograd tile covers up to 16 times the pixels, so small images have fewer.
     for fast_algorithms, fewest in ((False, 64), (True, 16)):
         compiled = sw.compile(model.eval(), (torch.randn(shape),), fast_algorithms=fast_algorithms)
-        steps = compiled._parts[0].run.plan.steps
+        steps = compiled.executable.parts[0].run.plan.steps
         assert min(step.work[0] for step in steps if step.flops > 1e7) >= fewest
 
 

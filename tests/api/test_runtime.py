@@ -16,7 +16,7 @@ from oracle import assert_close, assert_same_bits, every_thread_working
 from torch import nn, randn
 
 import stridewise as sw
-from stridewise.runtime.cpu import executable
+from stridewise.runtime.cpu import runner
 from stridewise.runtime.cpu.pool import Pool
 
 SHAPE = 3, 3, 20, 20
@@ -133,8 +133,8 @@ def test_a_forked_child_can_call(compiled: sw.Compiled) -> None:
 @pytest.fixture
 def new_pool(monkeypatch) -> None:
     pool = Pool()
-    monkeypatch.setattr(executable, "shared_pool", lambda: pool)
-    monkeypatch.setattr(executable, "quota_cores", lambda: 2)
+    monkeypatch.setattr(runner, "shared_pool", lambda: pool)
+    monkeypatch.setattr(runner, "quota_cores", lambda: 2)
 
 
 @pytest.mark.usefixtures("new_pool")
@@ -178,7 +178,7 @@ def test_an_interrupt_while_the_arena_grows_leaves_no_stale_address() -> None:
         if name == "memory":
             raise KeyboardInterrupt
 
-    patch = mock.patch.object(executable._Workspace, "__setattr__", interrupt)
+    patch = mock.patch.object(runner._Workspace, "__setattr__", interrupt)
     with patch, pytest.raises(KeyboardInterrupt):
         compiled(large)
     assert_same_bits(compiled(small), expected)

@@ -179,7 +179,7 @@ for batch in batches:
             for weight in module.parameters():
                 weight -= 0.1 * weight.grad
 torch.testing.assert_close(model.state_dict(), alone.state_dict())
-assert "stridewise.runtime.cpu.executable" in sys.modules
+assert "stridewise.runtime.cpu.runner" in sys.modules
 dist.destroy_process_group()
 """
 

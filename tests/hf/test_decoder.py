@@ -52,7 +52,7 @@ def test_sizes_stay_the_same_for_many_steps():
     sizes = set()
     for _ in range(20):
         fast(models.tokens(1, 1), cache=cache)
-        sizes.add(tuple(fast.forward.builds[0]._caller.latest_sizes.values()))
+        sizes.add(tuple(fast.forward.builds[0].caller.latest_sizes.values()))
     assert len(sizes) == 1
 
 

@@ -19,7 +19,7 @@ from torch import nn
 import stridewise as sw
 from stridewise import dtypes
 from stridewise.saving import container, expressions
-from stridewise.targets.interface import Options
+from stridewise.targets.options import PassOptions
 
 HERE = Path(__file__).parent
 
@@ -78,7 +78,7 @@ def test_a_file_of_each_version(version: int) -> None:
         with torch.compiler.set_stance("force_eager"):
             expected = model(ids, **options, mode="plain")
         assert_close(loaded(ids, **options, mode="plain"), expected)
-    assert dtypes.e4m3fn in (x.dtype for x in loaded._recipe.store.layouts.values())
+    assert dtypes.e4m3fn in (x.dtype for x in loaded.recipe.store.layouts.values())
     assert "guarded" in (x.action for x in loaded.report.narrowing)
     with pytest.raises(sw.InputError, match="found 101, but the valid range is -100 to 100"):
         loaded(ids, shift=torch.tensor([101]), mode="plain")
@@ -166,5 +166,5 @@ def test_the_words_are_those_of_the_specification(kind: str, words) -> None:
 def test_no_option_is_forgotten() -> None:
     """A new option that changes results belongs in the manifest."""
     written = container.read(np.fromfile(HERE / "version2.sw", np.uint8), "").manifest["options"]
-    names = {field.name for field in dataclasses.fields(Options)}
+    names = {field.name for field in dataclasses.fields(PassOptions)}
     assert names == {*written, "tuning_seconds", "weights"}

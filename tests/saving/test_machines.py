@@ -75,7 +75,7 @@ def test_between_avx2_and_avx512(model, path, writer, reader) -> None:
     is_real = not reader.missing_here()
     with host_with(reader.features):
         loaded = sw.load(path)
-        assert loaded._parts[0].run.plan.machine == reader
+        assert loaded.executable.parts[0].run.plan.machine == reader
         assert ("<16 x float>" in loaded.source()) == (reader == AVX512)
         if is_real:
             agrees(loaded, model, X)
@@ -96,7 +96,8 @@ def test_a_file_built_for_a_named_chip_runs_here(model, path, chip: str) -> None
 
 def test_loading_for_another_target(model, path) -> None:
     sw.compile(model, (X,)).save(path)
-    assert sw.load(path, target="cpu:cortex-a72")._parts[0].run.plan.machine.features == ("neon",)
+    (part,) = sw.load(path, target="cpu:cortex-a72").executable.parts
+    assert part.run.plan.machine.features == ("neon",)
     with pytest.raises(sw.UnsupportedError, match="no target 'abacus'"):
         sw.load(path, target="abacus")
 
@@ -132,4 +133,6 @@ def test_processes_share_the_pages_of_the_weights(path) -> None:
     (mapping,) = (x for x in maps if x.path == str(path))
     assert mapping.shared_clean + mapping.shared_dirty >= weight_bytes
     low, high = (int(end, 16) for end in mapping.addr.split("-"))
-    assert all(low <= x.data.ctypes.data < high for x in loaded._parts[0].run.plan.weights)
+    assert all(
+        low <= x.data.ctypes.data < high for x in loaded.executable.parts[0].run.plan.weights
+    )

@@ -80,7 +80,9 @@ def test_the_weights_stay_on_the_pages_of_the_file(served, path) -> None:
     (mapping,) = (x for x in Path("/proc/self/maps").read_text().splitlines() if str(path) in x)
     start, end = (int(x, 16) for x in mapping.split()[0].split("-"))
     assert mapping.split()[1] == "r--s"
-    assert all(start <= x.data.ctypes.data < end for x in served._parts[0].run.plan.weights)
+    assert all(
+        start <= x.data.ctypes.data < end for x in served.executable.parts[0].run.plan.weights
+    )
 
 
 def test_a_deleted_model_closes_its_file(folder) -> None:

@@ -30,7 +30,7 @@ def test_the_same_code_and_weights_come_back(model, path, target: str) -> None:
     loaded = sw.load(path)
     assert (loaded.source(), loaded.report) == (compiled.source(), compiled.report)
     packed = [
-        [x.data for part in m._every_part() for x in part.weights] for m in (loaded, compiled)
+        [x.data for part in m.executable.walk() for x in part.weights] for m in (loaded, compiled)
     ]
     np.testing.assert_equal(*packed)
     assert_same_bits(sw.load(path, target="cpu")(IDS), compile_for("cpu", model)(IDS))

@@ -70,13 +70,13 @@ def test_weights_are_stored_once_and_exactly(reloaded, path, name: str) -> None:
         weight.data.zero_()  # What was compiled is a snapshot.
 
     assert ("inograd" in str(compiled.report)) == (name == "winograd")
-    read = {id(piece.data) for piece in compiled._parts[0].weights}
-    kept = sum(x.data.size for x in compiled._recipe.store.pieces if id(x.data) not in read)
+    read = {id(piece.data) for piece in compiled.executable.parts[0].weights}
+    kept = sum(x.data.size for x in compiled.recipe.store.pieces if id(x.data) not in read)
     assert kept < 100
     for loaded in reloaded(compiled):
         agrees(loaded, lambda x: expected, x)
         assert_same_bits(loaded(x), compiled(x))
-        constants = (op for op in loaded._recipe.program().operations if isinstance(op, Constant))
+        constants = (op for op in loaded.recipe.program().operations if isinstance(op, Constant))
         assert sorted(op.data.tobytes() for op in constants if op.data.ndim) == originals
     assert path.stat().st_size < 1.15 * sum(map(len, originals)) + 50_000
 

@@ -36,7 +36,7 @@ def emulate(
     compiled: sw.Compiled, inputs: Sequence[torch.Tensor], folder: Path, tool: Callable[[str], str]
 ) -> list[torch.Tensor]:
     """The flat results of a model that has static shapes and no fallback."""
-    (part,) = compiled._parts
+    (part,) = compiled.executable.parts
     executable, plan = part.run, part.run.plan
     objects = [*plan.objects, *build_objects([driver_source("aarch64") + MAIN], plan.machine)]
     program, symbols = _link(objects, folder, tool)

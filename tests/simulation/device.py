@@ -15,7 +15,7 @@ from stridewise.coords import Index, Var, evaluate
 from stridewise.coords.arrays import concrete
 from stridewise.kernel.gpu.traffic import Traffic
 from stridewise.kernel.ir import Kernel
-from stridewise.runtime.gpu.plan import Function, Plan, Runner
+from stridewise.runtime.gpu.plan import Function, GpuRunner, Plan
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, WEIGHTS
 from stridewise.runtime.tensors import to_array
 from stridewise.targets.gpu.build import Backend
@@ -58,7 +58,7 @@ class Simulated(Backend):
             return self.compiled(*args), self.model(*args)
 
 
-class _Executable(Runner):
+class _Executable(GpuRunner):
     def __init__(self, plan: Plan, device: Simulated) -> None:
         super().__init__(plan)
         self.device = device

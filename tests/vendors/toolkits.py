@@ -55,7 +55,7 @@ class Toolkits:
         """Every kernel, by name. NVIDIA's go through ptxas, and AMD's through LLVM and ld.lld."""
         found: dict[str, Built] = {}
         with tempfile.TemporaryDirectory() as folder:
-            for part in (x for x in compiled._every_part() if x.source):
+            for part in (x for x in compiled.executable.walk() if x.source):
                 how = self._for_amd if part.run.code.is_for_rocm else self._for_nvidia
                 found |= how(part, Path(folder), disassemble)
         assert found.keys() == {kernel.name for kernel in compiled.report.kernels}

@@ -18,7 +18,7 @@ from stridewise.errors import Error, InputError, MismatchError, ParseError
 from stridewise.runtime.report import Checked
 from stridewise.saving.container import MAGIC
 from stridewise.support.debug_hooks import log
-from stridewise.targets.interface import Options
+from stridewise.targets.options import PassOptions
 
 if TYPE_CHECKING:
     from stridewise.verification.result import Verification
@@ -146,24 +146,22 @@ class Saved(Model):
         log.info("loading the model")
         self._loaded = sw.load(self.name, threads=arguments.threads, target=arguments.target)
         self._is_changed = bool(self.options.keys() - {"threads", "target", "strict", "check"})
-        recipe = self._loaded._recipe
+        recipe = self._loaded.recipe
         self.options = {"target": recipe.target, **_keywords(recipe.options), **self.options}
 
     @cached_property
     def program(self) -> sw.Program:
-        program: sw.Program = self._loaded._recipe.program()
-        return program
+        return self._loaded.recipe.program()
 
     @property
     def interface(self) -> sw.Program:
-        outline: sw.Program = self._loaded._recipe.outline  # No weight need be unpacked.
-        return outline
+        return self._loaded.recipe.outline  # No weight need be unpacked.
 
     def compile(self) -> sw.Compiled:
         return super().compile() if self._is_changed else self._loaded
 
 
-def _keywords(options: Options) -> dict[str, Any]:
+def _keywords(options: PassOptions) -> dict[str, Any]:
     """Those for `sw.compile` that a saved program has not had applied to it already."""
     keywords = {
         "narrow": options.narrow,

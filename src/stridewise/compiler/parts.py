@@ -1,4 +1,4 @@
-"""A compiled model from the pieces that `passes.partition` cuts a program into."""
+"""An executable from the pieces that `passes.partition` cuts a program into."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from stridewise.ir.program import Call, Cond, Program, Value
 from stridewise.passes.program.partition import partition
-from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
-from stridewise.runtime.report import NarrowingReport
+from stridewise.runtime.executable import Choice, Executable, Fallback, Part
 from stridewise.signature import Input
 from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.chips import find_cpu
@@ -21,10 +20,8 @@ def compile_in_parts(
     program: Program,
     target: Target,
     compile_whole: Callable[[Program, Target, str], Built],
-    compile_variant: Callable[[Program], Compiled],
-    narrowing: tuple[NarrowingReport, ...] = (),
     prefix: str = "",
-) -> Compiled:
+) -> Executable:
     """`compile_whole` gets each piece that is a program, and a prefix for its functions' names."""
 
     def part(piece: _Piece, name: str, positions: dict[Value, int]) -> Part:
@@ -36,7 +33,7 @@ def compile_in_parts(
             return Part(Fallback(piece.name, piece.function, results), operands)
         if isinstance(piece, Cond):
             branches = tuple(
-                compile_in_parts(x, target, compile_whole, compile_variant, prefix=name + side)
+                compile_in_parts(x, target, compile_whole, name + side)
                 for x, side in zip(piece.branches, ("then_", "else_"))
             )
             return Part(Choice(branches), operands)
@@ -50,10 +47,7 @@ def compile_in_parts(
     for piece, label in zip(pieces, _labels(pieces, target)):
         parts.append(part(piece, prefix + label, {x: i for i, x in enumerate(tensors)}))
         tensors += piece.results
-    returned = _returned(program.results, tensors)
-    return Compiled(
-        program.signature, program.parameters, parts, returned, narrowing, compile_variant
-    )
+    return Executable(len(program.inputs), tuple(parts), _returned(program.results, tensors))
 
 
 def _is_for_the_host(piece: _Piece) -> bool:
@@ -74,9 +68,9 @@ def _labels(pieces: Sequence[_Piece], target: Target) -> Iterator[str]:
             yield "" if piece is first else f"part{i}_"
 
 
-def _returned(results: Sequence[Value], tensors: Sequence[Value]) -> list[int]:
+def _returned(results: Sequence[Value], tensors: Sequence[Value]) -> tuple[int, ...]:
     """A tensor that is returned twice is made twice, so that no two results share memory."""
     made: dict[Value, list[int]] = {}
     for i, tensor in enumerate(tensors):
         made.setdefault(tensor, []).append(i)
-    return [made[x].pop() if len(made[x]) > 1 else made[x][0] for x in results]
+    return tuple(made[x].pop() if len(made[x]) > 1 else made[x][0] for x in results)

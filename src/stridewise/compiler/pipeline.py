@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.parts import compile_in_parts
 from stridewise.compiler.portable import remember
 from stridewise.dtypes import BY_NAME, i32, i64
@@ -20,43 +21,43 @@ from stridewise.passes.stages.fuse import fuse_epilogues, fuse_producers, fuse_w
 from stridewise.passes.stages.lower import lower
 from stridewise.passes.stages.siblings import stack_siblings
 from stridewise.passes.stages.split_reductions import split_reductions
-from stridewise.runtime.compiled import Compiled
-from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.build import build
 from stridewise.targets.cpu.tuning import tuned_variants
 from stridewise.targets.families import Target, find_target, narrowing_for
 from stridewise.targets.gpu.build import Backend, build_for_gpu
-from stridewise.targets.interface import Built, Options
+from stridewise.targets.interface import Built
+from stridewise.targets.options import PassOptions
 from stridewise.targets.tosa.build import Tosa, build_for_tosa
 
 
-def compile_program(program: Program, target: str, options: Options) -> Compiled:
+def compile_program(program: Program, target: str, options: PassOptions) -> Compilation:
     log.info("folding constants")
     program = fold_constants(copies_to_views(verify(program)))
     if options.weights:
-        log.info("narrowing weights")
+        log.info("quantizing weights")
         program = quantize_weights(program, BY_NAME[options.weights])
     return compile_folded(program, target, options)
 
 
-def compile_folded(program: Program, target: str, options: Options) -> Compiled:
+def compile_folded(program: Program, target: str, options: PassOptions) -> Compilation:
     """The stages that depend on the target. A saved model holds the program as it is here."""
     narrowed, report = narrow(program, narrowing_for(target, options.narrow), options.ranges)
-    compiled = compile_in_parts(
-        narrowed,
-        find_target(target),
-        compile_whole=functools.partial(_compile_whole, options=options),
+    compile_whole = functools.partial(_compile_whole, options=options)
+    executable = compile_in_parts(narrowed, find_target(target), compile_whole)
+    packed = (x for part in executable.walk() for x in part.weights)
+    return Compilation(
+        narrowed.signature,
+        narrowed.parameters,
+        executable,
+        report,
+        recipe=None if program.calls else remember(program, packed, target, options),
         compile_variant=functools.partial(compile_program, target=target, options=options),
-        narrowing=report,
     )
-    if not program.calls:
-        packed = (x for part in compiled._every_part() for x in part.weights)
-        compiled._recipe = remember(program, packed, target, options)
-    return compiled
 
 
-def _compile_whole(program: Program, target: Target, prefix: str, options: Options) -> Built:
+def _compile_whole(program: Program, target: Target, prefix: str, options: PassOptions) -> Built:
     """The stages for a program with no fallback and no branch. Its functions get `prefix`."""
     if isinstance(target, Tosa):  # Whoever runs the graph does the fusing.
         log.info("generating code")
@@ -79,4 +80,4 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: Optio
     variants = tuned_variants(graph, launches, target, options) if options.tuning_seconds else {}
     log.info("generating code")
     planned = build(graph, launches, target, options, variants, prefix)
-    return Built(Executable(planned.plan), planned.kernels, planned.source, planned.plan.weights)
+    return Built(CpuRunner(planned.plan), planned.kernels, planned.source, planned.plan.weights)

@@ -16,7 +16,7 @@ import numpy as np
 from stridewise.dtypes import Array, DType
 from stridewise.ir.program import Cond, Constant, Operation, Program
 from stridewise.runtime.plan import Packed
-from stridewise.targets.interface import Options
+from stridewise.targets.options import PassOptions
 from stridewise.weights.packing import as_bytes, covers, unpack
 
 
@@ -75,7 +75,7 @@ class Recipe:
     """The program from before narrowing, layout and scheduling, with `Stored` constants."""
     store: Store
     target: str
-    options: Options
+    options: PassOptions
 
     def program(self) -> Program:
         weights = self.store.unpacked(self.store.layouts)
@@ -90,7 +90,9 @@ class Recipe:
         return _mapped(self.outline, filled)
 
 
-def remember(program: Program, packed: Iterable[Packed], target: str, options: Options) -> Recipe:
+def remember(
+    program: Program, packed: Iterable[Packed], target: str, options: PassOptions
+) -> Recipe:
     """A weight that `packed` does not hold in full is copied."""
     arrays: dict[int, Array] = {}
     layouts: dict[int, Layout] = {}

@@ -10,17 +10,18 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stridewise.compiler import pipeline
+from stridewise.compiler.compilation import Compilation
 from stridewise.coords import Var
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.ir import interpret as reference
 from stridewise.ir.program import Program
 from stridewise.narrowing.policies import Narrow, read_promises
 from stridewise.runtime.calling import Caller
-from stridewise.runtime.compiled import Compiled, check_threads
+from stridewise.runtime.cpu.pool import check_threads
 from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support import forking
 from stridewise.targets.families import narrowing_for
-from stridewise.targets.interface import Options
+from stridewise.targets.options import PassOptions
 from stridewise.weights.formats import storage_type
 
 _TUNING_SECONDS = 60
@@ -74,7 +75,7 @@ class Settings(NamedTuple):
         settings.for_passes()
         return settings
 
-    def for_passes(self) -> Options:
+    def for_passes(self) -> PassOptions:
         if not isinstance(self.tune, int | float) or not self.tune >= 0:
             raise InputError(f"tune must be True, False or a number of seconds, not {self.tune!r}.")
         if self.check not in (True, False):
@@ -84,7 +85,7 @@ class Settings(NamedTuple):
         narrowing_for(self.target, self.narrow)
         check_threads(self.threads)
         weights, ranges = stored.name if stored else None, read_promises(self.ranges)
-        return Options(self.fast_algorithms, seconds, weights, self.narrow, ranges)
+        return PassOptions(self.fast_algorithms, seconds, weights, self.narrow, ranges)
 
     @property
     def is_lossy(self) -> bool:
@@ -93,12 +94,10 @@ class Settings(NamedTuple):
         return self.weights is not None or "force" in policies
 
 
-def build(program: Program, settings: Settings) -> Compiled:
+def build(program: Program, settings: Settings) -> Compilation:
     with collector_paused():
         _report_fallbacks(program, settings.strict)
-        compiled = pipeline.compile_program(program, settings.target, settings.for_passes())
-    compiled.threads = settings.threads
-    return compiled
+        return pipeline.compile_program(program, settings.target, settings.for_passes())
 
 
 def interpret(program: Program, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from stridewise.explanation.flow import Flow
 from stridewise.ir.program import Program
 from stridewise.profiling import latencies, time_parts
 from stridewise.profiling.roofline import measure_limits
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log, recording
 from stridewise.support.files import replacing
 from stridewise.targets.cpu.chips import Cpu
@@ -107,7 +107,7 @@ def explain(
             data["not_measured"] = str(error)  # The device is not here.
         else:
             data["seconds"] = statistics.median(calls)
-            sizes |= compiled._caller.latest_sizes
+            sizes |= compiled.caller.latest_sizes
             if isinstance(target, Cpu):
                 timed = time_parts(compiled, inputs, sizes, seconds / 2)
                 data["limits"] = dataclasses.asdict(measure_limits(target, compiled.threads))
@@ -116,7 +116,7 @@ def explain(
     log.info("reading the code")
     flow = Flow(program, sizes)
     flow.add_pieces(records, timed)
-    compiled._caller.latest_sizes = sizes
+    compiled.caller.latest_sizes = sizes
     return Explanation(data | _contents(compiled, flow))
 
 

@@ -13,8 +13,8 @@ from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
 from stridewise.ir.stages import Graph, Stage, Weight
 from stridewise.passes.nests.arena import Arena
-from stridewise.runtime.compiled import Fallback, Part
 from stridewise.runtime.cpu.machine import Machine
+from stridewise.runtime.executable import Fallback, Part
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.runtime.report import KernelReport
 from stridewise.targets.interface import Built, Emitted

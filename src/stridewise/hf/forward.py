@@ -18,7 +18,7 @@ from stridewise.frontend.threads import tracing
 from stridewise.hf.forward_capture import Call, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
 from stridewise.hf.watch import Build, Declined, Version, Watch
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 
 _in_pytorch = contextvars.ContextVar("in_pytorch", default=False)
 """Set while a model runs in PyTorch, so that the models inside it do too."""

@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from stridewise import api
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.assumptions import equivalent_routes
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 
 _GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"
 _CONSTANTS = (type(None), bool, int, float, str)

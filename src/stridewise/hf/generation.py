@@ -20,7 +20,7 @@ from stridewise.hf.decoder import ContextError, Decoder
 from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
 from stridewise.hf.watch import Build, Declined, Version
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 _RENAMED = {"past_key_values": "cache"}

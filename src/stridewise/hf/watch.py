@@ -14,7 +14,7 @@ from stridewise.frontend.state.python_objects import records_refused
 from stridewise.hf.attributes import Attributes, foreign_hooks, home, recording_reads
 from stridewise.hf.contents import Contents
 from stridewise.hf.stored import settle_loans
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 
 _MOST_BUILDS = 8
 """Each build holds a copy of the weights, so their number bounds the memory that is used."""

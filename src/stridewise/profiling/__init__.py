@@ -13,11 +13,12 @@ import numpy as np
 from stridewise.coords import Index, Var, evaluate
 from stridewise.dtypes import Array
 from stridewise.profiling.roofline import Limits
-from stridewise.runtime.compiled import Choice, Compiled, Fallback, Part
-from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.cpu.timing import Profiler
+from stridewise.runtime.executable import Choice, Executable, Fallback, Part
 from stridewise.runtime.report import KernelReport
 from stridewise.runtime.tensors import NUMPY
+from stridewise.saving import Compiled
 
 _FEWEST_RUNS = 5
 
@@ -59,7 +60,7 @@ def time_parts(
     """The median time of each CPU kernel, and of each fallback, in the parts that a call runs."""
     threads, timed = compiled.threads, []
     copies = [np.array(x, order="C") for x in inputs]  # Kernels may write to them.
-    visits = list(_visits(compiled, copies, sizes, threads))
+    visits = list(_visits(compiled.executable, copies, sizes, threads))
     for part, operands in visits:
 
         def median(run: Callable[..., object], *args: Any) -> float:
@@ -67,7 +68,7 @@ def time_parts(
 
         if isinstance(part.run, Fallback):
             timed.append((part, [median(part.run, operands, sizes, NUMPY, threads)]))
-        elif isinstance(part.run, Executable):
+        elif isinstance(part.run, CpuRunner):
             profiler = Profiler(part.run.plan)
             median(profiler.run, operands, sizes, threads)
             timed.append((part, np.median(profiler.seconds(), axis=0).tolist()))
@@ -75,9 +76,9 @@ def time_parts(
 
 
 def _visits(
-    compiled: Compiled, tensors: list[Array], sizes: dict[Var, int], threads: int
+    executable: Executable, tensors: list[Array], sizes: dict[Var, int], threads: int
 ) -> Iterator[tuple[Part, list[Array]]]:
-    for part in compiled._parts:
+    for part in executable.parts:
         operands = [tensors[i] for i in part.operands]
         if isinstance(part.run, Choice):
             yield from _visits(part.run.branches[not operands[0]], operands[1:], sizes, threads)
@@ -109,6 +110,6 @@ def _launches(part: Part) -> Iterator[tuple[KernelReport, Index, Index]]:
     """Each with its operations and its bytes, which for a fallback nobody has counted."""
     if isinstance(part.run, Fallback):
         yield KernelReport("fallback", part.run.name, "runs in PyTorch", ()), 0, 0
-    elif isinstance(part.run, Executable):
+    elif isinstance(part.run, CpuRunner):
         for kernel, step in zip(part.kernels, part.run.plan.steps):
             yield kernel, step.flops, step.bytes

@@ -50,6 +50,7 @@ class Caller:
         self._solved: dict[Any, dict[Var, int]] = {}
         self._variants: dict[Any, Caller] = {}
         self.check_variant: VariantCheck | None = None
+        """Sees each variant, and the arguments that it was built for, before it is used."""
         self.latest_sizes: Mapping[Var, int] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], threads: int = 1) -> Any:

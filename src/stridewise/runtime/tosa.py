@@ -23,7 +23,7 @@ from stridewise import dtypes
 from stridewise.coords import Var
 from stridewise.dtypes import Array, DType, Kind
 from stridewise.errors import Error, InputError, UnsupportedError
-from stridewise.runtime.compiled import Choice, Compiled
+from stridewise.runtime.executable import Choice, Executable
 from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support.files import replacing, write_scratch
 from stridewise.support.processes import ending
@@ -103,9 +103,9 @@ class TosaGraph:
             return [_load(Path(folder, name), x) for name, x in zip(job["ofm_file"], outputs)]
 
 
-def only_graph(compiled: Compiled) -> TosaGraph:
-    """What a `.tosa` file of `compiled` holds."""
-    parts = [part.run for part in compiled._every_part()]
+def only_graph(executable: Executable) -> TosaGraph:
+    """What a `.tosa` file of `executable` holds."""
+    parts = [part.run for part in executable.walk()]
     graphs = [part for part in parts if isinstance(part, TosaGraph)]
     if len(graphs) != 1 or any(isinstance(part, Choice) for part in parts):
         raise UnsupportedError(

@@ -19,16 +19,16 @@ import llvmlite
 import numpy as np
 
 from stridewise import dtypes
+from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import Recipe
 from stridewise.dtypes import Array, DType
 from stridewise.runtime.allocation import allocate
-from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.cpu import pool
-from stridewise.runtime.cpu.executable import Executable
 from stridewise.runtime.cpu.machine import Machine, host
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.plan import Packed, Plan
 from stridewise.saving.container import Data, spanned
-from stridewise.saving.mapping import MappedExecutable, MappedFile
+from stridewise.saving.mapping import MappedFile, MappedRunner
 from stridewise.saving.places import without_folders
 from stridewise.weights.packing import Packing, pack, packed_bytes
 
@@ -43,13 +43,15 @@ def release() -> str:
     return f"{digest.hexdigest()[:16]}, llvmlite {llvmlite.__version__}"
 
 
-def write_cache(compiled: Compiled, recipe: Recipe, data: Data) -> dict[str, Any] | None:
-    runs = (part.run for part in compiled._every_part())
-    machine = next((x.plan.machine for x in runs if isinstance(x, Executable)), None)
+def write_cache(compilation: Compilation, recipe: Recipe, data: Data) -> dict[str, Any] | None:
+    runs = (part.run for part in compilation.executable.walk())
+    machine = next((x.plan.machine for x in runs if isinstance(x, CpuRunner)), None)
     if not machine or recipe.target.partition(":")[0] != "cpu":
         return None
     table = _Table(recipe, data)
-    table.reference(compiled)
+    table.reference(
+        (compilation.signature, compilation.inputs, compilation.executable, compilation.narrowing)
+    )
     return {
         "release": release(),
         "machine": [machine.architecture, machine.features, machine.triple],
@@ -59,7 +61,9 @@ def write_cache(compiled: Compiled, recipe: Recipe, data: Data) -> dict[str, Any
     }
 
 
-def read_cache(cache: Any, recipe: Recipe, data: Array, file: MappedFile | None) -> Compiled | None:
+def read_cache(
+    cache: Any, recipe: Recipe, data: Array, file: MappedFile | None
+) -> Compilation | None:
     """The model, if the cache holds the code that compiling it here would give."""
     if not cache or cache["release"] != release():
         return None
@@ -77,8 +81,8 @@ def read_cache(cache: Any, recipe: Recipe, data: Array, file: MappedFile | None)
     for name, *fields in cache["rows"]:
         construct = constructors.get(name) or _find_class(name)
         objects.append(construct(*(objects[x[0]] if type(x) is list else x for x in fields)))
-    compiled: Compiled = objects[-1]
-    return compiled
+    signature, inputs, executable, narrowing = objects[-1]
+    return Compilation(signature, inputs, executable, narrowing, recipe)
 
 
 def _shared(recipe: Recipe) -> list[Any]:
@@ -101,8 +105,8 @@ def _constructors(
         with recipe.store.unchanged():
             return spanned(data, span).tobytes()
 
-    def executable(plan: Plan) -> Executable:
-        return MappedExecutable(plan, file) if file and plan.weights else Executable(plan)
+    def executable(plan: Plan) -> CpuRunner:
+        return MappedRunner(plan, file) if file and plan.weights else CpuRunner(plan)
 
     def repacked(sources: tuple[int, ...], packing: Packing | None) -> Array:
         weights = recipe.store.joined(sources)
@@ -122,12 +126,7 @@ def _constructors(
         "dtype": dtypes.BY_NAME.__getitem__,
         "class": _find_class,
         "member": getattr,
-        "model": lambda *fields: Compiled(*fields, compile_variant=_no_variants),  # type: ignore[misc]
     }
-
-
-def _no_variants(program: Any) -> Compiled:
-    raise AssertionError("a saved model never captures itself again")
 
 
 @functools.cache
@@ -185,10 +184,7 @@ class _Table:
                 return _class_name(Packed), offset, content, sources, packing
             case _Repacked(sources, packing):
                 return "repacked", sources, packing
-            case Compiled():
-                caller = x._caller
-                return "model", caller.signature, caller.inputs, x._parts, x._results, x._narrowing
-            case Executable():
+            case CpuRunner():
                 return "executable", x.plan
             case DType():
                 return "dtype", x.name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from dataclasses import asdict
 from typing import Any, get_args
 
@@ -16,7 +15,8 @@ from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.programs import read_program, write_program
 from stridewise.saving.signatures import read_signature, write_signature
-from stridewise.targets.interface import Options
+from stridewise.support.version import __version__
+from stridewise.targets.options import PassOptions
 from stridewise.weights.packing import Packing
 
 
@@ -32,7 +32,7 @@ def write_manifest(recipe: Recipe, data: Data) -> dict[str, Any]:
         for _, content, sources, packing in store.pieces
     ]
     return {
-        "writer": f"stridewise {pkgutil.resolve_name('stridewise:__version__')}",
+        "writer": f"stridewise {__version__}",
         "target": recipe.target,
         "options": _write_options(recipe.options),
         "weights": [[x.dtype.name, x.shape] for x in store.layouts.values()],
@@ -59,7 +59,7 @@ def read_manifest(manifest: Any, data: Array) -> Recipe:
     )
 
 
-def _write_options(options: Options) -> dict[str, Any]:
+def _write_options(options: PassOptions) -> dict[str, Any]:
     """Those that decide what the model computes. The weights are already in their storage type."""
     return {
         "fast_algorithms": bool(options.fast_algorithms),
@@ -73,8 +73,8 @@ def _read_narrow(entry: Any) -> Narrow:
     return Narrow(**{case: policies[entry[case]] for case in get_args(Case)})
 
 
-def _read_options(entry: Any) -> Options:
-    return Options(
+def _read_options(entry: Any) -> PassOptions:
+    return PassOptions(
         fast_algorithms=entry["fast_algorithms"],
         narrow=entry["narrow"] and _read_narrow(entry["narrow"]),
         ranges=tuple((name, low, high) for name, low, high in entry["ranges"]),

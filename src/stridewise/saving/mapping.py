@@ -25,7 +25,7 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.errors import FileError
-from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.plan import Plan
 from stridewise.saving import container
 from stridewise.support.files import explained
@@ -87,7 +87,7 @@ class MappedFile:
         return self.image[: container.HEADER_BYTES].tobytes() == self._header
 
 
-class MappedExecutable(Executable):
+class MappedRunner(CpuRunner):
     """One whose weights lie in `file`."""
 
     def __init__(self, plan: Plan, file: MappedFile) -> None:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from stridewise.compiler import pipeline
+from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import Recipe
 from stridewise.errors import UnsupportedError
 from stridewise.ir.verifier import verify
 from stridewise.passes.program.trim import trim_weights
-from stridewise.runtime.compiled import Compiled
 from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.families import find_target
 
 
-def recompile(recipe: Recipe, target: str | None) -> Compiled:
+def recompile(recipe: Recipe, target: str | None) -> Compilation:
     target = _runnable(recipe.target) if target is None else target
     find_target(target)  # A bad name is refused before the weights are unpacked.
     log.info("unpacking the weights, to compile for %s", target)

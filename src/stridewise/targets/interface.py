@@ -3,26 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from stridewise.narrowing.policies import Narrow, Promises
-from stridewise.runtime.compiled import Native
+from stridewise.kernel.ir import Kernel
+from stridewise.runtime.executable import Runner
 from stridewise.runtime.plan import Packed
 from stridewise.runtime.report import KernelReport
-
-if TYPE_CHECKING:  # Loading a saved model needs the options, but none of the compiler.
-    from stridewise.kernel.ir import Kernel
-
-
-@dataclass(frozen=True)
-class Options:
-    fast_algorithms: bool = True
-    tuning_seconds: float = 0
-    weights: str | None = None
-    """The name of the type that matrices are stored in."""
-    narrow: Narrow | None = None
-    """None is whatever the target needs."""
-    ranges: Promises = ()
 
 
 @dataclass(frozen=True)
@@ -38,7 +23,7 @@ class Emitted:
 class Built:
     """A program with no fallback and no branch, ready to run."""
 
-    run: Native
+    run: Runner
     kernels: tuple[KernelReport, ...]
     source: str
     weights: tuple[Packed, ...] = ()

@@ -17,9 +17,9 @@ from stridewise.frontend.modes import Modes
 from stridewise.frontend.state.snapshot import is_traced
 from stridewise.ir.program import Origin
 from stridewise.runtime.calling import Caller
-from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
 from stridewise.runtime.tensors import is_on_gpu
+from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.families import find_target
@@ -69,7 +69,7 @@ def check_build(
             is_repeatable=is_repeatable,
         )
     if signature.memory:
-        compiled.check_variants(functools.partial(_check_variant, model, settings, modes))
+        compiled.caller.check_variant = functools.partial(_check_variant, model, settings, modes)
 
 
 def _check_variant(

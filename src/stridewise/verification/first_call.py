@@ -16,8 +16,8 @@ from stridewise.compiler.settings import Settings
 from stridewise.errors import MismatchError
 from stridewise.frontend.graphs.aot import Run
 from stridewise.ir.program import Origin
-from stridewise.runtime.compiled import Compiled
 from stridewise.runtime.report import Checked
+from stridewise.saving import Compiled
 from stridewise.verification.arrays import named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2

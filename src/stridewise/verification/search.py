@@ -20,6 +20,7 @@ from stridewise import dtypes
 from stridewise.compiler.settings import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Constant, Origin, Program, Value, View
+from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log
 from stridewise.targets.families import narrowing_for
 from stridewise.verification.arrays import repeatable, restored
@@ -45,7 +46,7 @@ def search(
 ) -> Verification:
     program = repeatable(reference.program)
     trial = Trial(program, args, kwargs, settings)
-    found = trial.outcome(build(program, settings))
+    found = trial.outcome(Compiled(build(program, settings), settings.threads))
     visible = _visible(reference.program)
     if narrowing_for(settings.target, settings.narrow).float_tensors == "safe":
         visible = {x for x in visible if x.dtype != dtypes.f64}  # Only their f32 are computed.

@@ -12,7 +12,7 @@ import numpy as np
 from stridewise.compiler.settings import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Program, Value
-from stridewise.runtime.compiled import Compiled
+from stridewise.saving import Compiled
 from stridewise.signature import Branch, Leaf, State
 from stridewise.verification.arrays import flat_inputs, named_arrays, restored
 
@@ -49,7 +49,8 @@ class Trial:
         program = replace(self._program, results=results, signature=signature)
         program = program.with_operations(program.operations)
         with warnings.catch_warnings(action="ignore"):  # The whole model has given them.
-            compiled = build(program, self._settings._replace(tune=False))
+            settings = self._settings._replace(tune=False)
+            compiled = Compiled(build(program, settings), settings.threads)
         with restored(self.inputs):
             tensors = compiled(*self.args, **self.kwargs)
         return dict(zip(results, named_arrays(tensors).values())), compiled

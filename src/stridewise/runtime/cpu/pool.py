@@ -15,6 +15,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
+from stridewise.errors import InputError
 from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.runtime.llvm.library import Library
@@ -36,6 +37,13 @@ _INSTRUCTIONS = {
 }
 _FUNCTIONS, _SEATS, _SEAT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+        raise InputError(
+            f"threads must be None or an int from 1 to {MAX_THREADS}, not {threads!r}."
+        )
 
 
 def driver_source(architecture: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array
-from stridewise.runtime.cpu.executable import Executable
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.runtime.plan import NOWHERE, Address, Plan, Step
 from stridewise.runtime.tensors import NUMPY
@@ -36,15 +36,15 @@ class Profiler:
         first, *later = (Step("stamp", (place,), True, (1, 1, 1)) for place in places)
         steps = (first, *(x for pair in zip(plan.steps, later) for x in pair))
         objects = (*plan.objects, *build_objects([_STAMP], plan.machine))
-        self._executable = Executable(replace(plan, steps=steps, objects=objects, error_slots=()))
+        self._runner = CpuRunner(replace(plan, steps=steps, objects=objects, error_slots=()))
         self._ticks: list[Array] = []
         self._clock: list[tuple[float, int]] = []
 
     def run(self, inputs: Sequence[Array], sizes: Mapping[Var, int], threads: int) -> None:
         # A plan that updates an input must not do so to the caller's, run after run.
-        written = {position for _, position in self._executable.plan.in_place}
+        written = {position for _, position in self._runner.plan.in_place}
         inputs = [x.copy() if i in written else x for i, x in enumerate(inputs)]
-        self._executable(inputs, sizes, NUMPY, threads)
+        self._runner(inputs, sizes, NUMPY, threads)
         self._clock.append((time.perf_counter(), int(self._stamps[-1])))
         self._ticks.append(np.diff(self._stamps))
 

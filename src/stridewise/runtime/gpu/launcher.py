@@ -18,7 +18,7 @@ from stridewise.dtypes import Array, DType
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
 from stridewise.runtime.gpu.device import Code, Device
-from stridewise.runtime.gpu.plan import CACHED_SHAPES, Function, Plan, Runner
+from stridewise.runtime.gpu.plan import CACHED_SHAPES, Function, GpuRunner, Plan
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.plan import NOWHERE
 from stridewise.runtime.tensors import Framework, to_array
@@ -40,7 +40,7 @@ class _Sized(NamedTuple):
     outputs: tuple[tuple[tuple[int, ...], DType], ...]
 
 
-class Launcher(Runner):
+class Launcher(GpuRunner):
     takes_gpu_tensors = True
 
     def __init__(self, plan: Plan, code: Code) -> None:

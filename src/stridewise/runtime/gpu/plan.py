@@ -90,7 +90,7 @@ class Plan:
                 raise error.for_range(message, value, evaluate(low, sizes), evaluate(high, sizes))
 
 
-class Runner:
+class GpuRunner:
     """What calls a plan on one kind of device."""
 
     def __init__(self, plan: Plan) -> None:

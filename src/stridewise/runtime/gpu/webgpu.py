@@ -17,7 +17,7 @@ from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
 from stridewise.runtime.gpu.adapter import LOOP_BUDGET, Device, shared_device
-from stridewise.runtime.gpu.plan import CACHED_SHAPES, Plan, Runner
+from stridewise.runtime.gpu.plan import CACHED_SHAPES, GpuRunner, Plan
 from stridewise.runtime.gpu.shaders import MOST_GROUPS, Shader
 from stridewise.runtime.plan import FIRST_TENSOR, WEIGHTS
 from stridewise.runtime.tensors import Framework, to_array
@@ -61,7 +61,7 @@ def size_plan(plan: Plan, sizes: Mapping[Var, int]) -> Sized:
     return sized
 
 
-class WebGpuExecutable(Runner):
+class WebGpuRunner(GpuRunner):
     """The device is first touched by the first call, which also uploads the weights."""
 
     def __init__(self, plan: Plan) -> None:

@@ -22,7 +22,8 @@ from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.cpu.printer import Function, print_kernel, print_module
 from stridewise.targets.cpu.tied_gathers import gathered_weights, holds_all_of, reading_packed
-from stridewise.targets.interface import Emitted, Options
+from stridewise.targets.interface import Emitted
+from stridewise.targets.options import PassOptions
 from stridewise.targets.weight_block import Weights
 from stridewise.weights.packing import Packing
 
@@ -38,7 +39,7 @@ def build(
     graph: Graph,
     launches: Sequence[Launch],
     cpu: Cpu,
-    options: Options,
+    options: PassOptions,
     variants: Mapping[Nest, Variant],
     prefix: str = "",
 ) -> Planned:

@@ -29,7 +29,7 @@ from stridewise.schedules.cpu.variant import Variant
 from stridewise.support import cache
 from stridewise.targets.cpu.build import build
 from stridewise.targets.cpu.chips import Cpu
-from stridewise.targets.interface import Options
+from stridewise.targets.options import PassOptions
 
 _SECONDS_PER_RACE = 1.0
 _FEWEST_RUNS = 8
@@ -55,7 +55,7 @@ class _Search:
 
 
 def tuned_variants(
-    graph: Graph, launches: Sequence[Launch], cpu: Cpu, options: Options
+    graph: Graph, launches: Sequence[Launch], cpu: Cpu, options: PassOptions
 ) -> dict[Nest, Variant]:
     """The best variant for each product: from earlier searches, or found within the budget."""
     if missing := cpu.machine.missing_here():
@@ -105,7 +105,7 @@ def tuned_variants(
     return best
 
 
-def problem_key(nest: Nest, cpu: Cpu, options: Options) -> object:
+def problem_key(nest: Nest, cpu: Cpu, options: PassOptions) -> object:
     """Sizes, propagated strides, types, fused ops and the chip: all that a result depends on."""
     numbers = {node: i for i, node in enumerate(walk(nest.value))}
 

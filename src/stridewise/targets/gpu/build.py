@@ -20,7 +20,7 @@ from stridewise.passes.nests.arena import plan_arena
 from stridewise.passes.nests.bufferize import to_launches
 from stridewise.passes.stages.split_kernels import split_phases
 from stridewise.runtime.allocation import ALIGNMENT
-from stridewise.runtime.compiled import Native
+from stridewise.runtime.executable import Runner
 from stridewise.runtime.gpu.plan import Assertion, Function, Plan, Span, Step
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, ErrorSlot
 from stridewise.runtime.report import KernelReport
@@ -51,7 +51,7 @@ class Backend(ABC):
         """`sizes` are those of the kernel's parameters, in bytes."""
 
     @abstractmethod
-    def finish(self, plan: Plan) -> tuple[Native, str]:
+    def finish(self, plan: Plan) -> tuple[Runner, str]:
         """The plan ready to be called, and its source. This must not need the device."""
 
 

@@ -12,7 +12,7 @@ from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.runtime.gpu.plan import Plan
 from stridewise.runtime.gpu.shaders import Shader, module
-from stridewise.runtime.gpu.webgpu import WebGpuExecutable
+from stridewise.runtime.gpu.webgpu import WebGpuRunner
 from stridewise.targets.gpu.build import Backend
 from stridewise.targets.webgpu.bundles import within_bindings
 from stridewise.targets.webgpu.printer import print_kernel
@@ -29,5 +29,5 @@ class WebGpu(Backend):
     def print_kernel(self, kernel: Kernel, name: str, sizes: Sequence[Index]) -> Shader:
         return print_kernel(kernel, name, sizes)
 
-    def finish(self, plan: Plan) -> tuple[WebGpuExecutable, str]:
-        return WebGpuExecutable(plan), module(cast(list[Shader], plan.functions))
+    def finish(self, plan: Plan) -> tuple[WebGpuRunner, str]:
+        return WebGpuRunner(plan), module(cast(list[Shader], plan.functions))

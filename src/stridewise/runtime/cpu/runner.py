@@ -62,7 +62,7 @@ class _Workspace:
         self.sized, self.threads = sized, threads
 
 
-class Executable:
+class CpuRunner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._workspaces: list[_Workspace] = []

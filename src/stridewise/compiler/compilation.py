@@ -1,0 +1,40 @@
+"""The result of compiling a program. Loading a saved model makes one too, so it imports no pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stridewise.compiler.portable import Recipe
+from stridewise.ir.program import Program
+from stridewise.runtime.calling import Caller
+from stridewise.runtime.executable import Executable
+from stridewise.runtime.gpu.tensors import framework_anywhere
+from stridewise.runtime.report import NarrowingReport
+from stridewise.runtime.tensors import framework_of
+from stridewise.signature import Input, Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """All of a compiled model that never changes."""
+
+    signature: Signature
+    inputs: tuple[Input, ...]
+    executable: Executable
+    narrowing: tuple[NarrowingReport, ...]
+    recipe: Recipe | None
+    """What saving writes. A program with fallbacks has none."""
+    compile_variant: Callable[[Program], Compilation] | None = None
+    """Compiles the model as captured again for other strides. A loaded one is never captured."""
+
+    def new_caller(self) -> Caller:
+        """What checks a call's arguments against the signature, and then runs the executable."""
+        compile_variant = self.compile_variant  # The caller must not keep the recipe alive.
+
+        def variant(program: Program) -> Caller:
+            assert compile_variant
+            return compile_variant(program).new_caller()
+
+        choose = framework_anywhere if self.executable.takes_gpu_tensors else framework_of
+        return Caller(self.signature, self.inputs, self.executable.body, variant, choose)
