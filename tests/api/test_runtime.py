@@ -140,7 +140,7 @@ def new_pool(monkeypatch) -> None:
 @pytest.mark.usefixtures("new_pool")
 def test_a_system_that_refuses_threads_only_slows_a_call() -> None:
     x = randn(1 << 20)
-    compiled = sw.compile(torch.neg, (x,), threads=2)
+    compiled = sw.compile(torch.neg, (x,), threads=2, check=False)  # Checking starts workers.
     with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError) as start:
         assert_same_bits(compiled(x), -x)
     assert start.called
@@ -150,7 +150,7 @@ def test_a_system_that_refuses_threads_only_slows_a_call() -> None:
 @pytest.mark.usefixtures("new_pool")
 def test_an_interrupt_never_puts_two_workers_in_one_seat() -> None:
     x, start, workers = randn(1 << 20), threading.Thread.start, []
-    compiled = sw.compile(torch.neg, (x,), threads=2)
+    compiled = sw.compile(torch.neg, (x,), threads=2, check=False)  # Checking starts workers.
 
     def interrupted(thread: threading.Thread) -> None:
         workers.append(thread)
