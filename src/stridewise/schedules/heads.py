@@ -20,7 +20,7 @@ from stridewise.schedules.operands import memory_order
 class Heads:
     """One variable each for the query, the key, the depth of a score and that of a value."""
 
-    def __init__(self, k: KernelBuilder, nest: Nest) -> None:
+    def __init__(self, b: KernelBuilder, nest: Nest) -> None:
         self.nest = nest
         (self.attend,) = find(Attend, nest.value)
         found = score_product(self.attend)
@@ -28,7 +28,7 @@ class Heads:
         dot, query, key = found
 
         def longest(axes: list[Var]) -> Var:
-            return max(axes, key=lambda v: estimate(v.extent), default=None) or k.placeholder(1)
+            return max(axes, key=lambda v: estimate(v.extent), default=None) or b.placeholder(1)
 
         shared = key.variables | self.attend.value.variables
         self.row = longest([v for v in nest.axes if v not in shared])
@@ -36,8 +36,8 @@ class Heads:
         outer = nest.in_stored_order(v for v in nest.axes if v not in (self.row, self.feature))
         self.heads = [v for v in outer if v in shared]
         self.repeats = [v for v in outer if v not in shared]  # Query heads that share keys.
-        self.position, keys = k.merged(self.attend.axes)
-        self.depth, depths = k.merged(memory_order(query, dot.axes))
+        self.position, keys = b.merged(self.attend.axes)
+        self.depth, depths = b.merged(memory_order(query, dot.axes))
         self.query, self.key, self.value = (
             substitute(x, keys | depths) for x in (query, key, self.attend.value)
         )

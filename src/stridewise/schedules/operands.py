@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from stridewise import coords
 from stridewise.coords import Chain, Index, Var, minimum, stride, unproved, vector_length
-from stridewise.coords.loops import step_length, trip_count
-from stridewise.ir.nests import Buffer, Load
-from stridewise.ir.scalar import Apply, Node, Op, const, substitute
+from stridewise.coords.loops import extents, step_length, trip_count
+from stridewise.ir.nests import Buffer, Load, load
+from stridewise.ir.scalar import Apply, Node, Op, const, rewrite, substitute
 from stridewise.ir.stages import find, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Lane
@@ -42,6 +42,19 @@ def is_contiguous(read: Load, along: Var, lanes: int) -> bool:
     )
 
 
+def with_weights_along(b: KernelBuilder, value: Node, along: Var) -> Node:
+    """Repack the constants that vectors along a loop would have to gather from."""
+
+    def repack(node: Node) -> Node | None:
+        if isinstance(node, Load) and not is_contiguous(node, along, 2):
+            axes = sorted(node.variables, key=lambda v: (v is along, -step_length(node.offset, v)))
+            if chain := weights_chain(node, axes):
+                return load(b.packed(node.buffer, chain), coords.flatten(axes, extents(axes)))
+        return None
+
+    return rewrite(value, repack)
+
+
 def memory_order(node: Node, axes: Sequence[Var]) -> list[Var]:
     """`axes` from the one with the longest steps in what `node` reads to that with the shortest."""
     reads = find(Load, node)
@@ -49,7 +62,7 @@ def memory_order(node: Node, axes: Sequence[Var]) -> list[Var]:
 
 
 def pack_rows(
-    k: KernelBuilder, value: Node, axes: Sequence[Var], into: Buffer, lanes: int, unroll: int = 0
+    b: KernelBuilder, value: Node, axes: Sequence[Var], into: Buffer, lanes: int, unroll: int = 0
 ) -> None:
     """Evaluate `value` over `axes` into a row-major buffer."""
     shape = tuple(v.extent for v in axes)
@@ -57,17 +70,17 @@ def pack_rows(
     def nest(value: Node, at: tuple[Index, ...]) -> None:
         loop = axes[len(at)]
         if loop is not axes[-1]:
-            with k.loop(loop.extent) as i:
+            with b.loop(loop.extent) as i:
                 nest(substitute(value, {loop: i}), (*at, i))
             return
-        for i in k.vectors(loop.extent, lanes, unroll):
-            k.store(into, coords.flatten((*at, i), shape), substitute(value, {loop: i}))
+        for i in b.vectors(loop.extent, lanes, unroll):
+            b.store(into, coords.flatten((*at, i), shape), substitute(value, {loop: i}))
 
     nest(value, ())
 
 
 def pack_panel(
-    k: KernelBuilder,
+    b: KernelBuilder,
     value: Node,
     depth: Var,
     column: Var,
@@ -84,21 +97,21 @@ def pack_panel(
     reads = find(Load, value)
     by_column, by_depth = (sum(is_contiguous(x, v, lanes) for x in reads) for v in (column, depth))
     if by_column >= by_depth:
-        with k.loop(depth.extent) as d:
+        with b.loop(depth.extent) as d:
             for j in range(0, width, lanes):
-                cell = k.cell(const(0, value.dtype), lanes)
-                with k.vector(first + j, lanes, column.extent) as at:
-                    k.set(cell, substitute(value, {depth: d, column: at}))
-                k.store_whole(into, base + d * width + j, k.get(cell), lanes)
+                cell = b.cell(const(0, value.dtype), lanes)
+                with b.vector(first + j, lanes, column.extent) as at:
+                    b.set(cell, substitute(value, {depth: d, column: at}))
+                b.store_whole(into, base + d * width + j, b.get(cell), lanes)
         return
-    with k.loop(width // lanes) as group:
+    with b.loop(width // lanes) as group:
         start = first + group * lanes
-        for d, vector in transposed_vectors(k, value, depth, 0, depth.extent, column, start, lanes):
-            k.store_whole(into, base + d * width + group * lanes, vector, lanes)
+        for d, vector in transposed_vectors(b, value, depth, 0, depth.extent, column, start, lanes):
+            b.store_whole(into, base + d * width + group * lanes, vector, lanes)
 
 
 def transposed_vectors(
-    k: KernelBuilder,
+    b: KernelBuilder,
     value: Node,
     loop: Var,
     begin: Index,
@@ -112,21 +125,21 @@ def transposed_vectors(
     It is evaluated in vectors along `loop`, a square at a time. Lanes past the end repeat the last.
     """
     positions = [minimum(first + j, across.extent - 1) for j in range(lanes)]
-    for step in k.vectors(count, lanes):
+    for step in b.vectors(count, lanes):
         (lane,) = (v for v in coords.variables(step) if isinstance(v, Lane))
         square = [substitute(value, {loop: begin + step, across: j}) for j in positions]
-        for i, vector in enumerate(_transposed(k, square)):
-            with k.when(inside(unproved(lane.tail, {lane: i}))):
+        for i, vector in enumerate(_transposed(b, square)):
+            with b.when(inside(unproved(lane.tail, {lane: i}))):
                 yield begin + lane.start + i, vector
 
 
-def sums_of_lanes(k: KernelBuilder, vectors: list[Node]) -> Node:
+def sums_of_lanes(b: KernelBuilder, vectors: list[Node]) -> Node:
     """For a square of vectors, the one whose lanes are their sums."""
     n, block = len(vectors), 1
     while block < n:
         halves = _exchanges(n, block)
-        pairs = ([k.shuffle(a, b, x) for x in halves] for a, b in zip(vectors[::2], vectors[1::2]))
-        vectors, block = [k.hold(low + high) for low, high in pairs], 2 * block
+        pairs = ([b.shuffle(*two, x) for x in halves] for two in zip(vectors[::2], vectors[1::2]))
+        vectors, block = [b.hold(low + high) for low, high in pairs], 2 * block
     return vectors[0]
 
 
@@ -136,15 +149,15 @@ def _exchanges(n: int, block: int) -> tuple[list[int], list[int]]:
     return low, [j + block for j in low]
 
 
-def _transposed(k: KernelBuilder, vectors: list[Node]) -> list[Node]:
+def _transposed(b: KernelBuilder, vectors: list[Node]) -> list[Node]:
     """Transpose a square of vectors by exchanging ever larger blocks between pairs of them."""
     n = len(vectors)
-    vectors = [k.get(k.cell(vector, n)) for vector in vectors]
+    vectors = [b.get(b.cell(vector, n)) for vector in vectors]
     block = 1
     while block < n:
         low, high = _exchanges(n, block)
         vectors = [
-            k.shuffle(vectors[i & ~block], vectors[i | block], high if i & block else low)
+            b.shuffle(vectors[i & ~block], vectors[i | block], high if i & block else low)
             for i in range(n)
         ]
         block *= 2

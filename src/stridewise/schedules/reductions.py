@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
 from stridewise.coords.loops import estimate, trip_count
+from stridewise.dtypes import DType
 from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, apply, fma, identity, rewrite, select, substitute
 from stridewise.ir.stages import Reduce, find, inside, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of
-from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, memory_order
 
 ACCUMULATORS = 4
@@ -52,24 +52,26 @@ def vector_width(offsets: Iterable[Index], along: Var, most: int) -> int:
     return min((length for length in lengths if length >= 4), default=most)
 
 
-def with_reductions_done(k: KernelBuilder, value: Node, chip: Chip | None = None) -> Node:
+def with_reductions_done(
+    b: KernelBuilder, value: Node, lanes_of: Callable[[DType], int] = lambda _: 1
+) -> Node:
     """Emit the reductions in `value` that the open loops determine, and put in their results.
 
-    With no chip there is no vector unit, as in one thread of a GPU.
+    `lanes_of` gives the vector length for a type. One thread of a GPU has no vector unit.
     """
 
     def settle(node: Node) -> Node | None:
-        return _reduce(k, node, chip) if isinstance(node, Reduce) and k.can_emit(node) else None
+        return _reduce(b, node, lanes_of) if isinstance(node, Reduce) and b.can_emit(node) else None
 
     return rewrite(value, settle)
 
 
-def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
+def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -> Node:
     axes = memory_order(total.term, total.axes)
     outer_lane = lane_of(total.variables)
     along, width = None, outer_lane.count if outer_lane else 1
     if not outer_lane:
-        lanes = chip.lanes(total.dtype) if chip else 1
+        lanes = lanes_of(total.dtype)
         along = min((*reversed(axes), None), key=lambda v: vector_cost(total.term, v, lanes))
     if along:
         axes = [*(v for v in axes if v is not along), along]
@@ -78,18 +80,18 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
     neutral = identity(total.combiner, total.dtype)
     rounds = total.combiner is Op.ADD and total.dtype.is_float
 
-    def combine(a: Node, b: Node) -> Node:
-        if rounds and isinstance(b, Apply) and b.op is Op.MUL:
-            return fma(*b.operands, a)  # type: ignore[call-arg]
-        return apply(total.combiner, a, b)
+    def combine(so_far: Node, term: Node) -> Node:
+        if rounds and isinstance(term, Apply) and term.op is Op.MUL:
+            return fma(*term.operands, so_far)  # type: ignore[call-arg]
+        return apply(total.combiner, so_far, term)
 
     @contextmanager
     def partial_sum(cell: Cell, is_long: bool) -> Iterator[Cell]:
         """Where to accumulate for `cell`: a fresh one, added to it at the end, for many terms."""
-        inner = k.cell(neutral, width) if rounds and is_long else cell
+        inner = b.cell(neutral, width) if rounds and is_long else cell
         yield inner
         if inner is not cell:
-            k.set(cell, combine(k.get(cell), k.get(inner)))
+            b.set(cell, combine(b.get(cell), b.get(inner)))
 
     def run(
         cell: Cell, term: Node, loops: Sequence[Var], start: Index, count: Index, level: int
@@ -99,15 +101,15 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
         step = width if loop is along else 1
         if level > 1:
             length = step * _RUN ** (level - 1)
-            with k.loop(ceil_div(count, length)) as i:
+            with b.loop(ceil_div(count, length)) as i:
                 is_even = count % length == 0
-                part = length if is_even else k.bind(minimum(length, count - i * length), 1)
+                part = length if is_even else b.bind(minimum(length, count - i * length), 1)
                 with partial_sum(cell, is_long=True) as inner:
                     run(inner, term, loops, start + i * length, part, level - 1)
             return
         is_window = not along and trip_count(loops) <= _UNROLLED and not find(Reduce, term)
-        for i in k.vectors(count, step, _UNROLLED * is_window):
-            here = with_reductions_done(k, substitute(term, {loop: start + i}), chip)
+        for i in b.vectors(count, step, _UNROLLED * is_window):
+            here = with_reductions_done(b, substitute(term, {loop: start + i}), lanes_of)
             if rest:
                 is_long = not coords.at_most(coords.product(v.extent for v in total.axes), _RUN)
                 with partial_sum(cell, is_long) as inner:
@@ -115,13 +117,13 @@ def _reduce(k: KernelBuilder, total: Reduce, chip: Chip | None) -> Node:
                 continue
             lane = lane_of(coords.variables(i))
             counted = select(inside(lane.tail if lane else ()), here, neutral)
-            k.set(cell, combine(k.get(cell), counted))
+            b.set(cell, combine(b.get(cell), counted))
 
     def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:
         steps = loops[0].bounds[1] // (width if loops[0] is along else 1)
         levels = 1 + sum(steps >= 2 * _RUN**level for level in range(1, _MOST_LEVELS))
         run(cell, term, loops, 0, loops[0].extent, levels if rounds else 1)
 
-    cell = k.cell(neutral, width)
+    cell = b.cell(neutral, width)
     nest(cell, total.term, axes)
-    return k.across_lanes(combine, cell) if along else k.get(cell, outer_lane or 0)
+    return b.across_lanes(combine, cell) if along else b.get(cell, outer_lane or 0)

@@ -64,7 +64,7 @@ class Layouts:
         leader: Node = stage.value
         columns: set[Var] = set()
         if product := find_contraction(stage):
-            leader, columns = product.left, set(product.columns)
+            leader, columns = product.left, set(product.n_axes)
         for attend in find(Attend, stage.value):
             if scores := score_product(attend):
                 leader, columns = scores[1], set(stage.axes) - attend.score.variables

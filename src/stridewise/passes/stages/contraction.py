@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stridewise.coords import Var
 from stridewise.coords.loops import trip_count
@@ -10,7 +10,8 @@ from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, walk
 from stridewise.ir.stages import Aggregate, Element, Reduce, Stage, Weight, find, outermost
 
-_FEW_COLUMNS = 4
+_MIN_REUSE = 4
+"""How many rows or columns must share an operand for a register tile to pay."""
 _SHORT_SUM = 8
 
 
@@ -25,9 +26,17 @@ class Contraction:
     left: Node
     right: Node
     batch: tuple[Var, ...]
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]
-    depth: tuple[Var, ...]
+    m_axes: tuple[Var, ...]
+    """The result's rows, along which only `left` varies."""
+    n_axes: tuple[Var, ...]
+    """The result's columns, along which only `right` varies."""
+    k_axes: tuple[Var, ...]
+    """The axes that are summed over."""
+
+    def transposed(self) -> Contraction:
+        return replace(
+            self, left=self.right, right=self.left, m_axes=self.n_axes, n_axes=self.m_axes
+        )
 
 
 def factors(node: Node) -> tuple[Node, ...] | None:
@@ -60,13 +69,13 @@ def find_contraction(stage: Stage) -> Contraction | None:
         return tuple(v for v in stage.axes if v in factor.variables - other.variables)
 
     def merit(right: Node, left: Node) -> tuple[int, bool]:
-        return min(trip_count(own_axes(right, left)), _FEW_COLUMNS), is_constant(right)
+        return min(trip_count(own_axes(right, left)), _MIN_REUSE), is_constant(right)
 
     left, right = pair if merit(pair[1], pair[0]) >= merit(*pair) else reversed(pair)
     rows, columns = own_axes(left, right), own_axes(right, left)
     batch = tuple(v for v in stage.axes if v not in rows + columns)
     # A few weights to each batch item, as in a depthwise convolution, leave nothing to reuse.
     is_depthwise = is_constant(left) or len(total.axes) > 1 or trip_count(total.axes) < _SHORT_SUM
-    if not columns or (batch and trip_count(rows) < _FEW_COLUMNS and is_depthwise):
+    if not columns or (batch and trip_count(rows) < _MIN_REUSE and is_depthwise):
         return None
     return Contraction(total, left, right, batch, rows, columns, total.axes)

@@ -26,7 +26,8 @@ _CHEAP_OPS = {
 }
 _MOST_CHEAP_OPS = 8
 _MOST_ROW_PASSES = 3
-_FEW_ROWS, _LONG_ROW = 4, 1 << 16
+_MOST_TRAFFIC_GROWTH = 1.25
+_MIN_PARALLEL_ROWS, _LONG_ROW = 4, 1 << 16
 
 
 def inlined(consumer: Stage, producer: Stage) -> Stage:
@@ -156,7 +157,7 @@ def _tiles_well(stage: Stage) -> bool:
     if product is None:
         return False
     dimensions = map(loop_variables, split.at)
-    return all(d.isdisjoint(product.rows) or d.isdisjoint(product.columns) for d in dimensions)
+    return all(d.isdisjoint(product.m_axes) or d.isdisjoint(product.n_axes) for d in dimensions)
 
 
 def fuse_producers(graph: Graph) -> Graph:
@@ -189,7 +190,7 @@ def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     rows = frozenset().union(*map(loop_variables, read.at))
     if more or not rows <= set(consumer.axes) or trip_count(rows) > trip_count(producer.axes):
         return False
-    if trip_count(rows) < _FEW_ROWS and trip_count(consumer.axes) > _LONG_ROW:
+    if trip_count(rows) < _MIN_PARALLEL_ROWS and trip_count(consumer.axes) > _LONG_ROW:
         return False  # Threads share rows, and there would be too few.
     taken = (node.variables & set(consumer.axes) for node in find(Aggregate, consumer.value))
     return all(rows <= other or other <= rows for other in taken)
@@ -213,7 +214,7 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
     if traffic <= _bytes(producer.tensor) / 2:
         return is_cheap  # Such as a mask, which may be far larger than what it is made from.
     is_affordable = len(ops) * (repeats - 1) <= 2 * _MOST_CHEAP_OPS
-    return is_cheap and is_affordable and traffic <= 1.25 * _bytes(producer.tensor)
+    return is_cheap and is_affordable and traffic <= _MOST_TRAFFIC_GROWTH * _bytes(producer.tensor)
 
 
 def _has_row_passes(stage: Stage) -> bool:

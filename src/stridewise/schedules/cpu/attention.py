@@ -44,15 +44,15 @@ def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
 
 class _Attention(Heads):
     def __init__(self, nest: Nest, chip: Chip) -> None:
-        self.k = k = KernelBuilder(nest.buffers)
-        super().__init__(k, nest)
+        self.b = b = KernelBuilder(nest.buffers)
+        super().__init__(b, nest)
 
         def cost(pair: tuple[Tile, Tile]) -> float:
             rows, keys = self.row.extent, self.position.extent
             scoring = pair[0].cost(rows, keys) * estimate(self.depth.extent)
             return scoring + pair[1].cost(rows, self.feature.extent) * estimate(keys)
 
-        pairs = ((a, b) for a in tiles(chip, f32) for b in tiles(chip, f32) if a.rows == b.rows)
+        pairs = ((x, y) for x in tiles(chip, f32) for y in tiles(chip, f32) if x.rows == y.rows)
         self.scoring, self.summing = min(pairs, key=cost)
         self.lanes = self.scoring.lanes
         row_tiles = ceil_div(self.row.extent, self.scoring.rows)
@@ -64,15 +64,15 @@ class _Attention(Heads):
         self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
         self.features = round_up(self.feature.extent, self.summing.columns)
 
-        self.keys = k.scratch(
+        self.keys = b.scratch(
             f32, round_up(self.position.extent, self.scoring.columns) * self.depth.extent
         )
-        self.values = k.scratch(f32, self.position.extent * self.features)
-        self.queries = k.scratch(f32, self.block_rows * self.depth.extent)
-        self.weights = k.scratch(f32, self.block_rows * self.block_keys)
-        self.sums = k.scratch(f32, self.block_rows * self.features)
+        self.values = b.scratch(f32, self.position.extent * self.features)
+        self.queries = b.scratch(f32, self.block_rows * self.depth.extent)
+        self.weights = b.scratch(f32, self.block_rows * self.block_keys)
+        self.sums = b.scratch(f32, self.block_rows * self.features)
         self.peaks, self.new_peaks, self.totals = (
-            k.scratch(f32, self.block_rows) for _ in range(3)
+            b.scratch(f32, self.block_rows) for _ in range(3)
         )
 
         self.is_short = self._is_short()
@@ -90,33 +90,33 @@ class _Attention(Heads):
     def _either(self, short: Callable[[], None], tall: Callable[[], None]) -> None:
         for condition, emit in ((self.is_short, short), (~self.is_short, tall)):
             if condition is not const(False, boolean):
-                with self.k.when(condition):
+                with self.b.when(condition):
                     emit()
 
     def kernel(self) -> Kernel:
-        k = self.k
+        b = self.b
         per_head = (*extents(self.repeats), ceil_div(self.row.extent, self.block_rows))
         tasks = (*extents(self.heads), *per_head)
         steps = self.block_rows * self.position.extent * self.depth.extent // self.lanes
         # Every thread that has a part of a head packs all of it, so heads are best kept whole.
-        with k.parallel(product(tasks), steps, grain=product(per_head)) as task:
-            *place, block = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+        with b.parallel(product(tasks), steps, grain=product(per_head)) as task:
+            *place, block = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
             at = dict(zip(self.heads + self.repeats, place))
-            with k.when(~self.is_short), k.once_for(task // product(per_head)):
+            with b.when(~self.is_short), b.once_for(task // product(per_head)):
                 self._pack_head(at)
             self._task(at, block * self.block_rows)
         sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
-        return k.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
+        return b.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
 
     def _pack_head(self, at: Mapping[Var, Index]) -> None:
         for value, depth, column, width, into in (
             (self.key, self.depth, self.position, self.scoring.columns, self.keys),
             (self.value, self.position, self.feature, self.summing.columns, self.values),
         ):
-            with self.k.loop(ceil_div(column.extent, width)) as panel:
+            with self.b.loop(ceil_div(column.extent, width)) as panel:
                 first, base = panel * width, panel * width * depth.extent
                 pack_panel(
-                    self.k,
+                    self.b,
                     substitute(value, at),
                     depth,
                     column,
@@ -128,19 +128,19 @@ class _Attention(Heads):
                 )
 
     def _task(self, at: Mapping[Var, Index], top: Index) -> None:
-        k, tile_rows = self.k, self.scoring.rows
-        rows = k.bind(minimum(self.block_rows, self.row.extent - top), 1, self.block_rows)
-        row_tiles = k.bind(ceil_div(rows, tile_rows))
-        row = k.placeholder(row_tiles * tile_rows)
+        b, tile_rows = self.b, self.scoring.rows
+        rows = b.bind(minimum(self.block_rows, self.row.extent - top), 1, self.block_rows)
+        row_tiles = b.bind(ceil_div(rows, tile_rows))
+        row = b.placeholder(row_tiles * tile_rows)
         query = substitute(self.query, {**at, self.row: minimum(top + row, self.row.extent - 1)})
-        pack_rows(k, query, [row, self.depth], self.queries, self.lanes)
+        pack_rows(b, query, [row, self.depth], self.queries, self.lanes)
         # One key is always visited, so that the sums are written even if all are hidden.
-        visible = k.bind(self.visible_keys(at, top + rows - 1), high=self.position.extent)
-        with k.loop(
+        visible = b.bind(self.visible_keys(at, top + rows - 1), high=self.position.extent)
+        with b.loop(
             maximum(ceil_div(visible, self.block_keys), 1) if self._has_blocks else 1
         ) as block:
             first = block * self.block_keys
-            count = k.bind(minimum(self.block_keys, visible - first), 0)
+            count = b.bind(minimum(self.block_keys, visible - first), 0)
             self._either(
                 lambda: self._scores_in_place(at, first, count, rows),
                 lambda: self._scores(first, count, row_tiles),
@@ -150,23 +150,23 @@ class _Attention(Heads):
                 lambda: self._weighted_sums_in_place(at, block, count, rows),
                 lambda: self._weighted_sums(block, count, row_tiles),
             )
-        with k.loop(rows) as i:
-            total = k.hold(load(self.totals, i))
+        with b.loop(rows) as i:
+            total = b.hold(load(self.totals, i))
             scale = select(total.eq(0), 0, 1 / total) if self.attend.masked_is_zero else 1 / total
             width = self.lanes if self.feature in self.nest.axes else 1
-            for feature in k.vectors(self.feature.extent, width):
+            for feature in b.vectors(self.feature.extent, width):
                 place = {**at, self.row: top + i, self.feature: feature}
-                result = k.hold(load(self.sums, i * self.features + feature) * scale)
-                store_result(k, self.nest, {self.attend: result}, place)
+                result = b.hold(load(self.sums, i * self.features + feature) * scale)
+                store_result(b, self.nest, {self.attend: result}, place)
 
     @property
     def _has_blocks(self) -> bool:
         return not coords.at_most(self.position.extent, self.block_keys)
 
     def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
-        k, tile, depth = self.k, self.scoring, self.depth
-        column = k.placeholder(tile.columns)
-        with k.loop(ceil_div(count, tile.columns)) as panel, k.loop(row_tiles) as t:
+        b, tile, depth = self.b, self.scoring, self.depth
+        column = b.placeholder(tile.columns)
+        with b.loop(ceil_div(count, tile.columns)) as panel, b.loop(row_tiles) as t:
             rows = [
                 load(self.queries, (t * tile.rows + i) * depth.extent + depth)
                 for i in range(tile.rows)
@@ -177,8 +177,8 @@ class _Attention(Heads):
             )
             offset = t * tile.rows * self.block_keys + panel * tile.columns
             spill(
-                k,
-                multiply(k, tile, rows, keys, column, [depth]),
+                b,
+                multiply(b, tile, rows, keys, column, [depth]),
                 self.weights,
                 offset,
                 self.block_keys,
@@ -188,101 +188,101 @@ class _Attention(Heads):
         self, at: Mapping[Var, Index], first: Index, count: Index, rows: Index
     ) -> None:
         """A vector's worth of keys at a time, each with a vector of partial sums."""
-        k, lanes, depth = self.k, self.lanes, self.depth
-        with k.loop(rows) as i, k.loop(ceil_div(count, lanes)) as group:
-            with k.loop(lanes) as j:  # A cache is too large to stay in the processor's.
+        b, lanes, depth = self.b, self.lanes, self.depth
+        with b.loop(rows) as i, b.loop(ceil_div(count, lanes)) as group:
+            with b.loop(lanes) as j:  # A cache is too large to stay in the processor's.
                 key = first + group * lanes + j
                 self._prefetch(self.key, {**at, self.position: key + 2 * lanes}, depth)
                 self._prefetch(self.value, {**at, self.position: key}, self.feature)
-            sums = [k.cell(const(0, f32), lanes) for _ in range(lanes)]
+            sums = [b.cell(const(0, f32), lanes) for _ in range(lanes)]
             last = self.position.extent - 1
             keys = [minimum(first + group * lanes + j, last) for j in range(lanes)]
-            for d in k.vectors(depth.extent, lanes):
-                query = k.hold(load(self.queries, i * depth.extent + d))
+            for d in b.vectors(depth.extent, lanes):
+                query = b.hold(load(self.queries, i * depth.extent + d))
                 for key, cell in zip(keys, sums):
                     factor = substitute(self.key, {**at, self.position: key, depth: d})
-                    k.set(cell, fma(query, factor, k.get(cell)))
-            scores = sums_of_lanes(k, [*map(k.get, sums)])
-            k.store_whole(self.weights, i * self.block_keys + group * lanes, scores, lanes)
+                    b.set(cell, fma(query, factor, b.get(cell)))
+            scores = sums_of_lanes(b, [*map(b.get, sums)])
+            b.store_whole(self.weights, i * self.block_keys + group * lanes, scores, lanes)
 
     def _prefetch(self, value: Node, at: Mapping[Var, Index], along: Var) -> None:
         for read in find(Load, value):
             for first in range(0, estimate(along.extent), CACHE_LINE // read.dtype.itemsize):
-                self.k.prefetch(read.buffer, coords.substitute(read.offset, {**at, along: first}))
+                self.b.prefetch(read.buffer, coords.substitute(read.offset, {**at, along: first}))
 
     def _softmax(
         self, at: Mapping[Var, Index], top: Index, rows: Index, block: Index, count: Index
     ) -> None:
         """Turn a block of products into weights: in two loops, so that rows overlap in time."""
-        k, is_later = self.k, index_value(block) > 0
+        b, is_later = self.b, index_value(block) > 0
         hidden = const(-math.inf, f32)
 
-        def greater(a: Node, b: Node) -> Node:
-            return select(a > b, a, b)  # A NaN may be missed here: it returns through `exp`.
+        def greater(x: Node, y: Node) -> Node:
+            return select(x > y, x, y)  # A NaN may be missed here: it returns through `exp`.
 
         def counted(value: Node, key: Index, otherwise: float) -> Node:
             lane = lane_of(coords.variables(key))
             return select(inside(lane.tail if lane else ()), value, otherwise)
 
-        with k.loop(rows) as i:
-            peak = k.cell(hidden, self.lanes)
-            with k.when(is_later):
-                k.set(peak, load(self.peaks, i))
-            for key in k.vectors(count, self.lanes):
+        with b.loop(rows) as i:
+            peak = b.cell(hidden, self.lanes)
+            with b.when(is_later):
+                b.set(peak, load(self.peaks, i))
+            for key in b.vectors(count, self.lanes):
                 offset = i * self.block_keys + key
                 place = {**at, self.row: top + i, self.position: block * self.block_keys + key}
-                score = k.hold(
+                score = b.hold(
                     substitute(self.score, {**place, self.dot: load(self.weights, offset)})
                 )
-                k.store(self.weights, offset, score)
-                k.set(peak, greater(counted(score, key, -math.inf), k.get(peak)))
-            k.store(self.new_peaks, i, k.across_lanes(greater, peak))
-        with k.loop(rows) as i:
-            new_peak = k.hold(load(self.new_peaks, i))
+                b.store(self.weights, offset, score)
+                b.set(peak, greater(counted(score, key, -math.inf), b.get(peak)))
+            b.store(self.new_peaks, i, b.across_lanes(greater, peak))
+        with b.loop(rows) as i:
+            new_peak = b.hold(load(self.new_peaks, i))
             # While every score so far is -inf, subtracting their maximum would give NaN.
-            shift = k.hold(select(new_peak.eq(hidden), 0, new_peak))
-            lane_totals = k.cell(const(0, f32), self.lanes)
-            for key in k.vectors(count, self.lanes):
+            shift = b.hold(select(new_peak.eq(hidden), 0, new_peak))
+            lane_totals = b.cell(const(0, f32), self.lanes)
+            for key in b.vectors(count, self.lanes):
                 offset = i * self.block_keys + key
-                weight = k.hold(softmax_exp(load(self.weights, offset) - shift))
-                k.store(self.weights, offset, weight)
-                k.set(lane_totals, k.get(lane_totals) + counted(weight, key, 0))
-            total = k.cell(k.across_lanes(Node.__add__, lane_totals))
-            with k.when(is_later):
-                decay = k.hold(softmax_exp(load(self.peaks, i) - shift))
-                k.set(total, k.get(total) + decay * load(self.totals, i))
-                for feature in k.vectors(self.features, self.lanes):
+                weight = b.hold(softmax_exp(load(self.weights, offset) - shift))
+                b.store(self.weights, offset, weight)
+                b.set(lane_totals, b.get(lane_totals) + counted(weight, key, 0))
+            total = b.cell(b.across_lanes(Node.__add__, lane_totals))
+            with b.when(is_later):
+                decay = b.hold(softmax_exp(load(self.peaks, i) - shift))
+                b.set(total, b.get(total) + decay * load(self.totals, i))
+                for feature in b.vectors(self.features, self.lanes):
                     offset = i * self.features + feature
-                    k.store(self.sums, offset, load(self.sums, offset) * decay)
-            k.store(self.totals, i, k.get(total))
-            k.store(self.peaks, i, new_peak)
+                    b.store(self.sums, offset, load(self.sums, offset) * decay)
+            b.store(self.totals, i, b.get(total))
+            b.store(self.peaks, i, new_peak)
 
     def _weighted_sums(self, block: Index, count: Index, row_tiles: Index) -> None:
-        k, tile = self.k, self.summing
-        key, column = k.placeholder(count), k.placeholder(tile.columns)
-        with k.loop(self.features // tile.columns) as panel, k.loop(row_tiles) as t:
+        b, tile = self.b, self.summing
+        key, column = b.placeholder(count), b.placeholder(tile.columns)
+        with b.loop(self.features // tile.columns) as panel, b.loop(row_tiles) as t:
             rows = [
                 load(self.weights, (t * tile.rows + i) * self.block_keys + key)
                 for i in range(tile.rows)
             ]
             place = panel * self.position.extent + block * self.block_keys + key
             sums = multiply(
-                k, tile, rows, load(self.values, place * tile.columns + column), column, [key]
+                b, tile, rows, load(self.values, place * tile.columns + column), column, [key]
             )
             offset = t * tile.rows * self.features + panel * tile.columns
-            spill(k, sums, self.sums, offset, self.features, block)
+            spill(b, sums, self.sums, offset, self.features, block)
 
     def _weighted_sums_in_place(
         self, at: Mapping[Var, Index], block: Index, count: Index, rows: Index
     ) -> None:
-        k, vectors = self.k, estimate(self.feature.extent) // self.lanes
+        b, vectors = self.b, estimate(self.feature.extent) // self.lanes
         tile = Tile(1, max(n for n in range(1, _MOST_VECTORS + 1) if vectors % n == 0), self.lanes)
-        key, column = k.placeholder(count), k.placeholder(tile.columns)
-        with k.loop(rows) as i, k.loop(vectors // tile.vectors) as panel:
+        key, column = b.placeholder(count), b.placeholder(tile.columns)
+        with b.loop(rows) as i, b.loop(vectors // tile.vectors) as panel:
             first = panel * tile.columns
             place = {self.position: block * self.block_keys + key, self.feature: first + column}
             weight = load(self.weights, i * self.block_keys + key)
             sums = multiply(
-                k, tile, [weight], substitute(self.value, {**at, **place}), column, [key]
+                b, tile, [weight], substitute(self.value, {**at, **place}), column, [key]
             )
-            spill(k, sums, self.sums, i * self.features + first, self.features, block)
+            spill(b, sums, self.sums, i * self.features + first, self.features, block)

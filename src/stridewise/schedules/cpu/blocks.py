@@ -32,7 +32,7 @@ class Task:
 
 @contextmanager
 def tasks(
-    k: KernelBuilder,
+    b: KernelBuilder,
     tile: Tile,
     most_tiles: int,
     least_tiles: Index,
@@ -47,20 +47,20 @@ def tasks(
     blocks = maximum(ceil_div(tiles, most_tiles), 1)
     per_block = ceil_div(tiles, blocks)  # With no rows there is no task, which would pack one.
     units, grain = product((*batch, blocks, *repeats, panels)) * per_block, maximum(per_block, 1)
-    begin, end = k.share(units, least_tiles, grain)
-    tiles, blocks, grain = k.bind(tiles), k.bind(blocks), k.bind(grain, 1, most_tiles)
+    begin, end = b.share(units, least_tiles, grain)
+    tiles, blocks, grain = b.bind(tiles), b.bind(blocks), b.bind(grain, 1, most_tiles)
     shape = (*batch, blocks, *repeats, panels)
-    with k.loop(k.bind(ceil_div(end, grain), 0, product(shape)), k.bind(begin // grain)) as task:
-        *outer, panel = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, shape), shape))
+    with b.loop(b.bind(ceil_div(end, grain), 0, product(shape)), b.bind(begin // grain)) as task:
+        *outer, panel = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, shape), shape))
         above = outer.pop(len(batch)) * grain
-        first = k.bind(maximum(begin - task * grain, 0))
-        last = k.bind(minimum(end - task * grain, minimum(grain, tiles - above)), high=grain)
+        first = b.bind(maximum(begin - task * grain, 0))
+        last = b.bind(minimum(end - task * grain, minimum(grain, tiles - above)), high=grain)
         block = task // (product(repeats) * panels)
         yield Task(outer, panel, above * tile.rows, grain, first, last, block)
 
 
 def prefetch_slab(
-    k: KernelBuilder,
+    b: KernelBuilder,
     weights: Buffer,
     start: Index,
     size: Index,
@@ -73,5 +73,5 @@ def prefetch_slab(
     line = CACHE_LINE // weights.dtype.itemsize
     lines = ceil_div(ceil_div(STRIP * tile.columns, line), task.tiles)
     strips = ceil_div(size, STRIP * tile.columns)
-    with k.loop(lines) as j:
-        k.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)
+    with b.loop(lines) as j:
+        b.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)

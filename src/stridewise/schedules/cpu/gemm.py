@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum, product, unflatten
@@ -65,7 +64,7 @@ Place = Mapping[Var, Index]
 def as_gemm(nest: Nest) -> Contraction | None:
     """The nest's product, unless it has one row and nothing to prepack: plain loops do better."""
     found = find_contraction(nest.stage)
-    if not found or not (found.rows or is_constant(found.right)):
+    if not found or not (found.m_axes or is_constant(found.right)):
         return None
 
     def is_stored_in_order(v: Var) -> bool:
@@ -73,11 +72,9 @@ def as_gemm(nest: Nest) -> Contraction | None:
 
     # Between two tensors that the caller laid out, as in a lone convolution of channels-first
     # images, vectors run along the rows: packing those is cheaper than scattering the result.
-    for v in filter(is_stored_in_order, found.rows):
+    for v in filter(is_stored_in_order, found.m_axes):
         if all(is_contiguous(read, v, _FEW_COLUMNS) for read in find(Load, found.left)):
-            return replace(
-                found, left=found.right, right=found.left, rows=found.columns, columns=found.rows
-            )
+            return found.transposed()
     return found
 
 
@@ -96,9 +93,9 @@ class _Gemm:
         fast_algorithms: bool,
         variant: Variant,
     ) -> None:
-        self.k, self.nest, self.chip = KernelBuilder(nest.buffers), nest, chip
+        self.b, self.nest, self.chip = KernelBuilder(nest.buffers), nest, chip
         self.pairs = (
-            in_pairs(self.k, contraction) if chip.bfloat16_pairs and fast_algorithms else None
+            in_pairs(self.b, contraction) if chip.bfloat16_pairs and fast_algorithms else None
         )
         self.product = self.pairs or contraction
         self.dtype = contraction.total.dtype
@@ -113,21 +110,21 @@ class _Gemm:
         self._cut_depth(variant)
         cuts = Cuts(self.outer, self.depth, self.column, self.tile.columns, self.cut, self.slab)
         self.source = plain_load(self.product.right)
-        self.weights = prepack(self.k, self.product.right, cuts, chip)
+        self.weights = prepack(self.b, self.product.right, cuts, chip)
         self.is_short = self._is_short()
         self.most_tiles = math.ceil(self._block_rows() * variant.block_scale / self.tile.rows)
         held = min(self.most_tiles, max(coords.bounds(ceil_div(self.height, self.tile.rows))[1], 1))
         self.tile_size = self.tile.rows * self.tile.columns
-        self.sums = self.k.scratch(self.dtype, self.tile_size * (1 if self.slabs == 1 else held))
+        self.sums = self.b.scratch(self.dtype, self.tile_size * (1 if self.slabs == 1 else held))
         if not (self.weights and self.weights.is_plain):
-            self.panel = self.k.scratch(self.dtype, self.slab_size)
+            self.panel = self.b.scratch(self.dtype, self.slab_size)
         self.packed_rows: Buffer | None = None
         if self.packs_rows:
             size = held * self.tile.rows * self.deep
-            self.packed_rows = self.k.scratch(self.dtype, size)
+            self.packed_rows = self.b.scratch(self.dtype, size)
 
     def _sort_axes(self, lanes: int) -> None:
-        left, columns = self.product.left, self.product.columns
+        left, columns = self.product.left, self.product.n_axes
         # One column axis goes across the vectors; any others just repeat the product.
         self.column = max(
             columns,
@@ -135,8 +132,8 @@ class _Gemm:
         )
         self.repeats = [v for v in columns if v is not self.column]
         self.outer = [*self.product.batch, *self.repeats]
-        self.rows = memory_order(left, self.product.rows)
-        self.depth = memory_order(left, self.product.depth)
+        self.rows = memory_order(left, self.product.m_axes)
+        self.depth = memory_order(left, self.product.k_axes)
         self.height, self.deep = (product(extents(axes)) for axes in (self.rows, self.depth))
         self.packs_rows = not isinstance(left, Load)  # Then each block is evaluated into scratch.
 
@@ -164,18 +161,18 @@ class _Gemm:
     def _block_rows(self) -> int:
         chip = self.chip
         row_bytes = max(estimate(self.row_length), 1) * self.dtype.itemsize
-        right_bytes = trip_count([*self.depth, *self.product.columns]) * self.dtype.itemsize
+        right_bytes = trip_count([*self.depth, *self.product.n_axes]) * self.dtype.itemsize
         if self.weights and self.weights.is_plain and right_bytes <= chip.l2_bytes // 4:
             # The weights stay in cache anyway. Short blocks keep the result's rows there too.
             return max(chip.l1_bytes // 4 // row_bytes, 2 * self.tile.rows)
         return max(min(chip.l2_bytes // 4 // row_bytes, 4 * _TALL_BLOCK), _TALL_BLOCK)
 
     def kernel(self) -> Kernel:
-        k, tile = self.k, self.tile
+        b, tile = self.b, self.tile
         least = ceil_div(_PRODUCTS_FOR_A_RUN, maximum(self.tile_size * self.deep, 1))
         is_plain = self.weights and self.weights.is_plain  # Else each run fills its panel anew.
         with tasks(
-            k,
+            b,
             tile,
             self.most_tiles,
             least if is_plain else maximum(least, minimum(64, self.height) // tile.rows),
@@ -186,43 +183,43 @@ class _Gemm:
         ) as task:
             at = dict(zip(self.outer, task.outer))
             if self.packed_rows:
-                with k.once_for(task.block):
-                    row = k.placeholder(self._rows_to_pack(task))
+                with b.once_for(task.block):
+                    row = b.placeholder(self._rows_to_pack(task))
                     place = at | self._row(minimum(task.top + row, self.height - 1))
                     value = substitute(self.product.left, place)
-                    pack_rows(k, value, [row, *self.depth], self.packed_rows, tile.lanes)
-            with k.loop(maximum(self.slabs, 1)) as slab:
+                    pack_rows(b, value, [row, *self.depth], self.packed_rows, tile.lanes)
+            with b.loop(maximum(self.slabs, 1)) as slab:
                 self._slab(at, task, slab)
         packing = "prepacked" if self.weights else "packed as it runs"
         sizes = f"{self.height} x {self.column.extent} x {self.deep}"
         pairs = " bfloat16 pairs" if self.pairs else ""
-        return k.finish("gemm", f"{sizes}{pairs}, {tile} tiles, {packing}")
+        return b.finish("gemm", f"{sizes}{pairs}, {tile} tiles, {packing}")
 
     def _rows_to_pack(self, task: Task) -> Index:
         whole = task.tiles * self.tile.rows
         if isinstance(self.is_short, Const):
             return whole
         rows = select(self.is_short, index_value(self.height - task.top), index_value(whole))
-        return self.k.locate(rows, 1, whole)
+        return self.b.locate(rows, 1, whole)
 
     def _slab(self, at: Place, task: Task, slab: Index) -> None:
-        k, tile = self.k, self.tile
+        b, tile = self.b, self.tile
         remaining = self.cut.extent - slab * self.slab
         is_even = self.cut.extent % self.slab == 0 and coords.bounds(self.cut.extent)[0] > 0
-        step = k.placeholder(self.slab if is_even else minimum(self.slab, remaining))
+        step = b.placeholder(self.slab if is_even else minimum(self.slab, remaining))
         depth = [step if v is self.cut else v for v in self.depth]
         inside = {**at, self.cut: slab * self.slab + step}
-        column = k.placeholder(tile.columns)
-        with k.when(~self.is_short):
+        column = b.placeholder(tile.columns)
+        with b.when(~self.is_short):
             right = self._right(inside, task, slab, depth, column)
-        with k.loop(task.last, task.first) as t:
+        with b.loop(task.last, task.first) as t:
             rows = [self._left(inside, task, t * tile.rows + i) for i in range(tile.rows)]
             top, is_last = (
                 task.top + t * tile.rows,
                 index_value(slab + 1) >= index_value(self.slabs),
             )
-            if self._outgrows_cache(self.product.columns):
-                with k.when(is_last):
+            if self._outgrows_cache(self.product.n_axes):
+                with b.when(is_last):
                     self._prefetch_results(at, top, task.panel)
 
             def prefetch(strip: Index) -> None:
@@ -235,31 +232,31 @@ class _Gemm:
             accumulate = pair_products if self.pairs else fma
             offset = 0 if self.slabs == 1 else t * self.tile_size
             if self.is_short is not const(False, boolean):
-                with k.when(self.is_short):
+                with b.when(self.is_short):
                     self._row_by_row(inside, task, slab, depth, t, offset)
             if self.is_short is not const(True, boolean):
-                with k.when(~self.is_short):
-                    for version in interior_and_border(k, rows, depth):
+                with b.when(~self.is_short):
+                    for version in interior_and_border(b, rows, depth):
                         sums = multiply(
-                            k, tile, version, right, column, depth, prefetch, accumulate
+                            b, tile, version, right, column, depth, prefetch, accumulate
                         )
-                        spill(k, sums, self.sums, offset, tile.columns, slab)
-            with k.when(is_last):
+                        spill(b, sums, self.sums, offset, tile.columns, slab)
+            with b.when(is_last):
                 self._epilogue(at, top, task.panel, offset)
 
     def _row_by_row(
         self, at: Place, task: Task, slab: Index, depth: list[Var], t: Index, offset: Index
     ) -> None:
-        k, tile, weights = self.k, self.tile, self.weights
+        b, tile, weights = self.b, self.tile, self.weights
         assert weights
-        with k.loop(minimum(tile.rows, self.height - task.top - t * tile.rows)) as i:
+        with b.loop(minimum(tile.rows, self.height - task.top - t * tile.rows)) as i:
             sums = offset + i * tile.columns
-            with k.when(index_value(slab) <= 0):
+            with b.when(index_value(slab) <= 0):
                 for j in range(0, tile.columns, tile.lanes):
-                    k.store_whole(self.sums, sums + j, const(0, self.dtype), tile.lanes)
+                    b.store_whole(self.sums, sums + j, const(0, self.dtype), tile.lanes)
             row = self._left(at, task, t * tile.rows + i)
             multiply_row(
-                k, tile, row, weights, self._in_panel(task, slab, depth), depth, self.sums, sums
+                b, tile, row, weights, self._in_panel(task, slab, depth), depth, self.sums, sums
             )
 
     def _row(self, row: Index) -> dict[Var, Index]:
@@ -290,15 +287,15 @@ class _Gemm:
             if weights.is_plain:
                 return value
             lanes = self.tile.lanes * (2 - self.tile.vectors % 2)  # Bytes widen best in pairs.
-            pack_rows(self.k, value, [*depth, column], self.panel, lanes, unroll=width // lanes)
+            pack_rows(self.b, value, [*depth, column], self.panel, lanes, unroll=width // lanes)
             return load(self.panel, flatten([*depth, column], extents([*depth, column])))
         # The panel keeps the source's own order of depth, so that packing reads it straight.
         value = substitute(self.product.right, at)
         order = memory_order(value, depth)
-        flat = self.k.placeholder(product(extents(order)))
+        flat = self.b.placeholder(product(extents(order)))
         value = substitute(value, dict(zip(order, unflatten(flat, extents(order)))))
         first = task.panel * width
-        pack_panel(self.k, value, flat, self.column, first, width, self.panel, 0, self.tile.lanes)
+        pack_panel(self.b, value, flat, self.column, first, width, self.panel, 0, self.tile.lanes)
         return load(self.panel, flatten(order, extents(order)) * width + column)
 
     def _outgrows_cache(self, axes: Sequence[Var]) -> bool:
@@ -308,28 +305,28 @@ class _Gemm:
 
     def _prefetch_left(self, at: Place, task: Task, t: Index) -> None:
         """A line of each row of a tile. Later panels find the rows in cache."""
-        with self.k.when(index_value(task.panel) <= 0):
+        with self.b.when(index_value(task.panel) <= 0):
             for i in range(self.tile.rows):
                 for read in find(Load, self._left(at, task, t * self.tile.rows + i)):
-                    self.k.prefetch(read.buffer, read.offset)
+                    self.b.prefetch(read.buffer, read.offset)
 
     def _prefetch_results(self, at: Place, top: Index, panel: Index) -> None:
         """The lines that a tile's epilogue will store to, and those of a residual that it adds."""
-        k, nest, width = self.k, self.nest, self.tile.columns
+        b, nest, width = self.b, self.nest, self.tile.columns
         reads = (x for x in outermost(Load, nest.value) if x.variables >= set(nest.axes))
         accesses = [(nest.buffers[0], nest.offset), *((x.buffer, x.offset) for x in reads)]
-        with k.loop(self.tile.rows) as i:
+        with b.loop(self.tile.rows) as i:
             for buffer, offset in accesses:
                 for j in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
                     place = {**at, **self._row(top + i), self.column: panel * width + j}
-                    k.prefetch(buffer, coords.substitute(offset, place))
+                    b.prefetch(buffer, coords.substitute(offset, place))
 
     def _prefetch_right(self, at: Place, task: Task, slab: Index, t: Index, strip: Index) -> None:
-        k, width = self.k, self.tile.columns
+        b, width = self.b, self.tile.columns
         if self.weights:
             start = self.weights.slab_start(self._in_panel(task, slab + 1), self.depth)
             stream = self.weights.stream.buffer
-            prefetch_slab(k, stream, start, self.slab_size, task, t, strip, self.tile)
+            prefetch_slab(b, stream, start, self.slab_size, task, t, strip, self.tile)
             return
         if not self.source:
             return
@@ -339,22 +336,22 @@ class _Gemm:
             columns = ceil_div(width, task.tiles)
             following = task.panel * self.slabs + slab + 1
             place = {**at, **dict.fromkeys(order, 0), self.cut: following % self.slabs * self.slab}
-            with k.loop(columns) as j:
+            with b.loop(columns) as j:
                 place[self.column] = following // self.slabs * width + t * columns + j
                 start = coords.substitute(self.source.offset, place)
-                k.prefetch(self.source.buffer, start + strip * STRIP)
+                b.prefetch(self.source.buffer, start + strip * STRIP)
 
     def _epilogue(self, at: Place, top: Index, panel: Index, offset: Index) -> None:
-        k, tile, nest = self.k, self.tile, self.nest
+        b, tile, nest = self.b, self.tile, self.nest
         is_even = self.height % tile.rows == 0
-        with k.loop(tile.rows if is_even else minimum(tile.rows, self.height - top)) as i:
+        with b.loop(tile.rows if is_even else minimum(tile.rows, self.height - top)) as i:
             for j in range(0, tile.columns, tile.lanes):
-                with k.vector(panel * tile.columns + j, tile.lanes, self.column.extent) as column:
-                    total = k.load_whole(
+                with b.vector(panel * tile.columns + j, tile.lanes, self.column.extent) as column:
+                    total = b.load_whole(
                         self.sums, offset + i * tile.columns + j, tile.lanes, column
                     )
                     place = {**at, **self._row(top + i), self.column: column}
-                    store_result(k, nest, {self.product.total: total}, place)
+                    store_result(b, nest, {self.product.total: total}, place)
 
 
 def _even_slab(extent: Index, most: int, grain: int) -> int:

@@ -25,7 +25,7 @@ _BYTES_AHEAD = 8192
 
 
 def multiply_row(
-    k: KernelBuilder,
+    b: KernelBuilder,
     tile: Tile,
     row: Node,
     weights: Panels,
@@ -39,7 +39,7 @@ def multiply_row(
     steps = max(_SUMS_IN_FLIGHT // tile.vectors // 2 * 2, 1)
     in_pairs = weights.via_f16 and tile.vectors % 2 == length % steps == 0
     in_pairs &= steps * tile.vectors % 4 == 0
-    words = k.reinterpreted(stream.buffer, i16) if in_pairs else stream.buffer
+    words = b.reinterpreted(stream.buffer, i16) if in_pairs else stream.buffer
 
     def placed(node: Node, place: Mapping[Var, Index]) -> Node:
         return substitute(substitute(node, at), place)
@@ -47,22 +47,22 @@ def multiply_row(
     def fetch_ahead(buffer: Buffer, start: Index, count: int, distance: int) -> None:
         size = buffer.dtype.itemsize
         for ahead in range(distance, distance + count * size, CACHE_LINE):
-            k.prefetch(buffer, start + ahead // size)
+            b.prefetch(buffer, start + ahead // size)
 
     def plain_codes(place: Mapping[Var, Index], first: Index, count: int) -> Iterator[Node]:
         for i, j in itertools.product(range(count), range(0, tile.columns, lanes)):
-            with k.vector(0, lanes, lanes) as lane:
+            with b.vector(0, lanes, lanes) as lane:
                 here = {**place, depth[-1]: first + i, weights.column: j + lane}
-                yield k.hold(placed(weights.codes, here))
+                yield b.hold(placed(weights.codes, here))
 
     def paired_codes(start: Index, count: int) -> Iterator[Node]:
         """Two bytes to a 16-bit lane need no shuffle to widen. Even columns come before odd."""
         for j in range(0, count * tile.columns, 4 * lanes):
-            word = k.load_whole(words, (start + j) // 2, 2 * lanes)
+            word = b.load_whole(words, (start + j) // 2, 2 * lanes)
             codes = (x.to(i8).bitcast(stream.dtype) for x in (word, word >> 8))
-            even, odd = (k.hold(substitute(weights.codes, {stream: x})) for x in codes)
+            even, odd = (b.hold(substitute(weights.codes, {stream: x})) for x in codes)
             for half in (0, lanes):
-                yield from (k.shuffle(x, x, range(half, half + lanes)) for x in (even, odd))
+                yield from (b.shuffle(x, x, range(half, half + lanes)) for x in (even, odd))
 
     def accumulate(
         sums: Sequence[Sequence[Cell]], place: Mapping[Var, Index], first: Index
@@ -73,36 +73,36 @@ def multiply_row(
         source = paired_codes(start, steps) if in_pairs else plain_codes(place, first, len(sums))
         codes = iter([*source])
         for i, cells in enumerate(sums):
-            factor = k.hold(substitute(row, {**place, depth[-1]: first + i}))
+            factor = b.hold(substitute(row, {**place, depth[-1]: first + i}))
             for cell in cells:
-                k.set(cell, fma(factor, next(codes), k.get(cell)))
+                b.set(cell, fma(factor, next(codes), b.get(cell)))
 
     def block(place: dict[Var, Index]) -> None:
         if len(place) < len(depth) - 1:
-            with k.loop(depth[len(place)].extent) as i:
+            with b.loop(depth[len(place)].extent) as i:
                 block(place | {depth[len(place)]: i})
             return
         for read in find(Load, placed(weights.scale, {**place, weights.column: 0})):
             fetch_ahead(read.buffer, read.offset, tile.columns, _BYTES_AHEAD // 8)
         zero = const(0, row.dtype)
-        sums = [[k.cell(zero, lanes) for _ in range(tile.vectors)] for _ in range(steps)]
-        with k.loop(length // steps) as i:
+        sums = [[b.cell(zero, lanes) for _ in range(tile.vectors)] for _ in range(steps)]
+        with b.loop(length // steps) as i:
             accumulate(sums, place, i * steps)
         if not coords.at_most(length % steps, 0):
-            with k.loop(length % steps) as i:
+            with b.loop(length % steps) as i:
                 accumulate(sums[:1], place, length // steps * steps + i)
-        totals = [sum(map(k.get, cells[1:]), k.get(cells[0])) for cells in zip(*sums)]
-        with k.vector(0, lanes, lanes) as lane:
-            for j, total in enumerate(_interleaved(k, totals, lanes) if in_pairs else totals):
+        totals = [sum(map(b.get, cells[1:]), b.get(cells[0])) for cells in zip(*sums)]
+        with b.vector(0, lanes, lanes) as lane:
+            for j, total in enumerate(_interleaved(b, totals, lanes) if in_pairs else totals):
                 scale = placed(weights.scale, {**place, weights.column: j * lanes + lane})
-                so_far = k.load_whole(into, offset + j * lanes, lanes)
-                k.store_whole(into, offset + j * lanes, fma(total, scale, so_far), lanes)
+                so_far = b.load_whole(into, offset + j * lanes, lanes)
+                b.store_whole(into, offset + j * lanes, fma(total, scale, so_far), lanes)
 
     block({})
 
 
-def _interleaved(k: KernelBuilder, vectors: Sequence[Node], lanes: int) -> list[Node]:
+def _interleaved(b: KernelBuilder, vectors: Sequence[Node], lanes: int) -> list[Node]:
     """Vectors of even columns and of odd ones, by turns, with their columns back in order."""
     picks = [j // 2 + j % 2 * lanes for j in range(2 * lanes)]
     pairs = zip(vectors[::2], vectors[1::2])
-    return [k.shuffle(a, b, picks[j : j + lanes]) for a, b in pairs for j in (0, lanes)]
+    return [b.shuffle(*pair, picks[j : j + lanes]) for pair in pairs for j in (0, lanes)]

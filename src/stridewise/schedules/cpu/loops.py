@@ -9,16 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, flatten, minimum, product, unflatten
-from stridewise.coords.loops import estimate, extents, step_length, trip_count
+from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.dtypes import f64
-from stridewise.ir.nests import Load, Nest, load
-from stridewise.ir.scalar import Node, apply, identity, rewrite, substitute
+from stridewise.ir.nests import Load, Nest
+from stridewise.ir.scalar import Node, apply, identity, substitute
 from stridewise.ir.stages import InclusiveScan, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.operands import is_contiguous, weights_chain
+from stridewise.schedules.operands import is_contiguous, with_weights_along
 from stridewise.schedules.reductions import (
     ACCUMULATORS,
     vector_cost,
@@ -33,7 +33,7 @@ _STRIDED_CHUNK = 64
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
-    k, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    b, output = KernelBuilder(nest.buffers), nest.buffers[0]
     scan = nest.value if isinstance(nest.value, InclusiveScan) else None
     value = scan.term if scan else nest.value
     totals = find(Reduce, value)
@@ -55,7 +55,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     )
     width = chunk = 1
     if along:
-        value = with_weights_along(k, value, along)
+        value = with_weights_along(b, value, along)
         accesses = find(Load, value, store)
         spanning = [total for total in totals if along in total.variables]
         width = vector_width(
@@ -71,28 +71,28 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
 
     def descend(loops: Sequence[tuple[Var, Index, Index]], value: Node, offset: Index) -> None:
         """Open `loops`, each a variable with its start and its count, and store at the bottom."""
-        value = with_reductions_done(k, value, chip)
+        value = with_reductions_done(b, value, chip.lanes)
         if not loops:
-            k.store(output, offset, value)
+            b.store(output, offset, value)
             return
         (loop, start, count), *rest = loops
         if scan and loop is scan.along:
             lane = lane_of(coords.variables(offset))
             # Eager keeps the running total of floats in f64.
             wide = f64 if value.dtype.is_float else value.dtype
-            running = k.cell(identity(scan.combiner, wide), lane.count if lane else 1)
-        for i in k.vectors(count, width if loop is along else 1, narrow_tail=True):
+            running = b.cell(identity(scan.combiner, wide), lane.count if lane else 1)
+        for i in b.vectors(count, width if loop is along else 1, narrow_tail=True):
             here = substitute(value, {loop: start + i})
             if scan and loop is scan.along:
-                term = with_reductions_done(k, here, chip).to(wide)
-                k.set(running, apply(scan.combiner, k.get(running), term))
-                here = k.get(running, offset).to(value.dtype)
+                term = with_reductions_done(b, here, chip.lanes).to(wide)
+                b.set(running, apply(scan.combiner, b.get(running), term))
+                here = b.get(running, offset).to(value.dtype)
             descend(rest, here, coords.substitute(offset, {loop: start + i}))
 
     tasks = tuple(ceil_div(v.extent, chunk) if v is along else v.extent for v in shared)
     points = trip_count(axes) + sum(trip_count({*total.variables, *total.axes}) for total in totals)
     steps = points // max(estimate(product(tasks)), 1)
-    with k.parallel(product(tasks), steps) as task:
+    with b.parallel(product(tasks), steps) as task:
         at = dict(zip(shared, unflatten(task, tasks)))
         loops: list[tuple[Var, Index, Index]] = [(v, 0, v.extent) for v in serial]
         if along in shared and along:
@@ -100,29 +100,16 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             is_even = along.extent % chunk == 0
             loops.insert(
                 0,
-                (along, start, chunk if is_even else _ragged(k, along.extent, start, chunk, width)),
+                (along, start, chunk if is_even else _ragged(b, along.extent, start, chunk, width)),
             )
         descend(loops, substitute(value, at), coords.substitute(nest.offset, at))
     kind = "scan" if scan else "reduce" if totals else "map"
     shape = " x ".join(str(v.extent) for v in axes) or "scalar"
-    return k.finish(kind, f"{shape}, vectors of {width}" if along else shape)
+    return b.finish(kind, f"{shape}, vectors of {width}" if along else shape)
 
 
-def _ragged(k: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:
+def _ragged(b: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:
     """The length of a chunk that may be the last, in a form that shows when it has no tail."""
     if extent % width == 0:
-        return k.bind(minimum(chunk // width, (extent - start) // width), 1) * width
-    return k.bind(minimum(chunk, extent - start), 1)
-
-
-def with_weights_along(k: KernelBuilder, value: Node, along: Var) -> Node:
-    """Repack the constants that vectors along a loop would have to gather from."""
-
-    def repack(node: Node) -> Node | None:
-        if isinstance(node, Load) and not is_contiguous(node, along, 2):
-            axes = sorted(node.variables, key=lambda v: (v is along, -step_length(node.offset, v)))
-            if chain := weights_chain(node, axes):
-                return load(k.packed(node.buffer, chain), flatten(axes, extents(axes)))
-        return None
-
-    return rewrite(value, repack)
+        return b.bind(minimum(chunk // width, (extent - start) // width), 1) * width
+    return b.bind(minimum(chunk, extent - start), 1)

@@ -69,7 +69,7 @@ def best_tile(
 
 
 def multiply(
-    k: KernelBuilder,
+    b: KernelBuilder,
     tile: Tile,
     rows: Sequence[Node],
     right: Node,
@@ -83,36 +83,36 @@ def multiply(
     `prefetch` is called with the number of each strip of the innermost loop.
     """
     dtype = right.dtype
-    sums = [[k.cell(const(0, dtype), tile.lanes) for _ in range(tile.vectors)] for _ in rows]
+    sums = [[b.cell(const(0, dtype), tile.lanes) for _ in range(tile.vectors)] for _ in rows]
     *outer, inner = depth
 
     def step(rows: Sequence[Node], right: Node, d: Index) -> None:
-        with k.vector(0, tile.lanes, tile.lanes) as lane:
+        with b.vector(0, tile.lanes, tile.lanes) as lane:
             columns = [j * tile.lanes + lane for j in range(tile.vectors)]
-            vectors = [k.hold(substitute(right, {inner: d, column: j})) for j in columns]
+            vectors = [b.hold(substitute(right, {inner: d, column: j})) for j in columns]
         for row, cells in zip(rows, sums):
-            factor = k.hold(substitute(row, {inner: d}))
+            factor = b.hold(substitute(row, {inner: d}))
             for vector, cell in zip(vectors, cells):
-                k.set(cell, accumulate(factor, vector, k.get(cell)))
+                b.set(cell, accumulate(factor, vector, b.get(cell)))
 
     def nest(rows: Sequence[Node], right: Node, at: tuple[Index, ...]) -> None:
         if len(at) < len(outer):
             loop = outer[len(at)]
-            with k.loop(loop.extent) as i:
+            with b.loop(loop.extent) as i:
                 moved = [substitute(x, {loop: i}) for x in (*rows, right)]
                 nest(moved[:-1], moved[-1], (*at, i))
             return
-        rows = [_with_checks_outside(k, row, inner) for row in rows]
+        rows = [_with_checks_outside(b, row, inner) for row in rows]
         if isinstance(inner.extent, int) and inner.extent <= _UNROLLED:
             for position in range(inner.extent):
                 step(rows, right, position)
         elif prefetch and inner.extent % STRIP == 0:
-            with k.loop(strips := inner.extent // STRIP) as strip:
+            with b.loop(strips := inner.extent // STRIP) as strip:
                 prefetch(coords.flatten((*at, strip), (*(v.extent for v in outer), strips)))
-                with k.loop(STRIP) as d:
+                with b.loop(STRIP) as d:
                     step(rows, right, strip * STRIP + d)
         else:
-            with k.loop(inner.extent) as d:
+            with b.loop(inner.extent) as d:
                 step(rows, right, d)
 
     nest(rows, right, ())
@@ -120,7 +120,7 @@ def multiply(
 
 
 def interior_and_border(
-    k: KernelBuilder, rows: Sequence[Node], depth: Sequence[Var]
+    b: KernelBuilder, rows: Sequence[Node], depth: Sequence[Var]
 ) -> Iterator[Sequence[Node]]:
     """Where checks cannot leave the innermost loop, tiles that pass them all get their own code."""
     checks = [check for row in rows if isinstance(row, Load) for check in row.checks]
@@ -137,14 +137,14 @@ def interior_and_border(
             {v: v.high if at_most(1, sign * (step or 0)) else 0 for v, step in each.items()}
         ]
     ]
-    is_interior = k.hold(inside(unproved(corners)))
-    with k.when(is_interior):
+    is_interior = b.hold(inside(unproved(corners)))
+    with b.when(is_interior):
         yield [load(row.buffer, row.offset) if isinstance(row, Load) else row for row in rows]
-    with k.when(~is_interior):
+    with b.when(~is_interior):
         yield rows
 
 
-def _with_checks_outside(k: KernelBuilder, row: Node, inner: Var) -> Node:
+def _with_checks_outside(b: KernelBuilder, row: Node, inner: Var) -> Node:
     """Where padding covers the whole innermost loop or none of it, read zeros or data unchecked."""
     read = plain_load(row)
     if not read or not read.checks or any(inner in check.variables for check in read.checks):
@@ -153,12 +153,12 @@ def _with_checks_outside(k: KernelBuilder, row: Node, inner: Var) -> Node:
     if not isinstance(step, int) or not 0 <= step * inner.bounds[1] < _LONGEST_WINDOW:
         return row
     first = Load(read.dtype, read.buffer, coords.substitute(read.offset, {inner: 0}), read.checks)
-    window = k.window(first, step * inner.bounds[1] + 1)
+    window = b.window(first, step * inner.bounds[1] + 1)
     return substitute(row, {read: load(window, inner * step)})
 
 
 def spill(
-    k: KernelBuilder,
+    b: KernelBuilder,
     sums: Sequence[Sequence[Cell]],
     into: Buffer,
     offset: Index,
@@ -171,16 +171,16 @@ def spill(
         for i, cells in enumerate(sums)
         for j, cell in enumerate(cells)
     ]
-    with k.when(index_value(round_number) > 0):
+    with b.when(index_value(round_number) > 0):
         for cell, place in places:
-            k.set(cell, k.get(cell) + k.load_whole(into, place, cell.lanes))
+            b.set(cell, b.get(cell) + b.load_whole(into, place, cell.lanes))
     for cell, place in places:
-        k.store_whole(into, place, k.get(cell), cell.lanes)
+        b.store_whole(into, place, b.get(cell), cell.lanes)
 
 
 def store_result(
-    k: KernelBuilder, nest: Nest, known: Mapping[Node, Node], place: Mapping[Var, Index]
+    b: KernelBuilder, nest: Nest, known: Mapping[Node, Node], place: Mapping[Var, Index]
 ) -> None:
     """Finish the nest's expression at `place`, given the value of its sum, and store it."""
     value = substitute(substitute(nest.value, known), place)
-    k.store(nest.buffers[0], coords.substitute(nest.offset, place), value)
+    b.store(nest.buffers[0], coords.substitute(nest.offset, place), value)

@@ -23,53 +23,53 @@ _CHUNK = 256
 
 def schedule_sort(nest: Nest, ranking: ArgSort) -> Kernel:
     """A bottom-up merge sort, which is stable, and does not branch on its keys."""
-    k, length = KernelBuilder(nest.buffers), ranking.along.extent
+    b, length = KernelBuilder(nest.buffers), ranking.along.extent
     rows = [v for v in nest.axes if v is not ranking.along]
     # Each pass merges from one half of these into the other.
-    keys, positions = k.scratch(ranking.key.dtype, 2 * length), k.scratch(i64, 2 * length)
-    with k.parallel(product(extents(rows)), 16 * length) as task:
+    keys, positions = b.scratch(ranking.key.dtype, 2 * length), b.scratch(i64, 2 * length)
+    with b.parallel(product(extents(rows)), 16 * length) as task:
         row = dict(zip(rows, unflatten(task, extents(rows))))
-        with k.loop(length) as i:
-            k.store(keys, i, substitute(ranking.key, row | {ranking.along: i}))
-            k.store(positions, i, index_value(i))
-        half = k.cell(const(0, i64))
+        with b.loop(length) as i:
+            b.store(keys, i, substitute(ranking.key, row | {ranking.along: i}))
+            b.store(positions, i, index_value(i))
+        half = b.cell(const(0, i64))
         # A product of sizes has a bound past 64 bits, but a row is no longer than memory.
-        with k.loop(min(ranking.along.bounds[1], MAX_SIZE).bit_length()) as level:
-            run = k.hold(const(1, i64) << index_value(level))
-            with k.when(run < index_value(length)):
-                source = k.locate(k.get(half), 0, length)
-                _merge_runs(k, keys, positions, source, run, length)
-                k.set(half, index_value(length - source))
-        source = k.locate(k.get(half), 0, length)
-        with k.loop(length) as i:
+        with b.loop(min(ranking.along.bounds[1], MAX_SIZE).bit_length()) as level:
+            run = b.hold(const(1, i64) << index_value(level))
+            with b.when(run < index_value(length)):
+                source = b.locate(b.get(half), 0, length)
+                _merge_runs(b, keys, positions, source, run, length)
+                b.set(half, index_value(length - source))
+        source = b.locate(b.get(half), 0, length)
+        with b.loop(length) as i:
             offset = coords.substitute(nest.offset, row | {ranking.along: i})
-            k.store(nest.buffers[0], offset, load(positions, source + i).to(ranking.dtype))
-    return k.finish("sort", f"{product(extents(rows))} rows of {length}, by merging")
+            b.store(nest.buffers[0], offset, load(positions, source + i).to(ranking.dtype))
+    return b.finish("sort", f"{product(extents(rows))} rows of {length}, by merging")
 
 
 def _merge_runs(
-    k: KernelBuilder, keys: Buffer, positions: Buffer, source: Index, run: Node, length: Index
+    b: KernelBuilder, keys: Buffer, positions: Buffer, source: Index, run: Node, length: Index
 ) -> None:
     """Merge each pair of sorted runs in the half at `source`, into the other half."""
-    left, right, middle, end = (k.cell(const(0, i64)) for _ in range(4))
-    with k.loop(length) as i:
-        with k.when(k.get(end).eq(index_value(i))):
-            k.set(left, index_value(i))
+    left, right, middle, end = (b.cell(const(0, i64)) for _ in range(4))
+    with b.loop(length) as i:
+        with b.when(b.get(end).eq(index_value(i))):
+            b.set(left, index_value(i))
             for cell, runs in ((right, 1), (middle, 1), (end, 2)):
-                k.set(cell, apply(Op.MIN, index_value(i) + run * runs, index_value(length)))
-        a, b = k.get(left), k.get(right)
-        first, second = (load(keys, source + k.locate(x, 0, length - 1)) for x in (a, b))
-        takes_left = k.hold((b >= k.get(end)) | (a < k.get(middle)) & (first <= second))
-        taken = source + k.locate(select(takes_left, a, b), 0, length - 1)
-        k.store(keys, length - source + i, select(takes_left, first, second))
-        k.store(positions, length - source + i, load(positions, taken))
-        k.set(left, a + takes_left.to(i64))
-        k.set(right, b + (~takes_left).to(i64))
+                b.set(cell, apply(Op.MIN, index_value(i) + run * runs, index_value(length)))
+        x, y = b.get(left), b.get(right)
+        first, second = (load(keys, source + b.locate(at, 0, length - 1)) for at in (x, y))
+        takes_left = b.hold((y >= b.get(end)) | (x < b.get(middle)) & (first <= second))
+        taken = source + b.locate(select(takes_left, x, y), 0, length - 1)
+        b.store(keys, length - source + i, select(takes_left, first, second))
+        b.store(positions, length - source + i, load(positions, taken))
+        b.set(left, x + takes_left.to(i64))
+        b.set(right, y + (~takes_left).to(i64))
 
 
 def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     """Copy the base, then apply the updates in order. Vectors never run along those."""
-    k, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    b, output = KernelBuilder(nest.buffers), nest.buffers[0]
     axes = nest.in_stored_order(nest.axes)
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
@@ -77,60 +77,60 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     width = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
 
     def copy_base(at: dict[Var, Index]) -> None:
-        k.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
+        b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
 
     def update(at: dict[Var, Index]) -> None:
         for v, position in zip(scatter.along, scatter.positions):
-            at = at | {v: k.locate(substitute(position, at), v.low, v.high)}
+            at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
         offset = coords.substitute(nest.offset, at)
         old, new = load(output, offset), substitute(scatter.update, at)
         new = apply(scatter.combiner, old, new) if scatter.combiner else new
-        k.store(output, offset, select(substitute(scatter.lands, at), new, old))
+        b.store(output, offset, select(substitute(scatter.lands, at), new, old))
 
     tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
     is_in_place = scatter.base is load(output, nest.offset)
     phases = [(targets, copy_base)] * (not is_in_place) + [(list(scatter.steps), update)]
     cost = steps if is_in_place else size + steps
-    with k.parallel(product(tasks), cost) as task, k.when(index_value(size) > 0):
+    with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
         row = dict(zip(rows, unflatten(task, tasks)))
         chunk: list[tuple[Var, Index, Index]] = []
         if inner and inner in rows:
             start = row.pop(inner) * _CHUNK
-            chunk = [(inner, start, k.bind(minimum(_CHUNK, inner.extent - start), 1))]
+            chunk = [(inner, start, b.bind(minimum(_CHUNK, inner.extent - start), 1))]
         for loops, body in phases:
             ranges = [*((v, 0, v.extent) for v in loops), *chunk]
-            _for_each(k, ranges, {inner: width}, row, body)
+            _for_each(b, ranges, {inner: width}, row, body)
     how = "in place" if is_in_place else "into a copy"
-    return k.finish("scatter", f"{steps} updates a row, in order, {how}")
+    return b.finish("scatter", f"{steps} updates a row, in order, {how}")
 
 
 def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
     """The steps run in order, so vectors can only run across the results."""
-    k, output, width = KernelBuilder(nest.buffers), nest.buffers[0], 1
+    b, output, width = KernelBuilder(nest.buffers), nest.buffers[0], 1
     inner = min(nest.axes, key=lambda v: step_length(nest.offset, v), default=None)
     if inner and all(is_contiguous(x, inner, 4) for x in find(Load, fold)):
         width = vector_width([nest.offset], inner, chip.lanes(output.dtype))
     tasks = tuple(ceil_div(v.extent, width) if v is inner else v.extent for v in nest.axes)
-    with k.parallel(product(tasks), product(extents(fold.steps))) as task:
+    with b.parallel(product(tasks), product(extents(fold.steps))) as task:
         row = dict(zip(nest.axes, unflatten(task, tasks)))
         start, end = (row[inner] * width, inner.extent) if inner else (0, 1)
-        with k.vector(start, width, end) as here:
+        with b.vector(start, width, end) as here:
             row |= {inner: here} if inner else {}
-            cells = [k.cell(substitute(node, row), width) for node in fold.initial]
+            cells = [b.cell(substitute(node, row), width) for node in fold.initial]
 
             def step(at: dict[Var, Index]) -> None:
-                so_far = {Carried(cell.dtype, i): k.get(cell, here) for i, cell in enumerate(cells)}
+                so_far = {Carried(cell.dtype, i): b.get(cell, here) for i, cell in enumerate(cells)}
                 for cell, update in zip(cells, fold.updates):
-                    k.set(cell, substitute(substitute(update, at), so_far))
+                    b.set(cell, substitute(substitute(update, at), so_far))
 
-            _for_each(k, [(v, 0, v.extent) for v in fold.steps], {}, row, step)
-            k.store(output, coords.substitute(nest.offset, row), k.get(cells[0], here))
-    return k.finish("fold", f"{product(extents(fold.steps))} steps in order, vectors of {width}")
+            _for_each(b, [(v, 0, v.extent) for v in fold.steps], {}, row, step)
+            b.store(output, coords.substitute(nest.offset, row), b.get(cells[0], here))
+    return b.finish("fold", f"{product(extents(fold.steps))} steps in order, vectors of {width}")
 
 
 def _for_each(
-    k: KernelBuilder,
+    b: KernelBuilder,
     loops: Sequence[tuple[Var, Index, Index]],
     widths: Mapping[Var | None, int],
     at: dict[Var, Index],
@@ -140,5 +140,5 @@ def _for_each(
     if not loops:
         return body(at)
     (loop, start, count), *rest = loops
-    for i in k.vectors(count, widths.get(loop, 1)):
-        _for_each(k, rest, widths, at | {loop: start + i}, body)
+    for i in b.vectors(count, widths.get(loop, 1)):
+        _for_each(b, rest, widths, at | {loop: start + i}, body)

@@ -17,7 +17,7 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.passes.stages.contraction import Contraction
 
 
-def in_pairs(k: KernelBuilder, product: Contraction) -> Contraction | None:
+def in_pairs(b: KernelBuilder, product: Contraction) -> Contraction | None:
     """`product` over pairs, if both factors are bfloat16 in runs of even length along the depth."""
     reads = []
     for factor in (product.left, product.right):
@@ -26,16 +26,16 @@ def in_pairs(k: KernelBuilder, product: Contraction) -> Contraction | None:
                 reads.append(read)
             case _:
                 return None
-    for inner in product.depth:
-        pair = k.placeholder(inner.extent // 2)
+    for inner in product.k_axes:
+        pair = b.placeholder(inner.extent // 2)
         offsets = [coords.substitute(read.offset, {inner: 2 * pair}) for read in reads]
         is_run = all(stride(read.offset, inner) == 1 for read in reads)
         is_checked = any(inner in check.variables for read in reads for check in read.checks)
         if is_run and not is_checked and all(x % 2 == 0 for x in (inner.extent, *offsets)):
             left, right = (
-                load(k.reinterpreted(read.buffer, f32), offset // 2, read.checks)
+                load(b.reinterpreted(read.buffer, f32), offset // 2, read.checks)
                 for read, offset in zip(reads, offsets)
             )
-            depth = tuple(pair if v is inner else v for v in product.depth)
-            return replace(product, left=left, right=right, depth=depth)
+            depth = tuple(pair if v is inner else v for v in product.k_axes)
+            return replace(product, left=left, right=right, k_axes=depth)
     return None

@@ -75,7 +75,7 @@ def split_scale(factor: Node, inner: Var) -> tuple[Node, Node]:
     return factor, const(1, factor.dtype)
 
 
-def prepack(k: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | None:
+def prepack(b: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | None:
     """Pack each read as `[outer][panel][slab][depth][column]`, in whole panels and slabs."""
     codes, scale = split_scale(factor, cuts.depth[-1])
     reads = [read for read in find(Load, factor) if read.variables]
@@ -85,7 +85,7 @@ def prepack(k: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | 
     if not stream or is_positional or find(Lookup, factor):
         return None
     panels, slabs = ceil_div(cuts.column.extent, cuts.width), ceil_div(cuts.cut.extent, cuts.slab)
-    panel, slab, step, column = map(k.placeholder, (panels, slabs, cuts.slab, cuts.width))
+    panel, slab, step, column = map(b.placeholder, (panels, slabs, cuts.slab, cuts.width))
     pieces = {cuts.column: (panel, column), cuts.cut: (slab, step)}
     depth = [step if v is cuts.cut else v for v in cuts.depth]
     order = [*cuts.outer, panel, slab, *depth, column]
@@ -102,7 +102,7 @@ def prepack(k: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | 
         kept = [v for v in order if v in axes]
         chains[read] = chain.pass_through([axes.index(v) for v in kept]), kept
     packed: dict[Node, Node] = {
-        read: load(k.packed(read.buffer, chain), flatten(axes, extents(axes)))
+        read: load(b.packed(read.buffer, chain), flatten(axes, extents(axes)))
         for read, (chain, axes) in chains.items()
     }
     if is_quick := chip.half_floats and stream.buffer.fits_f16 and codes is stream.to(f32):

@@ -34,19 +34,19 @@ def as_transpose(nest: Nest, chip: Chip) -> tuple[Var, Var] | None:
 
 
 def schedule_transpose(nest: Nest, source: Var, target: Var, chip: Chip) -> Kernel:
-    k, lanes = KernelBuilder(nest.buffers), chip.lanes(nest.value.dtype)
+    b, lanes = KernelBuilder(nest.buffers), chip.lanes(nest.value.dtype)
     outer = memory_order(nest.value, [v for v in nest.axes if v not in (source, target)])
     tasks = (*extents(outer), *(ceil_div(v.extent, _SIDE) for v in (source, target)))
-    with k.parallel(product(tasks), _SIDE**2) as task:
-        *place, down, across = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+    with b.parallel(product(tasks), _SIDE**2) as task:
+        *place, down, across = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
         at, top, left = dict(zip(outer, place)), down * _SIDE, across * _SIDE
         value, height = substitute(nest.value, at), minimum(_SIDE, source.extent - top)
-        with k.loop(ceil_div(minimum(_SIDE, target.extent - left), lanes)) as group:
+        with b.loop(ceil_div(minimum(_SIDE, target.extent - left), lanes)) as group:
             first = left + group * lanes
             for row, vector in transposed_vectors(
-                k, value, source, top, height, target, first, lanes
+                b, value, source, top, height, target, first, lanes
             ):
-                with k.vector(first, lanes, target.extent) as column:
+                with b.vector(first, lanes, target.extent) as column:
                     offset = coords.substitute(nest.offset, at | {source: row, target: column})
-                    k.store(nest.buffers[0], offset, vector)
-    return k.finish("map", f"{' x '.join(map(str, extents(nest.axes)))}, transposed in registers")
+                    b.store(nest.buffers[0], offset, vector)
+    return b.finish("map", f"{' x '.join(map(str, extents(nest.axes)))}, transposed in registers")

@@ -86,7 +86,7 @@ class Winograd:
 
     @property
     def filter(self) -> Var:
-        return self.product.columns[0]
+        return self.product.n_axes[0]
 
     @property
     def taps(self) -> list[Var]:
@@ -94,7 +94,7 @@ class Winograd:
 
     @property
     def axes(self) -> list[Var]:
-        return memory_order(self.image, self.product.rows)
+        return memory_order(self.image, self.product.m_axes)
 
     @property
     def patches(self) -> Shape:
@@ -141,19 +141,19 @@ def as_winograd(
     nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
 ) -> Winograd | None:
     """The best plan, if the product is such a convolution of constant weights, and gains by it."""
-    image, weights, depth = contraction.left, contraction.right, contraction.depth
+    image, weights, depth = contraction.left, contraction.right, contraction.k_axes
     if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
         return None
-    if len(depth) != 3 or len(contraction.columns) != 1 or contraction.batch:
+    if len(depth) != 3 or len(contraction.n_axes) != 1 or contraction.batch:
         return None
     *taps, channel = memory_order(image, depth)
-    (filter_,) = contraction.columns
+    (filter_,) = contraction.n_axes
 
     def slides(position: Var, tap: Var) -> bool:
         steps = [(stride(index, position), stride(index, tap)) for index in image.indices]
         return tap.extent == 3 and all(a is not None and a == b for a, b in steps)
 
-    windows = tuple((v, tap) for tap in taps for v in contraction.rows if slides(v, tap))
+    windows = tuple((v, tap) for tap in taps for v in contraction.m_axes if slides(v, tap))
     filters = weights_chain(weights, [filter_, *taps, channel])
     if not filters or len(dict(windows)) != 2 or [tap for _, tap in windows] != taps:
         return None
@@ -164,7 +164,7 @@ def as_winograd(
         Winograd(nest, contraction, image, weights, filters, windows, channel, m, chip, variant)
         for m in _POINTS
     )
-    pixels = product(extents(contraction.rows))
+    pixels = product(extents(contraction.m_axes))
     slots = best_tile(chip, f32, pixels, columns).cost(pixels, columns) * 9 * channels
     direct = _overlapped(slots, 9 * channels * columns)
     ranked = sorted([*plans, None], key=lambda plan: plan.cost if plan else direct)
@@ -202,13 +202,13 @@ def _transformed(matrix: Array, square: Sequence[Sequence[Node]]) -> list[list[N
 
 
 def schedule_winograd(plan: Winograd) -> Kernel:
-    k, tile, channel = KernelBuilder(plan.nest.buffers), plan.tile, plan.channel
+    b, tile, channel = KernelBuilder(plan.nest.buffers), plan.tile, plan.channel
     height, panels = product(plan.patches), ceil_div(plan.filter.extent, tile.columns)
     chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.columns - plan.filter.extent)
     chain = chain.unmerge(0, (panels, tile.columns)).pass_through([0, 2, 3, 1])
     mixing = np.kron(*[_matrices(plan.m)[1]] * 2)
-    weights = k.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
-    taps = k.packed(plan.weights.buffer, chain)
+    weights = b.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
+    taps = b.packed(plan.weights.buffer, chain)
     slab_size = channel.extent * tile.columns
 
     # Each point has a plane. An extra line keeps the planes from sharing cache sets.
@@ -216,19 +216,19 @@ def schedule_winograd(plan: Winograd) -> Kernel:
     patch_plane, sum_plane = (
         rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.columns)
     )
-    patches, sums = (k.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
-    results = k.scratch(f32, plan.m**2 * tile.columns)
+    patches, sums = (b.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
+    results = b.scratch(f32, plan.m**2 * tile.columns)
 
-    with tasks(k, tile, plan.block_tiles, 2, height=height, panels=panels) as task:
+    with tasks(b, tile, plan.block_tiles, 2, height=height, panels=panels) as task:
         with (
-            k.once_for(task.block),
-            k.loop(coords.minimum(task.tiles * tile.rows, height - task.top)) as row,
+            b.once_for(task.block),
+            b.loop(coords.minimum(task.tiles * tile.rows, height - task.top)) as row,
         ):
-            _transform_patch(k, plan, task.top + row, patches, row * channel.extent, patch_plane)
-        with k.loop(plan.points) as point, k.loop(task.last, task.first) as t:
+            _transform_patch(b, plan, task.top + row, patches, row * channel.extent, patch_plane)
+        with b.loop(plan.points) as point, b.loop(task.last, task.first) as t:
             start, column = (
                 (task.panel * plan.points + point) * slab_size,
-                k.placeholder(tile.columns),
+                b.placeholder(tile.columns),
             )
             right = load(weights, start + channel * tile.columns + column)
             # Rows past the last hold leftovers, whose products are never read.
@@ -236,24 +236,24 @@ def schedule_winograd(plan: Winograd) -> Kernel:
             left = [load(patches, top + i * channel.extent + channel) for i in range(tile.rows)]
 
             def prefetch(strip: Index) -> None:
-                prefetch_slab(k, weights, start + slab_size, slab_size, task, t, strip, tile)
+                prefetch_slab(b, weights, start + slab_size, slab_size, task, t, strip, tile)
 
-            products = multiply(k, tile, left, right, column, [channel], prefetch)
-            spill(k, products, sums, point * sum_plane + t * tile.rows * tile.columns, tile.columns)
+            products = multiply(b, tile, left, right, column, [channel], prefetch)
+            spill(b, products, sums, point * sum_plane + t * tile.rows * tile.columns, tile.columns)
         last = coords.minimum(task.last * tile.rows, height - task.top)
-        with k.loop(last, task.first * tile.rows) as row:
-            corner = _corner(k, plan, task.top + row)
-            energy = _interpolate(k, plan, sums, row * tile.columns, sum_plane, results)
-            with k.when(~_is_accurate(k, plan, corner, energy, results)):
-                _convolve_directly(k, plan, corner, taps, task.panel, results)
-            _store(k, plan, corner, task.panel, results)
+        with b.loop(last, task.first * tile.rows) as row:
+            corner = _corner(b, plan, task.top + row)
+            energy = _interpolate(b, plan, sums, row * tile.columns, sum_plane, results)
+            with b.when(~_is_accurate(b, plan, corner, energy, results)):
+                _convolve_directly(b, plan, corner, taps, task.panel, results)
+            _store(b, plan, corner, task.panel, results)
     sizes = f"{product(extents(plan.axes))} x {plan.filter.extent} x {9 * channel.extent}"
-    return k.finish("gemm", f"{sizes}, Winograd F({plan.m}x{plan.m}, 3x3), {tile} tiles, prepacked")
+    return b.finish("gemm", f"{sizes}, Winograd F({plan.m}x{plan.m}, 3x3), {tile} tiles, prepacked")
 
 
-def _corner(k: KernelBuilder, plan: Winograd, patch: Index) -> _Place:
+def _corner(b: KernelBuilder, plan: Winograd, patch: Index) -> _Place:
     """The place of a patch's first result."""
-    at = (k.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches))
+    at = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches))
     tiled = dict(plan.windows)
     return {v: i * plan.m if v in tiled else i for v, i in zip(plan.axes, at)}
 
@@ -273,33 +273,33 @@ def _read(plan: Winograd, place: _Place, needed: Sequence[Check]) -> Node:
 
 
 def _transform_patch(
-    k: KernelBuilder, plan: Winograd, patch: Index, into: Buffer, offset: Index, plane: Index
+    b: KernelBuilder, plan: Winograd, patch: Index, into: Buffer, offset: Index, plane: Index
 ) -> None:
-    corner = _corner(k, plan, patch) | dict.fromkeys(plan.taps, 0)
+    corner = _corner(b, plan, patch) | dict.fromkeys(plan.taps, 0)
     side = range(plan.m + 2)
-    for channel in k.vectors(plan.channel.extent, plan.tile.lanes):
+    for channel in b.vectors(plan.channel.extent, plan.tile.lanes):
         at = corner | {plan.channel: channel}
         square = [[_read(plan, *_pixel(plan, at, (y, x), margin=2)) for x in side] for y in side]
         for point, value in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[0], square))):
-            k.store(into, point * plane + offset + channel, value)
+            b.store(into, point * plane + offset + channel, value)
 
 
 def _interpolate(
-    k: KernelBuilder, plan: Winograd, sums: Buffer, offset: Index, plane: Index, results: Buffer
+    b: KernelBuilder, plan: Winograd, sums: Buffer, offset: Index, plane: Index, results: Buffer
 ) -> Node:
     """Fill `results`, as `[y][x][column]`. Returns the sum of the squares of the products."""
     tile, side = plan.tile, plan.m + 2
-    energy = k.cell(const(0, f32), tile.lanes)
-    with k.loop(tile.vectors) as j:
+    energy = b.cell(const(0, f32), tile.lanes)
+    with b.loop(tile.vectors) as j:
         start = offset + j * tile.lanes
         products = [
-            [k.load_whole(sums, (y * side + x) * plane + start, tile.lanes) for x in range(side)]
+            [b.load_whole(sums, (y * side + x) * plane + start, tile.lanes) for x in range(side)]
             for y in range(side)
         ]
-        k.set(energy, sum(map(_sum_of_squares, products), k.get(energy)))
+        b.set(energy, sum(map(_sum_of_squares, products), b.get(energy)))
         for i, total in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[2], products))):
-            k.store_whole(results, i * tile.columns + j * tile.lanes, total, tile.lanes)
-    return k.across_lanes(Node.__add__, energy)
+            b.store_whole(results, i * tile.columns + j * tile.lanes, total, tile.lanes)
+    return b.across_lanes(Node.__add__, energy)
 
 
 def _sum_of_squares(values: Sequence[Node]) -> Node:
@@ -307,50 +307,50 @@ def _sum_of_squares(values: Sequence[Node]) -> Node:
 
 
 def _each_result(
-    k: KernelBuilder, plan: Winograd, corner: _Place
+    b: KernelBuilder, plan: Winograd, corner: _Place
 ) -> Iterator[tuple[_Place, Index]]:
     """The caller's loop body runs for each result in the image: its place, and its offset."""
-    with k.loop(plan.m) as y, k.loop(plan.m) as x:
+    with b.loop(plan.m) as y, b.loop(plan.m) as x:
         place, needed = _pixel(plan, corner, (y, x))
-        with k.when(inside(needed)):
+        with b.when(inside(needed)):
             yield place, (y * plan.m + x) * plan.tile.columns
 
 
 def _is_accurate(
-    k: KernelBuilder, plan: Winograd, corner: _Place, energy: Node, results: Buffer
+    b: KernelBuilder, plan: Winograd, corner: _Place, energy: Node, results: Buffer
 ) -> Node:
     """Whether each pixel's results stand well above the rounding errors of the products."""
     tile = plan.tile
-    floor = k.hold(energy * _MOST_CANCELLATION**-2)
-    verdict = k.cell(energy < math.inf)
-    for _, offset in _each_result(k, plan, corner):
+    floor = b.hold(energy * _MOST_CANCELLATION**-2)
+    verdict = b.cell(energy < math.inf)
+    for _, offset in _each_result(b, plan, corner):
         starts = range(0, tile.columns, tile.lanes)
-        squares = _sum_of_squares([k.load_whole(results, offset + j, tile.lanes) for j in starts])
-        own = k.across_lanes(Node.__add__, k.cell(squares, tile.lanes))
-        k.set(verdict, k.get(verdict) & (own >= floor))
-    return k.get(verdict)
+        squares = _sum_of_squares([b.load_whole(results, offset + j, tile.lanes) for j in starts])
+        own = b.across_lanes(Node.__add__, b.cell(squares, tile.lanes))
+        b.set(verdict, b.get(verdict) & (own >= floor))
+    return b.get(verdict)
 
 
 def _convolve_directly(
-    k: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
+    b: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
 ) -> None:
     """Fill `results` with plain sums, a row of the patch at a time."""
     tile, depth = replace(plan.tile, rows=plan.m), [*plan.taps, plan.channel]
-    column = k.placeholder(tile.columns)
+    column = b.placeholder(tile.columns)
     position = coords.flatten([*depth, column], extents([*depth, column]))
     right = load(taps, panel * 9 * plan.channel.extent * tile.columns + position)
-    with k.loop(plan.m) as y:
+    with b.loop(plan.m) as y:
         left = [_read(plan, *_pixel(plan, corner, (y, x))) for x in range(plan.m)]
-        totals = multiply(k, tile, left, right, column, depth)
-        spill(k, totals, results, y * plan.m * tile.columns, tile.columns)
+        totals = multiply(b, tile, left, right, column, depth)
+        spill(b, totals, results, y * plan.m * tile.columns, tile.columns)
 
 
-def _store(k: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, results: Buffer) -> None:
+def _store(b: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, results: Buffer) -> None:
     tile = plan.tile
-    for place, offset in _each_result(k, plan, corner):
+    for place, offset in _each_result(b, plan, corner):
         with (
-            k.loop(tile.vectors) as j,
-            k.vector(panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
+            b.loop(tile.vectors) as j,
+            b.vector(panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
         ):
-            total = k.load_whole(results, offset + j * tile.lanes, tile.lanes, at)
-            store_result(k, plan.nest, {plan.product.total: total}, {**place, plan.filter: at})
+            total = b.load_whole(results, offset + j * tile.lanes, tile.lanes, at)
+            store_result(b, plan.nest, {plan.product.total: total}, {**place, plan.filter: at})

@@ -42,19 +42,19 @@ class Place(NamedTuple):
 class Sums:
     """A thread's accumulators: a few rows by a few columns, laid out as the unit wants them."""
 
-    def __init__(self, k: GpuBuilder, tiling: Tiling, left_run: int, right_run: int) -> None:
-        self.k, self.tiling, self.runs = k, tiling, (left_run, right_run)
+    def __init__(self, b: GpuBuilder, tiling: Tiling, left_run: int, right_run: int) -> None:
+        self.b, self.tiling, self.runs = b, tiling, (left_run, right_run)
         c = tiling.instruction.c
         self.tall, self.wide = c.shape
         self.columns = tiling.right.repeats * self.wide
-        self.lane = k.lanes(0, self.columns)
+        self.lane = b.lanes(0, self.columns)
         self.neighbours = self.wide * right_run
         """How many of the columns lie side by side."""
         # With no matrix unit, a whole row of sums is one vector.
         self.joined = tiling.right.repeats if tiling.is_scalar else 1
         self.cells = [
             [
-                k.cell(const(0, c.dtype), c.count * self.joined)
+                b.cell(const(0, c.dtype), c.count * self.joined)
                 for _ in range(tiling.right.repeats // self.joined)
             ]
             for _ in range(tiling.left.repeats)
@@ -63,7 +63,7 @@ class Sums:
     @property
     def rows(self) -> list[Index]:
         """Which of the tile's rows the thread has."""
-        tiling, thread = self.tiling, self.k.thread
+        tiling, thread = self.tiling, self.b.thread
         c, member = tiling.instruction.c, tiling.member(thread)
         return [
             tiling.left.row(thread, repeat, c.at(member, i * self.wide)[0], self.runs[0])
@@ -73,7 +73,7 @@ class Sums:
 
     def column(self, number: Index) -> Index:
         """Which of the tile's columns one of the thread's is. They are numbered in rising order."""
-        tiling, thread = self.tiling, self.k.thread
+        tiling, thread = self.tiling, self.b.thread
         repeat, element = self._split(number)
         column = tiling.instruction.c.at(tiling.member(thread), element)[1]
         return tiling.right.row(thread, repeat, column, self.runs[1])
@@ -93,56 +93,56 @@ class Sums:
 
     def vectors(self) -> Iterator[Node]:
         """For each of the rows, its sums along `lane`, which numbers the columns."""
-        held = functools.cache(self.k.get)
+        held = functools.cache(self.b.get)
         for _, places in itertools.groupby(self._places(), key=lambda place: place[0]):
-            yield assembled(self.k, [(held(cell), lane) for *_, cell, lane in places], self.lane)
+            yield assembled(self.b, [(held(cell), lane) for *_, cell, lane in places], self.lane)
 
     def _by_cell(self, vectors: Sequence[Node]) -> dict[Cell, Node]:
         """The opposite of `vectors`. A scalar stands for a whole row."""
         lanes: dict[Cell, list[Node]] = {}
-        pick = functools.cache(self.k.pick)
+        pick = functools.cache(self.b.pick)
         for row, column, cell, _ in sorted(self._places(), key=lambda place: place[3]):
             lanes.setdefault(cell, []).append(pick(vectors[row], column))
-        return {cell: self.k.join(own) for cell, own in lanes.items()}
+        return {cell: self.b.join(own) for cell, own in lanes.items()}
 
     def scale(self, factors: Sequence[Node]) -> None:
         """Multiply each row by its factor."""
         for cell, factor in self._by_cell(factors).items():
-            self.k.set(cell, self.k.get(cell) * factor)
+            self.b.set(cell, self.b.get(cell) * factor)
 
     def add_products(self, left: Fragments, right: Fragments, scales: Sequence[Node] = ()) -> None:
         """With `scales` for the rows, the products are summed apart, and then scaled and added.
 
         They are also summed apart on a unit that truncates, whose losses would pile up.
         """
-        k, instruction = self.k, self.tiling.instruction
+        b, instruction = self.b, self.tiling.instruction
         factors = self._by_cell(scales) if scales else {}
         is_apart = bool(scales) or instruction.truncates_sums
-        zero = k.join([const(0, f32)] * instruction.c.count) if is_apart else None
-        totals = {cell: zero or k.get(cell) for cells in self.cells for cell in cells}
+        zero = b.join([const(0, f32)] * instruction.c.count) if is_apart else None
+        totals = {cell: zero or b.get(cell) for cells in self.cells for cell in cells}
         for rows, columns in zip(left, right):
             if self.tiling.is_scalar:
                 columns = [list(itertools.chain.from_iterable(columns))]
-            vectors = [assembled(k, column) for column in columns]
+            vectors = [assembled(b, column) for column in columns]
             for row, cells in zip(rows, self.cells):
-                a = assembled(k, row)
-                for b, cell in zip(vectors, cells):
+                x = assembled(b, row)
+                for y, cell in zip(vectors, cells):
                     totals[cell] = (
-                        k.hold(fma(a, b, totals[cell]))
+                        b.hold(fma(x, y, totals[cell]))
                         if self.tiling.is_scalar
-                        else k.matrix_product(instruction, a, b, totals[cell])
+                        else b.matrix_product(instruction, x, y, totals[cell])
                     )
         for cell, total in totals.items():
             if is_apart:
-                total = fma(total, factors[cell], k.get(cell)) if scales else total + k.get(cell)
-            k.set(cell, total)
+                total = fma(total, factors[cell], b.get(cell)) if scales else total + b.get(cell)
+            b.set(cell, total)
 
     def as_factor(self, vectors: Sequence[Node], tiling: Tiling, strip: int) -> Fragments:
         """Vectors laid out like these sums, as a strip of the left factor of `tiling`.
 
         The instruction must feed itself, and each thread must have the columns that it takes.
         """
-        first = {self.k.thread: 0}
+        first = {self.b.thread: 0}
         lanes = {coords.substitute(self.column(j), first): j for j in range(self.columns)}
         places = [tiling.left.fragment.at(0, i) for i in range(tiling.left.fragment.count)]
         rows = list(dict.fromkeys(row for row, _ in places))
@@ -170,4 +170,4 @@ class Sums:
         for place, vector in zip(self.places(tile), self.vectors()):
             value = place.of(substitute(substitute(nest.value, {total: vector}), at))
             offset = coords.substitute(nest.offset, {**at, **place.values})
-            self.k.store(nest.buffers[0], offset, value, sum(place.checks.values(), ()))
+            self.b.store(nest.buffers[0], offset, value, sum(place.checks.values(), ()))

@@ -79,8 +79,8 @@ class _Plan(NamedTuple):
 
 class _Attention(Heads):
     def __init__(self, nest: Nest, gpu: Gpu) -> None:
-        self.k = GpuBuilder(nest.buffers, gpu)
-        super().__init__(self.k, nest)
+        self.b = GpuBuilder(nest.buffers, gpu)
+        super().__init__(self.b, nest)
         self.outer = self.heads + self.repeats
         scoring, summing = self._units()
         self.factors = (
@@ -101,8 +101,8 @@ class _Attention(Heads):
         stored = narrowest(self.value).dtype
         is_rounded = stored.is_float and stored.bits == 16 and self.nest.value.dtype == stored
         weight = load(Buffer("weights", stored if is_rounded else f32), 0).to(f32)
-        scoring = best_instruction(self.query, self.key, self.k.gpu)
-        summing = best_instruction(weight, self.value, self.k.gpu)
+        scoring = best_instruction(self.query, self.key, self.b.gpu)
+        summing = best_instruction(weight, self.value, self.b.gpu)
         if scoring.wave != summing.wave:
             return multiply_add(self.query.dtype), multiply_add(f32)
         return scoring, summing
@@ -115,10 +115,10 @@ class _Attention(Heads):
         def shape(x: Tiling) -> tuple[int, ...]:
             return x.left.size, x.left.waves, x.right.waves, x.slab_bytes
 
-        for x in tilings(second, self.k.gpu):
+        for x in tilings(second, self.b.gpu):
             if x.suits(rows, features) and (x.is_scalar or x.right.waves == 1):
                 summings.setdefault(shape(x), []).append(x)
-        for scoring in (x for x in tilings(first, self.k.gpu) if x.suits(rows, keys)):
+        for scoring in (x for x in tilings(first, self.b.gpu) if x.suits(rows, keys)):
             for summing in summings.get(shape(scoring), ()):
                 if summing.slab > scoring.right.size:
                     continue
@@ -127,7 +127,7 @@ class _Attention(Heads):
                     yield _Plan.resident(scoring, summing, depth)
 
     def _cycles(self, plan: _Plan, usage: Usage) -> float:
-        gpu, (rows, keys, features) = self.k.gpu, self.sizes
+        gpu, (rows, keys, features) = self.b.gpu, self.sizes
         tiles = math.ceil(rows / plan.scoring.left.size)
         groups = trip_count(self.outer) * tiles * math.ceil(features / plan.summing.right.size)
         blocks = math.ceil(keys / plan.scoring.right.size)
@@ -135,7 +135,7 @@ class _Attention(Heads):
 
     def _usage(self, plan: _Plan) -> Usage:
         """For one block of keys."""
-        (scoring, summing, is_resident), gpu, peers = plan, self.k.gpu, plan.peers
+        (scoring, summing, is_resident), gpu, peers = plan, self.b.gpu, plan.peers
         rows, keys, barrier = scoring.left.size, scoring.right.size, costs.barrier(scoring)
         queries = costs.staging(scoring, scoring.left, self.feeds[0], gpu)
         scores, sums = (
@@ -167,48 +167,48 @@ class _Attention(Heads):
     # The kernel
 
     def kernel(self) -> Kernel:
-        k, scoring, summing = self.k, self.scoring, self.summing
+        b, scoring, summing = self.b, self.scoring, self.summing
         height, width = (side.size for side in scoring.sides)
         tiles = ceil_div(self.row.extent, height), ceil_div(self.feature.extent, summing.right.size)
         groups = *extents(self.outer), *tiles
-        group, _ = k.grid(product(groups), scoring.threads)
-        *outer, top, first = k.unflattened(group, groups)
+        group, _ = b.grid(product(groups), scoring.threads)
+        *outer, top, first = b.unflattened(group, groups)
         self.at = dict(zip(self.outer, outer))
         # Weights that stay in registers lie in runs of as many keys as the second product takes.
         run = summing.strip // scoring.instruction.n if self.plan.keeps_weights else 0
-        self.queries = Stager(k, scoring, scoring.left, self.factors[0], self.at)
-        self.keys = Stager(k, scoring, scoring.right, self.factors[1], self.at, run)
-        self.values = Stager(k, summing, summing.right, self.factors[2], self.at)
+        self.queries = Stager(b, scoring, scoring.left, self.factors[0], self.at)
+        self.keys = Stager(b, scoring, scoring.right, self.factors[1], self.at, run)
+        self.values = Stager(b, summing, summing.right, self.factors[2], self.at)
         self.rows = in_tiles(self.row.extent, height).const_dim(0, top)
         self.features = in_tiles(self.feature.extent, summing.right.size).const_dim(0, first)
         self.blocks = in_tiles(self.position.extent, width)
 
-        self.sums = sums = Sums(k, summing, self.queries.tile.run, self.values.tile.run)
-        self.peaks = [k.cell(const(-math.inf, f32)) for _ in sums.rows]
-        self.totals = [k.cell(const(0, f32)) for _ in sums.rows]  # Of the thread's own columns.
+        self.sums = sums = Sums(b, summing, self.queries.tile.run, self.values.tile.run)
+        self.peaks = [b.cell(const(-math.inf, f32)) for _ in sums.rows]
+        self.totals = [b.cell(const(0, f32)) for _ in sums.rows]  # Of the thread's own columns.
         visible = self.visible_keys(self.at, top * height + height - 1)
-        count = k.bind(ceil_div(visible, width), high=self.blocks.shape[0])
+        count = b.bind(ceil_div(visible, width), high=self.blocks.shape[0])
         (self._by_blocks if self.plan.is_resident else self._by_slabs)(count)
 
-        totals = self._across_peers(Node.__add__, [*map(k.get, self.totals)])
+        totals = self._across_peers(Node.__add__, [*map(b.get, self.totals)])
         hidden = 0 if self.attend.masked_is_zero else math.nan
         sums.scale([select(total.eq(0), hidden, 1 / total) for total in totals])
         tile = {self.row: self.rows, self.feature: self.features}
         sums.store(self.nest, self.attend, self.at, tile)
         sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
         loop = "blocks" if self.plan.is_resident else "slabs"
-        words = f"{sizes}, {scoring} and {summing}, depth {k.gpu.depth} over {loop}"
-        return k.finish("attention", words)
+        words = f"{sizes}, {scoring} and {summing}, depth {b.gpu.depth} over {loop}"
+        return b.finish("attention", words)
 
     def _by_blocks(self, count: Index) -> None:
-        k, time = self.k, Times.of(self.k.gpu).shared_read
+        b, time = self.b, Times.of(self.b.gpu).shared_read
         depth = in_tiles(self.depth.extent, self.scoring.slab).const_dim(0, 0)
         self.queries.store(self.queries.fetch(self.rows, depth))
-        with k.pipeline(count, INTERVAL) as i:
+        with b.pipeline(count, INTERVAL) as i:
             block = self.blocks.const_dim(0, i)
-            bring(k, Staged(self.keys, block, depth), Staged(self.values, self.features, block))
-            with k.phase(time):
-                dots = Sums(k, self.scoring, self.queries.tile.run, self.keys.tile.run)
+            bring(b, Staged(self.keys, block, depth), Staged(self.values, self.features, block))
+            with b.phase(time):
+                dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
                 for strip in range(self.scoring.strips):
                     dots.add_products(self.queries.tile.read(strip), self.keys.tile.read(strip))
                 weights = self._weights(dots, block)
@@ -216,16 +216,16 @@ class _Attention(Heads):
                     read = functools.partial(dots.as_factor, weights, self.summing)
                 else:
                     read = functools.partial(self._shared(dots, weights).read)
-            with k.phase(time):
+            with b.phase(time):
                 for strip in range(self.summing.strips):
                     self.sums.add_products(read(strip), self.values.tile.read(strip))
 
     def _by_slabs(self, count: Index) -> None:
-        k, slab = self.k, self.summing.slab
+        b, slab = self.b, self.summing.slab
         depth = in_tiles(self.depth.extent, self.scoring.slab)
-        with k.loop(count) as i:
+        with b.loop(count) as i:
             block = self.blocks.const_dim(0, i)
-            dots = Sums(k, self.scoring, self.queries.tile.run, self.keys.tile.run)
+            dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
             multiply(dots, Staged(self.queries, self.rows, depth), Staged(self.keys, block, depth))
             weights = self._shared(dots, self._weights(dots, block))
             slabs = block.unmerge(0, (block.shape[0] // slab, slab))
@@ -236,25 +236,25 @@ class _Attention(Heads):
         places = dots.places({self.row: self.rows, self.position: block})
         for place, dot in zip(places, dots.vectors()):
             score = place.of(substitute(self.score, {**self.at, self.dot: dot}))
-            yield self.k.hold(select(inside(place.checks[self.position]), score, -math.inf))
+            yield self.b.hold(select(inside(place.checks[self.position]), score, -math.inf))
 
     def _weights(self, dots: Sums, block: Chain) -> list[Node]:
         """A block's, for each of the thread's rows. Maxima, totals and sums are brought in step."""
-        k, scores = self.k, list(self._scores(dots, block))
+        b, scores = self.b, list(self._scores(dots, block))
 
         def over_columns(combine: Callable[[Node, Node], Node], vector: Node) -> Node:
-            return k.across_lanes(combine, k.cell(vector, dots.columns))
+            return b.across_lanes(combine, b.cell(vector, dots.columns))
 
         peaks = self._across_peers(_greater, [over_columns(_greater, x) for x in scores])
         rows, decays = [], []
         for score, here, peak, total in zip(scores, peaks, self.peaks, self.totals):
-            before = k.get(peak)
-            k.set(peak, now := _greater(here, before))
+            before = b.get(peak)
+            b.set(peak, now := _greater(here, before))
             # While every score so far is -inf, subtracting their maximum would give NaN.
             shift = select(now.eq(-math.inf), 0, now)
-            weights, decay = (k.quick_exp(x - shift) for x in (score, before))
-            k.set(total, k.get(total) * decay + over_columns(Node.__add__, weights))
-            rows.append(k.hold(weights.to(self.summing.instruction.a.dtype)))
+            weights, decay = (b.quick_exp(x - shift) for x in (score, before))
+            b.set(total, b.get(total) * decay + over_columns(Node.__add__, weights))
+            rows.append(b.hold(weights.to(self.summing.instruction.a.dtype)))
             decays.append(decay)
         self.sums.scale(decays)
         return rows
@@ -263,29 +263,29 @@ class _Attention(Heads):
         side = self.summing.left
         layout = Layout(side.fragment.dtype, side.size, self.scoring.right.size, True)
         write = Access(dots.rows[0], dots.column(0), dots.neighbours)
-        tile = SharedTile(self.k, self.summing, side, layout, write, self.sums.runs[0])
+        tile = SharedTile(self.b, self.summing, side, layout, write, self.sums.runs[0])
         for row, vector in zip(dots.rows, weights):
-            self.k.store(tile.buffer, tile.layout.offset(row, dots.column(dots.lane)), vector)
+            self.b.store(tile.buffer, tile.layout.offset(row, dots.column(dots.lane)), vector)
         return tile
 
     def _across_peers(
         self, combine: Callable[[Node, Node], Node], values: list[Node]
     ) -> list[Node]:
         """Each row's value, combined over the threads that share the row."""
-        k, peers, rows = self.k, self.plan.peers, self.sums.rows
-        if peers <= k.gpu.wave:
+        b, peers, rows = self.b, self.plan.peers, self.sums.rows
+        if peers <= b.gpu.wave:
             for distance in (1 << bit for bit in range(peers.bit_length() - 1)):
-                values = [combine(x, k.exchange(x, distance)) for x in values]
+                values = [combine(x, b.exchange(x, distance)) for x in values]
             return values
         for row, value in zip(rows, values):
-            k.store(self._partials, row * peers + k.thread % peers, value)
-        k.barrier()
-        parts = (load(self._partials, k.lanes(row * peers, peers)) for row in rows)
-        return [k.across_lanes(combine, k.cell(part, peers)) for part in parts]
+            b.store(self._partials, row * peers + b.thread % peers, value)
+        b.barrier()
+        parts = (load(self._partials, b.lanes(row * peers, peers)) for row in rows)
+        return [b.across_lanes(combine, b.cell(part, peers)) for part in parts]
 
     @cached_property
     def _partials(self) -> Buffer:
-        return self.k.shared(f32, self.scoring.left.size * self.plan.peers)
+        return self.b.shared(f32, self.scoring.left.size * self.plan.peers)
 
 
 def _greater(a: Node, b: Node) -> Node:

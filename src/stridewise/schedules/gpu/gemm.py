@@ -53,13 +53,13 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(found: Contraction, guess: float) -> Sizes:
         """A dynamic size is taken to be as near to `guess` as its range allows."""
-        loops = found.batch, found.rows, found.columns, found.depth
+        loops = found.batch, found.m_axes, found.n_axes, found.k_axes
         ranges = (coords.bounds(product(extents(axes))) for axes in loops)
         return Sizes(*(int(min(max(guess, low), high)) for low, high in ranges))
 
 
 def suits_tiles(found: Contraction) -> bool:
-    rows, columns = trip_count(found.rows), trip_count(found.columns)
+    rows, columns = trip_count(found.m_axes), trip_count(found.n_axes)
     is_matrix = min(rows, columns) > 1 and rows * columns >= _FEWEST_SUMS
     return is_matrix and found.total.dtype.bits >= 32
 
@@ -89,32 +89,30 @@ def as_gpu_gemm(nest: Nest, gpu: Gpu) -> Contraction | None:
     found = find_contraction(nest.stage)
     if not found or not suits_tiles(found):
         return None
-    if gpu.loop_budget and trip_count(found.depth) > gpu.loop_budget * _SHORTEST_SLAB:
+    if gpu.loop_budget and trip_count(found.k_axes) > gpu.loop_budget * _SHORTEST_SLAB:
         return None
-    if any(coords.stride(nest.offset, v) == 1 for v in found.rows):
-        return replace(
-            found, left=found.right, right=found.left, rows=found.columns, columns=found.rows
-        )
+    if any(coords.stride(nest.offset, v) == 1 for v in found.m_axes):
+        return found.transposed()
     return found
 
 
 def schedule_gemm(nest: Nest, found: Contraction, gpu: Gpu) -> Kernel:
-    k = GpuBuilder(nest.buffers, gpu)
+    b = GpuBuilder(nest.buffers, gpu)
 
     def in_order(factor: Node, axes: Sequence[Var]) -> list[Var]:
         """As the factor lies in memory. Weights can be rearranged, and so follow the result."""
         stored = nest.in_stored_order(axes)
         return stored if is_constant(factor) else memory_order(factor, stored)
 
-    rows, columns = in_order(found.left, found.rows), in_order(found.right, found.columns)
-    depth = memory_order(found.right if is_constant(found.left) else found.left, found.depth)
-    (row, by_row), (column, by_column), (step, by_step) = map(k.merged, (rows, columns, depth))
+    rows, columns = in_order(found.left, found.m_axes), in_order(found.right, found.n_axes)
+    depth = memory_order(found.right if is_constant(found.left) else found.left, found.k_axes)
+    (row, by_row), (column, by_column), (step, by_step) = map(b.merged, (rows, columns, depth))
     merged = by_row | by_column
     left_codes, right_codes, scale, candidates = _operands(found, step, by_step, gpu)
     scale, unit = substitute(scale, merged | by_step), candidates[0].instruction
 
     def factor(codes: Node, dtype: DType, axes: list[Var], own: Var) -> Factor:
-        value = _repacked(k, widened(codes, dtype), found.batch, axes, depth)
+        value = _repacked(b, widened(codes, dtype), found.batch, axes, depth)
         return Factor(substitute(value, merged | by_step), own, step)
 
     factors = (
@@ -133,19 +131,19 @@ def schedule_gemm(nest: Nest, found: Contraction, gpu: Gpu) -> Kernel:
         *extents(found.batch),
         *(ceil_div(x.row.extent, side.size) for x, side in zip(factors, tiling.sides)),
     )
-    group, _ = k.grid(product(tiles), tiling.threads)
-    *batch, top, first = k.unflattened(group, tiles)
+    group, _ = b.grid(product(tiles), tiling.threads)
+    *batch, top, first = b.unflattened(group, tiles)
     at = dict(zip(found.batch, batch))
     runs = 0, tiling.run_for(nest.value.dtype) if feeds[1].runs_along_depth else 0
     left, right = (
         Staged(
-            Stager(k, tiling, side, own, at, run),
+            Stager(b, tiling, side, own, at, run),
             in_tiles(own.row.extent, side.size).const_dim(0, tile),
             in_tiles(step.extent, tiling.slab),
         )
         for side, own, tile, run in zip(tiling.sides, factors, (top, first), runs)
     )
-    sums = Sums(k, tiling, left.stager.tile.run, right.stager.tile.run)
+    sums = Sums(b, tiling, left.stager.tile.run, right.stager.tile.run)
     tile = {row: left.rows, column: right.rows}
     total = substitute(found.total, merged)
     value = substitute(nest.value, merged)
@@ -162,7 +160,7 @@ def schedule_gemm(nest: Nest, found: Contraction, gpu: Gpu) -> Kernel:
         replace(nest, offset=coords.substitute(nest.offset, merged), value=value), total, at, tile
     )
     sizes = " x ".join(str(v.extent) for v in (row, column, step))
-    return k.finish("gemm", f"{sizes}, {tiling}, depth {gpu.depth}")
+    return b.finish("gemm", f"{sizes}, {tiling}, depth {gpu.depth}")
 
 
 def _operands(
@@ -188,7 +186,7 @@ def _operands(
 
 
 def _repacked(
-    k: GpuBuilder, factor: Node, batch: Sequence[Var], rows: list[Var], depth: list[Var]
+    b: GpuBuilder, factor: Node, batch: Sequence[Var], rows: list[Var], depth: list[Var]
 ) -> Node:
     """`factor` with its weights as matrices over the merged axes, where they are not yet."""
 
@@ -201,6 +199,6 @@ def _repacked(
         if any(read.offset == start + flatten(x, extents(x)) for x in (own, transposed)):
             return None
         chain = weights_chain(read, own)
-        return load(k.packed(read.buffer, chain), flatten(own, extents(own))) if chain else None
+        return load(b.packed(read.buffer, chain), flatten(own, extents(own))) if chain else None
 
     return rewrite(factor, repack)

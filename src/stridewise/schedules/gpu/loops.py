@@ -28,9 +28,8 @@ from stridewise.ir.stages import Reduce, find, inside, reduce
 from stridewise.kernel.gpu.builder import GpuBuilder, pieces
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
-from stridewise.schedules.cpu.loops import with_weights_along
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team, combined
-from stridewise.schedules.operands import memory_order
+from stridewise.schedules.operands import memory_order, with_weights_along
 from stridewise.schedules.reductions import with_reductions_done
 
 
@@ -54,8 +53,8 @@ class _Walk(NamedTuple):
     def shape(self) -> Shape:
         return (*extents(self.loops[:-1]), *(v.extent // self.width for v in self.loops[-1:]))
 
-    def at(self, k: GpuBuilder, place: Sequence[Index]) -> dict[Var, Index]:
-        last = (k.lanes(i * self.width, self.width) for i in place[-1:])
+    def at(self, b: GpuBuilder, place: Sequence[Index]) -> dict[Var, Index]:
+        last = (b.lanes(i * self.width, self.width) for i in place[-1:])
         return dict(zip(self.loops, (*place[:-1], *last)))
 
 
@@ -70,7 +69,7 @@ def _is_one_piece(access: Load, along: Var, width: int) -> bool:
 
 
 def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
-    k, output, value = GpuBuilder(nest.buffers, gpu), nest.buffers[0], nest.value
+    b, output, value = GpuBuilder(nest.buffers, gpu), nest.buffers[0], nest.value
     totals, store = find(Reduce, value), Load(output.dtype, output, nest.offset, ())
     axes = nest.in_stored_order(nest.axes)
     rows = [v for v in axes if all(v in total.variables for total in totals)]
@@ -82,30 +81,30 @@ def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
 
     across = _Walk(rows)
     if rows and formation.size == 1 and not elements.loops:
-        value = with_weights_along(k, value, rows[-1])
+        value = with_weights_along(b, value, rows[-1])
         if is_interleaved or not totals:
             across = _Walk.over(rows, [store, *find(Load, value)])
             formation = Formation.choose(product(across.shape), 1, is_interleaved)
-    team = Team(k, across.shape, formation)
-    row = across.at(k, team.row)
+    team = Team(b, across.shape, formation)
+    row = across.at(b, team.row)
 
     def settle(node: Node) -> Node | None:
-        return _shared_out(k, team, node) if isinstance(node, Reduce) and k.can_emit(node) else None
+        return _shared_out(b, team, node) if isinstance(node, Reduce) and b.can_emit(node) else None
 
     value = substitute(value, row)
-    value = rewrite(value, settle) if team.size > 1 else with_reductions_done(k, value)
+    value = rewrite(value, settle) if team.size > 1 else with_reductions_done(b, value)
     count = product(elements.shape)
-    with k.loop(ceil_div(count, team.size)) as i:
+    with b.loop(ceil_div(count, team.size)) as i:
         number = i * team.size + team.member
-        with k.when(inside(team.checks + unproved([Check(number, count)]))):
-            at = elements.at(k, unflatten(k.bind(number, 0, count - 1), elements.shape))
-            here = with_reductions_done(k, substitute(value, at))
-            k.store(output, coords.substitute(nest.offset, row | at), here)
+        with b.when(inside(team.checks + unproved([Check(number, count)]))):
+            at = elements.at(b, unflatten(b.bind(number, 0, count - 1), elements.shape))
+            here = with_reductions_done(b, substitute(value, at))
+            b.store(output, coords.substitute(nest.offset, row | at), here)
 
     words = [" x ".join(str(v.extent) for v in axes) or "scalar", *[str(formation)] * bool(totals)]
     width = max(walk.width for walk in (across, *(walks if team.size > 1 else [elements])))
     words += [f"vectors of {width}"] * (width > 1)
-    return k.finish("reduce" if totals else "map", ", ".join(words))
+    return b.finish("reduce" if totals else "map", ", ".join(words))
 
 
 def _walk_of(total: Reduce) -> _Walk:
@@ -128,14 +127,14 @@ def _rows_are_adjacent(rows: Sequence[Var], totals: Sequence[Reduce]) -> bool:
     return nearest(read, rows[-1:]) <= nearest(read, loops)
 
 
-def _shared_out(k: GpuBuilder, team: Team, total: Reduce) -> Node:
+def _shared_out(b: GpuBuilder, team: Team, total: Reduce) -> Node:
     """Each member takes every `team.size`th vector. Past the end it reads and drops the last."""
     walk, combiner = _walk_of(total), total.combiner
     count = product(walk.shape)
-    step = k.placeholder(ceil_div(count, team.size))
+    step = b.placeholder(ceil_div(count, team.size))
     number = step * team.size + team.member
-    term = substitute(total.term, walk.at(k, unflatten(minimum(number, count - 1), walk.shape)))
+    term = substitute(total.term, walk.at(b, unflatten(minimum(number, count - 1), walk.shape)))
     term = select(inside(unproved([Check(number, count)])), term, identity(combiner, total.dtype))
     share = substitute(term, {step: 0}) if step.extent == 1 else reduce((step,), combiner, term)
-    share = with_reductions_done(k, share)
-    return team.total(combiner, combined(combiner, [k.pick(share, i) for i in range(walk.width)]))
+    share = with_reductions_done(b, share)
+    return team.total(combiner, combined(combiner, [b.pick(share, i) for i in range(walk.width)]))

@@ -48,17 +48,17 @@ class Staged(NamedTuple):
     steps: Chain
 
 
-def bring(k: GpuBuilder, *slabs: Staged) -> None:
+def bring(b: GpuBuilder, *slabs: Staged) -> None:
     """The phases of a pipelined loop that take `slabs` to workgroup memory."""
-    times = Times.of(k.gpu)
+    times = Times.of(b.gpu)
     copied = [x for x in slabs if x.stager.is_asynchronous]
     fetched = [x for x in slabs if not x.stager.is_asynchronous]
-    with k.phase(0):
+    with b.phase(0):
         for stager, rows, steps in copied:
             stager.copy(rows, steps)
-    with k.phase(times.global_read):
+    with b.phase(times.global_read):
         vectors = [stager.fetch(rows, steps) for stager, rows, steps in fetched]
-    with k.phase(times.shared_write):
+    with b.phase(times.shared_write):
         for slab, own in zip(fetched, vectors):
             slab.stager.store(own)
 
@@ -74,19 +74,19 @@ def multiply(
     A plain tile on the left already holds all of the depth. `scales` may give each of the thread's
     rows a factor for the slab that begins at `start`.
     """
-    k, tiling, times = sums.k, sums.tiling, Times.of(sums.k.gpu)
+    b, tiling, times = sums.b, sums.tiling, Times.of(sums.b.gpu)
     staged = [x for x in (left, right) if isinstance(x, Staged)]
-    with k.pipeline(right.steps.shape[0], INTERVAL) as slab:
-        bring(k, *(x._replace(steps=x.steps.const_dim(0, slab)) for x in staged))
-        with k.phase(max(times.multiply - INTERVAL, 0)):
-            factors = [k.hold(x) for x in scales(slab * tiling.slab)]
+    with b.pipeline(right.steps.shape[0], INTERVAL) as slab:
+        bring(b, *(x._replace(steps=x.steps.const_dim(0, slab)) for x in staged))
+        with b.phase(max(times.multiply - INTERVAL, 0)):
+            factors = [b.hold(x) for x in scales(slab * tiling.slab)]
         for strip in range(tiling.strips):
-            with k.phase(times.shared_read):
-                a, b = (
+            with b.phase(times.shared_read):
+                left_fragments, right_fragments = (
                     x.stager.tile.read(strip)
                     if isinstance(x, Staged)
                     else x.read(strip, slab * tiling.slab)
                     for x in (left, right)
                 )
-            with k.phase(times.multiply):
-                sums.add_products(a, b, factors)
+            with b.phase(times.multiply):
+                sums.add_products(left_fragments, right_fragments, factors)

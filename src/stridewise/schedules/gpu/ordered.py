@@ -40,15 +40,15 @@ _LONG_FOLD = 1 << 12
 
 
 @contextmanager
-def _thread_for_each(k: GpuBuilder, shape: Shape) -> Iterator[Sequence[Index]]:
-    team = Team(k, shape, Formation.choose(product(shape), 1, is_interleaved=False))
-    with k.when(inside(team.checks)):
+def _thread_for_each(b: GpuBuilder, shape: Shape) -> Iterator[Sequence[Index]]:
+    team = Team(b, shape, Formation.choose(product(shape), 1, is_interleaved=False))
+    with b.when(inside(team.checks)):
         yield team.row
 
 
 def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
     """A team goes along its row a tile at a time, and carries the total from one to the next."""
-    k, axes, length = (
+    b, axes, length = (
         GpuBuilder(nest.buffers, gpu),
         nest.in_stored_order(nest.axes),
         scan.along.extent,
@@ -60,60 +60,60 @@ def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
     if wide.is_float and combiner is Op.MUL:
         steps //= 1 << 10  # Regrouped, a product may meet zero times infinity: only long ones are.
     formation = Formation.choose(product(extents(rows)), steps, axes[-1] is not scan.along)
-    team = Team(k, extents(rows), formation)
+    team = Team(b, extents(rows), formation)
     row = dict(zip(rows, team.row))
 
-    def join(a: Node, b: Node) -> Node:
-        return apply(combiner, a, b)
+    def join(x: Node, y: Node) -> Node:
+        return apply(combiner, x, y)
 
-    carry, lost = k.cell(neutral), k.cell(neutral)
-    with k.loop(ceil_div(length, team.size * _RUN)) as tile:
+    carry, lost = b.cell(neutral), b.cell(neutral)
+    with b.loop(ceil_div(length, team.size * _RUN)) as tile:
         places = [(tile * team.size + team.member) * _RUN + i for i in range(_RUN)]
         # What is read past the end reaches no element that is stored.
         terms = (substitute(scan.term, row | {scan.along: minimum(i, length - 1)}) for i in places)
-        running = [*map(k.hold, itertools.accumulate((x.to(wide) for x in terms), join))]
+        running = [*map(b.hold, itertools.accumulate((x.to(wide) for x in terms), join))]
         before, total = team.prefix(combiner, running[-1])
-        so_far, error = k.get(carry), k.get(lost)
+        so_far, error = b.get(carry), b.get(lost)
         for i, value in zip(places, running):
             offset = coords.substitute(nest.offset, row | {scan.along: i})
             value = join(so_far, join(join(error, before) if rounds else before, value))
             checks = team.checks + unproved([Check(i, length)])
-            k.store(nest.buffers[0], offset, value.to(scan.dtype), checks)
+            b.store(nest.buffers[0], offset, value.to(scan.dtype), checks)
         if rounds:  # Eager's running total is an f64. Kahan's compensation stands in for it.
             total += error
             missing = total - ((so_far + total) - so_far)
-            k.set(lost, select(abs(missing) < math.inf, missing, 0))
-        k.set(carry, join(so_far, total))
-    return k.finish("scan", f"{product(extents(rows))} rows of {length}, {formation}")
+            b.set(lost, select(abs(missing) < math.inf, missing, 0))
+        b.set(carry, join(so_far, total))
+    return b.finish("scan", f"{product(extents(rows))} rows of {length}, {formation}")
 
 
 def schedule_merge(nest: Nest, merge: Merging, gpu: Gpu) -> Kernel:
     """Each item finds its place: by a binary search, it counts those before it in every run."""
-    k, axes, size = (
+    b, axes, size = (
         GpuBuilder(nest.buffers, gpu),
         nest.in_stored_order(nest.axes),
         merge.along.extent,
     )
     span = merge.length * merge.count
-    with _thread_for_each(k, extents(axes)) as place:
+    with _thread_for_each(b, extents(axes)) as place:
         at = dict(zip(axes, place))
         me = at[merge.along]
-        first = k.bind(me // span * span)
-        key, rank = k.hold(substitute(merge.key, at)), k.cell(_position(first))
-        with k.loop(minimum(merge.count, ceil_div(size, merge.length))) as run:
+        first = b.bind(me // span * span)
+        key, rank = b.hold(substitute(merge.key, at)), b.cell(_position(first))
+        with b.loop(minimum(merge.count, ceil_div(size, merge.length))) as run:
             start = first + run * merge.length
             end = _position(start + minimum(merge.length, size - start))
-            found = k.cell(_position(start))
-            with k.loop(merge.length.bit_length()) as level:
-                probe = k.hold(k.get(found) + (const(merge.length, i32) >> _position(level)) - 1)
-                other = substitute(merge.key, at | {merge.along: k.locate(probe, 0, size - 1)})
+            found = b.cell(_position(start))
+            with b.loop(merge.length.bit_length()) as level:
+                probe = b.hold(b.get(found) + (const(merge.length, i32) >> _position(level)) - 1)
+                other = substitute(merge.key, at | {merge.along: b.locate(probe, 0, size - 1)})
                 precedes = select(probe < _position(me), other <= key, other < key)
-                k.set(found, select((probe < end) & precedes, probe + 1, k.get(found)))
-            k.set(rank, k.get(rank) + k.get(found) - _position(start))
-        item = k.hold(substitute(merge.item, at))
-        at[merge.along] = k.locate(k.get(rank), 0, size - 1)
-        k.store(nest.buffers[0], coords.substitute(nest.offset, at), item)
-    return k.finish("sort", f"rows of {size}, merging {merge.count} runs of {merge.length}")
+                b.set(found, select((probe < end) & precedes, probe + 1, b.get(found)))
+            b.set(rank, b.get(rank) + b.get(found) - _position(start))
+        item = b.hold(substitute(merge.item, at))
+        at[merge.along] = b.locate(b.get(rank), 0, size - 1)
+        b.store(nest.buffers[0], coords.substitute(nest.offset, at), item)
+    return b.finish("sort", f"rows of {size}, merging {merge.count} runs of {merge.length}")
 
 
 def _position(index: Index) -> Node:
@@ -122,7 +122,7 @@ def _position(index: Index) -> Node:
 
 def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
     """A thread owns a share of a row. It copies that, and applies in order the updates to it."""
-    k, output, axes = (
+    b, output, axes = (
         GpuBuilder(nest.buffers, gpu),
         nest.buffers[0],
         nest.in_stored_order(nest.axes),
@@ -133,52 +133,52 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
     # Every owner looks at every update, so shares grow with those, as long as threads remain.
     spare = estimate(size * product(extents(rows))) // _SCATTER_THREADS
     share = min(max(min(estimate(steps), spare), _LEAST_SHARE), _MOST_SHARE)
-    owner = k.placeholder(ceil_div(size, share))
+    owner = b.placeholder(ceil_div(size, share))
     threads = [*rows, owner] if axes and axes[-1] in targets else [owner, *rows]
-    with _thread_for_each(k, extents(threads)) as place:
+    with _thread_for_each(b, extents(threads)) as place:
         row = dict(zip(threads, place))
         me, owners = row.pop(owner), owner.extent
-        with k.loop(minimum(share, size)) as i, k.when(below(i * owners + me, size)):
-            element = k.bind(i * owners + me, 0, size - 1)
+        with b.loop(minimum(share, size)) as i, b.when(below(i * owners + me, size)):
+            element = b.bind(i * owners + me, 0, size - 1)
             at = row | dict(zip(targets, unflatten(element, extents(targets))))
-            k.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
-        with k.loop(steps) as i:
+            b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
+        with b.loop(steps) as i:
             at = row | dict(zip(scatter.steps, unflatten(i, extents(scatter.steps))))
             for v, position in zip(scatter.along, scatter.positions):
-                at = at | {v: k.locate(substitute(position, at), v.low, v.high)}
+                at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
             element = flatten([at[v] for v in targets], extents(targets))
             is_mine = inside(unproved([Check(element % owners - me, 1)]))
-            with k.when(is_mine), k.when(substitute(scatter.lands, at)):
+            with b.when(is_mine), b.when(substitute(scatter.lands, at)):
                 offset, new = coords.substitute(nest.offset, at), substitute(scatter.update, at)
                 if scatter.combiner:
                     new = apply(scatter.combiner, load(output, offset), new)
-                k.store(output, offset, new)
-    return k.finish("scatter", f"{steps} updates a row in order, {owners} threads a row")
+                b.store(output, offset, new)
+    return b.finish("scatter", f"{steps} updates a row in order, {owners} threads a row")
 
 
 def schedule_fold(nest: Nest, fold: Fold, gpu: Gpu) -> Kernel:
     """The steps run in order, so a result has one thread."""
-    k, axes, shape = (
+    b, axes, shape = (
         GpuBuilder(nest.buffers, gpu),
         nest.in_stored_order(nest.axes),
         extents(fold.steps),
     )
     steps = product(shape)
     unrolled = _UNROLLED if coords.bounds(steps)[1] > _LONG_FOLD else 1
-    with _thread_for_each(k, extents(axes)) as place:
+    with _thread_for_each(b, extents(axes)) as place:
         row = dict(zip(axes, place))
-        cells = [k.cell(substitute(node, row)) for node in fold.initial]
+        cells = [b.cell(substitute(node, row)) for node in fold.initial]
 
         def step(number: Index) -> None:
             at = row | dict(zip(fold.steps, unflatten(number, shape)))
-            so_far = {Carried(cell.dtype, i): k.get(cell) for i, cell in enumerate(cells)}
+            so_far = {Carried(cell.dtype, i): b.get(cell) for i, cell in enumerate(cells)}
             for cell, update in zip(cells, fold.updates):
-                k.set(cell, substitute(substitute(update, at), so_far))
+                b.set(cell, substitute(substitute(update, at), so_far))
 
-        with k.loop(steps // unrolled) as i:
+        with b.loop(steps // unrolled) as i:
             for j in range(unrolled):
                 step(i * unrolled + j)
-        with k.loop(steps % unrolled) as i:
+        with b.loop(steps % unrolled) as i:
             step(steps // unrolled * unrolled + i)
-        k.store(nest.buffers[0], coords.substitute(nest.offset, row), k.get(cells[0]))
-    return k.finish("fold", f"{steps} steps in order")
+        b.store(nest.buffers[0], coords.substitute(nest.offset, row), b.get(cells[0]))
+    return b.finish("fold", f"{steps} steps in order")

@@ -92,25 +92,25 @@ class Layout:
 
 class SharedTile:
     def __init__(
-        self, k: GpuBuilder, tiling: Tiling, side: Side, layout: Layout, write: Access, run: int = 0
+        self, b: GpuBuilder, tiling: Tiling, side: Side, layout: Layout, write: Access, run: int = 0
     ) -> None:
         """`write` is a typical one. `run` says how many of a thread's rows are to lie together."""
-        self.k, self.tiling, self.side = k, tiling, side
+        self.b, self.tiling, self.side = b, tiling, side
         self.run = run or (1 if layout.runs_along_depth else min(side.repeats, layout.chunk))
         self.reads_matrices = tiling.reads_matrices and layout.runs_along_depth
         self.width = layout.chunk if layout.runs_along_depth else self.run
         self.origin = self._line(0, 0, 0) if self.reads_matrices else self._first_element()
-        self.layout = layout.against_conflicts(k.thread, [write, Access(*self.origin, self.width)])
-        self.buffer = k.shared(layout.dtype, layout.rows * layout.depth)
+        self.layout = layout.against_conflicts(b.thread, [write, Access(*self.origin, self.width)])
+        self.buffer = b.shared(layout.dtype, layout.rows * layout.depth)
 
     def _first_element(self) -> tuple[Index, Index]:
-        thread = self.k.thread
+        thread = self.b.thread
         row, depth = self.side.fragment.at(self.tiling.member(thread), 0)
         return self.side.row(thread, 0, row, self.run), self.tiling.depth(0, 0, depth)
 
     def _line(self, repeat: int, strip: int, first: int) -> tuple[Index, Index]:
         """The line that a thread names to get a vector of a strip's elements, from `first` on."""
-        thread, fragment = self.k.thread, self.side.fragment
+        thread, fragment = self.b.thread, self.side.fragment
         word, line = self.tiling.member(thread) // 8, thread % 8
         element = first + word * (self.width // 4)
         row, depth = fragment.at(line * 4, element % fragment.count)
@@ -125,7 +125,7 @@ class SharedTile:
         @functools.cache
         def vector(repeat: int, first: int) -> Node:
             row, depth = self._line(repeat, strip, first)
-            return self.k.read_matrices(self.buffer, self.layout.offset(row, start + depth))
+            return self.b.read_matrices(self.buffer, self.layout.offset(row, start + depth))
 
         count, width = self.side.fragment.count, self.width
         steps = (range(i * count, i * count + count) for i in range(self.tiling.steps))
@@ -135,9 +135,9 @@ class SharedTile:
         ]
 
     def _read_vectors(self, strip: int, start: Index) -> Fragments:
-        k, tiling, side = self.k, self.tiling, self.side
+        b, tiling, side = self.b, self.tiling, self.side
         along = int(self.layout.runs_along_depth)
-        lane, elements = k.lanes(0, self.width), range(side.fragment.count)
+        lane, elements = b.lanes(0, self.width), range(side.fragment.count)
         places = [side.fragment.at(0, element) for element in elements]
         rows = [[side.row(0, i, x, self.run) for x, _ in places] for i in range(side.repeats)]
         vectors: dict[tuple[Index, ...], Node] = {}
@@ -150,15 +150,15 @@ class SharedTile:
                 row, depth = (
                     x + y + lane * (i == along) for i, (x, y) in enumerate(zip(self.origin, first))
                 )
-                vectors[first] = k.hold(load(self.buffer, self.layout.offset(row, start + depth)))
+                vectors[first] = b.hold(load(self.buffer, self.layout.offset(row, start + depth)))
             return vectors[first], within
 
         depths = ([tiling.depth(strip, step, x) for _, x in places] for step in range(tiling.steps))
         return [[list(map(element, row, depth)) for row in rows] for depth in depths]
 
 
-def assembled(k: GpuBuilder, elements: Sequence[Element], at: Index = 0) -> Node:
+def assembled(b: GpuBuilder, elements: Sequence[Element], at: Index = 0) -> Node:
     """One vector of the elements, whose lanes stand for the positions `at`."""
     runs = itertools.groupby(enumerate(elements), key=lambda x: (x[1][0], x[1][1] - x[0]))
     parts = ([element for _, element in run] for _, run in runs)
-    return k.join([k.pick(*part[0], len(part)) for part in parts], at)
+    return b.join([b.pick(*part[0], len(part)) for part in parts], at)

@@ -49,11 +49,11 @@ def _best_cut(found: Contraction, gpu: Gpu) -> tuple[Var, int] | None:
     """An axis of the depth, and the number of parts. It must pay also at the largest sizes."""
     sizes = Sizes.of(found, guess=math.inf)
     sums = sizes.batch * sizes.rows * sizes.columns
-    is_static = all(isinstance(x, int) for x in extents(found.depth))
+    is_static = all(isinstance(x, int) for x in extents(found.k_axes))
     if not is_static or sums >= gpu.processors * max(SIZES) ** 2:
         return None
     cuts: dict[int, tuple[Var, int]] = {}
-    for loop in sorted(found.depth, key=lambda v: -estimate(v.extent)):
+    for loop in sorted(found.k_axes, key=lambda v: -estimate(v.extent)):
         for count in _PARTS:
             if loop.extent % count == 0 == sizes.depth % (count * _GRAIN):
                 cuts.setdefault(count, (loop, count))
@@ -81,7 +81,7 @@ def _in_parts(stage: Stage, found: Contraction, cut: Var, count: int) -> tuple[S
     term = substitute(found.total.term, {cut: part * length + step})
     at = (part, *stage.axes)
     partials = Value(found.total.dtype, extents(at))
-    inner = rebound(found.depth, {cut: step})
+    inner = rebound(found.k_axes, {cut: step})
     parts = Stage(partials, at, at, reduce(inner, Op.ADD, term), stage.origins)
     which = axis(count)
     total = reduce((which,), Op.ADD, Element(partials.dtype, partials, (which, *stage.axes)))

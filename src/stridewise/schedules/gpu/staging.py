@@ -84,7 +84,7 @@ class Stager:
 
     def __init__(
         self,
-        k: GpuBuilder,
+        b: GpuBuilder,
         tiling: Tiling,
         side: Side,
         factor: Factor,
@@ -92,32 +92,32 @@ class Stager:
         run: int = 0,
     ) -> None:
         """`run` is as for `SharedTile`."""
-        self.k, self.factor, self.at = k, factor, at
+        self.b, self.factor, self.at = b, factor, at
         feed, size = factor.feed(), side.size * tiling.slab
         layout = Layout(factor.value.dtype, side.size, tiling.slab, feed.runs_along_depth)
         self.width = feed.width(tiling, side)
         self.turns = ceil_div(size, tiling.threads * self.width)
-        self.is_asynchronous = feed.is_copied(tiling, side, k.gpu)
+        self.is_asynchronous = feed.is_copied(tiling, side, b.gpu)
 
         # Neighbouring threads take neighbouring vectors of a line.
         shape = (self.turns, tiling.threads, self.width)
         lines = Chain((side.size, tiling.slab))
         lines = lines.pass_through((0, 1) if layout.runs_along_depth else (1, 0)).merge(0, 2)
         self.chain = lines.pad(0, 0, coords.product(shape) - size).unmerge(0, shape)
-        (row, depth), _ = self.chain.apply((0, k.thread, 0))
-        self.tile = SharedTile(k, tiling, side, layout, Access(row, depth, self.width), run)
+        (row, depth), _ = self.chain.apply((0, b.thread, 0))
+        self.tile = SharedTile(b, tiling, side, layout, Access(row, depth, self.width), run)
 
     def copy(self, rows: Chain, steps: Chain) -> None:
-        k, dtype = self.k, self.tile.layout.dtype
+        b, dtype = self.b, self.tile.layout.dtype
         for (read, place, exists), _ in self._vectors(rows, steps):
             lane = lane_of(coords.variables(place))
-            with k.when(inside(exists)):
+            with b.when(inside(exists)):
                 if isinstance(read, Load):
                     (source,) = pieces(dtype, read.offset, read.checks, lane)
                     (target,) = pieces(dtype, place, (), lane)
-                    k.copy(read.buffer, source, self.tile.buffer, target.offset)
+                    b.copy(read.buffer, source, self.tile.buffer, target.offset)
                 else:  # It lies wholly in padding.
-                    k.store(self.tile.buffer, place, read)
+                    b.store(self.tile.buffer, place, read)
 
     def fetch(self, rows: Chain, steps: Chain) -> list[Vector]:
         """Start the global reads. The prologue is left for `store`, so that nothing waits yet."""
@@ -129,19 +129,19 @@ class Stager:
             masked = substitute(value, {x: const(0, x.dtype) for x in reads if isinstance(x, Load)})
             if not (isinstance(masked, Const) and masked.value == 0):
                 value = select(inside(in_depth), value, 0)
-            value = substitute(value, {read: self.k.hold(read) for read in reads})
+            value = substitute(value, {read: self.b.hold(read) for read in reads})
             fetched.append(Vector(value, place, exists))
         return fetched
 
     def store(self, fetched: list[Vector]) -> None:
         for value, place, exists in fetched:
-            self.k.store(self.tile.buffer, place, value, exists)
+            self.b.store(self.tile.buffer, place, value, exists)
 
     def _vectors(self, rows: Chain, steps: Chain) -> Iterator[tuple[Vector, tuple[Check, ...]]]:
         """Each with the checks that it lies within the depth."""
-        factor, lane = self.factor, self.k.lanes(0, self.width)
+        factor, lane = self.factor, self.b.lanes(0, self.width)
         for turn in range(coords.bounds(self.turns)[1]):
-            (row, step), exists = self.chain.apply((turn, self.k.thread, lane))
+            (row, step), exists = self.chain.apply((turn, self.b.thread, lane))
             ((i,), in_rows), ((j,), in_depth) = rows.apply((row,)), steps.apply((step,))
             value = substitute(factor.value, {**self.at, factor.row: i, factor.depth: j})
             value = guarded(value, unproved(in_rows + in_depth))

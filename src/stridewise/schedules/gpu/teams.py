@@ -53,25 +53,25 @@ class Formation(NamedTuple):
 class Team:
     """Declares a kernel's grid. Teams past the last row repeat it, so all reach each barrier."""
 
-    def __init__(self, k: GpuBuilder, rows: Shape, formation: Formation) -> None:
+    def __init__(self, b: GpuBuilder, rows: Shape, formation: Formation) -> None:
         size, teams, is_interleaved = formation
-        count, teams = product(rows), max(teams, k.gpu.wave // size)  # Waves must be whole.
-        group, self._thread = k.grid(ceil_div(count, teams), size * teams)
-        self._k, self.size = k, size
+        count, teams = product(rows), max(teams, b.gpu.wave // size)  # Waves must be whole.
+        group, self._thread = b.grid(ceil_div(count, teams), size * teams)
+        self._b, self.size = b, size
         self._spacing = teams if is_interleaved else 1
         self.member = self._thread // self._spacing % size
         number = group * teams + (self._thread % teams if is_interleaved else self._thread // size)
         self.checks = unproved([Check(number, count)])
         """Whether the row is this team's own to store."""
-        self.row = unflatten(k.bind(minimum(number, count - 1), 0, count - 1), rows)
+        self.row = unflatten(b.bind(minimum(number, count - 1), 0, count - 1), rows)
         self._boards: dict[DType, list[Buffer]] = {}
 
     def total(self, combiner: Op, value: Node) -> Node:
         """All the members' values combined, with the same bits in each."""
         total, done = value.to(_shared_type(value.dtype)), 1
-        in_a_wave = self._k.gpu.wave // self._spacing if total.dtype.bits == 32 else 1
+        in_a_wave = self._b.gpu.wave // self._spacing if total.dtype.bits == 32 else 1
         while done < min(self.size, in_a_wave):
-            total = apply(combiner, total, self._k.exchange(total, done * self._spacing))
+            total = apply(combiner, total, self._b.exchange(total, done * self._spacing))
             done *= 2
         for step, count in self._rounds(done):
             total = combined(combiner, self._gather(total, step, count))
@@ -87,7 +87,7 @@ class Team:
             earlier = [select(below(i, digit), x, neutral) for i, x in enumerate(values[:-1])]
             before, total = combined(combiner, [*earlier, before]), combined(combiner, values)
         if len(rounds) % 2:  # The next time round starts on the board that was read last.
-            self._k.barrier()
+            self._b.barrier()
         return before.to(value.dtype), total.to(value.dtype)
 
     def _rounds(self, step: int) -> Iterator[tuple[int, int]]:
@@ -97,16 +97,16 @@ class Team:
 
     def _gather(self, value: Node, step: int, count: int) -> list[Node]:
         """The values of the `count` members whose numbers differ only in the digit of `step`."""
-        k, thread, distance = self._k, self._thread, step * self._spacing
+        b, thread, distance = self._b, self._thread, step * self._spacing
         if value.dtype not in self._boards:
-            self._boards[value.dtype] = [k.shared(value.dtype, thread.bounds[1] + 1) for _ in "ab"]
+            self._boards[value.dtype] = [b.shared(value.dtype, thread.bounds[1] + 1) for _ in "ab"]
         # With two boards in turn, each barrier also ends the reading of the other board.
         boards = self._boards[value.dtype]
         boards.reverse()
-        k.store(boards[0], thread, value)
-        k.barrier()
+        b.store(boards[0], thread, value)
+        b.barrier()
         first = thread // (distance * count) * (distance * count) + thread % distance
-        return [k.hold(load(boards[0], first + i * distance)) for i in range(count)]
+        return [b.hold(load(boards[0], first + i * distance)) for i in range(count)]
 
 
 def combined(combiner: Op, values: Sequence[Node]) -> Node:
