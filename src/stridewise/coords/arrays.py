@@ -39,7 +39,7 @@ def view(array: Array, chain: Chain, fill: Any = 0, sizes: Sizes = MappingProxyT
 
 
 def _apply(array: Array, step: Map, fill: Any, sizes: Sizes) -> Array:
-    # No elements, a step apart, span less than nothing.
+    # The span of an empty strided slice, `(count - 1) * step + 1`, can be negative.
     upper, shape = dims(step.upper), tuple(max(n, 0) for n in concrete(step.upper, sizes))
     if array.size == 0 or 0 in shape:
         return np.full(shape, fill, array.dtype)

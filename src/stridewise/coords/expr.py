@@ -301,7 +301,8 @@ def substitute(x: Index, values: Mapping[Any, Index]) -> Index:
                 parts = ((terms(product(map(visit, m))), c) for m, c in summands)
                 return rejoin(_polynomial((m, a * c) for part, c in parts for m, a in part.items()))
             case Div(dividend, divisor) | Mod(dividend, divisor):
-                return divide(visit(dividend), visit(divisor))[isinstance(x, Mod)]
+                quotient, remainder = divide(visit(dividend), visit(divisor))
+                return remainder if isinstance(x, Mod) else quotient
             case Min(left, right):
                 return minimum(visit(left), visit(right))
         return x
@@ -321,7 +322,8 @@ def evaluate(x: Index, values: Mapping[Any, Any], least: Callable[..., Any] = mi
     a, b = (evaluate(operand, values, least) for operand in x.operands)
     if isinstance(x, Min):
         return least(a, b)
-    return a // (b + (b == 0)) if isinstance(x, Div) else a % (b + (b == 0))
+    divisor = b + (b == 0)  # Zero counts as one, in arrays too.
+    return a // divisor if isinstance(x, Div) else a % divisor
 
 
 def _times(a: Monomial, b: Monomial) -> Monomial:
@@ -455,7 +457,7 @@ _PROOF_DEPTH = 10
 
 @functools.lru_cache(maxsize=1 << 14)
 def _nonnegative(x: Index, depth: int) -> bool:
-    """Intervals first; then eliminate the outermost atom, putting its worst case in its place."""
+    """Try the interval first, and then replace the outermost atom by its worst case."""
     low, high = bounds(x)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
@@ -482,4 +484,5 @@ def _nonnegative(x: Index, depth: int) -> bool:
             scaled = dividend - divisor + 1 if rising else dividend
             if holds(slope * scaled + rest * divisor + divisor - 1):
                 return True
-    return holds(slope * atom.bounds[not rising] + rest)
+    low, high = atom.bounds
+    return holds(slope * (low if rising else high) + rest)

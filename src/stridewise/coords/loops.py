@@ -21,7 +21,7 @@ def loop_variables(index: Index) -> frozenset[Var]:
 
 
 def estimate(size: Index, guess: int = 128) -> int:
-    """A size for cost models to reckon with: symbols are taken to be moderately large."""
+    """The size for cost models to use: each symbol counts as `guess`, clamped to its range."""
     guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in variables(size)}
     return int(evaluate(size, guesses))
 
@@ -31,11 +31,11 @@ def extents(axes: Iterable[Var]) -> Shape:
 
 
 def trip_count(axes: Iterable[Var]) -> int:
-    """The typical number of points in a loop nest."""
+    """The estimated number of points in a loop nest."""
     return estimate(product(extents(v for v in axes if not isinstance(v, Symbol))))
 
 
 def step_length(offset: Index, loop: Var) -> int:
-    """The typical distance between the addresses of a loop's first two steps."""
+    """The estimated distance between the addresses of a loop's first two steps."""
     origin = dict.fromkeys(loop_variables(offset), 0)
     return abs(estimate(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))

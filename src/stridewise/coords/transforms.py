@@ -96,7 +96,7 @@ class Chain:
 
     source: Shape
     maps: tuple[Map, ...] = ()
-    """From the source upward."""
+    """They are listed from the source upward."""
 
     @property
     def shape(self) -> Shape:

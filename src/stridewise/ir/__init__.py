@@ -1,1 +1,1 @@
-"""The tensor IR: programs, the table of named ops, their verifier and their meaning."""
+"""The first three forms (program, stages and nests), with their verifiers and their meaning."""

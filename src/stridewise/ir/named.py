@@ -25,9 +25,9 @@ Attributes = Mapping[str, Any]
 @dataclass(frozen=True)
 class Row:
     body: Body | None
-    """Takes the inputs' elements, then the result's. None: the `kind` attribute chooses it."""
+    """It takes the inputs' elements, then the result's. If it is None, `kind` chooses the body."""
     pattern: str | None = None
-    """None: the op has a `pattern` attribute, or else maps all operands alike."""
+    """If it is None, the op has a `pattern` attribute, or else maps all operands alike."""
     accumulates: bool = False
     form: str = "named"
     inputs: int = 2
@@ -130,8 +130,10 @@ def _convolutions(prefix: str, layouts: str) -> Iterator[tuple[str, Row]]:
     """Rows for layouts such as "nhwc_hwcf". A star says that there is a quantized op too."""
     for layout in layouts.split():
         image, window = layout.rstrip("*").split("_")
-        result = image.replace("c", "f") if "f" in window else image + "m" * ("m" in window)
-        name = f"{prefix}_{sum(x in 'dhw' for x in image)}d_{image}_{window}"
+        multiplier = "m" if "m" in window else ""
+        result = image.replace("c", "f") if "f" in window else image + multiplier
+        spatial_rank = sum(x in "dhw" for x in image)
+        name = f"{prefix}_{spatial_rank}d_{image}_{window}"
         row = _contraction(_windowed(image, window, result), "strides", "dilations")
         yield name, row
         if layout.endswith("*"):
@@ -257,7 +259,8 @@ def _pattern(name: str, inputs: Sequence[Value], rank: int, attributes: Attribut
     if given := attributes.get("pattern") or TABLE[name].pattern:
         return str(given)
     chosen = attributes.get("dimensions", ())
-    loops = [f"i{i}" for i in range(rank + len(chosen) * (name == "reduce"))]
+    loop_count = rank + len(chosen) if name == "reduce" else rank
+    loops = [f"i{i}" for i in range(loop_count)]
     others = [loop for i, loop in enumerate(loops) if i not in chosen]
     match name:
         case "fill":
@@ -268,7 +271,7 @@ def _pattern(name: str, inputs: Sequence[Value], rank: int, attributes: Attribut
             source, result = loops, others
         case _:
             source, result = others, loops
-    return f"{', '.join([' '.join(source)] * len(inputs))} -> {' '.join(result)}"
+    return join_pattern([*[source] * len(inputs), result])
 
 
 def split_pattern(pattern: str) -> list[list[str]]:

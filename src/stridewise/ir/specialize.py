@@ -158,7 +158,8 @@ def _layout(name: str, row: Row, pattern: Pattern, windows: Attributes) -> Attri
             windows = {}
         chosen = _allowed_patterns(name).get(join_pattern(pattern))
         return None if chosen is None else chosen | windows
-    if windows or any(len(loops := [i for i in s if i != "0"]) != len(set(loops)) for s in sources):
+    repeats_a_loop = any(s.count(i) > 1 for s in sources for i in s if i != "0")
+    if windows or repeats_a_loop:
         return None
     if name == "elementwise":
         return {} if all(s == result for s in sources) else {"pattern": join_pattern(pattern)}
@@ -166,6 +167,7 @@ def _layout(name: str, row: Row, pattern: Pattern, windows: Attributes) -> Attri
         a, b = (set(source).difference(result) for source in sources)
         return {"pattern": join_pattern(pattern)} if a and a == b and "0" not in a else None
     source = sources[0]
+    kept = [i for i in source if i in result]
     match name:
         case "fill" if not source:
             return {}
@@ -173,9 +175,7 @@ def _layout(name: str, row: Row, pattern: Pattern, windows: Attributes) -> Attri
             return {"permutation": tuple(map(source.index, result))}
         case "broadcast" if [i for i in result if i in source] == source:
             return {"dimensions": tuple(d for d, i in enumerate(result) if i not in source)}
-        case "reduce" if [
-            i for i in source if i in result
-        ] == result != source and "0" not in source:
+        case "reduce" if kept == result and result != source and "0" not in source:
             return {"dimensions": tuple(d for d, i in enumerate(source) if i not in result)}
         case "fill" | "transpose" | "broadcast" | "reduce":
             return None

@@ -1,1 +1,1 @@
-"""What every layer may use, and none is about: forks, interning, files, the cache, debug hooks."""
+"""Utilities that every layer may use: forks, interning, files, the cache and debug hooks."""

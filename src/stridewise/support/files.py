@@ -59,7 +59,7 @@ def explained(attempt: str) -> Iterator[None]:
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
-    """A descriptor is one even if it leads to a file, since its owner would not see a new file."""
+    """A descriptor counts even if it leads to a file, since its owner would not see a new file."""
     is_special = os.path.exists(path) and not os.path.isfile(path)
     return is_special or os.path.abspath(path).startswith(_DESCRIPTORS)
 

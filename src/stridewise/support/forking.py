@@ -1,4 +1,4 @@
-"""What lets a process fork while its other threads compile or call a model.
+"""Helpers that let a process fork while its other threads compile or call a model.
 
 The child gets none of those threads, so a lock that one of them held would never be released.
 """
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """Python 3.12's. That of 3.11 computes under one lock for all of a class's instances."""
+        """A cached property with no lock, as in Python 3.12. That of 3.11 has one per class."""
 
         def __init__(self, compute):
             self._compute, self.__doc__ = compute, compute.__doc__

@@ -1,4 +1,4 @@
-"""Saying how another program ended."""
+"""Describes how a child process ended, for error messages."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def _as_attention(flow: Dataflow, stage: Stage) -> Stage | None:
             continue
         score, masked_is_zero = found
         attend = Attend(total.dtype, total.axes, score, value, masked_is_zero)
-        # With no keys the weights total zero, as if all were hidden. But an empty sum is no NaN.
+        # With no keys the result is an empty sum, which is zero, where `Attend` would give NaN.
         has_keys = unproved([] if masked_is_zero else [Check(0, product(extents(total.axes)))])
         value = substitute(stage.value, {total: select(inside(has_keys), attend, 0)})
         fused = replace(stage, value=value, origins=softmax.origins + stage.origins)

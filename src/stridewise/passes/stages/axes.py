@@ -25,7 +25,7 @@ def split_axes(stage: Stage) -> Stage:
 
 def _split(stage: Stage) -> Stage:
     loops = {*stage.axes, *(v for node in find(Aggregate, stage.value) for v in node.axes)}
-    loops -= _swept(stage)
+    loops -= _ordered_axes(stage)
     for atom in (atom for index in stage.indices for atom in atoms(index)):
         if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
             for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
@@ -42,9 +42,9 @@ def _split(stage: Stage) -> Stage:
 def merge_axes(stage: Stage) -> Stage:
     """Merge each pair of loops of one nest that every index walks as if it were a single loop."""
     indices = stage.indices
-    swept = _swept(stage)
+    ordered = _ordered_axes(stage)
     for nest in (stage.axes, *(node.axes for node in find(Aggregate, stage.value))):
-        for outer, inner in itertools.permutations((v for v in nest if v not in swept), 2):
+        for outer, inner in itertools.permutations((v for v in nest if v not in ordered), 2):
             steps = ((stride(index, outer), stride(index, inner)) for index in indices)
             if all(b is not None and a == b * inner.extent for a, b in steps):
                 merged = axis(outer.extent * inner.extent)
@@ -65,7 +65,7 @@ def _divisions(index: Index) -> int:
     return isinstance(index, Div | Mod) + sum(map(_divisions, index.operands))
 
 
-def _swept(stage: Stage) -> set[Index]:
+def _ordered_axes(stage: Stage) -> set[Index]:
     return set(stage.value.indices if isinstance(stage.value, Ordered) else ())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -51,14 +52,14 @@ class Merging(Ordered):
 
 
 def split_phases(graph: Graph, most_steps: int | None) -> Graph:
-    """No scatter of a known length is left with more than `most_steps` updates to a row."""
+    """Split sorts, nested reductions, and scatters with over `most_steps` updates to a row."""
 
     def phases(stage: Stage) -> Iterator[Stage]:
         if isinstance(stage.value, ArgSort):
             return _merges(stage, stage.value)
         if isinstance(stage.value, Scattered) and most_steps:
-            return _instalments(stage, stage.value, most_steps)
-        return _one_kind_of_row(stage)
+            return _scatter_in_chunks(stage, stage.value, most_steps)
+        return _store_inner_reductions(stage)
 
     return graph.with_stages(part for stage in graph.stages for part in phases(stage))
 
@@ -69,26 +70,27 @@ def _stored(stage: Stage, axes: Sequence[Var], value: Node) -> tuple[Stage, Elem
     return Stage(tensor, at, at, value, stage.origins), Element(value.dtype, tensor, at)
 
 
-def _merges(stage: Stage, ranking: ArgSort) -> Iterator[Stage]:
+def _merges(stage: Stage, sort: ArgSort) -> Iterator[Stage]:
     """A merge sort of the positions, with a stage for each pass."""
-    along, key = ranking.along, ranking.key
+    along, key = sort.along, sort.key
     size = min(along.bounds[1] + 1, _MOST_ELEMENTS)
     if size > _FAN_IN and not isinstance(key, Element):
         keys, key = _stored(stage, stage.axes, key)
         yield keys
-    order, ordered, length = index_value(along, ranking.dtype), key, 1
+    order, ordered, length = index_value(along, sort.dtype), key, 1
     while length * _FAN_IN < size:
         merge = Merging(order.dtype, along, length, _FAN_IN, ordered, order)
         earlier, order = _stored(stage, stage.axes, merge)
         yield earlier
         source = axis(along.extent)
-        ordered, length = lookup(source, order, substitute(key, {along: source})), length * _FAN_IN
-    count = -(-size // length)
+        ordered = lookup(source, order, substitute(key, {along: source}))
+        length *= _FAN_IN
+    count = math.ceil(size / length)
     yield replace(stage, value=Merging(order.dtype, along, length, count, ordered, order))
 
 
-def _instalments(stage: Stage, scatter: Scattered, most_steps: int) -> Iterator[Stage]:
-    """Scatters of a part of the updates each, onto the result of the one before."""
+def _scatter_in_chunks(stage: Stage, scatter: Scattered, most_steps: int) -> Iterator[Stage]:
+    """Each stage scatters a chunk of the updates onto the result of the one before."""
     count = product(extents(scatter.steps))
     if not isinstance(count, int) or count <= most_steps:
         yield stage
@@ -106,7 +108,7 @@ def _instalments(stage: Stage, scatter: Scattered, most_steps: int) -> Iterator[
     yield replace(stage, value=part)
 
 
-def _one_kind_of_row(whole: Stage) -> Iterator[Stage]:
+def _store_inner_reductions(whole: Stage) -> Iterator[Stage]:
     """Store the reductions that vary within a row, or each of its elements would repeat them."""
     if len(find(Reduce, whole.value)) < 2 or find(Attend, whole.value):
         yield whole
