@@ -1,4 +1,4 @@
-"""The manual's Python examples run. `docs/architecture.md` lists the marks for a block."""
+"""The manual's examples run, and its links and paths exist. See `docs/internals/testing.md`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import torch
 from stridewise.cli import parse
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(
     r"(?:<!-- (?P<mark>needs|from): (?P<what>\S+) -->\s*?\n)?"
     r"^ *```py(?:thon)? *\n(?P<code>.*?)^ *```",
@@ -26,6 +26,14 @@ class Example(NamedTuple):
     what: str | None
     code: str
     line: int
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
 
 
 def examples(page):
@@ -53,7 +61,7 @@ def run_page(page, tool):
             exec(compiled, namespace)
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if examples(x)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [x for x in PAGES if examples(x)], ids=name)
 def test_the_examples_run(page, tool, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.compiler.reset()
@@ -74,7 +82,7 @@ def test_a_broken_example_fails(text, error, tool, tmp_path):
         run_page(page, tool)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_commands_have_these_options(page):
     text = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text("utf-8")))
     for line in re.findall(r"(?m)^stridewise (.*)", text.replace("\\\n", "")):
@@ -83,13 +91,39 @@ def test_the_commands_have_these_options(page):
 
 
 def anchors(page):
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
-    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
     return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         assert (linked := page.parent / path if path else page).exists()
         assert not anchor or anchor in anchors(linked)
+
+
+def missing_paths(text):
+    """A path may leave out its leading folders, as `ir/program.py` and `tiling.py` do."""
+    paths = re.findall(r"`(\w[\w./-]*(?:/|\.(?:py|ll|c|md|txt|tsv)))`", text)
+    folders = [ROOT / x for x in ("src", "tests", "benchmarks", "docs")]
+    return [
+        path
+        for path in paths
+        if not (ROOT / path).exists() and not any(any(x.rglob(path)) for x in folders)
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_paths_exist(page):
+    assert not missing_paths(prose(page))
+
+
+def test_a_wrong_path_is_found():
+    text = "`ir/program.py`, `tests/test_docs.py`, `ir/`, `kernel/program.py` and `nowhere/`"
+    assert missing_paths(text) == ["kernel/program.py", "nowhere/"]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / x for x in re.findall(r"\]\((.*?)\)", prose(index))}
+    assert listed == set(ROOT.glob("docs/**/*.md")) - {index}
