@@ -32,9 +32,9 @@ SWITCHES: Mapping[str, Mapping[str, Any]] = {
     "fused attention": {"compiler.pipeline.fuse_attention": _unchanged},
     "merged Q, K and V": {"compiler.pipeline.stack_siblings": _unchanged},
     "layouts": {"passes.nests.layout.Layouts._choose": lambda _, stage: [*range(len(stage.at))]},
-    "vector-length inference": {"kernel.builder._first": _unchanged},
+    "vector loads": {"kernel.builder._first": _unchanged},
     "index diffs": {"schedules.cpu.step_indices": _unchanged},
-    "pipelining": {"kernel.builder.KernelBuilder.prefetch": lambda *_: None},
+    "prefetching": {"kernel.builder.KernelBuilder.prefetch": lambda *_: None},
     "Winograd": {"schedules.cpu.as_winograd": lambda *_: None},
     "huge pages": {"runtime.allocation.mmap.MADV_HUGEPAGE": mmap.MADV_NOHUGEPAGE},
 }

@@ -14,7 +14,8 @@ from benchmarks.race import TOLERANCE, relative_error
 from benchmarks.report import new_table
 from benchmarks.workloads import MINILM, encoder
 
-SIZES = [(1, 16), (1, 128), (16, 128)]
+SIZES = [(1, 7), (1, 16), (3, 77), (1, 128), (1, 500), (16, 128)]
+"""Batches and lengths. Dynamic tiles are chosen for 16 and 128 rows, but not for 7, 77 or 500."""
 
 
 @torch.no_grad()

@@ -158,7 +158,7 @@ def test_there_is_a_file_of_every_version() -> None:
 )
 def test_the_words_are_those_of_the_specification(kind: str, words) -> None:
     """Renaming one would orphan old files, and an old release cannot read a new one."""
-    page = (HERE.parents[1] / "docs/saved-models.md").read_text("utf-8")
+    page = (HERE.parents[1] / "docs/reference/file-format.md").read_text("utf-8")
     (row,) = re.findall(rf"(?m)^\| {kind} \| `(.*)` \|$", page)
     assert sorted(row.split()) == sorted(words)
 

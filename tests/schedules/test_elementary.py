@@ -10,7 +10,7 @@ from oracle import TARGETS
 
 import stridewise as sw
 
-MANUAL = Path(__file__).parents[2] / "docs" / "numerics.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/numerics.md"
 FUNCTIONS = ["exp", "log", "sin", "cos", "tanh", "erf"]
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, -1e-45, 1e-39, 3.4e38, -3.4e38, 1.0]
 

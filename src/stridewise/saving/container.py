@@ -1,6 +1,6 @@
 """The bytes of a saved model: a header, then data, a manifest and a cache, each with a checksum.
 
-`docs/saved-models.md` specifies them. What a released version wrote must load for ever.
+`docs/reference/file-format.md` specifies them. What a released version wrote must load for ever.
 """
 
 from __future__ import annotations
