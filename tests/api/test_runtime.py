@@ -148,7 +148,7 @@ def test_a_system_that_refuses_threads_only_slows_a_call() -> None:
 
 
 @pytest.mark.usefixtures("new_pool")
-def test_an_interrupt_never_puts_two_workers_in_one_seat() -> None:
+def test_an_interrupt_never_puts_two_workers_in_one_slot() -> None:
     x, start, workers = randn(1 << 20), threading.Thread.start, []
     compiled = sw.compile(torch.neg, (x,), threads=2, check=False)  # Checking starts workers.
 

@@ -52,11 +52,11 @@ def emulate(
         sized = executable._size(())
 
     outputs = [np.empty(shape, dtype.numpy) for dtype, shape in plan.outputs]
-    table, desk = place(sized.table.tobytes()), place(bytes(sized.scratch_bytes))
+    table, scratch = place(sized.table.tobytes()), place(bytes(sized.scratch_bytes))
     regions = [0, 0, place(bytes(sized.arena_bytes))]
     regions += [place(x.numpy().tobytes()) for x in inputs]
     results = [place(x.tobytes()) for x in outputs]
-    header = [table, len(plan.steps), desk, sized.scratch_bytes, len(plan.error_slots)]
+    header = [table, len(plan.steps), scratch, sized.scratch_bytes, len(plan.error_slots)]
     job = np.array([*header, *regions, *results], np.int64)
     image[: job.nbytes] = job.tobytes()
     assert len(image) <= MEMORY_BYTES

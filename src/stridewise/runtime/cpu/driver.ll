@@ -1,23 +1,25 @@
-; Runs a table of kernels on a team of threads. `executable.py` and `pool.py` fill in the
-; structures, and must agree with them.
+; Runs a table of kernels on a team of threads. `runner.py` and `pool.py` fill in the structures,
+; and must agree with them.
 ;
 ; A kernel is a number of independent units. Each thread has an even share of them, which it claims
-; piece by piece; when its own share is gone it claims from the others'. Steps wait for work to be
-; finished, never for threads. Only the return waits for each worker that has started on the job.
+; piece by piece. When its own share is gone, it steals from the others'. Steps wait for work to be
+; finished, never for threads. But the caller returns only when every worker that has started on the
+; job has left it, so a preempted worker delays the call even if it has claimed nothing.
 
 %Job = type { ptr, i64, ptr, i64, i64, [0 x i64] }
-;           steps, step count, desks, bytes of a desk, verdict count, regions
-; A thread's desk holds, for each step, how much of its share is claimed; then the arguments of the
-; current kernel; then, from the next cache line, that kernel's scratch.
+;           steps, step count, per-thread scratch, its bytes for one thread, error slot count,
+;           base address of each region
+; A thread's scratch holds, for each step, how much of its share is claimed; then the arguments of
+; the current kernel; then, from the next cache line, that kernel's own scratch.
 %Step = type { ptr, i64, i64, i64, i64, i64, [0 x { i64, i64 }] }
 ;           kernel, whether it needs all earlier steps done, units, grain, least claim,
 ;           argument count, (region, offset) of each argument
-%Seat = type { i64, ptr, [14 x i64] }
+%WorkerSlot = type { i64, ptr, [14 x i64] }
 ;           state (0: spinning, 1: called, 2: asleep, 3: working), the lock that its worker sleeps on
-%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, i64, i64, [9 x i64], [0 x %Seat] }
+%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, i64, i64, [9 x i64], [0 x %WorkerSlot] }
 ;           finished units, job, threads, yield, acquire, release, the caller's floating-point mode
 ;           (such as flushing subnormals, which would make bits depend on who ran what), whether a
-;           caller has the pool, seats
+;           caller has the pool, worker slots
 
 define internal i64 @word(ptr %structure, i64 %field) {
   %slot = getelementptr i64, ptr %structure, i64 %field
@@ -31,20 +33,20 @@ define internal ptr @pointer(ptr %structure, i64 %field) {
   ret ptr %value
 }
 
-define internal ptr @desk(ptr %job, i64 %thread) {
-  %desks = call ptr @pointer(ptr %job, i64 2)
+define internal ptr @thread_scratch(ptr %job, i64 %thread) {
+  %all_scratch = call ptr @pointer(ptr %job, i64 2)
   %bytes = call i64 @word(ptr %job, i64 3)
   %skipped = mul i64 %thread, %bytes
-  %desk = getelementptr i8, ptr %desks, i64 %skipped
-  ret ptr %desk
+  %thread_scratch = getelementptr i8, ptr %all_scratch, i64 %skipped
+  ret ptr %thread_scratch
 }
 
 ; Wait a moment, and now and then give the core to a thread that has work.
 define internal void @pause(ptr %pool, i64 %spins) {
   PAUSE
   %low = and i64 %spins, 127
-  %tired = icmp eq i64 %low, 127
-  br i1 %tired, label %yield, label %done
+  %should_yield = icmp eq i64 %low, 127
+  br i1 %should_yield, label %yield, label %done
 yield:
   %function = call ptr @pointer(ptr %pool, i64 18)
   call i32 %function()
@@ -133,7 +135,7 @@ done:
   ret i64 %total
 }
 
-; One thread's part in a step: its own share first, then its neighbours'.
+; Do one thread's part of a step: its own share first, then its neighbours'.
 define internal void @take_part(ptr %pool, ptr %job, ptr %step, i64 %number, i64 %thread, i64 %threads, ptr %arguments, ptr %scratch) {
 entry:
   %units = call i64 @word(ptr %step, i64 2)
@@ -146,8 +148,8 @@ share:
   %through = mul i64 %units, %following
   %first = udiv i64 %before, %threads
   %last = udiv i64 %through, %threads
-  %desk = call ptr @desk(ptr %job, i64 %owner)
-  %claimed = getelementptr i64, ptr %desk, i64 %number
+  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %owner)
+  %claimed = getelementptr i64, ptr %thread_scratch, i64 %number
   %count = call i64 @drain(ptr %step, ptr %claimed, i64 %first, i64 %last, ptr %arguments, ptr %scratch)
   %more = add i64 %total, %count
   %neighbour = urem i64 %following, %threads
@@ -158,13 +160,13 @@ report:
   ret void
 }
 
-; One thread's pass over the steps. Returns the number of units in all of them.
+; Take one thread through all the steps. Returns the number of units in all of them.
 define internal i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads) {
 entry:
   %first = call ptr @pointer(ptr %job, i64 0)
   %count = call i64 @word(ptr %job, i64 1)
-  %desk = call ptr @desk(ptr %job, i64 %thread)
-  %arguments = getelementptr i64, ptr %desk, i64 %count
+  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %thread)
+  %arguments = getelementptr i64, ptr %thread_scratch, i64 %count
   %alone = icmp eq i64 %threads, 1
   br label %next
 next:
@@ -180,8 +182,8 @@ prepare:
   %used = add i64 %count, %arity
   %padded = add i64 %used, 7
   %whole_lines = and i64 %padded, -8
-  %scratch = getelementptr i64, ptr %desk, i64 %whole_lines
-  store i64 -1, ptr %scratch  ; The kernel's memo: nothing is packed yet.
+  %scratch = getelementptr i64, ptr %thread_scratch, i64 %whole_lines
+  store i64 -1, ptr %scratch  ; Tells the kernel that its scratch holds nothing packed yet.
   br i1 %alone, label %solo, label %team
 solo:
   %kernel = call ptr @pointer(ptr %step, i64 0)
@@ -205,32 +207,32 @@ done:
   ret i64 %earlier
 }
 
-; A worker's whole life.
-define void @serve(ptr %pool, i64 %thread) {
+; A worker spins or sleeps until it is called, runs its part of the job, and starts over.
+define void @worker_loop(ptr %pool, i64 %thread) {
 entry:
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %thread
+  %worker_slot = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %thread
   br label %idle
 idle:
-  %spins = phi i64 [0, %entry], [%next, %spin], [0, %answer], [0, %drowsy], [0, %sleep], [0, %work]
-  %state = load atomic i64, ptr %seat monotonic, align 8
+  %spins = phi i64 [0, %entry], [%next, %spin], [0, %answer], [0, %try_sleep], [0, %sleep], [0, %work]
+  %state = load atomic i64, ptr %worker_slot monotonic, align 8
   %is_called = icmp eq i64 %state, 1
   br i1 %is_called, label %answer, label %spin
 spin:
   call void @pause(ptr %pool, i64 %spins)
   %next = add i64 %spins, 1
-  %patient = icmp ult i64 %next, 20000
-  br i1 %patient, label %idle, label %drowsy
-drowsy:
-  %dozing = cmpxchg ptr %seat, i64 0, i64 2 acq_rel acquire
-  %still_idle = extractvalue { i64, i1 } %dozing, 1
+  %keeps_spinning = icmp ult i64 %next, 20000
+  br i1 %keeps_spinning, label %idle, label %try_sleep
+try_sleep:
+  %sleeping = cmpxchg ptr %worker_slot, i64 0, i64 2 acq_rel acquire
+  %still_idle = extractvalue { i64, i1 } %sleeping, 1
   br i1 %still_idle, label %sleep, label %idle
 sleep:
-  %lock = call ptr @pointer(ptr %seat, i64 1)
+  %lock = call ptr @pointer(ptr %worker_slot, i64 1)
   %acquire = call ptr @pointer(ptr %pool, i64 19)
   call i32 %acquire(ptr %lock, i32 1)
   br label %idle
 answer:
-  %starting = cmpxchg ptr %seat, i64 1, i64 3 acq_rel acquire
+  %starting = cmpxchg ptr %worker_slot, i64 1, i64 3 acq_rel acquire
   %still_needed = extractvalue { i64, i1 } %starting, 1
   br i1 %still_needed, label %work, label %idle
 work:
@@ -239,21 +241,21 @@ work:
   %job = call ptr @pointer(ptr %pool, i64 16)
   %threads = call i64 @word(ptr %pool, i64 17)
   call i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads)
-  store atomic i64 0, ptr %seat release, align 8
+  store atomic i64 0, ptr %worker_slot release, align 8
   br label %idle
 }
 
 define internal void @clear_claims(ptr %job, i64 %threads) "no-builtins" {
 entry:
   %count = call i64 @word(ptr %job, i64 1)
-  br label %next_desk
-next_desk:
+  br label %next_thread
+next_thread:
   %thread = phi i64 [0, %entry], [%following, %cleared]
-  %desk = call ptr @desk(ptr %job, i64 %thread)
+  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %thread)
   br label %next_claim
 next_claim:
-  %i = phi i64 [0, %next_desk], [%j, %next_claim]
-  %claimed = getelementptr i64, ptr %desk, i64 %i
+  %i = phi i64 [0, %next_thread], [%j, %next_claim]
+  %claimed = getelementptr i64, ptr %thread_scratch, i64 %i
   store atomic i64 0, ptr %claimed monotonic, align 8
   %j = add i64 %i, 1
   %more = icmp ult i64 %j, %count
@@ -261,7 +263,7 @@ next_claim:
 cleared:
   %following = add i64 %thread, 1
   %all = icmp eq i64 %following, %threads
-  br i1 %all, label %done, label %next_desk
+  br i1 %all, label %done, label %next_thread
 done:
   ret void
 }
@@ -279,12 +281,12 @@ entry:
   br label %call
 call:
   %i = phi i64 [1, %entry], [%j, %called]
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %i
-  %state = atomicrmw xchg ptr %seat, i64 1 acq_rel
+  %worker_slot = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %i
+  %state = atomicrmw xchg ptr %worker_slot, i64 1 acq_rel
   %is_asleep = icmp eq i64 %state, 2
   br i1 %is_asleep, label %wake, label %called
 wake:
-  %lock = call ptr @pointer(ptr %seat, i64 1)
+  %lock = call ptr @pointer(ptr %worker_slot, i64 1)
   %release = call ptr @pointer(ptr %pool, i64 20)
   call void %release(ptr %lock)
   br label %called
@@ -296,7 +298,7 @@ work:
   %units = call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 %threads)
   call void @await(ptr %pool, ptr %pool, i64 %units, i64 %units)
   br label %dismiss
-dismiss:  ; A worker that has not started is no longer needed. The others must let go of the job.
+dismiss:  ; A worker that has not started is no longer needed. The others must leave the job.
   %k = phi i64 [1, %work], [%l, %dismiss]
   %other = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %k
   cmpxchg ptr %other, i64 1, i64 0 acq_rel acquire
@@ -308,9 +310,9 @@ done:
   ret void
 }
 
-; Run a job, with the caller as thread 0. With one thread, the pool is not touched, and a caller that
-; finds it taken works alone. Returns the number of the first verdict that reports a failure, or else
-; the number of verdicts.
+; Run a job, with the caller as thread 0. With one thread, the pool is not touched. A caller that
+; finds it taken works alone. Returns the number of the first error slot that reports a failure, or
+; else the number of error slots.
 define i64 @run(ptr %pool, ptr %job, i64 %threads) {
 entry:
   %alone = icmp eq i64 %threads, 1
@@ -322,23 +324,23 @@ take:
   br i1 %was_free, label %team, label %solo
 solo:
   call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 1)
-  br label %judge
+  br label %find_error
 team:
   call void @run_as_team(ptr %pool, ptr %job, i64 %threads)
   store atomic i64 0, ptr %taken release, align 8
-  br label %judge
-judge:
+  br label %find_error
+find_error:
   %count = call i64 @word(ptr %job, i64 4)
   %arena = call ptr @pointer(ptr %job, i64 7)
   br label %next
 next:
-  %i = phi i64 [0, %judge], [%j, %read]
+  %i = phi i64 [0, %find_error], [%j, %read]
   %all_read = icmp eq i64 %i, %count
   br i1 %all_read, label %done, label %read
 read:
-  %verdict = call i64 @word(ptr %arena, i64 %i)
+  %error_slot = call i64 @word(ptr %arena, i64 %i)
   %j = add i64 %i, 1
-  %passed = icmp eq i64 %verdict, -9223372036854775808
+  %passed = icmp eq i64 %error_slot, -9223372036854775808
   br i1 %passed, label %next, label %done
 done:
   ret i64 %i

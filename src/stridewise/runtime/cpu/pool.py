@@ -35,7 +35,7 @@ _INSTRUCTIONS = {
         "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
     },
 }
-_FUNCTIONS, _SEATS, _SEAT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
+_FUNCTIONS, _WORKER_SLOTS, _SLOT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
 
 
@@ -84,59 +84,59 @@ class Pool:
         self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
             _word, _pointer, _pointer, _word
         )(_driver().address("run"))
-        self._hiring = threading.RLock()
-        self._seated: dict[int, threading.Thread] = {}
+        self._spawning = threading.RLock()
+        self._workers: dict[int, threading.Thread] = {}
         self._size = 1
         # Never freed: the workers outlive everything that Python could tie it to.
         allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
-        words = _SEATS + MAX_THREADS * _SEAT_WORDS
+        words = _WORKER_SLOTS + MAX_THREADS * _SLOT_WORDS
         self._address = -(-allocate(words + 16, 8) // 128) * 128
         self._words = (_word * words).from_address(self._address)
         if sys.platform == "win32":
-            give_way = ctypes.windll.kernel32.SwitchToThread
+            yield_core = ctypes.windll.kernel32.SwitchToThread
         else:
-            give_way = ctypes.CDLL(None).sched_yield
+            yield_core = ctypes.CDLL(None).sched_yield
         api = ctypes.pythonapi
         for i, function in enumerate(
-            (give_way, api.PyThread_acquire_lock, api.PyThread_release_lock)
+            (yield_core, api.PyThread_acquire_lock, api.PyThread_release_lock)
         ):
             self._words[_FUNCTIONS + i] = ctypes.cast(function, _pointer).value or 0
 
     def run(self, job: int, threads: int) -> int:
         """Run a job with the GIL released. A caller that finds the pool busy works alone.
 
-        The driver takes the pool and gives it back, since in Python Ctrl-C could come between.
+        The driver locks and unlocks the pool, because in Python a Ctrl-C could leave it locked.
         """
         if threads == 1:
             return self._run(None, job, 1)
         if self._size < threads:
-            with self._hiring:
+            with self._spawning:
                 while self._size < threads:
-                    if not self._hire():
+                    if not self._spawn():
                         threads = self._size
         return self._run(self._address, job, threads)
 
-    def _hire(self) -> bool:
-        """Start a worker for the next seat, unless the system has no more threads to give."""
-        seat = self._size
-        slot = _SEATS + seat * _SEAT_WORDS + 1
-        if not self._words[slot]:
+    def _spawn(self) -> bool:
+        """Start a worker for the next slot, unless the system has no more threads to give."""
+        number = self._size
+        lock_word = _WORKER_SLOTS + number * _SLOT_WORDS + 1
+        if not self._words[lock_word]:
             lock = _python_function("PyThread_allocate_lock", _pointer)()
             _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
-            self._words[slot] = lock
-        serve = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("serve"))
+            self._words[lock_word] = lock
+        worker_loop = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("worker_loop"))
 
         def work() -> None:
-            # After a Ctrl-C in `start`, the seat is hired for again, and may then have two workers.
-            if self._seated.setdefault(seat, worker) is worker:
-                serve(self._address, seat)
+            # After a Ctrl-C in `start`, a second worker is spawned for the slot. Only one may stay.
+            if self._workers.setdefault(number, worker) is worker:
+                worker_loop(self._address, number)
 
-        worker = threading.Thread(target=work, name=f"stridewise-{seat}", daemon=True)
+        worker = threading.Thread(target=work, name=f"stridewise-{number}", daemon=True)
         try:
             worker.start()
         except RuntimeError:
             return False
-        self._size = seat + 1
+        self._size = number + 1
         return True
 
 

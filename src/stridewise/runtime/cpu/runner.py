@@ -145,7 +145,7 @@ class CpuRunner:
             table = np.array(words, np.int64)
         except OverflowError:
             raise MemoryError("At these sizes, a tensor has over 2**63 bytes.") from None
-        desk_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
+        driver_words = len(plan.steps) + max((len(s.arguments) for s in plan.steps), default=1)
         amount = sum(value(step.flops) + value(step.bytes) for step in plan.steps)
         outputs, in_place = [], dict(plan.in_place)
         for i, ((dtype, symbolic), recycler) in enumerate(zip(plan.outputs, self._recyclers)):
@@ -156,7 +156,7 @@ class CpuRunner:
             table,
             table.ctypes.data,
             value(plan.arena_bytes),
-            value(plan.scratch_bytes) + aligned(8 * desk_words),
+            value(plan.scratch_bytes) + aligned(8 * driver_words),
             tuple(outputs),
             # Threads past a quota would only use it up sooner, and then all stall together.
             min(max(amount // _WORK_FOR_A_THREAD, 1), quota_cores()),
