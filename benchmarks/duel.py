@@ -56,7 +56,7 @@ def median_milliseconds(calls: Sequence[Callable[[], object]], rounds: int) -> l
 def median_ratio(
     first: Callable[[], object], second: Callable[[], object], seconds: float
 ) -> float:
-    """The time of `first` over that of `second`, call by call: for sides that share threads."""
+    """The median ratio of `first`'s time to `second`'s, alternating calls on shared threads."""
     ratios: list[float] = []
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(ratios) < FEWEST_PAIRS:

@@ -23,14 +23,14 @@ class Settings:
     threads: int
     avx2: bool
     folder: Path
-    """For everything that the engine caches or exports. An empty one means a cold start."""
+    """The folder for the engine's caches and exports. An empty one means a cold start."""
 
 
 @dataclass(frozen=True)
 class Engine:
     prepare: Callable[[torch.nn.Module, Inputs, Settings], Run]
     convert: Callable[[torch.Tensor], Any] = lambda tensor: tensor
-    """To the engine's own kind of array, which is not timed."""
+    """Converts an input to the engine's own kind of array. This is not timed."""
     count_kernels: Callable[[Any], int | None] = lambda run: None
     is_ours: bool = False
     can_hold_to_avx2: bool = True
@@ -80,12 +80,12 @@ def inductor(model: torch.nn.Module, example: Inputs, settings: Settings) -> Run
 
 
 def onnxruntime(model: torch.nn.Module, example: Inputs, settings: Settings) -> Run:
-    """From opset 23, in which attention and RMS normalization stay whole."""
+    """Uses opset 23, in which attention and RMS normalization stay whole."""
     return _onnx_session(settings, lambda: _export_onnx(model, example, opset=23))
 
 
 def onnxruntime_fused(model: torch.nn.Module, example: Inputs, settings: Settings) -> Run:
-    """With ONNX Runtime's own transformer operators, which help some models and slow others."""
+    """Uses ONNX Runtime's own transformer operators, which help some models and slow others."""
 
     def export() -> Any:
         from onnxscript.rewriter.ort_fusions import optimize_for_ort

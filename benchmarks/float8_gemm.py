@@ -56,9 +56,9 @@ def main() -> int:
     table = new_table(f"{ROWS}x{COLUMNS}x{DEPTH}", "right operand", columns)
     passes = []
     for name, compiled in RIGHT_OPERANDS.items():
-        wide, narrow = compiled(torch.mm, wide_a, wide_b), compiled(scaled_mm, a, b)
-        error = relative_error([narrow().numpy()], expected)
-        times = duel.median_milliseconds([wide, narrow], rounds)
+        in_f32, in_fp8 = compiled(torch.mm, wide_a, wide_b), compiled(scaled_mm, a, b)
+        error = relative_error([in_fp8().numpy()], expected)
+        times = duel.median_milliseconds([in_f32, in_fp8], rounds)
         excess = times[1] / times[0] - 1
         table.add_row(name, *(f"{x:.1f}" for x in times), f"{excess:+.0%}", f"{error:.1e}")
         passes.append(error <= TOLERANCE and excess <= ALLOWED_EXCESS)

@@ -16,7 +16,7 @@ from benchmarks import duel, race, workloads
 from benchmarks.report import new_table
 
 TOLERANCES = {"float32": race.TOLERANCE, "float16": 1e-2, "bfloat16": 5e-2}
-"""Of the largest element of eager's result in float32."""
+"""The tolerance is a fraction of the largest element of eager's float32 result."""
 TF32_TOLERANCE = TOLERANCES["float16"]
 
 
@@ -67,7 +67,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         print("This needs an NVIDIA or AMD GPU, and a torch that is built for it.", file=sys.stderr)
         return 1
-    uses_tf32 = "tf32" in options.target  # All three may, or none.
+    uses_tf32 = "tf32" in options.target  # The same for all three engines.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = uses_tf32
 
     console, failures = Console(width=110, highlight=False), 0

@@ -21,13 +21,13 @@ from stridewise import hf
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = " ".join(pydoc_data.topics.topics["objects"].split()).split(". ")[1:17]
-"""Of many lengths, from Python's language reference."""
+"""Sentences of many lengths, from Python's language reference."""
 
 
 class Use(NamedTuple):
     load: Callable[[], Any]
     run: Callable[[Any, int], np.ndarray]
-    """The numbers that it makes of the sentences, in batches of the given size."""
+    """Runs the model on the sentences, in batches of the given size."""
 
 
 def embeddings(encoder: Any, batch_size: int) -> np.ndarray:

@@ -26,7 +26,7 @@ class Rules:
     threads: int
     avx2: bool
     warm_folder: Path | None
-    """Where engines keep what they compile and export between runs. None makes every start cold."""
+    """The engines' cache folder, kept between runs. With None, every start is cold."""
 
 
 @dataclass

@@ -74,7 +74,7 @@ def turn(call: Callable[[], object], callers: int) -> tuple[float, list[float]]:
 
 
 def many_callers(call: Callable[[], object], rounds: int) -> Iterator[Row]:
-    """The counts take turns, so that a change in the machine's speed reaches them all."""
+    """The caller counts take turns, so that a change in the machine's speed reaches them all."""
     turns = [[turn(call, callers) for callers in CALLERS] for _ in range(rounds)]
     for i, callers in enumerate(CALLERS):
         rate = statistics.median(x[i][0] for x in turns)
@@ -105,7 +105,7 @@ def many_processes(files: Sequence[Path]) -> Iterator[Row]:
 
 
 def growth(step: Callable[[], object], times: int) -> str:
-    """Of the resident size, once a tenth as many steps have warmed every cache."""
+    """How much the resident size grows, after a tenth as many steps have warmed every cache."""
     sizes = []
     for count in (times // 10, times):
         for _ in range(count):

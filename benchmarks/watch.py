@@ -1,4 +1,4 @@
-"""Time the look that an accelerated model takes at itself, as a share of the call that follows."""
+"""Time an accelerated model's check for changes, as a share of the call that follows it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ SMOLLM2 = transformers.LlamaConfig(
 
 
 def measure(call: Callable[[], object], rounds: int) -> list[str]:
-    """The looks are timed within the calls, which leave the caches as cold as they are in use."""
+    """The checks are timed inside real calls, so the caches are as cold as they are in use."""
     current, looks, calls = Watch.current, [0.0], []
 
     def timed(watch: Watch) -> Any:

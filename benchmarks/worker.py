@@ -38,7 +38,7 @@ class Start:
     peak_bytes: int
     """The process's greatest resident size, with PyTorch and the original model in it."""
     outputs: list[npt.NDArray[np.float32]]
-    """For the example, and for an input that the engine had not seen."""
+    """The results for the example, and for an input that the engine had not seen."""
     kernels: int | None
 
 
@@ -63,7 +63,7 @@ def serve(runner: Connection) -> None:
 
 
 def latencies(call: Callable[[], Any], seconds: float) -> list[float]:
-    call()  # The other engines have had the caches since the last round.
+    call()  # Warms the caches, which other engines have used since the last round.
     taken: list[float] = []
     deadline = time.perf_counter() + seconds
     while (began := time.perf_counter()) < deadline or len(taken) < FEWEST_CALLS:

@@ -15,13 +15,13 @@ Array = npt.NDArray[np.floating]
 @dataclass(frozen=True)
 class Program:
     name: str
-    """Also that of its script in `schedules.mlir`."""
+    """The program's script in `schedules.mlir` has the same name."""
     text: str
     """One function, `@kernel`."""
     inputs: list[Array]
     expected: Array
     flops: int
-    """Of the products, by the plain algorithm."""
+    """The operations in its contractions, counted for the direct algorithm."""
 
 
 def matmul(constant_weights: bool) -> Program:
