@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from ops import new_rows
 from oracle import assert_same_bits
 
 import stridewise as sw
+from stridewise.dtypes import bf16, f32, i8, i64
 from tosa.trial import ops, validate
 
 MAGNITUDES = [0, 1e-42, 1e-20, 1e-4, 0.3, 0.5, 0.99, 1, 1.2, 1.3, 1.5, 2, 2.5, 3, 8, 49, 89.2, 1000]
@@ -155,7 +157,7 @@ def test_bools(check) -> None:
         (torch.float16, "f16"),
     ],
 )
-def test_narrow_floats_go_in_and_out(check, dtype, name) -> None:
+def test_low_precision_floats_go_in_and_out(check, dtype, name) -> None:
     def model(x, stored, rows):
         moved = torch.cat([stored.t()[1::2], stored.t()[rows]])
         return x.to(dtype), stored.float(), moved, moved.float() * 2
@@ -171,3 +173,11 @@ def test_narrow_floats_go_in_and_out(check, dtype, name) -> None:
     for actual, expected in zip(compiled(*args), model(*args), strict=True):
         assert actual.dtype == expected.dtype
         torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("check")
+@pytest.mark.parametrize("dtype", [f32, bf16, i8, i64], ids=str)
+def test_a_new_scalar_op_needs_only_its_row(dtype) -> None:
+    compiled = sw.compile(new_rows.program(dtype), target="tosa", strict=True)
+    validate(compiled)
+    new_rows.check(compiled, dtype)

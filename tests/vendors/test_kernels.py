@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from ops import new_rows
 from oracle import assert_close
 
 import stridewise as sw
+from stridewise.dtypes import bf16, f32, i8, i64
 from stridewise.targets.llvm.gpu import GpuPrinter
 from vendors.programs import EXAMPLES, FLOAT8, example
 
@@ -99,6 +101,12 @@ def test_arithmetic_on_a_size_may_pass_32_bits(plug_in):
     machine, x = plug_in("cuda:sm_90"), torch.rand(70_000) * 1e6
     compiled = machine.compile(model, x[:9], dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
     assert_close(machine.call(compiled, x), model(x))
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16, i8, i64], ids=str)
+def test_a_new_scalar_op_needs_only_its_row(dtype, machine):
+    compiled = machine.compile(new_rows.program(dtype))
+    new_rows.check(lambda *args: machine.call(compiled, *args), dtype)
 
 
 @pytest.mark.parametrize("target", ["cuda", "amdgpu"])

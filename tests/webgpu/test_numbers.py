@@ -1,4 +1,4 @@
-"""Scalar arithmetic in WGSL: special values, narrow types, and the elementary functions."""
+"""Scalar arithmetic in WGSL: special values, small types, and the elementary functions."""
 
 import math
 import re
@@ -9,10 +9,12 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
+from ops import new_rows
 from oracle import assert_close, assert_same_bits
 from schedules.test_elementary import ulps
 
 import stridewise as sw
+from stridewise.dtypes import DType, bf16, f32, i8, i64
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "webgpu.md").read_text()
 BOUNDS = {
@@ -127,7 +129,7 @@ def test_integers_wrap_in_their_own_width(dtype: torch.dtype) -> None:
 
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, *FLOAT8], ids=str)
-def test_narrow_floats_convert_with_eagers_bits(dtype: torch.dtype) -> None:
+def test_low_precision_floats_convert_with_eagers_bits(dtype: torch.dtype) -> None:
     """Every code, and the floats at and beside each tie. One count is odd, so words are shared."""
     bits = 8 * dtype.itemsize
     codes = torch.arange(1 << bits).to(getattr(torch, f"int{bits}")).view(dtype)
@@ -140,3 +142,9 @@ def test_narrow_floats_convert_with_eagers_bits(dtype: torch.dtype) -> None:
 
     assert_same_floats(wide, codes)
     assert_same_floats(narrow, x.to(dtype))
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("dtype", [f32, bf16, i8, i64], ids=str)
+def test_a_new_scalar_op_needs_only_its_row(dtype: DType) -> None:
+    new_rows.check(sw.compile(new_rows.program(dtype), target="webgpu", strict=True), dtype)

@@ -11,7 +11,16 @@ from stridewise import coords
 from stridewise.coords import Index
 from stridewise.dtypes import DType, boolean
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, identity, walk
+from stridewise.ir.scalar import (
+    Apply,
+    Const,
+    IndexValue,
+    Node,
+    Op,
+    default_expansion,
+    identity,
+    walk,
+)
 from stridewise.ir.stages import Element, InclusiveScan, Lookup, Reduce
 
 
@@ -23,7 +32,7 @@ class Range(NamedTuple):
 
     @staticmethod
     def of(dtype: DType) -> Range:
-        """Nothing is tracked for a float, whose range here is only a placeholder."""
+        """Every value of `dtype`. Floats are not tracked, so theirs is only a placeholder."""
         return Range(*map(int, dtype.extremes)) if dtype.is_integer else Range(0, 1)
 
     @staticmethod
@@ -38,11 +47,11 @@ class Range(NamedTuple):
         return Range.around((*self, *other))
 
     def __and__(self, other: Range) -> Range:
-        """If they share nothing, no value is possible, and so any answer is sound."""
+        """The intersection. If it is empty then no value is possible, so any answer is sound."""
         return Range(*(min(max(end, self.low), self.high) for end in other))
 
     def wrapped(self, dtype: DType) -> Range:
-        """A result that may leave its type may come back anywhere."""
+        """The range after wrapping to `dtype`: a result that can overflow can be any value."""
         return self if self.within(Range.of(dtype)) else Range.of(dtype)
 
 
@@ -81,6 +90,8 @@ class Ranges:
             case Apply(_, Op.SELECT, (condition, if_true, if_false)):
                 taken = self._given(condition, True, if_true)
                 return taken | self._given(condition, False, if_false)
+            case Apply() if expansion := default_expansion(node):
+                return self(expansion)
             case Apply(operands=operands):
                 return transfer(node, [known[x] for x in operands])
         return whole
@@ -130,7 +141,7 @@ def _corners(function: Callable[[int, int], int], a: Range, b: Range) -> Range:
 
 
 def _same_width(*ranges: Range) -> Range:
-    """All that takes no more bits than these do, which no bitwise op can leave."""
+    """The integers that need no more bits than `ranges` do. Bitwise ops stay within them."""
     low, high = functools.reduce(operator.or_, ranges)
     limit = 1 << max(high, ~low).bit_length()
     return Range(0 if low >= 0 else -limit, limit - 1)
@@ -157,14 +168,16 @@ def _unwrapped(op: Op, dtype: DType, *operands: Range) -> Range:
             return Range(*map(min if op is Op.MIN else max, a, b))
         case Op.DIV:
             divisors = [y for y in (*b, -1, 0, 1) if b.low <= y <= b.high]
-            return Range.around(y and _quotient(x, y) for x in a for y in divisors)
+            return Range.around(_quotient(x, y) if y else 0 for x in a for y in divisors)
         case Op.REM:
             most = max(-b.low, b.high, 1) - 1
             return Range(max(min(a.low, 0), -most), min(max(a.high, 0), most))
         case Op.SHL | Op.SHR:
-            # A negative amount is a long one.
+            # A negative amount shifts all bits out, as one beyond the width does.
             amounts = Range(0, dtype.bits) & b if b.low >= 0 else Range(0, dtype.bits)
             return _corners(operator.lshift if op is Op.SHL else operator.rshift, a, amounts)
         case Op.AND if masks := [x.high for x in operands if x.low >= 0]:
             return Range(0, min(masks))
-    return _same_width(a, b)
+        case Op.AND | Op.OR | Op.XOR:
+            return _same_width(a, b)
+    return Range.of(dtype)

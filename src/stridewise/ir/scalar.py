@@ -2,13 +2,15 @@
 
 Nodes are interned, so common subexpressions are shared by construction. The classes build exactly
 what they are given; `apply` and the operators also simplify, by laws that hold for every value.
+
+The table of ops, `Op`, comes last, because its rows hold expansions that are built from nodes.
 """
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,117 +23,6 @@ from stridewise.support.interning import Interned
 
 Operand: TypeAlias = "Node | Number"
 
-
-def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *xs: function(*(x.astype(np.float64) for x in xs))
-
-
-def _divide(a: Array, b: Array) -> Any:
-    return a / b if a.dtype.kind == "f" else np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
-
-
-def _round_away(x: Array) -> Any:
-    whole = np.trunc(x)
-    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
-
-
-def _maximum(a: Array, b: Array) -> Any:
-    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
-
-
-def _minimum(a: Array, b: Array) -> Any:
-    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
-
-
-class Op(enum.Enum):
-    """A scalar operation: its arity, the kinds it takes (bool, integer, float), and its meaning.
-
-    Every op is total. Integers wrap, and take their signedness from the dtype. Integer division
-    truncates, and gives 0 for a zero divisor. A shift by more than the width shifts all bits out.
-    """
-
-    def __init__(self, arity: int, kinds: str, reference: Callable[..., Any]) -> None:
-        self.arity, self.kinds, self.reference = arity, kinds, reference
-
-    NEG = 1, "if", np.negative
-    ABS = 1, "if", np.abs
-    FLOOR = 1, "f", np.floor
-    CEIL = 1, "f", np.ceil
-    TRUNC = 1, "f", np.trunc
-    ROUND = 1, "f", _round_away
-    ROUNDEVEN = 1, "f", np.rint
-    SQRT = 1, "f", np.sqrt
-    RSQRT = 1, "f", lambda x: 1 / np.sqrt(x)
-    EXP = 1, "f", _in_f64(np.exp)
-    EXP2 = 1, "f", _in_f64(np.exp2)
-    EXPM1 = 1, "f", _in_f64(np.expm1)
-    LOG = 1, "f", _in_f64(np.log)
-    LOG2 = 1, "f", _in_f64(np.log2)
-    LOG10 = 1, "f", _in_f64(np.log10)
-    LOG1P = 1, "f", _in_f64(np.log1p)
-    SIN = 1, "f", _in_f64(np.sin)
-    COS = 1, "f", _in_f64(np.cos)
-    TAN = 1, "f", _in_f64(np.tan)
-    ASIN = 1, "f", _in_f64(np.arcsin)
-    ACOS = 1, "f", _in_f64(np.arccos)
-    ATAN = 1, "f", _in_f64(np.arctan)
-    SINH = 1, "f", _in_f64(np.sinh)
-    COSH = 1, "f", _in_f64(np.cosh)
-    TANH = 1, "f", _in_f64(np.tanh)
-    ASINH = 1, "f", _in_f64(np.arcsinh)
-    ACOSH = 1, "f", _in_f64(np.arccosh)
-    ATANH = 1, "f", _in_f64(np.arctanh)
-    ERF = 1, "f", _in_f64(np.vectorize(math.erf, otypes="d"))
-    ERFC = 1, "f", _in_f64(np.vectorize(math.erfc, otypes="d"))
-    ADD = 2, "if", np.add
-    SUB = 2, "if", np.subtract
-    MUL = 2, "if", np.multiply
-    DIV = 2, "if", _divide
-    REM = 2, "if", np.fmod
-    POW = 2, "f", _in_f64(np.power)
-    ATAN2 = 2, "f", _in_f64(np.arctan2)
-    COPYSIGN = 2, "f", np.copysign
-    MAX = 2, "bif", _maximum  # Both propagate NaN, and order -0 below +0.
-    MIN = 2, "bif", _minimum
-    AND = 2, "bi", np.bitwise_and
-    OR = 2, "bi", np.bitwise_or
-    XOR = 2, "bi", np.bitwise_xor
-    SHL = 2, "i", np.left_shift
-    SHR = 2, "i", np.right_shift
-    EQ = 2, "bif", np.equal
-    NE = 2, "bif", np.not_equal  # The one comparison that is true of NaN.
-    LT = 2, "bif", np.less
-    LE = 2, "bif", np.less_equal
-    FMA = 3, "f", _in_f64(lambda a, b, c: a * b + c)  # May round once or twice.
-    SELECT = 3, "bif", np.where
-    CAST = 1, "bif", np.asarray  # To bool it tests for nonzero; to an integer it truncates.
-    BITCAST = 1, "if", np.ndarray.view
-
-    def takes(self, dtype: DType) -> bool:
-        return ("f" if dtype.is_float else "i" if dtype.is_integer else "b") in self.kinds
-
-    def compute(self, dtype: DType, *operands: Any) -> Array:
-        """The reference result, of type `dtype`, for NumPy operands."""
-        arrays = [np.asarray(x) for x in operands]
-        if self is Op.BITCAST:
-            return arrays[0].view(dtype.numpy)
-        if self is not Op.SELECT:
-            narrow = [x.dtype.kind not in "biu" and x.itemsize < 4 for x in arrays]
-            arrays = [x.astype(np.float32) if widen else x for x, widen in zip(arrays, narrow)]
-        with np.errstate(all="ignore"):
-            result = np.asarray(self.reference(*arrays))
-            return result if result.dtype == dtype.numpy else dtype.rounded(result)
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return getattr, (Op, self.name)
-
-
-COMPARISONS = frozenset([Op.EQ, Op.NE, Op.LT, Op.LE])
-COMBINERS = frozenset([Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR])
-"""The ops that a reduction may apply in any order."""
 INDEX_TYPES = (i32, i64)
 """The types of a position or a size that is used as a value. Only narrowing makes one i32."""
 
@@ -243,7 +134,7 @@ class Node(Interned):
 
 
 class Const(Node):
-    """Held as bits, so that -0 differs from 0 and a NaN equals itself."""
+    """A constant. It is held as bits, so that -0 differs from 0 and a NaN equals itself."""
 
     bits: int
 
@@ -329,7 +220,7 @@ def as_index(node: Node) -> Index | None:
 
 
 def identity(combiner: Op, dtype: DType) -> Const:
-    """What reducing no elements gives."""
+    """The identity element of `combiner`, which is the result of an empty reduction."""
     least, greatest = dtype.extremes
     return const({Op.MUL: 1, Op.AND: -1, Op.MAX: least, Op.MIN: greatest}.get(combiner, 0), dtype)
 
@@ -348,6 +239,24 @@ def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
 def fma(a: Operand, b: Operand, c: Node) -> Node:
     """`a*b + c`, in one rounding where the type and the chip allow."""
     return apply(Op.FMA, a, b, c) if c.dtype.is_float else apply(Op.MUL, a, b) + c
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
+    total: Node = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, const(coefficient, x.dtype))
+    return total
+
+
+def default_expansion(node: Apply, legal: Container[Op] = ()) -> Node | None:
+    """`node` in simpler ops, or None if its op is a primitive or is `legal` on the target.
+
+    Only one step is taken: the result may hold ops that need to be expanded in turn.
+    """
+    if not node.op.expansion or node.op in legal:
+        return None
+    return node.op.expansion(*(x.to(x.dtype.arithmetic) for x in node.operands)).to(node.dtype)
 
 
 def _simplified(node: Apply) -> Node:
@@ -443,3 +352,226 @@ def renumber(root: Node, positions: Mapping[int, int]) -> Node:
         return None
 
     return rewrite(root, move)
+
+
+# Default expansions. Each keeps the NaNs, infinities and signed zeros of its op, in f32 and f64.
+# None reads the bits of a float, which TOSA cannot do, or relies on a multiply-add being fused.
+
+
+def _series(x: Node, coefficient: Callable[[int], float], terms: int) -> Node:
+    """A power series, cut after `terms` for an f32, and after twice as many for an f64."""
+    return polynomial(x, [coefficient(n) for n in range(terms * x.dtype.bits // 32)])
+
+
+def _trunc(x: Node) -> Node:
+    return select(x < 0, apply(Op.CEIL, x), apply(Op.FLOOR, x))
+
+
+def _round(x: Node) -> Node:
+    whole = apply(Op.TRUNC, x)
+    return select(abs(x - whole) >= 0.5, select(x < 0, whole - 1, whole + 1), whole)
+
+
+def _roundeven(x: Node) -> Node:
+    is_tie = abs(x - apply(Op.TRUNC, x)).eq(0.5)
+    return select(is_tie, apply(Op.ROUND, x * 0.5) * 2, apply(Op.ROUND, x))
+
+
+def _expm1(x: Node) -> Node:
+    series = x * _series(x, lambda n: 1 / math.factorial(n + 1), terms=10)
+    return select(abs(x) < 0.75, series, apply(Op.EXP, x) - 1)
+
+
+def _log1p(x: Node) -> Node:
+    """`log(1 + x)`, corrected to first order for the rounding of the sum."""
+    rounded = x + 1
+    log = apply(Op.LOG, rounded)
+    corrected = select(abs(log) < 16, log - (rounded - 1 - x) / rounded, log)
+    return select(rounded.eq(1), x, corrected)
+
+
+def _hyperbolic(x: Node, sign: int) -> Node:
+    """`(exp(|x|) + sign * exp(-|x|)) / 2`, which is finite for a little longer than `exp`."""
+    is_large = abs(x) > 80
+    e = apply(Op.EXP, select(is_large, abs(x) * 0.5, abs(x)))
+    return select(is_large, e * 0.5 * e, e * 0.5 + sign * 0.5 / e)
+
+
+def _sinh(x: Node) -> Node:
+    series = x * _series(x * x, lambda n: 1 / math.factorial(2 * n + 1), terms=5)
+    return select(abs(x) < 0.75, series, apply(Op.COPYSIGN, _hyperbolic(x, -1), x))
+
+
+def _inverse_hyperbolic(x: Node, excess: Node) -> Node:
+    """`log(1 + excess)`. For a large `x`, where `excess` may overflow, that is `log(2 * x)`."""
+    is_large = x > 2.0 ** (x.dtype.bits - 4)
+    log = apply(Op.LOG1P, select(is_large, x, excess))
+    return log + select(is_large, const(math.log(2), x.dtype), 0)
+
+
+def _asinh(x: Node) -> Node:
+    excess = abs(x) + x * x / (apply(Op.SQRT, x * x + 1) + 1)
+    return apply(Op.COPYSIGN, _inverse_hyperbolic(abs(x), excess), x)
+
+
+def _acosh(x: Node) -> Node:
+    excess = x - 1 + apply(Op.SQRT, (x - 1) * (x + 1))
+    return select(x < 1, math.nan, _inverse_hyperbolic(x, excess))
+
+
+def _atanh(x: Node) -> Node:
+    return apply(Op.COPYSIGN, apply(Op.LOG1P, 2 * abs(x) / (1 - abs(x))) * 0.5, x)
+
+
+def _atan2(y: Node, x: Node) -> Node:
+    """The slope is reduced to at most 1/2, where Taylor's series converges quickly."""
+    least, most = apply(Op.MIN, abs(x), abs(y)), apply(Op.MAX, abs(x), abs(y))
+    slope = select(most.eq(0), 0, select(least.eq(most), 1, least / most))
+    is_steep = slope > 0.5
+    t = select(is_steep, (slope - 1) / (slope + 1), slope)
+    angle = t + t * t * t * _series(t * t, lambda n: (-1) ** (n + 1) / (2 * n + 3), terms=11)
+    angle = select(is_steep, angle + math.pi / 4, angle)
+    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    points_left = apply(Op.COPYSIGN, 1, x) < 0  # Unlike `x < 0`, this is true of -0.
+    return apply(Op.COPYSIGN, select(points_left, math.pi - angle, angle), y)
+
+
+def _other_leg(x: Node) -> Node:
+    """`sqrt(1 - x*x)`, factored so that nothing cancels near 1."""
+    return apply(Op.SQRT, (1 - x) * (x + 1))
+
+
+# The ops, after the meanings that take more than one NumPy call
+
+
+def _is_low_precision(x: Array) -> bool:
+    return x.dtype.kind not in "biu" and x.itemsize < 4
+
+
+def _in_f64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *xs: function(*(x.astype(np.float64) for x in xs))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
+
+
+def _round_away(x: Array) -> Any:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _maximum(a: Array, b: Array) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _minimum(a: Array, b: Array) -> Any:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+class Op(enum.Enum):
+    """A scalar operation. Each is one row, with these columns:
+
+    arity: How many operands it takes.
+    kinds: The types that it takes: "b" for bool, "i" for integers and "f" for floats.
+    reference: Its meaning in NumPy, which the interpreter and constant folding use.
+    mlir: Its MLIR ops, if any: for floats, then for integers. A "?" is "s" or "u", by the sign.
+    expansion: The op in simpler ops, for whichever target lacks it. MLIR output, range analysis
+        and narrowing fall back on it too. An op with none is a primitive, which all must know.
+
+    Every op is total. Integers wrap, and take their signedness from the dtype. Integer division
+    truncates, and gives 0 for a zero divisor. A shift by more than the width shifts all bits out.
+    """
+
+    def __init__(
+        self,
+        arity: int,
+        kinds: str,
+        reference: Callable[..., Any],
+        mlir: str = "",
+        expansion: Callable[..., Node] | None = None,
+    ) -> None:
+        self.arity, self.kinds, self.reference = arity, kinds, reference
+        self.mlir, self.expansion = mlir, expansion
+
+    NEG = 1, "if", np.negative, "arith.negf"
+    ABS = 1, "if", np.abs, "math.absf math.absi"
+    FLOOR = 1, "f", np.floor, "math.floor"
+    CEIL = 1, "f", np.ceil, "math.ceil"
+    TRUNC = 1, "f", np.trunc, "math.trunc", _trunc
+    ROUND = 1, "f", _round_away, "math.round", _round
+    ROUNDEVEN = 1, "f", np.rint, "math.roundeven", _roundeven
+    SQRT = 1, "f", np.sqrt, "math.sqrt"
+    RSQRT = 1, "f", lambda x: 1 / np.sqrt(x), "math.rsqrt", lambda x: 1 / apply(Op.SQRT, x)
+    EXP = 1, "f", _in_f64(np.exp), "math.exp"
+    EXP2 = 1, "f", _in_f64(np.exp2), "math.exp2", lambda x: apply(Op.POW, 2, x)
+    EXPM1 = 1, "f", _in_f64(np.expm1), "math.expm1", _expm1
+    LOG = 1, "f", _in_f64(np.log), "math.log"
+    LOG2 = 1, "f", _in_f64(np.log2), "math.log2"
+    LOG10 = 1, "f", _in_f64(np.log10), "math.log10"
+    LOG1P = 1, "f", _in_f64(np.log1p), "math.log1p", _log1p
+    SIN = 1, "f", _in_f64(np.sin), "math.sin"
+    COS = 1, "f", _in_f64(np.cos), "math.cos"
+    TAN = 1, "f", _in_f64(np.tan), "math.tan", lambda x: apply(Op.SIN, x) / apply(Op.COS, x)
+    ASIN = 1, "f", _in_f64(np.arcsin), "math.asin", lambda x: apply(Op.ATAN2, x, _other_leg(x))
+    ACOS = 1, "f", _in_f64(np.arccos), "math.acos", lambda x: apply(Op.ATAN2, _other_leg(x), x)
+    ATAN = 1, "f", _in_f64(np.arctan), "math.atan", lambda x: apply(Op.ATAN2, x, 1)
+    SINH = 1, "f", _in_f64(np.sinh), "math.sinh", _sinh
+    COSH = 1, "f", _in_f64(np.cosh), "math.cosh", lambda x: _hyperbolic(x, 1)
+    TANH = 1, "f", _in_f64(np.tanh), "math.tanh"
+    ASINH = 1, "f", _in_f64(np.arcsinh), "math.asinh", _asinh
+    ACOSH = 1, "f", _in_f64(np.arccosh), "math.acosh", _acosh
+    ATANH = 1, "f", _in_f64(np.arctanh), "math.atanh", _atanh
+    ERF = 1, "f", _in_f64(np.vectorize(math.erf, otypes="d")), "math.erf"
+    ERFC = 1, "f", _in_f64(np.vectorize(math.erfc, otypes="d")), "math.erfc"
+    ADD = 2, "if", np.add, "arith.addf arith.addi"
+    SUB = 2, "if", np.subtract, "arith.subf arith.subi"
+    MUL = 2, "if", np.multiply, "arith.mulf arith.muli"
+    DIV = 2, "if", _divide, "arith.divf arith.div?i"
+    REM = 2, "if", np.fmod, "arith.remf arith.rem?i"
+    POW = 2, "f", _in_f64(np.power), "math.powf"
+    ATAN2 = 2, "f", _in_f64(np.arctan2), "math.atan2", _atan2
+    COPYSIGN = 2, "f", np.copysign, "math.copysign"
+    # Both propagate NaN, and order -0 below +0.
+    MAX = 2, "bif", _maximum, "arith.maximumf arith.max?i"
+    MIN = 2, "bif", _minimum, "arith.minimumf arith.min?i"
+    AND = 2, "bi", np.bitwise_and, "arith.andi"
+    OR = 2, "bi", np.bitwise_or, "arith.ori"
+    XOR = 2, "bi", np.bitwise_xor, "arith.xori"
+    SHL = 2, "i", np.left_shift, "arith.shli"
+    SHR = 2, "i", np.right_shift, "arith.shr?i"
+    # It may round once or twice.
+    FMA = 3, "f", _in_f64(lambda a, b, c: a * b + c), "math.fma", lambda a, b, c: a * b + c
+    # These mix types, so `mlir.spelling` works out their MLIR ops.
+    EQ = 2, "bif", np.equal
+    NE = 2, "bif", np.not_equal  # The one comparison that is true of NaN.
+    LT = 2, "bif", np.less
+    LE = 2, "bif", np.less_equal
+    SELECT = 3, "bif", np.where
+    CAST = 1, "bif", np.asarray  # To bool it tests for nonzero; to an integer it truncates.
+    BITCAST = 1, "if", np.ndarray.view
+
+    def takes(self, dtype: DType) -> bool:
+        return ("f" if dtype.is_float else "i" if dtype.is_integer else "b") in self.kinds
+
+    def compute(self, dtype: DType, *operands: Any) -> Array:
+        """The reference result, of type `dtype`, for NumPy operands."""
+        arrays = [np.asarray(x) for x in operands]
+        if self is Op.BITCAST:
+            return arrays[0].view(dtype.numpy)
+        if self is not Op.SELECT:
+            arrays = [x.astype(np.float32) if _is_low_precision(x) else x for x in arrays]
+        with np.errstate(all="ignore"):
+            result = np.asarray(self.reference(*arrays))
+            return result if result.dtype == dtype.numpy else dtype.rounded(result)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return getattr, (Op, self.name)
+
+
+COMPARISONS = frozenset([Op.EQ, Op.NE, Op.LT, Op.LE])
+COMBINERS = frozenset([Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR])
+"""The ops that a reduction may apply in any order."""

@@ -8,7 +8,7 @@ from stridewise.dtypes import DType, Kind, boolean, i8
 from stridewise.ir.program import Operation, Structured
 from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Node, Op
 
-_SIGNED_OPS = frozenset([Op.ABS, Op.DIV, Op.REM, Op.MAX, Op.MIN, Op.SHR, Op.LT, Op.LE])
+_SIGNED_OPS = frozenset([Op.ABS, Op.LT, Op.LE, *(op for op in Op if "?" in op.mlir)])
 _COMMUTATIVE = COMBINERS | {Op.EQ, Op.NE}
 
 
@@ -52,7 +52,7 @@ def sign_of(node: Apply) -> Kind | None:
     elif node.op is Op.CAST:
         if not target.is_float and target.bits <= source.bits:
             return None
-    elif node.op not in _SIGNED_OPS:
+    elif node.op not in _SIGNED_OPS and not node.op.expansion:
         return None
     return {Kind.FLOAT: None, Kind.BOOL: Kind.UINT}.get(source.kind, source.kind)
 

@@ -8,37 +8,30 @@ from __future__ import annotations
 
 from stridewise.coords import Index, at_most, within
 from stridewise.dtypes import Kind, boolean, f32, f64, i64
-from stridewise.ir.scalar import Apply, Node, Op, apply, as_index, const, index_value, select
+from stridewise.ir.scalar import (
+    Apply,
+    Node,
+    Op,
+    apply,
+    as_index,
+    const,
+    default_expansion,
+    index_value,
+    rewrite,
+    select,
+)
 from stridewise.ir.signless import bits_of, read_as, same, sign_of
 
-_MATH = """FLOOR CEIL TRUNC ROUND ROUNDEVEN SQRT RSQRT EXP EXP2 EXPM1 LOG LOG2 LOG10 LOG1P SIN COS
-TAN ASIN ACOS ATAN SINH COSH TANH ASINH ACOSH ATANH ERF ERFC ATAN2 COPYSIGN FMA"""
 
-FLOAT_OPS = {
-    **{Op[name]: f"math.{name.lower()}" for name in _MATH.split()},
-    **{op: f"arith.{op.name.lower()}f" for op in (Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM)},
-    Op.ABS: "math.absf",
-    Op.POW: "math.powf",
-    Op.MAX: "arith.maximumf",
-    Op.MIN: "arith.minimumf",
-}
-
-INTEGER_OPS: dict[tuple[Op, Kind | None], str] = {
-    **{
-        (op, None): f"arith.{op.name.lower()}i"
-        for op in (Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.OR, Op.XOR, Op.SHL)
-    },
-    **{
-        (op, sign): f"arith.{op.name.lower()}{letter}i"
-        for op in (Op.DIV, Op.REM, Op.MAX, Op.MIN, Op.SHR)
-        for sign, letter in ((Kind.INT, "s"), (Kind.UINT, "u"))
-    },
-    (Op.ABS, Kind.INT): "math.absi",
-}
+def op_name(op: Op, kind: Kind) -> str | None:
+    """The MLIR op that the row of `op` gives for operands of this kind, if it gives one."""
+    letters = [letter for letter in "fi" if letter in op.kinds]
+    name = dict(zip(letters, op.mlir.split())).get("f" if kind is Kind.FLOAT else "i")
+    return name and name.replace("?", "s" if kind is Kind.INT else "u")
 
 
 def opcode(node: Apply) -> str:
-    """The op, with its predicate if it is a comparison. `node` must have been made `legal`."""
+    """The op, with its predicate if it is a comparison. `node` must have been legalized."""
     source, target, sign = node.operands[-1].dtype, node.dtype, sign_of(node)
     letter = "s" if sign is Kind.INT else "u"
     match node.op:
@@ -55,11 +48,26 @@ def opcode(node: Apply) -> str:
             return "arith.extf" if target.bits > source.bits else "arith.truncf"
         case Op.CAST:
             return f"arith.ext{letter}i" if sign else "arith.trunci"
-    return FLOAT_OPS[node.op] if source.is_float else INTEGER_OPS[node.op, sign]
+    name = op_name(node.op, source.kind)
+    assert name, f"{node.op!r} has neither an MLIR op nor an expansion"
+    return name
 
 
-def legal(node: Apply) -> Node:
-    """`node` in terms of ops that MLIR has, and that mean the same there."""
+def legalized(root: Node) -> Node:
+    """`root` in ops that MLIR has, and that mean the same there."""
+    return rewrite(rewrite(root, _expanded), _legal)
+
+
+def _expanded(node: Node) -> Node | None:
+    if not isinstance(node, Apply) or op_name(node.op, node.dtype.kind):
+        return None
+    expansion = default_expansion(node)
+    return expansion and rewrite(expansion, _expanded)
+
+
+def _legal(node: Node) -> Node:
+    if not isinstance(node, Apply):
+        return node
     x, dtype = node.operands[0], node.dtype
     match node.op:
         case Op.NEG if dtype.is_integer:
@@ -68,10 +76,9 @@ def legal(node: Apply) -> Node:
             return x
         case Op.CAST if dtype == boolean:
             return x.ne(0)
-        case Op.CAST if dtype != dtype.arithmetic and (
-            x.dtype == f64 or x.dtype.bits <= dtype.bits
-        ):
-            return x.to(f32).to(dtype) if x.dtype.is_float else node
+        case Op.CAST if x.dtype.is_float and dtype != dtype.arithmetic:
+            if x.dtype == f64 or x.dtype.bits <= dtype.bits:
+                return x.to(f32).to(dtype)
     return guarded(node)
 
 

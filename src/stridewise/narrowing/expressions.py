@@ -12,7 +12,18 @@ from stridewise.dtypes import DType, Kind, boolean, i32, i64, u64
 from stridewise.ir.builder import Read
 from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, Ranges
-from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, apply, const, select, walk
+from stridewise.ir.scalar import (
+    COMPARISONS,
+    Apply,
+    Const,
+    Node,
+    Op,
+    apply,
+    const,
+    default_expansion,
+    select,
+    walk,
+)
 from stridewise.ir.stages import Element
 from stridewise.narrowing.limbs import GREATEST, LEAST, Limbs, choose
 
@@ -210,6 +221,8 @@ class Translator:
                 return self._selected(self.node(condition), a, b)
             case Apply(_, Op.MIN | Op.MAX as op, (a, b)):
                 return self._extremum(op, a, b)
+            case Apply() if expansion := default_expansion(node):
+                return self.integer(expansion)
             case Apply(_, op, operands):
                 values = [*map(self.integer, operands)]
                 fits = self._context.is_forced or self.ranges(node).within(WORD)

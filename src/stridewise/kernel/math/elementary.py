@@ -1,4 +1,4 @@
-"""Elementary functions and narrow floats, spelled in arithmetic that every vector unit has.
+"""How kernels expand scalar ops, and the f32 functions that are vector code on every target.
 
 The polynomials are minimax fits of the relative error. The tests hold each function to the bound
 in `docs/numerics.md`.
@@ -10,8 +10,26 @@ import math
 from collections.abc import Callable, Sequence
 
 from stridewise.dtypes import FLOAT8_FORMATS, bf16, f32, f64, i32, u16, u32
-from stridewise.ir.scalar import Apply, Node, Op, apply, const, fma, select
+from stridewise.ir.scalar import (
+    Apply,
+    Node,
+    Op,
+    apply,
+    const,
+    default_expansion,
+    fma,
+    polynomial,
+    select,
+)
 from stridewise.kernel.math.float8 import from_float8, to_float8
+
+INSTRUCTIONS = frozenset([Op.TRUNC, Op.ROUNDEVEN, Op.FMA])
+"""The ops with a default expansion that every kernel's printer has an instruction for."""
+_LEGAL = INSTRUCTIONS | {
+    *(Op.ROUND, Op.EXP2, Op.EXPM1, Op.LOG1P, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2),
+    *(Op.SINH, Op.COSH, Op.ASINH, Op.ACOSH, Op.ATANH),
+}
+"""Those, and the ones that are left to LLVM and the C library."""
 
 
 class Unlikely(Node):
@@ -27,7 +45,7 @@ class Unlikely(Node):
 
 
 def expand(node: Apply) -> Node | None:
-    """`node` in simpler ops, or None if targets print it as it is."""
+    """`node` in simpler ops, or None if the printer takes it as it is."""
     op, (x, *_) = node.op, node.operands
     if op in (Op.SELECT, Op.BITCAST):
         return None
@@ -38,13 +56,14 @@ def expand(node: Apply) -> Node | None:
     if op is Op.CAST and x.dtype == f32 and node.dtype in FLOAT8_FORMATS:
         return to_float8(x, node.dtype)
     if op is Op.CAST:
-        is_narrow = any(t.arithmetic != t for t in (x.dtype, node.dtype))
-        return x.to(f32).to(node.dtype) if is_narrow and f32 not in (x.dtype, node.dtype) else None
+        types = x.dtype, node.dtype
+        is_low_precision = any(t.arithmetic != t for t in types)
+        return x.to(f32).to(node.dtype) if is_low_precision and f32 not in types else None
     if x.dtype.arithmetic != x.dtype:
         return apply(op, *(operand.to(f32) for operand in node.operands)).to(node.dtype)
-    if op is Op.RSQRT:
-        return 1 / apply(Op.SQRT, x)
-    return _FUNCTIONS[op](x) if x.dtype == f32 and op in _FUNCTIONS else None
+    if x.dtype == f32 and op in _FUNCTIONS:
+        return _FUNCTIONS[op](x)
+    return default_expansion(node, _LEGAL)
 
 
 def _from_bfloat16(x: Node) -> Node:
@@ -55,14 +74,6 @@ def _to_bfloat16(x: Node) -> Node:
     bits = x.bitcast(u32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return select(x.ne(x), 0x7FC0, nearest_even).to(u16).bitcast(bf16)
-
-
-def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """The coefficients are in rising order."""
-    total: Node = const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, const(coefficient, x.dtype))
-    return total
 
 
 _LN2_HIGH = 0.693359375  # Nine bits, so that its product with an exponent is exact.
@@ -80,7 +91,7 @@ def _exp_parts(x: Node) -> tuple[Node, Node]:
 
 
 def _exp(x: Node) -> Node:
-    vanishes = x < -104  # Computing an underflow is slow on some chips, and masks ask for many.
+    vanishes = x < -104  # Underflow is slow on some chips, and attention masks cause a lot of it.
     fraction, bits = _exp_parts(select(vanishes, 0, select(x > 89, 89, x)))
     # Two factors reach the subnormals and infinity, which one biased exponent cannot.
     twice = bits - const(_ROUNDER - 254, f32).bitcast(i32)
@@ -101,9 +112,9 @@ def _log(x: Node) -> Node:
     power = bits - const(math.sqrt(0.5), f32).bitcast(i32) >> 23
     m = (bits - (power << 23)).bitcast(f32) - 1
     n = power.to(f32) - select(is_subnormal, const(23, f32), 0)
-    terms = (-0.5, 0.333333317, -0.25000821, 0.200012268, -0.166233577, 0.142017596)
-    terms_ = (*terms, -0.131601804, 0.127615638, -0.0763448518)
-    result = fma(n, _LN2_HIGH, fma(m * m, polynomial(m, terms_), n * _LN2_LOW) + m)
+    terms = [-0.5, 0.333333317, -0.25000821, 0.200012268, -0.166233577, 0.142017596]
+    terms += [-0.131601804, 0.127615638, -0.0763448518]
+    result = fma(n, _LN2_HIGH, fma(m * m, polynomial(m, terms), n * _LN2_LOW) + m)
     edge = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, edge)
 
@@ -122,11 +133,11 @@ def _odd_rational(
 
 
 _HALF_PI_HIGH = math.floor(math.pi / 2 * 2**32) / 2**32  # Its multiples up to 2**20 are exact.
-_HALF_PI_LOW = math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17  # With what `math.pi` lacks.
+_HALF_PI_LOW = math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17  # Adds the error of `math.pi`.
 
 
 def sine_and_cosine(r: Node) -> tuple[Node, Node]:
-    """For `|r| <= pi / 4`."""
+    """The sine and the cosine of an angle with `|r| <= pi / 4`."""
     sine = fma(r * r * r, polynomial(r * r, (-0.166666542, 0.00833213298, -0.000195114591)), r)
     return sine, polynomial(r * r, (1, -0.5, 0.0416666449, -0.00138872786, 2.44287874e-05))
 

@@ -1,8 +1,9 @@
-"""Every f32 function in 32-bit arithmetic alone: GPUs have no C library, and may lack f64.
+"""The f32 math library of GPUs, which have no C library and may lack f64.
 
+It holds the primitives; the other functions are their default expansions, from `ir.scalar`.
 Nothing relies on a multiply-add being fused. Where 24 bits are too few, a number is kept as a
-12-bit head, whose products are exact, and a tail. The tests hold each function to the bound in
-`docs/webgpu.md`.
+12-bit head, whose products are exact, and a tail. The tests hold each function to the ULP bound
+that the manual states.
 """
 
 from __future__ import annotations
@@ -12,23 +13,33 @@ import math
 from collections.abc import Callable
 
 from stridewise.dtypes import f32, i32, u32
-from stridewise.ir.scalar import Apply, Node, Op, apply, const, select
-from stridewise.kernel.math.elementary import Unlikely, expand, polynomial, sine_and_cosine
+from stridewise.ir.scalar import (
+    Apply,
+    Node,
+    Op,
+    apply,
+    const,
+    default_expansion,
+    polynomial,
+    select,
+)
+from stridewise.kernel.math.elementary import INSTRUCTIONS, Unlikely, expand, sine_and_cosine
 
 _LN2 = math.log(2)
-_EXP_SERIES = [1 / math.factorial(n) for n in range(11)]
 _ERFC_FIT = (
     *(1.27697839, -0.0927639931, -0.16603108, 0.164055587, -0.0542076865, -0.00806187273),
     *(0.00864242421, 0.001320734, -0.00124077021, -0.000409181789),
 )
-"""Least squares, of the nearly flat `erfc(a) * exp(a*a) * (1 + 2*a)` in `(a - 2) / (a + 2)`."""
+"""A least-squares fit of `erfc(a) * exp(a*a) * (1 + 2*a)`, in powers of `(a - 2) / (a + 2)`."""
 
 
 def expand_in_f32(node: Apply) -> Node | None:
-    """Like `elementary.expand`, but of the f32 functions it leaves only rounding and `sqrt`."""
-    if node.dtype == f32 and node.op in _FUNCTIONS:
+    """Like `elementary.expand`, but no f32 function is left to the C library."""
+    if node.dtype != f32:
+        return expand(node)
+    if node.op in _FUNCTIONS:
         return _FUNCTIONS[node.op](*node.operands)
-    return expand(node)
+    return default_expansion(node, INSTRUCTIONS) or expand(node)
 
 
 def _head(x: Node) -> Node:
@@ -48,10 +59,6 @@ def _scaled(x: Node, power: Node) -> Node:
     return x * (half + 127 << 23).bitcast(f32) * (power - half + 127 << 23).bitcast(f32)
 
 
-def _with_sign_of(sign: Node, x: Node) -> Node:
-    return apply(Op.COPYSIGN, x, sign)
-
-
 def _is_negative(x: Node) -> Node:
     return x.bitcast(i32) < 0
 
@@ -65,13 +72,18 @@ def _exp2_of_sum(head: Node, tail: Node) -> Node:
     leading = _head(head - n + tail)
     exact, small = _times(leading, head - n - leading + tail, _LN2)
     t, first = exact + small, exact + 1
-    rest = (1 - first) + exact + small + t * t * polynomial(t, _EXP_SERIES[2:9])
+    rest = (
+        (1 - first)
+        + exact
+        + small
+        + t * t * polynomial(t, [1 / math.factorial(k) for k in range(2, 9)])
+    )
     power = _scaled(first + rest, select(abs(n) < 200, n, 0).to(i32))
     return select(total < -151, 0, select(total > 129, math.inf, power))
 
 
 def _log2_as_sum(x: Node) -> tuple[Node, Node]:
-    """For a positive, finite `x`, by the series of `2 * atanh((m - 1) / (m + 1))`."""
+    """`log2` of a positive, finite `x`, as head and tail. `log(m)` is `2 * atanh(s)`."""
     is_subnormal = x.bitcast(i32) < 1 << 23
     bits = select(is_subnormal, x.bitcast(i32).to(f32), x).bitcast(i32)
     power = bits - const(math.sqrt(0.5), f32).bitcast(i32) >> 23
@@ -97,7 +109,7 @@ def _logarithm(base: float) -> Callable[[Node], Node]:
 
 def _pow(x: Node, y: Node) -> Node:
     head, tail = _log2_as_sum(abs(x))
-    tame = select(abs(y) > 2.0**32, _with_sign_of(y, const(2.0**32, f32)), y)
+    tame = select(abs(y) > 2.0**32, apply(Op.COPYSIGN, 2.0**32, y), y)
     size = _exp2_of_sum(_head(tame) * head, (tame - _head(tame)) * head + tame * tail)
     is_edge, is_whole = x.eq(0) | abs(x).eq(math.inf), apply(Op.TRUNC, y).eq(y)
     size = select(is_edge, select(x.eq(0).eq(y < 0), const(math.inf, f32), 0), size)
@@ -105,17 +117,6 @@ def _pow(x: Node, y: Node) -> Node:
     is_undefined = x.ne(x) | y.ne(y) | (x < 0) & ~is_whole & ~is_edge
     result = select(is_undefined, math.nan, select(is_odd & _is_negative(x), -size, size))
     return select(y.eq(0) | x.eq(1), 1, result)
-
-
-def _expm1(x: Node) -> Node:
-    return select(abs(x) < 0.75, x * polynomial(x, _EXP_SERIES[1:]), apply(Op.EXP, x) - 1)
-
-
-def _log1p(x: Node) -> Node:
-    rounded = x + 1
-    log = apply(Op.LOG, rounded)
-    corrected = select(abs(log) < 16, log - (rounded - 1 - x) / rounded, log)
-    return select(rounded.eq(1), x, corrected)
 
 
 def _erfc(x: Node) -> Node:
@@ -126,44 +127,11 @@ def _erfc(x: Node) -> Node:
     return select(x < 0, 2 - tail, tail)
 
 
-# Hyperbolic functions
-
-
-def _hyperbolic(x: Node, sign: int) -> Node:
-    """`(exp(|x|) + sign * exp(-|x|)) / 2`, which is finite for a little longer than `exp`."""
-    is_large = abs(x) > 80
-    e = apply(Op.EXP, select(is_large, abs(x) * 0.5, abs(x)))
-    return select(is_large, e * 0.5 * e, e * 0.5 + sign * 0.5 / e)
-
-
-def _sinh(x: Node) -> Node:
-    series = x * polynomial(x * x, _EXP_SERIES[1::2])
-    return select(abs(x) < 0.75, series, _with_sign_of(x, _hyperbolic(x, -1)))
-
-
-def _area(x: Node, excess: Node) -> Node:
-    """`log(1 + excess)`, which for a large `x` is `log(2 * x)`."""
-    is_large = x > 2.0**28
-    return _log1p(select(is_large, x, excess)) + select(is_large, const(_LN2, f32), 0)
-
-
-def _asinh(x: Node) -> Node:
-    return _with_sign_of(x, _area(abs(x), abs(x) + x * x / (apply(Op.SQRT, x * x + 1) + 1)))
-
-
-def _acosh(x: Node) -> Node:
-    return select(x < 1, math.nan, _area(x, x - 1 + apply(Op.SQRT, (x - 1) * (x + 1))))
-
-
-def _atanh(x: Node) -> Node:
-    return _with_sign_of(x, _log1p(2 * abs(x) / (1 - abs(x))) * 0.5)
-
-
 # Circular functions
 
 
 def _two_over_pi(bits: int) -> int:
-    """In fixed point, by Machin's formula."""
+    """`2 / pi` in fixed point with `bits` bits, by Machin's formula."""
     one = 1 << bits + 32
 
     def arctangent(n: int) -> int:
@@ -177,7 +145,7 @@ _TWO_OVER_PI = _two_over_pi(_TABLE_BITS)
 
 
 def _high_word(a: Node, b: Node) -> Node:
-    """Of the 64-bit product."""
+    """The upper half of the 64-bit product."""
     middle = (a >> 16) * (b & 0xFFFF) + ((a & 0xFFFF) * (b & 0xFFFF) >> 16)
     return (
         (a >> 16) * (b >> 16)
@@ -189,7 +157,7 @@ def _high_word(a: Node, b: Node) -> Node:
 def _quarter_turns(x: Node) -> tuple[Node, Node]:
     """`|x|` as a count of right angles and a rest of at most half of one, for any size of `x`.
 
-    Payne and Hanek's way: only 96 bits of `2/pi` matter, and the exponent says which.
+    This is Payne-Hanek reduction: only 96 bits of `2/pi` matter, and the exponent says which.
     """
     bits = abs(x).bitcast(u32)
     mantissa, shift = bits & 0x7FFFFF | 0x800000, _TABLE_BITS + 56 - (bits >> 23)
@@ -229,22 +197,7 @@ def _cos(x: Node) -> Node:
     return _sine(turns + 1, rest)
 
 
-def _atan2(y: Node, x: Node) -> Node:
-    least, most = apply(Op.MIN, abs(x), abs(y)), apply(Op.MAX, abs(x), abs(y))
-    slope = select(most.eq(0), 0, select(least.eq(most), 1, least / most))
-    is_steep = slope > 0.5
-    t = select(is_steep, (slope - 1) / (slope + 1), slope)
-    angle = t + t * t * t * polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(1, 12)])
-    angle = select(is_steep, angle + math.pi / 4, angle)
-    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return _with_sign_of(y, select(_is_negative(x), math.pi - angle, angle))
-
-
-def _other_leg(x: Node) -> Node:
-    return apply(Op.SQRT, (1 - x) * (x + 1))
-
-
-# Exact functions
+# The remainder
 
 
 def _fmod(x: Node, y: Node) -> Node:
@@ -266,34 +219,16 @@ def _fmod(x: Node, y: Node) -> Node:
 
     rest = Unlikely(u32, gap > 24, remainder(256), remainder(24))
     size = select(abs(x) < abs(y), x, _scaled(rest.to(f32), bottom.to(i32) - 150))
-    return select((abs(x) < math.inf) & (abs(y) > 0), _with_sign_of(x, size), math.nan)
-
-
-def _round(x: Node) -> Node:
-    whole = apply(Op.TRUNC, x)
-    return select(abs(x - whole) >= 0.5, whole + _with_sign_of(x, const(1, f32)), whole)
+    return select((abs(x) < math.inf) & (abs(y) > 0), apply(Op.COPYSIGN, size, x), math.nan)
 
 
 _FUNCTIONS: dict[Op, Callable[..., Node]] = {
     Op.EXP2: lambda x: _exp2_of_sum(x, const(-0.0, f32)),
-    Op.EXPM1: _expm1,
     Op.LOG2: _logarithm(2),
     Op.LOG10: _logarithm(10),
-    Op.LOG1P: _log1p,
     Op.POW: _pow,
     Op.ERFC: _erfc,
-    Op.SINH: _sinh,
-    Op.COSH: lambda x: _hyperbolic(x, 1),
-    Op.ASINH: _asinh,
-    Op.ACOSH: _acosh,
-    Op.ATANH: _atanh,
     Op.SIN: _sin,
     Op.COS: _cos,
-    Op.TAN: lambda x: _sin(x) / _cos(x),
-    Op.ASIN: lambda x: _atan2(x, _other_leg(x)),
-    Op.ACOS: lambda x: _atan2(_other_leg(x), x),
-    Op.ATAN: lambda x: _atan2(x, const(1, f32)),
-    Op.ATAN2: _atan2,
     Op.REM: _fmod,
-    Op.ROUND: _round,
 }

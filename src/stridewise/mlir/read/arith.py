@@ -11,7 +11,7 @@ from stridewise.dtypes import DType, Kind, boolean, f64, i8
 from stridewise.errors import VerificationError
 from stridewise.ir.scalar import Const, Node, Op, apply, const, select
 from stridewise.ir.signless import convert, read_as
-from stridewise.mlir.spelling import FLOAT_OPS, INTEGER_OPS, unguarded
+from stridewise.mlir.spelling import op_name, unguarded
 from stridewise.mlir.syntax.formats import PREDICATES
 
 Function = Callable[..., Node | tuple[Node, ...]]
@@ -19,32 +19,38 @@ Function = Callable[..., Node | tuple[Node, ...]]
 
 class Rule(NamedTuple):
     operands: str
-    """A letter for each: float, integer, wider than i1, or anything (`*`), all of one type; or
-    with a type of its own, a bool or an exponent."""
+    """A letter for each operand: "f" float, "i" integer, "w" integer wider than i1, "*" any type.
+    Those must all have one type. A "b" (bool) or an "e" (integer exponent) has its own."""
     function: Function
 
 
-def _integer(function: Function, sign: Kind | None = Kind.INT) -> Function:
+def _integer(function: Function, sign: Kind = Kind.INT) -> Function:
     """`function` on operands read with `sign`. An i1 is an integer like any other."""
 
     def wrapped(*operands: Node) -> Node | tuple[Node, ...]:
-        dtype, kind = operands[0].dtype, sign or Kind.INT
-        wide = (convert(x, i8, kind) if x.dtype == boolean else x for x in operands)
-        results = function(*(read_as(x, kind) for x in wide))
-        narrowed = [
-            x if x.dtype == boolean else convert(read_as(x), dtype)
-            for x in (results if isinstance(results, tuple) else [results])
-        ]
-        return tuple(narrowed) if isinstance(results, tuple) else narrowed[0]
+        def restored(x: Node) -> Node:
+            return x if x.dtype == boolean else convert(read_as(x), operands[0].dtype)
+
+        wide = (convert(x, i8, sign) if x.dtype == boolean else x for x in operands)
+        results = function(*(read_as(x, sign) for x in wide))
+        return tuple(map(restored, results)) if isinstance(results, tuple) else restored(results)
 
     return wrapped
 
 
-def _plain(op: Op, sign: Kind | None) -> Function:
+def _plain(op: Op, kind: Kind) -> Rule:
+    """The rule for an MLIR op that is named in the row of `op`."""
     function = functools.partial(apply, op)
-    is_logic = op.takes(boolean) and sign is not Kind.INT
-    widened = _integer(function, sign)
-    return lambda *xs: function(*xs) if is_logic and xs[0].dtype == boolean else widened(*xs)
+    if kind is Kind.FLOAT:
+        return Rule("f" * op.arity, function)
+    # The IR orders bools as unsigned, so only a signed op has to extend them.
+    keeps_bools = op.takes(boolean) and op_name(op, kind) == op_name(op, Kind.UINT)
+    extended = _integer(function, kind)
+
+    def compute(*xs: Node) -> Node | tuple[Node, ...]:
+        return function(*xs) if keeps_bools and xs[0].dtype == boolean else extended(*xs)
+
+    return Rule("i" * op.arity, compute)
 
 
 def floor_divide(a: Node, b: Node) -> Node:
@@ -115,8 +121,12 @@ def _is_normal(x: Node) -> Node:
 
 
 RULES: dict[str, Rule] = {
-    **{name: Rule("f" * op.arity, functools.partial(apply, op)) for op, name in FLOAT_OPS.items()},
-    **{name: Rule("i" * op.arity, _plain(op, sign)) for (op, sign), name in INTEGER_OPS.items()},
+    **{
+        name: _plain(op, kind)
+        for op in Op
+        for kind in (Kind.FLOAT, Kind.UINT, Kind.INT)  # A signless op is read as signed, the last.
+        if (name := op_name(op, kind))
+    },
     "arith.select": Rule("b**", select),
     "arith.floordivsi": Rule("ii", _integer(floor_divide)),
     "arith.ceildivsi": Rule("ii", _integer(ceil_divide)),

@@ -11,9 +11,9 @@ from stridewise.coords import Index, Var
 from stridewise.coords.expr import Atom, Min
 from stridewise.dtypes import boolean
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, as_index, rewrite, walk
+from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, as_index, walk
 from stridewise.ir.signless import bits_of
-from stridewise.mlir.spelling import legal, opcode
+from stridewise.mlir.spelling import legalized, opcode
 from stridewise.mlir.syntax import affine
 from stridewise.mlir.syntax.types import Type, element_name, word
 
@@ -87,9 +87,7 @@ class Emitter:
 
     def scalars(self, roots: Sequence[Node], leaf: Callable[[Node, list[str]], str]) -> list[str]:
         """Write `roots`. `leaf` writes a node that reads a tensor, given its coordinates."""
-        roots = [
-            rewrite(root, lambda n: legal(n) if isinstance(n, Apply) else None) for root in roots
-        ]
+        roots = [legalized(root) for root in roots]
         names: dict[Node, str] = {}
 
         def name(node: Node) -> str:

@@ -1,22 +1,25 @@
-"""The f32 functions, built from the dozen that TOSA has. It has no division and no square root."""
+"""The primitive f32 ops, built from the dozen that TOSA has. The others have default expansions.
+
+TOSA has no division and no square root, and it cannot read the bits of a float.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from stridewise.dtypes import f32, i32
-from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, select
+from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, polynomial, select
 from stridewise.mlir.syntax.types import word
 from stridewise.targets.tosa.primitives import tosa
 
 _SHORT_LOG_2 = round(math.log(2) * 2**15) / 2**15
-"""Its product with any float's exponent is exact."""
+"""`log(2)` cut to 15 bits, so that its product with any float's exponent is exact."""
 
 
 def spell(node: Apply, is_exact: bool) -> Node:
-    functions = _FUNCTIONS | _EXACT if is_exact else _FUNCTIONS
+    functions = FUNCTIONS | _EXACT if is_exact else FUNCTIONS
     return functions[node.op](*node.operands)
 
 
@@ -56,12 +59,6 @@ def _copysign(x: Node, sign: Node) -> Node:
     return select(_has_sign(sign), -abs(x), abs(x))
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """The constant term comes first."""
-    first, *rest = coefficients
-    return _polynomial(x, rest) * x + first if rest else const(first, f32)
-
-
 # Quotients and roots
 
 
@@ -95,7 +92,7 @@ def _excess(x: Node, a: Node, b: Node) -> Node:
 
 
 def _refined(estimate: Node, step: Node) -> Node:
-    """A step that is zero would lose a zero's sign, and at the ends of the range it is NaN."""
+    """`estimate + step`, unless the step overflowed or is zero, which would turn -0 into +0."""
     return select(_is_finite(step) & step.ne(0), estimate + step, estimate)
 
 
@@ -128,7 +125,7 @@ def _decomposed(x: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
 
 
 def _remainder(x: Node, y: Node) -> Node:
-    """Exact, by long division of the mantissas. An i32 has room for seven more bits at a time."""
+    """The exact `fmod`, by long division of the mantissas, seven bits at a time in an i32."""
     is_divisor = _is_finite(y) & (abs(y) > 0)
     divides = is_divisor & _is_finite(x) & (abs(x) >= abs(y))
     rest, high, _ = _decomposed(select(divides, abs(x), 1))
@@ -143,33 +140,17 @@ def _remainder(x: Node, y: Node) -> Node:
     return select(divides, exact, select(abs(x) < abs(y), x, math.nan))
 
 
-# Rounding
-
-
-def _trunc(x: Node) -> Node:
-    return select(x < 0, apply(Op.CEIL, x), apply(Op.FLOOR, x))
-
-
-def _round_away(x: Node) -> Node:
-    whole = _trunc(x)
-    return select(abs(x - whole) >= 0.5, whole + select(x < 0, const(-1, f32), 1), whole)
-
-
-def _round_even(x: Node) -> Node:
-    return select(abs(x - _trunc(x)).eq(0.5), _round_away(x * 0.5) * 2, _round_away(x))
-
-
 # Powers and logarithms
 
 
 def _long_logarithm(x: Node) -> tuple[Node, Node]:
-    """That of a positive, finite `x`, as a sum of two floats. `log(m)` is `2 * atanh(s)`."""
+    """`log` of a positive, finite `x`, as a sum of two floats. `log(m)` is `2 * atanh(s)`."""
     exponent = apply(Op.FLOOR, apply(Op.LOG, x) * (1 / math.log(2)) + 0.5)
     half, two = apply(Op.FLOOR, exponent * 0.5), const(2, f32)
     m = x * _by_squaring(two, -half) * _by_squaring(two, half - exponent)
     s = (m - 1) * _reciprocal(m + 1)
     s_error = (_excess(m - 1, s, m + 1) - s * (m - (m + 1 - 1))) * _reciprocal(m + 1)
-    tail = s * s * s * _polynomial(s * s, [1 / n for n in range(3, 13, 2)])
+    tail = s * s * s * polynomial(s * s, [1 / n for n in range(3, 13, 2)])
     coarse = exponent * _SHORT_LOG_2
     high = coarse + 2 * s
     low = coarse - high + 2 * s + (2 * (s_error + tail) + exponent * (math.log(2) - _SHORT_LOG_2))
@@ -177,7 +158,7 @@ def _long_logarithm(x: Node) -> tuple[Node, Node]:
 
 
 def _pow(x: Node, y: Node) -> Node:
-    """TOSA's is undefined for many operands, and loses digits as `y * log(x)` grows."""
+    """TOSA's own `pow` is undefined for many operands, and loses digits as `y * log(x)` grows."""
     base = abs(x)
     high, low = _long_logarithm(base)
     high = select((base > 0) & _is_finite(x), high, apply(Op.LOG, base))
@@ -203,12 +184,12 @@ def _by_squaring(x: Node, y: Node) -> Node:
 
 
 def _exact_pow(x: Node, y: Node) -> Node:
-    """An exponential may miss 3 ** 2 by one bit."""
+    """Whole powers are multiplied out, since `exp(y * log(x))` may miss 3 ** 2 by one bit."""
     return select(_is_whole(x) & _is_whole(y) & (abs(y) < 128), _by_squaring(x, y), _pow(x, y))
 
 
 def _logarithm(base: int, x: Node) -> Node:
-    """A power of the base gives a whole number."""
+    """The logarithm to `base`, which is exactly a whole number for a power of the base."""
     estimate = apply(Op.LOG, x) * (1 / math.log(base))
     whole = apply(Op.FLOOR, estimate + 0.5)
     is_power = (abs(whole) < 128) & _by_squaring(const(base, f32), whole).eq(x)
@@ -216,44 +197,9 @@ def _logarithm(base: int, x: Node) -> Node:
 
 
 def _tanh(x: Node) -> Node:
-    """Near zero TOSA's has only a small absolute error: it may give 0 for 1e-8."""
-    series = _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    """A series serves near zero, where TOSA bounds only the absolute error: 1e-8 may give 0."""
+    series = polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     return select(abs(x) < 0.25, x * series, tosa("tanh", x))
-
-
-def _expm1(x: Node) -> Node:
-    series = _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
-    return select(abs(x) < 0.5, x * series, apply(Op.EXP, x) - 1)
-
-
-def _log1p(x: Node) -> Node:
-    """The second factor undoes the rounding of `1 + x`."""
-    u = 1 + x
-    correction = select(abs(x) < 2.0**24, x * _reciprocal(u - 1), 1)
-    return select(u.eq(1), x, apply(Op.LOG, u) * correction)
-
-
-def _cosh(x: Node) -> Node:
-    root = apply(Op.EXP, abs(x) * 0.5)  # `exp(x)` overflows before half of it does.
-    return root * 0.5 * root + apply(Op.EXP, -abs(x)) * 0.5
-
-
-def _inverse_hyperbolic(x: Node, above_one: Node) -> Node:
-    """`log(1 + above_one)`, which for a large `x` is `log(2 * x)`."""
-    return select(x > 2.0**13, apply(Op.LOG, x) + math.log(2), _log1p(above_one))
-
-
-def _asinh(x: Node) -> Node:
-    above_one = abs(x) + x * x * _reciprocal(1 + _sqrt(1 + x * x))
-    return _copysign(_inverse_hyperbolic(abs(x), above_one), x)
-
-
-def _acosh(x: Node) -> Node:
-    return select(x < 1, math.nan, _inverse_hyperbolic(x, x - 1 + _sqrt((x - 1) * (x + 1))))
-
-
-def _atanh(x: Node) -> Node:
-    return _copysign(_log1p(2 * abs(x) * _reciprocal(1 - abs(x))) * 0.5, x)
 
 
 def _erfc(x: Node) -> Node:
@@ -267,60 +213,23 @@ def _erfc(x: Node) -> Node:
     return select(x > 1.25, tail, 1 - apply(Op.ERF, x))
 
 
-# Angles
-
-
-def _atan2(y: Node, x: Node) -> Node:
-    """The angle is reflected to within pi/8 of zero, where Taylor's series needs nine terms."""
-    short, long = apply(Op.MIN, abs(x), abs(y)), apply(Op.MAX, abs(x), abs(y))
-    t = select(long.eq(0), 0, select(short.eq(long), 1, _quotient(short, long)))
-    is_far = t > math.tan(math.pi / 8)
-    t = select(is_far, (t - 1) * _reciprocal(t + 1), t)
-    series = _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(9)])
-    angle = select(is_far, t * series + math.pi / 4, t * series)
-    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return _copysign(select(_has_sign(x), math.pi - angle, angle), y)
-
-
-def _other_leg(x: Node) -> Node:
-    return _sqrt((1 - x) * (1 + x))
-
-
 _NATIVE = ["abs", "add", "ceil", "cos", "erf", "exp", "floor", "log", "mul", "rsqrt", "sin", "sub"]
 
-_FUNCTIONS: dict[Op, Callable[..., Node]] = {
+FUNCTIONS: dict[Op, Callable[..., Node]] = {
     **{Op[name.upper()]: functools.partial(tosa, name) for name in _NATIVE},
     Op.NEG: functools.partial(tosa, "negate"),
-    Op.FMA: lambda a, b, c: a * b + c,
     Op.COPYSIGN: _copysign,
     Op.DIV: _divide,
     Op.SQRT: _sqrt,
     Op.REM: _remainder,
-    Op.TRUNC: _trunc,
-    Op.ROUND: _round_away,
-    Op.ROUNDEVEN: _round_even,
     Op.POW: _pow,
-    Op.EXP2: lambda x: _pow(const(2, f32), x),
-    Op.EXPM1: _expm1,
     Op.LOG2: functools.partial(_logarithm, 2),
     Op.LOG10: functools.partial(_logarithm, 10),
-    Op.LOG1P: _log1p,
     Op.TANH: _tanh,
-    Op.SINH: lambda x: _tanh(x) * _cosh(x),
-    Op.COSH: _cosh,
-    Op.ASINH: _asinh,
-    Op.ACOSH: _acosh,
-    Op.ATANH: _atanh,
     Op.ERFC: _erfc,
-    Op.TAN: lambda x: apply(Op.SIN, x) * _reciprocal(apply(Op.COS, x)),
-    Op.ASIN: lambda x: _atan2(x, _other_leg(x)),
-    Op.ACOS: lambda x: _atan2(_other_leg(x), x),
-    Op.ATAN: lambda x: _atan2(x, const(1, f32)),
-    Op.ATAN2: _atan2,
 }
 _EXACT: dict[Op, Callable[..., Node]] = {
     Op.DIV: _exact_quotient,
     Op.SQRT: _exact_sqrt,
     Op.POW: _exact_pow,
-    Op.EXP2: lambda x: _exact_pow(const(2, f32), x),
 }

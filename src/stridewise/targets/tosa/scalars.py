@@ -9,7 +9,7 @@ from __future__ import annotations
 from stridewise.dtypes import FLOAT8_FORMATS, DType, Kind, boolean, e4m3fn, f32, i32, u32
 from stridewise.errors import UnsupportedError
 from stridewise.ir.ranges import Ranges
-from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, select
+from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, default_expansion, select
 from stridewise.ir.signless import with_sign
 from stridewise.targets.tosa import floats
 from stridewise.targets.tosa.primitives import ordered, tosa
@@ -27,7 +27,7 @@ def working_type(dtype: DType) -> DType:
 
 
 def spell(node: Apply, ranges: Ranges, is_exact: bool) -> Node:
-    """A node with the same bits. `is_exact` asks for quotients and roots that are rounded once."""
+    """`node` in simpler ops. `is_exact` asks for quotients and roots that are rounded once."""
     x = node.operands[-1]
     if node.op is Op.CAST:
         return _cast(x, node.dtype)
@@ -37,6 +37,8 @@ def spell(node: Apply, ranges: Ranges, is_exact: bool) -> Node:
         return x
     if node.op is Op.SELECT and x.dtype not in FLOAT8_FORMATS:
         return floats.as_clamp(node) or tosa("select", *node.operands)
+    if expansion := default_expansion(node, legal=floats.FUNCTIONS):
+        return expansion
     if (wide := working_type(x.dtype)) != x.dtype:
         operands = (y.to(wide) if y.dtype == x.dtype else y for y in node.operands)
         return apply(node.op, *operands).to(node.dtype)
