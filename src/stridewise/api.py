@@ -31,7 +31,7 @@ def capture(
 
 
 def borrowing_capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Program:
-    """Like `capture`, for a program that is compiled at once: packing copies the weights."""
+    """`capture` without copying the weights, for a program that is compiled at once."""
     with collector_paused():
         return _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
 
@@ -92,7 +92,7 @@ def compile(
 
 
 def check_options(options: Mapping[str, Any], others: Collection[str] = ()) -> None:
-    """Refuse now what `compile` would, for a caller that compiles later and picks the shapes."""
+    """Validate the options of `compile` early, for a caller that compiles at a later call."""
     Settings.of(options, others)
 
 

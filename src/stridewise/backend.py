@@ -8,11 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import SkipFrame
-from torch._functorch import config as aot_config
-from torch._guards import TracingContext
-from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 
 from stridewise import api
@@ -31,10 +26,18 @@ from stridewise.frontend.graphs.tangents import (
     refuse_partial_gradients,
 )
 from stridewise.frontend.interpolation import decompose_interpolations
+from stridewise.torch_private.compile import (
+    SkipFrame,
+    TracingContext,
+    aot_autograd,
+    aot_config,
+    boxed,
+    inductor_config,
+)
 from stridewise.verification.first_call import checked_at_first_call
 
 _AS_IN_EAGER = {
-    # Otherwise the gradient of a result whose elements overlap is copied into as little memory.
+    # Otherwise the gradient of a result whose elements overlap is copied into overlapping memory.
     "guess_tangent_strides_as_outputs": False,
     # Otherwise the gradients of a region with autocast off are cast like those around it.
     "backward_pass_autocast": "off",
@@ -42,7 +45,7 @@ _AS_IN_EAGER = {
 
 
 class _NeedsEager(Exception):
-    """Why a call's arguments do not suit the compiled graph. Nothing has been written yet."""
+    """The compiled graph does not suit a call's arguments. It is raised before any write."""
 
 
 def backend(
@@ -67,7 +70,7 @@ def backend(
         inference_compiler=compiler.inference,
         partition_fn=compiler.partition,
     )
-    # Without `fallback_random`, a draw that nothing reads is dropped, and later ones change.
+    # Without `fallback_random`, an unused random op is dropped, which changes later numbers.
     keeping_draws = inductor_config.patch(fallback_random=True)
     with aot_config.patch(_AS_IN_EAGER), keeping_draws, without_vendor_ops(examples):
         compiled = trace(module, apart(examples, placeholders))
@@ -96,7 +99,7 @@ def _in_eager(module: GraphModule, written: Sequence[int]) -> Callable[..., Any]
 
 
 class _Compiler:
-    """Compiles the graphs that AOTAutograd makes of one of Dynamo's."""
+    """Compiles the forward, backward and inference graphs that AOTAutograd makes of one graph."""
 
     def __init__(self, placeholders: Sequence[Node], options: Mapping[str, Any]) -> None:
         settings = Settings.of(options, others=["freeze"])
@@ -111,7 +114,7 @@ class _Compiler:
         self._unused = UnusedResults()
 
     def decline(self, reason: str) -> None:
-        """Say why PyTorch must run the graph."""
+        """Warn that PyTorch must run the graph, or raise if the settings are strict."""
         if self._settings.strict:
             raise UnsupportedError(
                 f'This cannot be compiled: {reason}. Pass "strict": False to run it in PyTorch.'
@@ -123,6 +126,7 @@ class _Compiler:
         return partition(joint, inputs, **options)
 
     def watched(self, results: Any) -> Any:
+        """`results`, with a hook that tells the backward graph which of them got no gradient."""
         if len(self.differentiable) > 1:
             self._unused.watch(results, self.differentiable)
         return results
@@ -137,21 +141,21 @@ class _Compiler:
             imported = import_graph(variant, channels_last=self._channels_last, is_backward=True)
             return imported.adapt(api.compile(imported.program, **self._settings._asdict()))
 
-        return _boxed(self._unused.skipping(graph, compile_variant))
+        return boxed(self._unused.skipping(graph, compile_variant))
 
     def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
         compile_with = functools.partial(self._checked, graph, _metadata().num_forward)
         if not self._freezes:
             return _guarded(graph, compile_with({}))
         if any(isinstance(x, torch.SymInt) for x in examples):
-            import_graph(graph)  # Dynamo checks only what is assumed of the sizes by now.
+            import_graph(graph)  # Importing adds guards, and Dynamo takes none after we return.
         weights = _positions(_metadata().static_input_indices) - _written()
         return _guarded(graph, Frozen(compile_with, weights))
 
     def _checked(self, graph: GraphModule, visible: int, frozen: Mapping[int, torch.Tensor]) -> Run:
         is_plain = len(graph.graph.find_nodes(op="placeholder")) == len(self._names)
         imported = import_graph(graph, self._names if is_plain else (), frozen, self._channels_last)
-        # Only some of a model's graphs take an argument, and its name may pass on to a float.
+        # A range may be for another graph of the model, where this one has a float of that name.
         taken = {x.name for x in imported.program.inputs if x.dtype.is_integer}
         ranges = {name: ends for name, ends in self._ranges.items() if name in taken}
         settings = self._settings._replace(ranges=ranges)
@@ -161,7 +165,7 @@ class _Compiler:
 
 
 def _guarded(graph: GraphModule, run: Run) -> Run:
-    """`run`, with the precautions that a graph needs if it writes or addresses its arguments."""
+    """`run`, with guards on the aliasing and storage offsets of the arguments, if they matter."""
     written, offsets = _written(), assumed_offsets(graph.graph)
 
     def call(arguments: list[Any]) -> list[Any]:
@@ -172,7 +176,7 @@ def _guarded(graph: GraphModule, run: Run) -> Run:
             raise _NeedsEager("as_strided reads an argument that has another storage offset now")
         return run(arguments)
 
-    return _boxed(call if written or offsets else run)
+    return boxed(call if written or offsets else run)
 
 
 def _metadata() -> Any:
@@ -185,11 +189,5 @@ def _written() -> set[int]:
 
 
 def _positions(inputs: Sequence[int]) -> set[int]:
-    """Where the graph takes these inputs: after the tokens that order its side effects."""
+    """The positions of these inputs in the graph, which takes its effect tokens first."""
     return {len(_metadata().tokens) + i for i in inputs}
-
-
-def _boxed(function: Run) -> Run:
-    """Tell AOTAutograd to pass the arguments as one list."""
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function

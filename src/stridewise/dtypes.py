@@ -16,7 +16,7 @@ Number: TypeAlias = bool | int | float
 
 
 def _ml_dtypes() -> Any:
-    """Imported on first use, which takes longer than compiling a small model does."""
+    """The `ml_dtypes` package, imported on first use: that takes longer than a small compile."""
     return importlib.import_module("ml_dtypes")
 
 
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     UINT = "uint"
     FLOAT = "float"
     COMPLEX = "complex"
-    """Only passed to and from fallbacks: no kernel touches one."""
+    """Complex tensors only pass to and from fallbacks. No kernel touches one."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class DType:
 
     @property
     def arithmetic(self) -> DType:
-        """The type that math on this one is done in: narrow floats are only stored."""
+        """The type that math on this one is done in: f32 for the low-precision floats."""
         return f32 if self.is_float and self.bits < 32 else self
 
     @property
@@ -83,7 +83,7 @@ class DType:
 
     def rounded(self, array: Array) -> Array:
         """`array` in this type, with the bits that torch's cast gives."""
-        # Like eager, reach a narrow float by way of f32.
+        # Like eager, cast to a low-precision float through f32.
         wide = array.astype(self.arithmetic.numpy, copy=False)
         result = wide.astype(self.numpy, copy=False)
         if codes := FLOAT8_FORMATS.get(self):
@@ -113,7 +113,7 @@ class Float8Format(NamedTuple):
     greatest: int
     """The code of the greatest finite value."""
     overflow: int
-    """The code that torch gives to what is too large: the greatest value, infinity or NaN."""
+    """The code that torch gives a value that is too large: the greatest value, infinity or NaN."""
     nan: int
 
 

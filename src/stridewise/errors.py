@@ -27,7 +27,7 @@ class InputError(Error):
     @classmethod
     def for_range(cls, message: str, value: int, low: int, high: int) -> "InputError":
         """The error of a failed assertion that values lie in `[low, high)`."""
-        if (low, high) == (1, 2):  # A plain condition: its value says nothing.
+        if (low, high) == (1, 2):  # The assertion is of a boolean, so its value adds nothing.
             return cls(message)
         return cls(f"{message}: found {value}, but the valid range is {low} to {high - 1}.")
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from stridewise.torch_private import scaled_mm
+
 __all__ = ["Float8Linear"]
 
 
 class Float8Linear(torch.nn.Linear):
-    """A `torch.nn.Linear` whose three products read FP8 and accumulate in f32.
+    """A `torch.nn.Linear` whose three matmuls read FP8 and accumulate in f32.
 
     Inputs and weights are rounded to E4M3 and gradients to E5M2, each with one scale that maps its
     largest magnitude to the format's. The parameters, and so the `state_dict`, keep their type.
@@ -57,8 +59,8 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> _Scaled:
 
 def _multiply(a: _Scaled, b: _Scaled) -> Tensor:
     if torch.compiler.is_compiling():
-        return torch._scaled_mm(a.codes, b.codes, a.scale, b.scale, out_dtype=torch.float32)
-    # The same sum. Eager's `_scaled_mm` is slower, and on GPUs refuses most layouts.
+        return scaled_mm(a.codes, b.codes, a.scale, b.scale, out_dtype=torch.float32)
+    # This is the same sum. Eager's `_scaled_mm` is slower, and on GPUs refuses most layouts.
     with torch.autocast(a.codes.device.type, enabled=False):
         return a.codes.float() @ b.codes.float() * a.scale * b.scale
 

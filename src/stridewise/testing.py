@@ -15,10 +15,10 @@ from stridewise.frontend.promotion import TORCH_FLOAT8
 __all__ = ["float8_dtypes", "float_math_dtypes", "instantiate", "make_tensor"]
 
 float8_dtypes = TORCH_FLOAT8
-"""The four variants. They are for storage and products, and have little other arithmetic."""
+"""The four FP8 dtypes. They are for storage and matmuls, and have little other arithmetic."""
 
 float_math_dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-"""The floats without FP8."""
+"""The floating-point dtypes other than FP8."""
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _LIMIT = 9
@@ -57,7 +57,7 @@ def make_tensor(
 
 
 def _ends(dtype: torch.dtype, low: float, high: float) -> tuple[float, float]:
-    """The least and the greatest value of `dtype` in `[low, high)`. Rounding stays between them."""
+    """The least and the greatest value of `dtype` in `[low, high)`."""
     if not dtype.is_floating_point:
         least, greatest = (
             (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

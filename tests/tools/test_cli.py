@@ -47,7 +47,7 @@ def test_demo_falls_back_to_the_built_in_model(monkeypatch, capsys):
     def unreachable(name, sentences):
         raise OSError("offline")
 
-    monkeypatch.setattr("stridewise.cli.encoders.pretrained", unreachable)
+    monkeypatch.setattr(demo, "_pretrained", unreachable)
     monkeypatch.setattr(demo, "ROUNDS", 1)
 
     assert main(["demo", "--query", demo.SENTENCES[3]]) == 0

@@ -31,8 +31,8 @@ COMMANDS = {
     "opt": "read MLIR, transform it and print the result",
 }
 
-FAILED, DIVERGED, CRASHED, INTERRUPTED, PIPE_CLOSED = 1, 3, 70, 130, 141
-"""The exit codes. argparse gives 2 for a command line that it cannot read."""
+FAILED, CRASHED, INTERRUPTED, PIPE_CLOSED = 1, 70, 130, 141
+"""The exit codes. argparse gives 2 for a command line that it cannot read, and `verify` gives 3."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +77,7 @@ def _described(error: Exception) -> str:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """Exits if the words cannot be read, or ask for help."""
+    """Parse a command line. Exits if it is invalid or asks for help."""
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
@@ -106,7 +106,6 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(words)
     if rest:
         is_input = hasattr(arguments, "input") and os.path.isfile(rest[0])
-        chosen.error(
-            f"unrecognized arguments: {' '.join(rest)}{'. Put -i before each input.' * is_input}"
-        )
+        hint = ". Put -i before each input." if is_input else ""
+        chosen.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     return arguments

@@ -10,7 +10,8 @@ from dataclasses import asdict
 from rich import box
 from rich.table import Table
 
-from stridewise.cli import models, options, output
+from stridewise.cli import options, output
+from stridewise.cli.loading import load_model
 from stridewise.cli.progress import shown
 from stridewise.errors import UnsupportedError
 from stridewise.profiling import KernelProfile, latencies, profile
@@ -39,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with shown(arguments):
-        model = models.find(arguments)
+        model = load_model(arguments)
         target = find_target(model.options.get("target", "cpu"))
         if arguments.profile and not isinstance(target, Cpu):
             raise UnsupportedError("--profile times kernels only on the CPU. Leave it out.")
@@ -73,12 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
         output.print_json(results)
         return
     shapes = [f"{x.name}{list(array.shape)}" for x, array in zip(interface.parameters, inputs)]
-    threads = f"{compiled.threads} thread{'s' * (compiled.threads > 1)}"
+    threads = "1 thread" if compiled.threads == 1 else f"{compiled.threads} threads"
     print(
         f"{statistics.median(times) * 1e3:.3f} ms a call (median of {len(times)}; least "
         f"{min(times) * 1e3:.3f}) on {threads}, compiled in {compile_seconds:.1f} s"
     )
-    print(f"Inputs: {', '.join(shapes[:4]) or 'none'}{', ...' * (len(shapes) > 4)}")
+    print(f"Inputs: {', '.join(shapes[:4]) or 'none'}{', ...' if len(shapes) > 4 else ''}")
     output.print_check(compiled.report)
     for table in tables:
         output.console().print(table)

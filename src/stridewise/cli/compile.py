@@ -6,7 +6,8 @@ import argparse
 import os
 import time
 
-from stridewise.cli import models, options, output
+from stridewise.cli import options, output
+from stridewise.cli.loading import SUFFIXES, load_model
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.support.debug_hooks import log
@@ -32,11 +33,11 @@ def run(arguments: argparse.Namespace) -> None:
         output.check_destination(destination, arguments)
     if arguments.source and os.path.realpath(arguments.source) == os.path.realpath(path):
         raise InputError("--source and the saved model would be the same file.")
-    if (suffix := os.path.splitext(path)[1]) in {*models.SUFFIXES} - {".sw"}:
+    if (suffix := os.path.splitext(path)[1]) in {*SUFFIXES} - {".sw"}:
         raise InputError(f"{path} would not be a {suffix} file, but a saved model. End it in .sw.")
     began = time.perf_counter()
     with shown(arguments):
-        model = models.find(arguments, leaves_sizes_open=True)
+        model = load_model(arguments, leaves_sizes_open=True)
         if os.path.isfile(model.name) and (arguments.batch or arguments.length or arguments.input):
             raise InputError(
                 f"{model.name} keeps the sizes that it was written with. Leave out --batch, "

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import re
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 import numpy as np
 from rich.console import Console
@@ -19,8 +21,8 @@ from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.profiling import latencies
 
-if TYPE_CHECKING:
-    from stridewise.cli.encoders import Encoder
+Encoder: TypeAlias = tuple[Any, dict[str, Any]]
+"""A model, and a batch of tokenized sentences as its keyword arguments."""
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 QUERY = "How can I make my neural network run faster?"
@@ -76,18 +78,52 @@ def run(arguments: argparse.Namespace) -> None:
 def _load(name: str, sentences: Sequence[str], console: Console) -> Encoder:
     try:
         with console.status("Loading the model"):
-            from stridewise.cli import encoders  # Takes seconds, which --help should not.
-
-            encoder = encoders.pretrained(name, sentences)
+            encoder = _pretrained(name, sentences)
     except OSError:
         console.print(
             f"{name} could not be downloaded, so this uses a small built-in model. "
             "It is untrained, and ranks by shared words alone.",
             style="yellow",
         )
-        return encoders.built_in(sentences)
+        return _built_in(sentences)
     console.print(f"Compiling {name}", style="bold")
     return encoder
+
+
+def _pretrained(name: str, sentences: Sequence[str]) -> Encoder:
+    """Raises `OSError` if the model is not cached and cannot be downloaded."""
+    import torch  # These take seconds, which --help should not.
+    import transformers
+
+    from stridewise.cli.pretrained import silence_transformers
+
+    silence_transformers()
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return model.eval(), dict(tokenizer(list(sentences), padding=True, return_tensors="pt"))
+
+
+def _built_in(sentences: Sequence[str]) -> Encoder:
+    """A small untrained BERT over hashed words: it finds shared words, but knows no meanings."""
+    import torch
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=4096,
+        hidden_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        intermediate_size=1024,
+    )
+    torch.manual_seed(0)
+    model = transformers.BertModel(config)
+
+    def tokenize(sentence: str) -> torch.Tensor:
+        hashes = (zlib.crc32(word.encode()) for word in re.findall(r"\w+", sentence.lower()))
+        return torch.tensor([1 + code % (config.vocab_size - 1) for code in hashes])  # 0 pads.
+
+    ids = torch.nn.utils.rnn.pad_sequence([*map(tokenize, sentences)], batch_first=True)
+    return model.eval(), {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
 def _similarities(states: Array, mask: Array) -> list[float]:

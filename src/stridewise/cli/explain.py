@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 import stridewise as sw
-from stridewise.cli import models, options, output
+from stridewise.cli import options, output
+from stridewise.cli.loading import load_model
 from stridewise.cli.progress import shown
 
 
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     path = arguments.output or output.named_after(arguments.model, ".html")
     output.check_destination(path, arguments)
     with shown(arguments):
-        model = models.find(arguments)
+        model = load_model(arguments)
         args, kwargs = model.call()
         explanation = sw.explain(
             model.program, args, kwargs, name=model.name, seconds=arguments.seconds, **model.options

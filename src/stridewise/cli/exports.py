@@ -1,4 +1,4 @@
-"""A `.pt2` file as the subject of a command, in a process that has not seen the model's code."""
+"""Loads a `.pt2` file for a command, in a process that has not imported the model's code."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 import stridewise as sw
 from stridewise.cli import inputs
 from stridewise.cli.models import Eager, Model
 from stridewise.errors import InputError
 from stridewise.runtime.tensors import torch_framework
+from stridewise.torch_private import SERIALIZER_LOGGER, pytree, register_namedtuple
 from stridewise.verification.result import Verification
 
 _OP = re.compile(rb'"target":\s*"torch\.ops\.(\w+)\.(\w+)')
@@ -35,7 +35,7 @@ class _StandIn(dict[Any, Any]):
     """Takes the place of a class of arguments or results, such as a Hugging Face `ModelOutput`."""
 
     context: Any = None
-    """What the original class told PyTorch of its fields."""
+    """The pytree context of the original class."""
 
 
 class Exported(Model):
@@ -48,18 +48,18 @@ class Exported(Model):
         return sw.capture(self._exported)
 
     def call(self, may_make_up: bool = True) -> inputs.Call:
-        """The export's own examples are better than made-up inputs: their indices are valid."""
+        """Prefers the export's own examples to generated inputs, since their indices are valid."""
         is_sized = self._files or self._arguments.batch or self._arguments.length
         if may_make_up and not is_sized and (examples := self._exported.example_inputs):
             return inputs.Call(*examples)
         args, kwargs = super().call(may_make_up)
         named = dict(zip((name for name, _ in self.program.signature.parameters), args)) | kwargs
-        keywords = self._exported.call_spec.in_spec.child(1).context  # Its module insists on them.
+        keywords = self._exported.call_spec.in_spec.child(1).context  # These must go by name.
         positional = tuple(x for name, x in named.items() if name not in keywords)
         return inputs.Call(positional, {name: named[name] for name in keywords})
 
     def _eager(self) -> Eager:
-        """Made-up inputs serve only where the export has no examples."""
+        """Uses generated inputs only if the export has no examples."""
         examples = None if self._files else self._exported.example_inputs
         call = examples or tuple(self.call())
         args, kwargs = pytree.tree_map_only(np.ndarray, torch_framework().from_array, call)
@@ -70,7 +70,7 @@ class Exported(Model):
 
 
 def _read(path: str) -> torch.export.ExportedProgram:
-    for name in ("torch.export", "torch._export.serde.serialize"):
+    for name in ("torch.export", SERIALIZER_LOGGER):
         logging.getLogger(name).setLevel(logging.ERROR)  # They log tracebacks.
     foreign: list[str] = []
     with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
@@ -98,7 +98,7 @@ def _read(path: str) -> torch.export.ExportedProgram:
 
 
 def _checked_graphs(file: IO[bytes], path: str) -> list[bytes]:
-    """The archive's graphs, as JSON. PyTorch's reader ignores the checksums."""
+    """The archive's graphs as JSON, after testing the checksums, which PyTorch's reader ignores."""
     with zipfile.ZipFile(file) as archive:
         if damaged := archive.testzip():
             raise InputError(
@@ -122,12 +122,12 @@ def _require_ops(graph: bytes, path: str) -> None:
 
 
 def _register_stand_ins(module: Any) -> list[str]:
-    """Make each class that a graph's calls use known. Returns the arguments' stand-ins."""
+    """Register a pytree stand-in for each unknown class. Returns those that arguments use."""
     for name, x in module.get("treespec_namedtuple_fields", {}).items():
         if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
             fields = x["field_names"]
             row = collections.namedtuple("row", fields, rename=True)  # type: ignore[misc]
-            pytree._register_namedtuple(row, serialized_type_name=name)
+            register_namedtuple(row, serialized_type_name=name)
     signatures = [x["signature"] for x in module["module_call_graph"] if x["signature"]]
     taken, returned = (
         [name for x in signatures for name in _class_names(json.loads(x[side])[1])]

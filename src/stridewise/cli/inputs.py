@@ -1,4 +1,4 @@
-"""The arguments of a call: from files, or made up."""
+"""The arguments of a call: read from files, or generated."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 
 def by_name(given: Sequence[Given], names: Sequence[str]) -> dict[str, Given]:
-    """Arrays without a name take, in order, the names that no other has."""
+    """Match arrays to input names. Unnamed arrays take the remaining names in order."""
     if len(given) == len(names) == 1:
         return {names[0]: given[0]}
     takes = f"The model takes {', '.join(names) or 'no tensors'}."
@@ -42,7 +42,7 @@ def by_name(given: Sequence[Given], names: Sequence[str]) -> dict[str, Given]:
 
 
 def converted(given: Given, name: str, dtype: DType) -> Array:
-    """In `dtype`. Floats may be rounded, with a warning, but nothing else may change."""
+    """The array in `dtype`. Floats may be rounded, with a warning, but nothing else may change."""
     array, wanted = given.array, dtype.numpy
     if array.dtype == wanted:
         return array
@@ -63,7 +63,7 @@ def converted(given: Given, name: str, dtype: DType) -> Array:
 
 
 def from_files(signature: Signature, inputs: Sequence[Input], given: Sequence[Given]) -> Call:
-    """An integer argument that is a size is given as an array of one element."""
+    """The call for these arrays. An integer argument is given as an array of one element."""
     slots = dict(_slots(signature))
     files = by_name(given, list(slots))
     if missing := [name for name in slots if name not in files]:
@@ -88,9 +88,9 @@ def made_up(
     length: int | None,
     ranges: Mapping[str, tuple[int, int]],
 ) -> Call:
-    """Normal floats, and integers that are 1: valid as indices, and as masks that hide nothing.
+    """A call with normal floats, and integers that are 1 or nearest to it in `ranges`.
 
-    One with a promised range is moved into that.
+    A 1 is valid both as an index and in a mask that hides nothing.
     """
     generator, sizes = np.random.default_rng(0), dict[Var, int]()
     wishes, used = {"--batch": batch, "--length": length}, set()
@@ -123,13 +123,13 @@ def made_up(
 
 
 def _solved(size: Index, symbol: Var, flag: str, wish: int) -> int:
-    """The value of `symbol` at which `size`, a multiple of it plus a number, is `wish`."""
+    """The value of `symbol` at which `size`, which is affine in it, equals `wish`."""
     offset, step = substitute(size, {symbol: 0}), stride(size, symbol)
     if not isinstance(offset, int) or not isinstance(step, int):
         return wish
     (low, high), (value, rest) = symbol.bounds, divmod(wish - offset, step)
     if rest or not low <= value <= high:
-        steps = f", in steps of {step}" * (step != 1)
+        steps = f", in steps of {step}" if step != 1 else ""
         raise InputError(f"{flag} {wish} is outside the model's range, {_spelled(size)}{steps}.")
     return value
 
@@ -142,7 +142,7 @@ def _spelled(size: Index) -> int | str:
 
 
 def described(signature: Signature, inputs: Sequence[Input]) -> dict[str, dict[str, Any]]:
-    """The dtype and the shape of each argument, with its range in the place of an open size."""
+    """The dtype and the shape of each argument, with a range in place of each dynamic size."""
     found = {}
     for name, slot in _slots(signature):
         _, dtype, shape = inputs[slot.position] if isinstance(slot, Leaf) else (name, i64, ())

@@ -73,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _policies_or_file(text: str) -> Narrow | Path:
-    """In `opt --narrow model.mlir`, what follows the flag is not its value."""
+    """The word after `--narrow`, which in `opt --narrow model.mlir` is the file, not a policy."""
     is_file = text == "-" or text.endswith(".mlir") or os.sep in text
     return Path(text) if is_file else narrowing(text)
 
@@ -95,7 +95,8 @@ def _options(text: str) -> list[str]:
         name, _, value = word.partition("=")
         if name not in MORPH_OPTIONS or value.lower() not in ("", "true", "1", "false", "0"):
             raise argparse.ArgumentTypeError(f"'{word}' is not one of {', '.join(MORPH_OPTIONS)}")
-        chosen += [name] * (value.lower() not in ("false", "0"))
+        if value.lower() not in ("false", "0"):
+            chosen.append(name)
     return chosen
 
 

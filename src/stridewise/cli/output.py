@@ -17,7 +17,7 @@ from stridewise.runtime.report import Report
 
 
 def console() -> Console:
-    """Standard output, on which a model's names are never markup."""
+    """A console on standard output that never reads a model's names as markup."""
     terminal = Console(highlight=False, markup=False, emoji=False)
     if not terminal.is_terminal:
         terminal.width = 160
@@ -38,7 +38,7 @@ def _finite(value: Any) -> Any:
 
 
 def check_of(report: Report) -> dict[str, Any]:
-    """For JSON, in which `error` means that the command failed."""
+    """The result of the check, for JSON. The key `error` is kept for a command that failed."""
     return {"error_against_eager": report.error, "unchecked": report.unchecked}
 
 
@@ -54,7 +54,7 @@ def size_of(path: str) -> str:
 
 
 def named_after(model: str, suffix: str) -> str:
-    """A file in the current folder. The dots in a hub's name are no suffix."""
+    """A file name in the current folder. The dots in a Hugging Face name do not start a suffix."""
     path = Path(os.path.abspath(model))
     return (path.stem if path.is_file() else path.name) + suffix
 

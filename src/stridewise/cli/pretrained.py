@@ -1,4 +1,4 @@
-"""A Hugging Face model as the subject of a command."""
+"""Loads a Hugging Face model for a command."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 class Pretrained(Model):
     def __init__(self, arguments: argparse.Namespace, leaves_sizes_open: bool) -> None:
-        """With `leaves_sizes_open`, a batch or a length that nothing gives is dynamic."""
+        """With `leaves_sizes_open`, a batch size or length that no option gives is dynamic."""
         super().__init__(arguments)
         silence_transformers()
         try:
@@ -37,7 +37,7 @@ class Pretrained(Model):
             if os.path.isdir(self.name):
                 raise
             raise InputError(f"There is no file or folder {self.name}. {error}") from None
-        self._module.config.use_cache = False  # One call has no use for it.
+        self._module.config.use_cache = False  # A single call needs no cache.
         if exact_type:
             self.options.setdefault("weights", exact_type)
         self._open: dict[str, tuple[int, int] | None] = dict(arguments.dynamic)
@@ -74,7 +74,7 @@ class Pretrained(Model):
 
     @contextlib.contextmanager
     def _naming_the_inputs(self) -> Iterator[None]:
-        """A model that is given a wrong shape fails deep inside, in words of its own."""
+        """Add the inputs' shapes to an error, since a wrong shape fails deep inside the model."""
         try:
             yield
         except UnsupportedError as error:
@@ -89,13 +89,12 @@ class Pretrained(Model):
             raise UnsupportedError(f"{error}\nThe inputs were {shapes}.{hint}") from None
 
     def _examples(self) -> dict[str, torch.Tensor]:
-        """PyTorch traces a size of 1 as a constant, so an open one is doubled."""
-        return {
-            key: x.repeat(
-                [1 + (n == 1 and d in self._open) for n, d in zip(x.shape, _dimensions(x))]
-            )
-            for key, x in self._tensors.items()
-        }
+        """The tensors with each dynamic size of 1 doubled, since tracing specializes on 1."""
+        examples = {}
+        for key, x in self._tensors.items():
+            sizes = zip(x.shape, _dimensions(x))
+            examples[key] = x.repeat([2 if n == 1 and dim in self._open else 1 for n, dim in sizes])
+        return examples
 
     def _shapes(self) -> Any:
         sizes = {
@@ -171,7 +170,7 @@ def silence_transformers() -> None:
 
 
 def find_tokenizer(name: str) -> Any:
-    """None if the model has none: without its files, transformers may make an empty one."""
+    """The model's tokenizer, or None. Without its files, `transformers` may make an empty one."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception:

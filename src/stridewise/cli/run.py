@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.cli import models, options, output, tensor_files
+from stridewise.cli import options, output, tensor_files
+from stridewise.cli.loading import load_model
 from stridewise.cli.progress import shown
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{path} must end in one of {', '.join(tensor_files.SUFFIXES)}.")
         output.check_destination(path, arguments)
     with shown(arguments):
-        model = models.find(arguments)
+        model = load_model(arguments)
         args, kwargs = model.call(may_make_up=False)
         compiled = model.compile()
         log.info("running")
@@ -57,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for name, x in summaries.items():
         first = " ".join(f"{n:.4g}" if isinstance(n, float) else str(n) for n in x["first"])
-        print(f"{name}: {x['dtype']}{x['shape']}  {first}{' ...' * (results[name].size > _FIRST)}")
+        more = " ..." if results[name].size > _FIRST else ""
+        print(f"{name}: {x['dtype']}{x['shape']}  {first}{more}")
     if compiled.report.error is not None:
         output.print_check(compiled.report)
     print(f"Wrote {path}." if path else "Nothing was written: add -o FILE for that.")

@@ -34,7 +34,7 @@ _SAFETENSORS_TYPES = {
 
 class Given(NamedTuple):
     name: str | None
-    """None where it goes by position."""
+    """None for an array that is matched by position."""
     array: Array
     path: str
 
@@ -58,25 +58,25 @@ def _read(path: str) -> list[tuple[str | None, Array]]:
     """The content decides the format, so that a pipe or a wrong suffix does no harm."""
     content = Path(path).read_bytes()
     try:
-        if content.startswith(b"\x93NUMPY"):
-            file = io.BytesIO(content)
-            array = np.load(file)
+        if content[8:9] == b"{":  # A safetensors file starts with the length of its JSON header.
+            return [(name, _from_bytes(**x)) for name, x in safetensors.deserialize(content)]
+        loaded = np.load(file := io.BytesIO(content))
+        if isinstance(loaded, np.ndarray):
             if file.read(1):
                 raise ValueError("there is more after its first array")
-            return [(None, array)]
-        if content[8:9] == b"{":
-            return [(name, _from_bytes(**x)) for name, x in safetensors.deserialize(content)]
-        if zipfile.is_zipfile(io.BytesIO(content)):
-            arrays = dict(np.load(io.BytesIO(content)))
-            if not all(isinstance(x, np.ndarray) for x in arrays.values()):
-                raise ValueError("it is an archive of other things, as torch.save writes")
-            return [(None if x == f"arr_{i}" else x, arrays[x]) for i, x in enumerate(arrays)]
-    except Exception as error:  # The three readers raise a dozen kinds between them.
+            return [(None, loaded)]
+        arrays = dict(loaded)
+        if not all(isinstance(x, np.ndarray) for x in arrays.values()):
+            raise ValueError("it is an archive of other things, as torch.save writes")
+        return [(None if x == f"arr_{i}" else x, arrays[x]) for i, x in enumerate(arrays)]
+    except Exception as error:  # The readers raise a dozen kinds between them.
+        # NumPy takes any content that it does not know for a pickle.
+        if isinstance(error, EOFError | zipfile.BadZipFile) or "pickled" in str(error):
+            raise InputError(
+                f"{path} is not a whole .npy, .npz or safetensors file. numpy.save and numpy.savez "
+                "write the first two."
+            ) from None
         raise InputError(f"{path} cannot be read as arrays: {error}.") from None
-    raise InputError(
-        f"{path} is not a whole .npy, .npz or safetensors file. numpy.save and numpy.savez write "
-        "the first two."
-    )
 
 
 def _from_bytes(dtype: str, shape: Sequence[int], data: bytearray) -> Array:

@@ -9,8 +9,12 @@ from dataclasses import asdict
 from rich import box
 from rich.table import Table
 
-from stridewise.cli import DIVERGED, models, options, output
+from stridewise.cli import options, output
+from stridewise.cli.loading import load_model
 from stridewise.cli.progress import shown
+
+DIVERGED = 3
+"""The exit code if an op diverges."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with shown(arguments):
-        result = models.find(arguments).verify(arguments.tolerance)
+        result = load_model(arguments).verify(arguments.tolerance)
     if arguments.json:
         output.print_json({"ok": result.ok, **asdict(result)})
     else:

@@ -1,1 +1,1 @@
-"""From PyTorch to programs."""
+"""Captures PyTorch models as programs."""

@@ -1,8 +1,9 @@
-"""What tracing takes for granted: that every size is at least 2. It records no guard for that.
+"""The guards on sizes that a traced graph needs, including those that PyTorch leaves out.
 
-A compiled model also serves sizes 0 and 1, so the choices that Python code makes from sizes are
-collected here, and checked at each call like any guard. With those known, PyTorch's own guards
-against a size of 1, which only choose between strides, can go. `demands` does the same for ops.
+Tracing assumes that every dynamic size is at least 2, and records no guard for that. A compiled
+model also serves sizes 0 and 1, so this module records each branch that Python takes on a size as a
+"fact", a SymPy relation that every call checks. PyTorch's own guards against a size of 1 can then
+be dropped, since they only choose between strides. `preconditions` does the same for ops.
 """
 
 from __future__ import annotations
@@ -18,15 +19,12 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.types import py_sym_types
-from torch.utils import _pytree as pytree
 
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
@@ -35,21 +33,27 @@ from stridewise.frontend.eager_layout import is_row_major, storages
 from stridewise.frontend.sizes import Sizes, is_about_indices
 from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
+from stridewise.torch_private import HigherOrderOperator, op_name, pytree
+from stridewise.torch_private.export import SymNodeVariable, guards_function, guards_source
 
 _Implication: TypeAlias = Callable[..., Iterator[Any]]
-"""From a method's result and operands to the facts that the result rests on."""
+"""Given a `SymInt` method's result and operands, yields the facts that the result relies on."""
 
 _facts: ContextVar[list[Any] | None] = ContextVar("facts", default=None)
 _CHOSEN_IN_A_SUBGRAPH = sympy.Symbol("chosen_in_a_subgraph")
-"""Dynamo traces the branches of a `cond` with symbols of its own, so its facts name no size."""
+"""Marks a branch inside a `cond`. Dynamo traces those with its own symbols, which name no input."""
 _EQUIVALENT_ROUTES = {torch.nn.functional.multi_head_attention_forward.__code__}
-"""Functions of PyTorch whose shortcuts for a size of 1 give what the general route gives."""
+"""Functions of PyTorch whose fast paths for a size of 1 agree with the general path."""
 
 
 def traced_sizes(
     exported: ExportedProgram, dynamic_shapes: Any = None, branches: Sequence[Any] | None = None
 ) -> Sizes:
-    """`branches` are None for a program that was traced elsewhere. Any other may be edited."""
+    """The ranges and guards of the sizes in `exported`.
+
+    `branches` are the facts from `branches_taken`, or None if the user exported the program. When
+    they are given, the graph is ours, and its assertions about sizes are moved out of it.
+    """
     examples = pytree.tree_leaves([node.meta.get("val") for node in exported.graph.nodes])
     shapes = (x.shape if isinstance(x, torch.Tensor) else [x] for x in examples)
     sizes = [n for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
@@ -69,19 +73,19 @@ def traced_sizes(
         least = 2 if _CHOSEN_IN_A_SUBGRAPH in branches else 1
         symbols = (x for x in exported.range_constraints if x.is_Symbol and x.is_positive)
         guards += [_unevaluated(x, ">=", least) for x in symbols]
-    # A lower bound of 2 is tracing's own, unless the user may have declared it.
+    # A lower bound of 2 comes from 0/1 specialization, unless the user may have declared it.
     declared = [getattr(dim, "min", None) for dim in pytree.tree_leaves(dynamic_shapes)]
     return Sizes(_ranges(exported, 2 if 2 in declared else 1), [*guards, *branches, *facts])
 
 
 def check_before_the_call(retraced: ExportedProgram, sizes: Sizes) -> None:
-    """Move the assertions about sizes that a second trace added from its graph into `sizes`."""
+    """Move the assertions about sizes that functionalization added from the graph into `sizes`."""
     if sizes.is_checked_by_calls:
         sizes.facts += _take_assertions(retraced)
 
 
 def layouts_stay(graph: torch.fx.Graph, asked: Collection[int]) -> Iterator[Any]:
-    """A size of 1 can make a tensor contiguous. `asked` has the storages where that would show."""
+    """Guards against a size of 1 making a tensor contiguous, for the storages in `asked`."""
     for node in graph.nodes:
         x = node.meta.get("val")
         if (
@@ -107,8 +111,8 @@ def _guards(environment: Any) -> list[Any]:
 
 
 def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any, facts: list[Any]) -> Sizes:
-    """Its branches went unrecorded. A size of 1 is served unless the source shows a test for it."""
-    if exported._guards_code and not environment.guards:
+    """For a user's export, whose branches are unknown: allow size 1 unless its source tests it."""
+    if guards_source(exported) and not environment.guards:
         _replay_guards(exported)
     try:
         test, in_place_of_two = small_size_test(exported.graph), 1
@@ -124,18 +128,18 @@ def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any, facts: 
 
 
 def _replay_guards(exported: ExportedProgram) -> None:
-    """A loaded program has its guards only as code. Run on the examples, that records them."""
+    """Record a loaded program's guards, which it has only as code, by running them on its fakes."""
     module: Any = exported.module()
-    if not hasattr(module, "_guards_fn"):
+    if (check_guards := guards_function(module)) is None:
         raise UnsupportedError(
             "The program has guards on its sizes, which cannot be read without its example "
             "inputs. Save it with them, or compile the module itself."
         )
-    module._guards_fn(*(x.meta["val"] for x in module.graph.find_nodes(op="placeholder")))
+    check_guards(*(x.meta["val"] for x in module.graph.find_nodes(op="placeholder")))
 
 
 def _take_assertions(exported: ExportedProgram) -> list[Any]:
-    """Remove those about the arguments' sizes: checked before the call, they can be explained."""
+    """Remove and return the assertions about input sizes. As guards, they give better errors."""
 
     def is_from_sizes(node: Any) -> bool:
         number = getattr(node, "meta", {}).get("val")
@@ -146,7 +150,7 @@ def _take_assertions(exported: ExportedProgram) -> list[Any]:
         if node.target is torch.ops.aten._assert_scalar.default and is_from_sizes(node.args[0]):
             facts.append(node.all_input_nodes[0].meta["val"].node.expr)
             exported.graph.erase_node(node)
-        # What only fed an assertion may read a stride, which no kernel can.
+        # A node that only fed an assertion may read a stride, which no kernel can do.
         elif node.op == "call_function" and is_from_sizes(node) and _is_idle(node):
             exported.graph.erase_node(node)
     exported.graph_module.recompile()
@@ -158,10 +162,10 @@ def _is_idle(node: torch.fx.Node) -> bool:
 
 
 def _turning_points(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set[Any]:
-    """Expressions that are zero where strides change: at a size of 1, or a slice of everything."""
+    """Expressions that are zero where strides change: at a size of 1, or at a full slice."""
     points = {n.node.expr - 1 for n in sizes}
     for node in graph.nodes:
-        if getattr(node.target, "_opname", "") in ("slice", "narrow"):
+        if op_name(node.target) in ("slice", "narrow"):
             part, whole = (x.meta["val"].shape for x in (node, node.all_input_nodes[0]))
             gaps = [_expression(a) - _expression(b) for a, b in zip(part, whole)]
             points.update(gaps, (-gap for gap in gaps))
@@ -192,7 +196,7 @@ def branches_taken() -> Iterator[list[Any]]:
 
 
 def equivalent_routes() -> AbstractContextManager[None]:
-    """A promise that in here, the route taken for larger sizes is right for a size of 1 too."""
+    """In this context no facts are recorded: the caller knows that all branches on sizes agree."""
     return _collecting(None)
 
 
@@ -209,7 +213,7 @@ def _recording(method: Any, implied: _Implication) -> Any:
     @functools.wraps(method)
     def record(*args: Any) -> Any:
         result, facts = method(*args), _facts.get()
-        # The tracer is off inside an op, whose own tests of sizes only choose between strides.
+        # The tracer is off inside an op, where tests of sizes only choose between strides.
         if facts is None or result is NotImplemented or not get_proxy_mode():
             return result
         if sys._getframe(1).f_code not in _EQUIVALENT_ROUTES:
@@ -221,7 +225,7 @@ def _recording(method: Any, implied: _Implication) -> Any:
 
 
 def _exact(fact: Any) -> Iterator[Any]:
-    """A call can check only indices, so any other fact is tried now, at each size of 0 or 1."""
+    """`fact` in a form that a call can check: itself, or else the sizes 0 and 1 that break it."""
     if is_about_indices(fact):
         yield fact
         return
@@ -291,7 +295,7 @@ def _reflected(implied: _Implication) -> _Implication:
 
 
 _GUARDED = _decided, _fixed
-"""Choices that may differ at any size, and so must be checked as they are."""
+"""The implications that can fail at any size, not just 0 and 1, so `_exact` does not apply."""
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"floordiv": _divided, "truediv": _divided, "mod": _remainder, "pow": _power}
 _NUMBERS = torch.SymInt, torch.SymFloat

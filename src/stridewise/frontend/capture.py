@@ -1,4 +1,4 @@
-"""From a module or function to a program, and to its variants for arguments that lie otherwise."""
+"""Captures a model as a program, which can capture itself again if its layout guard fails."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.assumptions import traced_sizes
@@ -25,6 +24,7 @@ from stridewise.ir.program import Program
 from stridewise.runtime.placement import place, twins_among
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import Memory, Signature
+from stridewise.torch_private import pytree
 
 
 def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool) -> Program:
@@ -49,7 +49,7 @@ def _from_model(
     placements, storages = (
         place(tensors_in(arguments), (), first.sight) if first.sight else ((), [])
     )
-    if placements and dynamic_shapes:  # Placements hold for one size, so leave them to variants.
+    if placements and dynamic_shapes:  # Views hold for one size only, so leave them to variants.
         copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
         plain = pytree.tree_map_only(torch.Tensor, copy, examples(arguments))
         return _from_model(model, plain, dynamic_shapes, copy_weights)
@@ -78,7 +78,7 @@ def _from_exported(exported: ExportedProgram, copy_weights: bool) -> Program:
 def _with_variants(
     program: Program, model: Callable[[], Any], exported: ExportedProgram, memory: Memory
 ) -> Program:
-    """`program`, able to capture itself again for arguments that it can tell from the examples."""
+    """`program` with a guard that captures a variant of it for arguments of another layout."""
     signature, count = program.signature, len(user_tensors(exported))
     written = tuple(position for _, position in signature.writes if position < count)
     first_storage = count + len(signature.state)
@@ -119,7 +119,7 @@ def _with_variants(
 def _like_the_examples(
     signature: Signature, structure: pytree.TreeSpec, args: Any, kwargs: Any
 ) -> Any:
-    """A call's arguments in the examples' structure, so that the tensors have their order."""
+    """A call's arguments in the structure of the examples, so that both flatten alike."""
     given = dict(zip((name for name, _ in signature.parameters), args)) | dict(kwargs)
     positional = [given[name] for name, _ in signature.parameters]
     count, keywords = structure.child(0).num_children, structure.child(1).context
@@ -132,7 +132,7 @@ def _with_memory(program: Program, memory: Memory) -> Program:
 
 
 def _fingerprint(exported: ExportedProgram, signature: Signature) -> set[Any]:
-    """What shows that a model has changed: its weights, and its ops' flags, such as training."""
+    """Checksums of the weights and the ops' flags, such as `training`, to detect a change."""
     live = {x.tensor.untyped_storage() for x in signature.state}
     weights = (x for x in weights_read(exported) if x.untyped_storage() not in live)
     flags: set[Any] = {

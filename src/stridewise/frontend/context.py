@@ -1,4 +1,4 @@
-"""What the rule for an ATen op has to work with."""
+"""The builder and the helpers that the lowering rule of an ATen op is given."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Declined(Exception):
-    """A rule does not cover these arguments."""
+    """A rule does not cover these arguments, so the op is decomposed or falls back."""
 
 
 class Rules(dict[str, Callable[..., Any]]):
@@ -74,7 +74,7 @@ class Context(Builder):
         self.results: list[Value] = []
         """The types that PyTorch gives the current op's results."""
         self.is_backward = False
-        """Whether autograd derived the graph, so that a pool's indices are the pool's own."""
+        """Whether autograd derived the graph, so a pool's backward gets its own indices."""
 
     @property
     def shape(self) -> Shape:
@@ -85,21 +85,21 @@ class Context(Builder):
         return self.results[0].dtype
 
     def expand(self, x: Value, shape: Shape) -> Value:
-        """Where a symbol stands for another size, a copy has each call check that they agree."""
+        """Broadcast `x`. Where two symbols must be equal, copy it, which guards that they are."""
         x = super().expand(x, shape)
         return x if x.shape == tuple(shape) else self.generate(shape, lambda _, v: v, [x])
 
     def without_leading(self, x: Value, rank: int) -> Value:
-        """`x` with at most `rank` dimensions. Those that go have size one."""
+        """`x` with at most `rank` dimensions. The leading ones it drops must have size one."""
         return self.reshape(x, x.shape[max(len(x.shape) - rank, 0) :])
 
     def refuse_promotion(self, operands: Sequence[Value | Scalar], *results: DType) -> None:
-        """FP8 goes with nothing but its own variant, so that it is never widened unnoticed."""
+        """Raise if FP8 meets any other type, so that it is never upcast implicitly."""
         types = {x.dtype if isinstance(x, Value) else "a Python number" for x in operands}
-        for narrow in types & dtypes.FLOAT8_FORMATS.keys():
-            if others := types.union(results) - {narrow}:
+        for float8 in types & dtypes.FLOAT8_FORMATS.keys():
+            if others := types.union(results) - {float8}:
                 raise PromotionError(
-                    f"{self.origin} would promote {narrow} to go with {min(map(str, others))}. "
+                    f"{self.origin} would promote {float8} to go with {min(map(str, others))}. "
                     + ADVICE
                 )
 
@@ -123,7 +123,7 @@ class Context(Builder):
         problem: str,
         error: type[InputError] = BadIndexError,
     ) -> None:
-        """Fail the call, naming the arguments behind `x`, unless it lies in `[low, high)`."""
+        """Make a call fail unless `x` lies in `[low, high)`. The error names its inputs."""
         names = " or ".join(f"'{source.name}'" for source in self._sources(x))
         cause = f", from argument {names}" if names else ""
         self.add(Assert((x,), (), low, high, f"{problem} in {self.origin.op}{cause}", error))

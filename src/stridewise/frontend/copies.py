@@ -1,4 +1,4 @@
-"""Copies that become views at a size of 1, where a later write would then reach through them."""
+"""Guards for ops like `reshape`, whose copy becomes a view at size 1 and so aliases a write."""
 
 from __future__ import annotations
 
@@ -8,28 +8,27 @@ from typing import Any
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from stridewise.frontend.eager_layout import lineage, storages
-from stridewise.frontend.sizes import example_value
-
-_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+from stridewise.frontend.eager_layout import VIEW_OR_COPY, lineage, storages
+from stridewise.torch_private import is_mutating, op_name, unset_fake_temporarily, view_base
+from stridewise.torch_private.export import example_value
 
 
 def written_copies(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
-    """The ops that copied the examples, and would change the results if they gave a view."""
+    """The ops that made a copy for the examples, where a view would change the results."""
     nodes = list(graph.nodes)
-    writes = [i for i, x in enumerate(nodes) if _is_write(x)]
+    writes = [i for i, x in enumerate(nodes) if is_mutating(x.target)]
 
     def is_seen(written: torch.fx.Node, other: torch.fx.Node, start: int) -> bool:
+        """Whether `written` is mutated after node `start`, and `other` is observed after that."""
         first = next((i for i in writes if i > start and storages(nodes[i]) & storages(written)), 0)
         readers = (x for node in nodes[first + 1 :] for x in node.all_input_nodes)
         is_argument = lineage(other)[0].op == "placeholder"
         return first > 0 and (is_argument or any(storages(x) & storages(other) for x in readers))
 
     for i, node in enumerate(nodes if writes else ()):
-        if getattr(node.target, "_opname", "") in _VIEW_OR_COPY:
+        if op_name(node.target) in VIEW_OR_COPY:
             source = node.all_input_nodes[0]
             is_copy = storages(node).isdisjoint(storages(source))
             if is_copy and (is_seen(node, source, i) or is_seen(source, node, i)):
@@ -37,7 +36,7 @@ def written_copies(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
 
 
 def stays_a_copy(node: torch.fx.Node) -> Iterator[Any]:
-    """Facts that rule out each set of sizes which makes a view of it by being 1."""
+    """Guards that exclude each set of sizes for which, if all are 1, `node` would be a view."""
     source = node.all_input_nodes[0].meta["val"]
     symbols = [] if free_unbacked_symbols(source) else list(free_symbols(source))
     for count in range(1, len(symbols) + 1):
@@ -57,10 +56,6 @@ def _is_view(node: Any, source: torch.Tensor, given: Mapping[Any, int]) -> bool:
     shape, strides, wanted = ([*map(concrete, row)] for row in rows)
     with unset_fake_temporarily():
         x = torch.empty_strided(shape, strides, device="meta")
-        if node.target._opname == "contiguous":
+        if op_name(node.target) == "contiguous":
             return x.is_contiguous(**node.kwargs)
-        return x.numel() == torch.Size(wanted).numel() and x.reshape(wanted)._base is x
-
-
-def _is_write(node: Any) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        return x.numel() == torch.Size(wanted).numel() and view_base(x.reshape(wanted)) is x

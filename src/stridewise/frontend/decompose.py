@@ -1,4 +1,4 @@
-"""PyTorch's own expansions of single ops, so that a model is traced only once as a whole."""
+"""Applies PyTorch's decompositions to single ops, so that the whole model is traced only once."""
 
 from __future__ import annotations
 
@@ -8,18 +8,29 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Declined
 from stridewise.frontend.devices import without_vendor_ops
 from stridewise.frontend.interpolation import DECOMPOSITIONS
+from stridewise.torch_private import (
+    OpOverload,
+    has_composite_kernel,
+    is_mutating,
+    op_name,
+    pytree,
+    schema_of,
+    without_onednn,
+)
+from stridewise.torch_private.export import (
+    FakeTensorMode,
+    core_aten_decompositions,
+    decomposition_table,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    is_mistraced_lstm,
+)
 
 
 @functools.cache
@@ -28,16 +39,16 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
 
 
 class Decompositions:
-    """Traces each op once for each kind of arguments: the layers of a model repeat."""
+    """Traces each op once for each set of argument types, since the layers of a model repeat."""
 
     def __init__(self) -> None:
         self._traced: dict[tuple[OpOverload, str], torch.fx.GraphModule | None] = {}
 
     def expand(self, op: OpOverload, node: torch.fx.Node) -> torch.fx.GraphModule:
-        """`op` in simpler ops, as a function of those arguments of `node` that are nodes."""
+        """A graph of simpler ops for `op`. Its inputs are the `Node` arguments of `node`."""
         if _is_fixed_point(op, node) or _drops_out_between_layers(op, node):
             raise Declined
-        if _is_mistraced(op, node):
+        if is_mistraced_lstm(op, node):
             raise UnsupportedError(
                 f"Torch {torch.__version__} traces an LSTM's final states with the wrong shape. "
                 "Upgrade to 2.13 or newer."
@@ -63,7 +74,7 @@ def _likeness(node: torch.fx.Node) -> Any:
 def _candidates(op: OpOverload) -> Iterator[Callable[..., Any]]:
     if op in DECOMPOSITIONS:
         yield DECOMPOSITIONS[op]
-    if op._can_decompose():
+    if has_composite_kernel(op):
         yield op.decompose
     if op in _table() and torch.Tag.nondeterministic_seeded not in op.tags:
         yield _table()[op]
@@ -85,54 +96,34 @@ def _trace(op: OpOverload, function: Any, node: torch.fx.Node) -> torch.fx.Graph
 
     fakes = [*examples, *pytree.tree_leaves(node.meta.get("val"))]
     mode = detect_fake_mode(fakes) or FakeTensorMode()
-    # Given the choice, an LSTM would become one opaque oneDNN call.
-    plain = _without_onednn() if op._opname == "lstm" else contextlib.nullcontext()
+    # With oneDNN enabled, an LSTM would become one opaque call.
+    plain = without_onednn() if op_name(op) == "lstm" else contextlib.nullcontext()
     try:
         with mode, plain, without_vendor_ops(examples), enable_python_dispatcher(), torch.no_grad():
             module: torch.fx.GraphModule = make_fx(expanded, decomposition_table={})(*examples)
-            if any(_writes(node.target) for node in module.graph.nodes):
+            if any(is_mutating(node.target) for node in module.graph.nodes):
                 pure = torch.func.functionalize(module, remove="mutations")
                 module = make_fx(pure, decomposition_table={})(*examples)
     except Exception:  # Whatever the reason, PyTorch can still run the op itself.
         return None
-    if any(_writes(node.target) for node in module.graph.nodes):
+    if any(is_mutating(node.target) for node in module.graph.nodes):
         return None
     module.graph.eliminate_dead_code()
     return None if module.graph.find_nodes(op="call_function", target=op) else module
 
 
 def _is_fixed_point(op: OpOverload, node: torch.fx.Node) -> bool:
-    """Eager resizes bytes in fixed point, and the decompositions round differently."""
-    is_filter = op._opname in ("upsample_bilinear2d", "upsample_bicubic2d")
+    """Whether `op` resizes uint8, which eager does in fixed point and the decompositions do not."""
+    is_filter = op_name(op) in ("upsample_bilinear2d", "upsample_bicubic2d")
     return is_filter and node.meta["val"].dtype == torch.uint8
 
 
 def _drops_out_between_layers(op: OpOverload, node: torch.fx.Node) -> bool:
-    """The decompositions of recurrent layers leave their dropout out."""
-    given: Any = dict(zip((x.name for x in op._schema.arguments), node.args))
+    """Whether `op` is an RNN with dropout between its layers, which the decompositions omit."""
+    given: Any = dict(zip((x.name for x in schema_of(op).arguments), node.args))
     return bool(given.get("num_layers", 0) > 1 and given.get("train") and given.get("dropout"))
 
 
-def _is_mistraced(op: OpOverload, node: torch.fx.Node) -> bool:
-    """Torch 2.11 gives an LSTM's states a fourth dimension, and the graph builds on that."""
-    used = (user.meta["val"] for user in node.users if user.users)
-    return op._opname == "lstm" and any(x.dim() == 4 for x in used)
-
-
-def _writes(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op._schema.is_mutable
-
-
-@contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
-
-
 def _distinct(example: Any) -> Any:
-    """The tracer tells arguments apart by identity."""
+    """A new tensor object for `example`, since the tracer tells arguments apart by identity."""
     return example.detach() if isinstance(example, torch.Tensor) else example

@@ -1,6 +1,6 @@
-"""What ops demand of sizes, beyond what tracing checks: it takes every size to be at least 2.
+"""The preconditions of ops on their sizes, which tracing misses by assuming sizes of at least 2.
 
-A demand is met where eager runs the op, and gives a result of the shape that was traced.
+An op's preconditions hold exactly where eager runs it and gives a result of the traced shape.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from stridewise.ir.program import Operation, Structured, Value, View
 Conditions: TypeAlias = Iterator[Condition]
 _GREATEST = (1 << 63) - 1
 DEMANDS = Rules()
-"""Each takes the shapes of the op's results, and then its positional arguments."""
+"""Each rule takes the shapes of the op's results, and then the op's positional arguments."""
 
 
 def _at_least(size: Index, least: Index) -> Condition:
@@ -44,13 +44,13 @@ def _nonempty(sizes: Iterable[Index]) -> Conditions:
 
 
 def fits_a_word(number: Index) -> Conditions:
-    """Python's integers do not overflow, and a kernel's have 64 bits."""
+    """The condition that `number` fits a kernel's 64 bits. Python's integers never overflow."""
     if max(map(abs, bounds(number))) > _GREATEST:
         yield minimum(_GREATEST - number, _GREATEST + number), f"{number} fits 64 bits"
 
 
 def well_formed(operation: Operation) -> Conditions:
-    """What any operation needs, so that it reads inside its operands."""
+    """The conditions under which `operation` reads only inside its operands."""
     for result in operation.results:
         yield from (_at_least(size, 0) for size in result.shape if isinstance(size, Expr))
     if isinstance(operation, Structured):
@@ -120,7 +120,7 @@ def _split(shapes: Any, x: Value, _: Any, dim: int) -> Conditions:
 
 @DEMANDS("view _unsafe_view reshape")
 def _reshape(_: Any, x: Value, shape: Shape) -> Conditions:
-    """Beside an empty dimension, the size that -1 stands for is ambiguous."""
+    """The size that -1 stands for is ambiguous if another size is zero."""
     return _nonempty(size for size in shape if size != -1 and -1 in shape)
 
 
@@ -207,7 +207,7 @@ for _count in (1, 2, 3):
 
 @DEMANDS("avg_pool3d")
 def _avg_pool3d(shapes: Any, x: Value, size: Any, *_: Any) -> Conditions:
-    """Alone among the pools, it does not count the padding toward its window."""
+    """Unlike the other pools, this one needs its window to fit the input without the padding."""
     yield from _nonempty((x.shape[-4], *shapes[0][-3:]))
     yield from map(_at_least, x.shape[-3:], per_dim(size, 3))
 

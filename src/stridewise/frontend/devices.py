@@ -1,4 +1,4 @@
-"""Tracing a model that is on a GPU into the ops that it would have anywhere."""
+"""Tracing a model that is on a GPU into the same device-independent ops as on the CPU."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stridewise.runtime.tensors import is_on_gpu
+from stridewise.torch_private import without_cudnn
 
 
 def target_for(examples: Iterable[Any]) -> str:
-    """The target that takes these tensors where they are."""
+    """The target for the device that these tensors are on."""
     if not any(map(is_on_gpu, examples)):
         return "cpu"
     return "amdgpu" if torch.version.hip else "cuda"
@@ -21,14 +22,9 @@ def target_for(examples: Iterable[Any]) -> str:
 
 @contextlib.contextmanager
 def without_vendor_ops(examples: Iterable[Any]) -> Iterator[None]:
-    """On a GPU, attention, batch norm and RNNs would each become one opaque library call."""
+    """Disable the GPU's libraries, which make attention, batch norm and RNNs one opaque op each."""
     if not any(map(is_on_gpu, examples)):
         yield
         return
-    was_enabled = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch._C._set_cudnn_enabled(was_enabled)
+    with without_cudnn(), sdpa_kernel(SDPBackend.MATH):
+        yield

@@ -1,6 +1,6 @@
-"""The memory that eager would keep a tensor in, for the few ops that look at it.
+"""The strides and aliasing that tensors would have in eager, for the few ops that depend on them.
 
-Values have no strides, so this follows the fake tensors that tracing left on the graph.
+A program's values have no strides, so these are read from the fake tensors on the graph.
 """
 
 from __future__ import annotations
@@ -9,24 +9,31 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from stridewise.coords import Chain, Index, Shape, product
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined
-from stridewise.frontend.sizes import Sizes, example_value
+from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Value
 from stridewise.signature import Sight
+from stridewise.torch_private import (
+    OpOverload,
+    is_functorch_wrapped,
+    is_mutating,
+    op_name,
+    pytree,
+    storage_id,
+)
+from stridewise.torch_private.export import example_value
 
 READS_STRIDES = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize", "resize_as"}
 """The rules of these ops get a `Storage` as their first argument."""
-_VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-"""Strides decide whether a later write reaches through these."""
+VIEW_OR_COPY = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+"""Ops that give a view or a copy by the strides, which decides whether a later write aliases."""
 
 
 class Storage(NamedTuple):
-    """A flat run of a storage, which begins at `start`, and how a tensor lies in that storage."""
+    """A storage's elements from `start` on, as `flat`, and a tensor's strides and offset in it."""
 
     flat: Value
     start: Index
@@ -35,10 +42,10 @@ class Storage(NamedTuple):
 
 
 def storages(node: torch.fx.Node) -> set[int]:
+    """The ids of the storages of the fake tensors that `node` gives."""
     values = pytree.tree_leaves(node.meta.get("val"))
     dense = (x for x in values if isinstance(x, torch.Tensor) and x.layout is torch.strided)
-    is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
-    return {x.untyped_storage()._cdata for x in dense if not is_wrapper(x)}
+    return {storage_id(x) for x in dense if not is_functorch_wrapped(x)}
 
 
 def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
@@ -50,7 +57,7 @@ def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
 
 
 def memory_order(example: torch.Tensor) -> list[int]:
-    """The dimensions by falling stride. Those that have no bearing on the layout stay put."""
+    """The dimensions by decreasing stride. Broadcast ones and those of size 1 keep their place."""
     sizes, strides = ([example_value(x) for x in xs] for xs in (example.shape, example.stride()))
     moving = [dim for dim in range(example.dim()) if sizes[dim] > 1 and strides[dim] > 0]
     places = dict(zip(moving, sorted(moving, key=lambda dim: -strides[dim])))
@@ -66,20 +73,20 @@ def is_reinterpreted(node: torch.fx.Node) -> bool:
 def sight_of(
     exported: torch.export.ExportedProgram, made_contiguous: Collection[int] = ()
 ) -> Sight:
-    """How much of its arguments' layout a graph, not yet functionalized, depends on."""
+    """How much of its arguments' layout a graph depends on, before functionalization."""
     sight, graph = Sight.NONE, exported.graph
     maybe_copied = set(made_contiguous)
     for node in graph.nodes:
         op: Any = node.target
         if not isinstance(op, OpOverload):
             continue
-        if op._opname.removesuffix("_") in READS_STRIDES:
+        if op_name(op).removesuffix("_") in READS_STRIDES:
             if lineage(node.all_input_nodes[0])[0].op == "placeholder":
                 return Sight.STORAGE
             sight = Sight.STRIDES  # An intermediate's strides follow those of the arguments.
-        elif op._opname in _VIEW_OR_COPY and _is_seen_elsewhere(node.all_input_nodes[0]):
+        elif op_name(op) in VIEW_OR_COPY and _is_seen_elsewhere(node.all_input_nodes[0]):
             maybe_copied |= storages(node) | storages(node.all_input_nodes[0])
-        elif op._schema.is_mutable and storages(node) & maybe_copied:
+        elif is_mutating(op) and storages(node) & maybe_copied:
             sight = Sight.STRIDES
     arguments, results = exported.graph_signature.user_inputs, graph.output_node().all_input_nodes
     if any(_may_alias_an_argument(x, arguments, made_contiguous) for x in results):
@@ -92,18 +99,18 @@ def _may_alias_an_argument(
 ) -> bool:
     """Whether an argument's strides decide if `result` is a view of it, or which view."""
     owner = lineage(result)[0]
-    while _name(owner) in _VIEW_OR_COPY:
+    while op_name(owner.target) in VIEW_OR_COPY:
         owner = lineage(owner.all_input_nodes[0])[0]
     if owner.name not in arguments:
         return False
-    steps = {*map(_name, lineage(result))}
-    is_undecided = steps & _VIEW_OR_COPY or not storages(result).isdisjoint(made_contiguous)
+    steps = {op_name(x.target) for x in lineage(result)}
+    is_undecided = steps & VIEW_OR_COPY or not storages(result).isdisjoint(made_contiguous)
     return bool(is_undecided) or is_reinterpreted(result)
 
 
 def check_strides(graph: torch.fx.Graph, asked: Collection[int]) -> None:
-    """Refuse a model that reads strides which tracing gets wrong. `asked` adds storages."""
-    readers = (x for x in graph.nodes if _name(x).removesuffix("_") in READS_STRIDES)
+    """Refuse to read strides that fakes get wrong. Python queried the storages in `asked`."""
+    readers = (x for x in graph.nodes if op_name(x.target).removesuffix("_") in READS_STRIDES)
     pending = [x.all_input_nodes[0] for x in readers]
     pending += [x for x in graph.nodes if not storages(x).isdisjoint(asked)] if asked else []
     seen = set()
@@ -112,16 +119,16 @@ def check_strides(graph: torch.fx.Graph, asked: Collection[int]) -> None:
             continue
         seen.add(owner)
         if torch.Tag.pointwise in owner.target.tags:
-            pending += owner.all_input_nodes  # Its layout follows theirs.
+            pending += owner.all_input_nodes  # A pointwise op's layout follows its operands'.
         elif not _has_eagers_strides(owner):
             raise UnsupportedError(
-                f"The model depends on the strides that {_name(owner)} gives its result, which "
-                "tracing cannot predict. Call contiguous() on that op's argument."
+                f"The model depends on the strides that {op_name(owner.target)} gives its "
+                "result, which tracing cannot predict. Call contiguous() on that op's argument."
             )
 
 
 def _has_eagers_strides(node: Any) -> bool:
-    """Only where an operand is not contiguous is there a choice, so only then the op is tried."""
+    """Whether fake and real strides agree. The op is run only if an operand is permuted."""
 
     def steps(x: torch.Tensor) -> list[int]:
         return [step for size, step in zip(*_layout(x)) if size > 1]
@@ -147,7 +154,7 @@ def is_row_major(example: torch.Tensor) -> bool:
 
 
 def with_zeros(example: Any) -> Any:
-    """A real tensor that lies as a fake one does, or for a symbol its value in the examples."""
+    """Real zeros with the layout of the fake tensor `example`, or the hint of a `SymInt`."""
     if isinstance(example, torch.Tensor):
         shape, strides = _layout(example)
         count = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides))
@@ -159,10 +166,6 @@ def with_zeros(example: Any) -> Any:
 
 def _layout(example: torch.Tensor) -> tuple[list[int], list[int]]:
     return [*map(example_value, example.shape)], [*map(example_value, example.stride())]
-
-
-def _name(node: torch.fx.Node) -> str:
-    return getattr(node.target, "_opname", "")
 
 
 def _is_seen_elsewhere(node: torch.fx.Node) -> bool:

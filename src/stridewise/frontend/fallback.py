@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from stridewise import coords
 from stridewise.coords import Expr, Index, Symbol, Var
@@ -22,6 +21,7 @@ from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Const, Node, index_value, substitute
 from stridewise.runtime.tensors import is_on_gpu, to_host, torch_framework
+from stridewise.torch_private import OperatorBase, op_name, pytree
 
 _serial = itertools.count()
 _TOO_LARGE = re.compile("can't allocate memory|size calculation overflowed")
@@ -32,7 +32,7 @@ def unknown_symbol() -> Symbol:
 
 
 def unknown_number(dtype: DType) -> Symbol | Node:
-    """A number that a fallback will give. Kernels get its bits as they get a size."""
+    """A number that a fallback will return. Its bits reach kernels as a size symbol does."""
     symbol = unknown_symbol()
     if dtype == i64:
         return symbol
@@ -40,9 +40,9 @@ def unknown_number(dtype: DType) -> Symbol | Node:
 
 
 def obstacle(op: Any, args: Sequence[Any]) -> str | None:
-    """Why this call would go wrong as a fallback, if it would."""
-    name = getattr(op, "_opname", "")
-    if name in READS_STRIDES:  # It would get a contiguous copy.
+    """The reason why `op` would give wrong results as a fallback, or None."""
+    name = op_name(op)
+    if name in READS_STRIDES:  # A fallback's operands are contiguous copies.
         return "reads memory whose layout cannot be followed."
     if name == "masked_select":
         x, mask = args
@@ -52,12 +52,12 @@ def obstacle(op: Any, args: Sequence[Any]) -> str | None:
 
 
 def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any) -> Call:
-    """A call of `op`, whose `results` are tensors, or numbers with symbols that it determines."""
+    """A call of `op` in PyTorch. `results` has values for tensors, and symbols for numbers."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
     name = name_of(op, args)
     call = _where_traced(_in_eagers_order(op, node), node)
     modes = Modes.of_capture()
-    if name.startswith("aten."):  # Its casts are in the graph. Those inside a custom op are not.
+    if name.startswith("aten."):  # The graph has autocast's casts, but not those in a custom op.
         modes = modes.without_autocast
     function = _InTorch(name, call, leaves, spec, pytree.tree_leaves(results), modes)
     operands, made = (
@@ -67,7 +67,7 @@ def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any)
 
 
 def _where_traced(op: Any, node: torch.fx.Node) -> Any:
-    """Operands arrive on the host. Those that were on a GPU go back, as only it may have the op."""
+    """`op` with its operands moved back to the GPU if it was traced there, as it may need one."""
     examples = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
     tensors = [x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)]
     if not any(map(is_on_gpu, tensors)):
@@ -85,7 +85,7 @@ def _where_traced(op: Any, node: torch.fx.Node) -> Any:
 
 
 def _in_eagers_order(op: Any, node: torch.fx.Node) -> Any:
-    """Random numbers are drawn in memory order, so such an op gets the layout that was traced."""
+    """`op` with its operand in the traced layout if it is random, as it draws in memory order."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     first = torch.fx.node.map_arg(node.args[:1], lambda x: x.meta.get("val"))
     if not (is_random and first and isinstance(first[0], torch.Tensor)):
@@ -104,7 +104,7 @@ def name_of(op: Any, args: Sequence[Any]) -> str:
         op = args[1]
     elif str(op).startswith("auto_functionalized"):  # Wraps a custom op that writes to an argument.
         op = args[0]
-    is_python = not isinstance(op, torch._ops.OperatorBase)
+    is_python = not isinstance(op, OperatorBase)
     return str(op.__name__ if is_python else op).removesuffix(".default")
 
 
@@ -152,7 +152,7 @@ class _InTorch:
         return made
 
     def _learn(self, size: Index, actual: int, sizes: dict[Var, int]) -> None:
-        """Give a size that depends on data its value, if that is one which capture allowed for."""
+        """Bind an unbacked size to `actual`, or raise if that is outside its captured range."""
         if isinstance(size, Symbol) and size.bounds[0] <= actual <= size.bounds[1]:
             sizes.setdefault(size, actual)
         known = coords.substitute(size, sizes)

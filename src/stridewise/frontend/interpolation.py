@@ -1,4 +1,4 @@
-"""Linear interpolation in simpler ops, which weigh two neighbours as eager's kernels do.
+"""A decomposition of linear interpolation that weighs the two neighbours as eager's kernels do.
 
 PyTorch's decomposition is `a + (b - a) * t`. That makes NaN of infinities, such as those of a mask.
 """
@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._prims_common import get_computation_dtype, suggest_memory_format
 from torch.fx import GraphModule
+
+from stridewise.torch_private.export import get_computation_dtype, suggest_memory_format
 
 aten = torch.ops.aten
 _OPS = {
@@ -61,7 +62,7 @@ def _neighbours(
 
 
 def _fused_multiply_add(a: torch.Tensor, b: torch.Tensor, c: float) -> torch.Tensor:
-    """For a `b` of few digits. The last bit decides whether an infinity has a share of zero."""
+    """`a * b + c` rounded once, for a short `b`. The last bit decides if inf gets weight 0."""
     stretched = a * (1 + 2 ** (12 if a.dtype == torch.float32 else 27))  # Veltkamp's splitting.
     high = stretched - (stretched - a)
     return (high * b + c) + (a - high) * b
@@ -79,7 +80,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 
 
 def decompose_interpolations(module: GraphModule) -> None:
-    """In Dynamo's graph, before AOTAutograd applies PyTorch's decomposition."""
+    """Replace `F.interpolate` in Dynamo's graph, before AOTAutograd applies its decomposition."""
     for each in (x for x in module.modules() if isinstance(x, GraphModule)):
         if calls := [node for node in each.graph.nodes if node.target is F.interpolate]:
             for node in calls:

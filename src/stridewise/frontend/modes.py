@@ -1,4 +1,4 @@
-"""PyTorch's settings that change what an op computes. A build keeps those of its capture."""
+"""The default dtype and autocast, which change what ops compute. A build keeps those of capture."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DEVICES = ("cpu", "cuda")
 class Modes(NamedTuple):
     default_dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
-    """The devices that have it on, each with its type."""
+    """The devices on which autocast is enabled, each with its dtype."""
 
     @staticmethod
     def current() -> Modes:
@@ -53,7 +53,7 @@ _captured: ContextVar[Modes | None] = ContextVar("captured", default=None)
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For a graph whose casts are explicit. Autocast goes off, but `of_capture` remembers it."""
+    """Disable autocast to import a graph that has explicit casts. `of_capture` still reports it."""
     modes = Modes.current()
     token = _captured.set(modes)
     try:

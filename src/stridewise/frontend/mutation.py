@@ -7,15 +7,23 @@ import warnings
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.eager_layout import lineage, storages
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import origin_of
-from stridewise.frontend.sizes import example_value
+from stridewise.torch_private import (
+    FUNCTORCH_PACKAGE,
+    HigherOrderOperator,
+    OpOverload,
+    is_mutating,
+    op_name,
+    overload_name,
+    pytree,
+    schema_of,
+)
+from stridewise.torch_private.export import example_value
 
 aten = torch.ops.aten
 _STATISTICS = {
@@ -34,25 +42,25 @@ def out_of_place(op: Any) -> OpOverload | None:
         return aten.detach.default
     if not isinstance(op, OpOverload) or torch.Tag.inplace_view in op.tags:
         return None
-    name = op._opname
+    name = op_name(op)
     twin = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), twin, None) if twin != name else None
-    found = getattr(packet, op._overloadname, None)
-    if not isinstance(found, OpOverload) or found._schema.is_mutable:
+    found = getattr(packet, overload_name(op), None)
+    if not isinstance(found, OpOverload) or is_mutating(found):
         return None
-    ours, theirs = ([a.name for a in x._schema.arguments[1:]] for x in (op, found))
+    ours, theirs = ([a.name for a in schema_of(x).arguments[1:]] for x in (op, found))
     return found if ours == theirs and op.namespace == "aten" else None
 
 
 def functionalized(exported: ExportedProgram) -> ExportedProgram:
-    """`exported` with its writes as results. Tracing again is the price of those that show."""
-    # Only that second trace spells out the casts of autocast.
+    """`exported` with its mutations as results. It is traced again only if one can be observed."""
+    # Autocast needs the second trace too, since only that makes its casts explicit.
     if is_functional(exported.graph) and not Modes.current().autocast:
         return exported
     for node in exported.graph.nodes:
         if problem := _untraceable_write(node):
             raise UnsupportedError(f"{origin_of(node)} {problem}")
-    # PyTorch sees a hidden write only once the op is taken apart.
+    # Functionalization sees a write to running statistics only once the op is decomposed.
     hidden = {node.target for node in exported.graph.nodes if _writes_statistics(node)}
     table = torch.export.default_decompositions() if hidden else {}
     try:
@@ -64,7 +72,7 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
 
 
 def _untraceable_write(node: torch.fx.Node) -> str | None:
-    """What is wrong with a write that PyTorch's functionalization would get wrong."""
+    """The reason why PyTorch's functionalization would get this write wrong, or None."""
     reshapes = torch.Tag.inplace_view in getattr(node.target, "tags", ())
     if reshapes and not out_of_place(node.target) and _is_placeholder(node.args[0]):
         return "changes the shape or strides of an input. Use the form that returns a new tensor."
@@ -82,7 +90,7 @@ def _untraceable_write(node: torch.fx.Node) -> str | None:
 
 
 def _is_not_invertible(view: Any) -> bool:
-    name = getattr(view.target, "_opname", "")
+    name = op_name(view.target)
     if name not in ("unfold", "expand", "expand_as", "broadcast_to"):
         return False
     grows = math.prod(_sizes(view.meta["val"])) != math.prod(_sizes(view.args[0].meta["val"]))
@@ -94,7 +102,7 @@ def _sizes(example: torch.Tensor) -> list[int]:
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:
-    """Whether each write can be read as making a new tensor, because nothing else sees it."""
+    """Whether each in-place op can be made out-of-place, because no alias observes its write."""
     order = {node: i for i, node in enumerate(graph.nodes)}
 
     def is_private(tensor: Any, writer: torch.fx.Node) -> bool:
@@ -105,7 +113,7 @@ def is_functional(graph: torch.fx.Graph) -> bool:
             if not is_private(tensor.args[0], tensor):
                 return False
         # An earlier write has passed this test itself.
-        elif not (tensor.target._schema.is_mutable or _is_fresh(tensor)):
+        elif not (is_mutating(tensor.target) or _is_fresh(tensor)):
             return False
         return all(u is writer or (order[u] < order[writer] and _is_fresh(u)) for u in tensor.users)
 
@@ -113,7 +121,7 @@ def is_functional(graph: torch.fx.Graph) -> bool:
         op = node.target
         if isinstance(op, HigherOrderOperator) or _writes_statistics(node) or _is_transform(op):
             return False
-        if isinstance(op, OpOverload) and op._schema.is_mutable:
+        if is_mutating(op):
             is_plain = out_of_place(op) and is_private(node.args[0], node)
             if not (is_plain and _keeps_dtype(node)):
                 return False
@@ -124,9 +132,9 @@ def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
     """The operands that `node` writes to."""
     if _writes_statistics(node):
         return _nodes_in(node.args[3:5])
-    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+    if not is_mutating(node.target):
         return []
-    arguments = node.target._schema.arguments
+    arguments = schema_of(node.target).arguments
     given = dict(zip((x.name for x in arguments), node.args)) | dict(node.kwargs)
     return _nodes_in(
         [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
@@ -138,8 +146,8 @@ def _nodes_in(structure: Any) -> list[torch.fx.Node]:
 
 
 def _is_transform(op: Any) -> bool:
-    """Whether `op` is a step of `vmap` or its like, which the second trace applies."""
-    return "_functorch" in str(getattr(op, "__module__", ""))
+    """Whether `op` belongs to a transform such as `vmap`, which a second trace removes."""
+    return FUNCTORCH_PACKAGE in str(getattr(op, "__module__", ""))
 
 
 def _writes_statistics(node: Any) -> bool:
@@ -149,12 +157,11 @@ def _writes_statistics(node: Any) -> bool:
 def _is_placeholder(node: Any) -> bool:
     """Whether `node` is an input itself, rather than a view of one."""
     root, *steps = lineage(node)
-    schemas = (getattr(step.target, "_schema", None) for step in steps)
-    return root.op == "placeholder" and all(schema and schema.is_mutable for schema in schemas)
+    return root.op == "placeholder" and all(is_mutating(step.target) for step in steps)
 
 
 def _keeps_dtype(node: torch.fx.Node) -> bool:
-    """Whether a write computes in its target's type, as the op's twin would from the same types."""
+    """Whether the out-of-place form of an in-place op would compute in the same dtype."""
     dtype = node.meta["val"].dtype
     others = (getattr(source.meta.get("val"), "dtype", dtype) for source in node.all_input_nodes)
     return all(
@@ -164,7 +171,7 @@ def _keeps_dtype(node: torch.fx.Node) -> bool:
 
 
 def _is_fresh(node: torch.fx.Node) -> bool:
-    """Whether `node` shares no memory with its arguments. Where schemas hide it, fakes tell."""
+    """Whether `node` aliases none of its arguments. The fakes show aliasing that schemas omit."""
     op = node.target
     if not isinstance(op, OpOverload) or op.is_view:
         return False

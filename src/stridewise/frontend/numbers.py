@@ -1,7 +1,7 @@
-"""Python numbers that are too large for the tensors that they go with.
+"""Python numbers that overflow the dtype of the tensors that they are used with.
 
-Some of eager's kernels refuse such a number, some wrap it and some compute in a wider type, and
-tracing runs none of them. So where a number does not fit, the kernel itself is asked.
+Some of eager's kernels refuse such a number, some wrap it and some compute in a wider type. Tracing
+runs no kernel, so where a number does not fit, we run the real kernel to find out.
 """
 
 from __future__ import annotations
@@ -11,22 +11,20 @@ import math
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from stridewise.coords import Expr, bounds
 from stridewise.dtypes import boolean, i64
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.context import Context
-from stridewise.frontend.sizes import example_value
 from stridewise.ir import scalar
 from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range
+from stridewise.torch_private import OpOverload, disable_dispatch_modes, op_name, pytree, schema_of
+from stridewise.torch_private.export import example_value
 
 _TAKE_ITEM = ("masked_fill", "index_fill")
-"""Given a tensor for their value, they make a number of it."""
+"""Ops that convert a tensor given as their `value` to a Python number."""
 
 
 class NumberOverflowError(UnsupportedError, RuntimeError):
@@ -34,19 +32,19 @@ class NumberOverflowError(UnsupportedError, RuntimeError):
 
 
 def refuse_overflow(b: Context, op: OpOverload, node: Node, args: Any, kwargs: Any) -> None:
-    """Fail where eager would: now for a constant, and otherwise in the call."""
+    """Fail where eager would: at capture for a constant, and at the call for any other number."""
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
         return
-    names = [x.name for x in op._schema.arguments]
+    names = [x.name for x in schema_of(op).arguments]
     given, traced = dict(zip(names, args)) | kwargs, dict(zip(names, node.args)) | node.kwargs
-    if op._opname in _TAKE_ITEM and isinstance(given["value"], Value):
+    if op_name(op) in _TAKE_ITEM and isinstance(given["value"], Value):
         _require_fit(b, given["value"], node.meta["val"].dtype)
     examples = (x.meta.get("val") for x in (node, *node.all_input_nodes))
     dtypes = dict.fromkeys(x.dtype for x in examples if isinstance(x, torch.Tensor))
-    scalars = (x.name for x in op._schema.arguments if _is_scalar(x.type))
+    scalars = (x.name for x in schema_of(op).arguments if _is_scalar(x.type))
     for name, dtype in itertools.product(scalars, dtypes):
         number = given.get(name)
-        if isinstance(number, Expr) and op._opname != "arange":  # It would allocate that much.
+        if isinstance(number, Expr) and op_name(op) != "arange":  # Trying it would allocate.
             ends = (x for x in Range.of(i64) & Range(*bounds(number)) if not _fits(x, dtype))
             if any(_overflows(op, traced | {name: x}) for x in ends):
                 _require_fit(b, b.tensor(number, i64), dtype)
@@ -95,7 +93,7 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def _overflows(op: OpOverload, arguments: dict[str, Any]) -> bool:
-    """Whether eager says so, for tensors of zeros in place of the traced ones."""
+    """Whether eager reports an overflow when it runs `op` on tensors of zeros."""
 
     def real(node: Node) -> Any:
         x = node.meta["val"]
@@ -103,7 +101,7 @@ def _overflows(op: OpOverload, arguments: dict[str, Any]) -> bool:
             return torch.zeros([*map(example_value, x.shape)], dtype=x.dtype, device=x.device)
         return example_value(x) if isinstance(x, torch.SymInt) else 1
 
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         try:
             op(**pytree.tree_map_only(Node, real, arguments))
         except (RuntimeError, IndexError) as error:  # Zeros may be wrong in other ways.

@@ -12,6 +12,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from stridewise.frontend.fallback import name_of
 from stridewise.ir.program import Origin
+from stridewise.torch_private import op_name
+from stridewise.torch_private.export import set_traceback_filter
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = (torch.__path__[0] + os.sep, __file__.rpartition("frontend")[0], "<eval_with_key>")
@@ -24,13 +26,13 @@ def is_the_users(path: str) -> bool:
 
 
 def users_line() -> str:
-    """Where the user's code is running now, as the end of a sentence."""
+    """The line of the user's code that is running, as " at file:line", or ""."""
     frames = (x for x in traceback.extract_stack()[::-1] if is_the_users(x.filename))
     return next((f" at {x.filename}:{x.lineno}" for x in frames), "")
 
 
 def record_innermost_lines() -> None:
-    """Call this while tracing. Left alone, the tracer keeps only the frames named `forward`."""
+    """Make the running tracer keep the user's innermost frame, not only those named `forward`."""
 
     def innermost(frames: traceback.StackSummary) -> traceback.StackSummary:
         users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
@@ -38,7 +40,7 @@ def record_innermost_lines() -> None:
 
     mode: Any = get_proxy_mode()
     if mode:
-        mode.tracer._filter_traceback_frames = innermost
+        set_traceback_filter(mode.tracer, innermost)
 
 
 def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
@@ -49,12 +51,12 @@ def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
 
 def origin_of(node: torch.fx.Node) -> Origin:
     lines = [f"{path}:{line}" for path, line in frames_of(node)]
-    name = getattr(node.target, "_opname", None) or name_of(node.target, node.args)
+    name = op_name(node.target) or name_of(node.target, node.args)
     return Origin(name, lines[-1] if lines else "", _module_of(node))
 
 
 def _module_of(node: torch.fx.Node) -> str:
     stack = [*(node.meta.get("nn_module_stack") or {"": ("", "")}).values()]
     (_, outermost), (path, _) = stack[0], stack[-1]
-    is_wrapped = outermost == "torch.nn.modules.module.Module"  # As `capture` does to a model.
+    is_wrapped = outermost == "torch.nn.modules.module.Module"  # `Trace` wraps the model in one.
     return str(path.partition(".")[2] if is_wrapped else path)

@@ -1,4 +1,4 @@
-"""FP8 never promotes. Eager's kernels see to that, but tracing runs none of them."""
+"""Refuses type promotion of FP8 while tracing. In eager the kernels do, but tracing runs none."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.errors import PromotionError
+from stridewise.torch_private import pytree
 
 MAY_MIX_TYPES = frozenset(
     {
@@ -25,11 +25,11 @@ TORCH_FLOAT8: tuple[torch.dtype, ...] = tuple(getattr(torch, x.name) for x in FL
 
 
 class ExplainedRefusals(TorchFunctionMode):
-    """Where tracing does refuse to promote, its message may name neither type."""
+    """Raises a `PromotionError` that names both types, where PyTorch's may name neither."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]
-        # An op in place would only be refused when the writes are traced.
+        # PyTorch would refuse an in-place op only later, during functionalization.
         if name.endswith("_") and name[0] != "_" and (problem := _mixture(name, (args, kwargs))):
             raise PromotionError(problem)
         try:

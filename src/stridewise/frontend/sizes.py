@@ -1,4 +1,4 @@
-"""PyTorch's symbolic numbers as indices and scalar nodes."""
+"""Translates PyTorch's `SymInt`, `SymFloat` and `SymBool` into indices and scalar nodes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 
 from stridewise.coords import (
     MAX_SIZE,
@@ -30,12 +28,13 @@ from stridewise.coords.expr import terms
 from stridewise.dtypes import boolean, f64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.scalar import Node, Op, apply, const, index_value
+from stridewise.torch_private.export import FloatTrueDiv, IntTrueDiv
 
 Condition: TypeAlias = tuple[Index, str]
-"""An index that must not be negative, and what that means."""
+"""A guard: an index that must not be negative, called its margin, and its meaning in words."""
 
 _FINEST_STEP = 1 << 10
-"""Sizes times a multiple of its reciprocal are exact in f64."""
+"""The largest denominator of a float constant whose product with any size is exact in f64."""
 
 
 class Sizes:
@@ -44,17 +43,17 @@ class Sizes:
     def __init__(
         self, ranges: Mapping[Any, tuple[Any, Any]] = {}, facts: Iterable[Any] = ()
     ) -> None:
-        """`ranges` overrule the environment's, and `facts` are what tracing assumed beyond them."""
+        """`ranges` override those of the environment, and `facts` are further guards."""
         self._ranges, self.facts = ranges, [*facts]
         self._environment: Any = None
         self.symbols: dict[Any, Symbol] = {}
         self._restated: dict[Any, Symbol] = {}
         self.assumed: list[Condition] = []
-        """What the ops that have been imported need of the arguments' sizes."""
+        """The preconditions of the ops that have been imported so far."""
 
     @property
     def is_checked_by_calls(self) -> bool:
-        """False under `torch.compile`, which guards sizes itself and traces 0 and 1 apart."""
+        """False under `torch.compile`, which guards sizes itself and specializes on 0 and 1."""
         return bool(self._ranges)
 
     def shape(self, tensor: torch.Tensor) -> Shape:
@@ -65,7 +64,7 @@ class Sizes:
             return size
         self._environment = size.node.shape_env
         index = self._index(size.node.expr)
-        # Rules broadcast only a literal 1, and a guard may have fixed `n - 2` or `n // 2` at that.
+        # Rules broadcast only a literal 1, and a guard may have fixed `n - 2` or `n // 2` at 1.
         if size.node.hint == 1 and not isinstance(index, int) and statically_known_true(size == 1):
             self.assumed.append((minimum(index - 1, 1 - index), f"{index} == 1"))
             return 1
@@ -85,7 +84,7 @@ class Sizes:
         return self._margin(expr) if expr.free_symbols else bool(expr) - 1
 
     def conditions(self) -> tuple[Condition, ...]:
-        """What each call must check of its arguments' sizes."""
+        """The guards that each call checks on its arguments' sizes."""
         meanings: dict[Index, str] = {}
         for margin, meaning in (*self.translated(self.facts), *self.assumed):
             meanings.setdefault(margin, meaning)
@@ -94,7 +93,7 @@ class Sizes:
     def translated(self, facts: Iterable[Any]) -> list[Condition]:
         """`facts` as conditions. The graph itself asserts those that depend on data."""
         known = {theirs for theirs in self.symbols if not free_unbacked_symbols(theirs)}
-        # Unlike PyTorch's symbols these may be zero, so SymPy leaves a fact about that alone.
+        # Unlike PyTorch's symbols, these may be zero, so SymPy does not simplify `n != 0` away.
         plain = {x: sympy.Symbol(self.symbols[x].name, integer=True) for x in known}
         replacements = self._environment.replacements if known else {}
         plain |= {old: self._environment.replace(old).xreplace(plain) for old in replacements}
@@ -240,10 +239,3 @@ _REAL_RULES = {
     "OpaqueUnaryFn_log": Op.LOG,
     "OpaqueUnaryFn_log2": Op.LOG2,
 }
-
-
-def example_value(number: int | torch.SymInt) -> int:
-    """What `number` is for the examples, with no guard. A size that depends on data is large."""
-    if hasattr(symbolic_shapes, "optimization_hint"):
-        return symbolic_shapes.optimization_hint(number)
-    return int(vars(symbolic_shapes)["size_hint"](number, fallback=8192))  # Torch 2.11.

@@ -1,7 +1,7 @@
-"""Reading the source of a program that was exported elsewhere, for tests of a small size.
+"""Searches the source of a program that the user exported for branches on a size of 1.
 
-Export drops a test such as `n > 1`, keeps the example's route, and records no guard. Only the
-source, which the graph's stack traces point to, still shows it.
+Export drops a test such as `n > 1`, keeps the example's branch, and records no guard. Only the
+source, which the graph's stack traces point to, still shows the test.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SIZES = {"shape", "size", "numel", "nelement"}
 
 
 def small_size_test(graph: torch.fx.Graph) -> str | None:
-    """The first test that may tell a size of 1 from larger ones, with its place.
+    """The first test that may tell a size of 1 from larger ones, with its file and line.
 
     Raises OSError if a source file is not on this machine.
     """
@@ -50,7 +50,7 @@ def _functions(module: ast.Module, lines: set[int]) -> list[ast.AST]:
     found: list[ast.AST] = [*dict.fromkeys(nest[-1] for nest in around if nest)]
     for function in found:
         calls = (x.func for x in ast.walk(function) if isinstance(x, ast.Call))
-        # A submodule's `forward` has lines of its own.
+        # A submodule's `forward` is found by its own stack traces.
         called = {name for x in calls for name in _names(x)} - {"forward"}
         found += [f for f in every if getattr(f, "name", "") in called and f not in found]
     return found

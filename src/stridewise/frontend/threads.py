@@ -8,31 +8,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx._symbolic_trace import _Patcher
-from torch.utils._python_dispatch import _disable_current_modes
 
 from stridewise.support.forking import wait_before_forking
+from stridewise.torch_private import DisableTorchFunction, disable_dispatch_modes
+from stridewise.torch_private.export import Patcher
 
 tracing = threading.RLock()
-"""A trace keeps its own state in globals."""
+"""The lock that a trace holds, since PyTorch keeps the state of tracing in globals."""
 
 wait_before_forking(tracing)
 
 
 @contextlib.contextmanager
 def outside_the_trace() -> Iterator[None]:
-    """For work on real tensors, in the middle of a trace."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    """Suspend all modes, to compute on real tensors in the middle of a trace."""
+    with DisableTorchFunction(), disable_dispatch_modes():
         yield
 
 
 @contextlib.contextmanager
 def tracing_alone() -> Iterator[None]:
-    """PyTorch's tracer replaces methods of `nn.Module` itself. Only this thread is to see that."""
+    """Hold the lock, and hide the tracer's patches of `nn.Module` from all other threads."""
     tracer = threading.get_ident()
 
     def patch_method(
-        patcher: _Patcher, cls: type, name: str, traced: Callable[..., Any], /, **options: Any
+        patcher: Patcher, cls: type, name: str, traced: Callable[..., Any], /, **options: Any
     ) -> None:
         plain = getattr(cls, name)
 
@@ -43,9 +43,9 @@ def tracing_alone() -> Iterator[None]:
         original(patcher, cls, name, by_thread if is_ours else traced, **options)
 
     with tracing:
-        original = _Patcher.patch_method
-        _Patcher.patch_method = patch_method  # type: ignore[method-assign, assignment]
+        original = Patcher.patch_method
+        Patcher.patch_method = patch_method  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
-            _Patcher.patch_method = original  # type: ignore[method-assign]
+            Patcher.patch_method = original  # type: ignore[method-assign]

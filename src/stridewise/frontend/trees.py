@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.state import reach, snapshot
 from stridewise.signature import Branch, Fixed, Leaf, Tree
+from stridewise.torch_private import pytree, pytree_node_type
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _CODE = (type, types.FunctionType, types.ModuleType, enum.Enum)
 
 
 def from_spec(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
-    """The tree for one of PyTorch's own descriptions of a structure."""
+    """The tree for a pytree spec, with its leaves taken from `leaves`."""
     if spec.is_leaf():
         return next(leaves)
     children = tuple(from_spec(spec.child(i), leaves) for i in range(spec.num_children))
@@ -40,7 +40,7 @@ def from_value(value: Any, traced: list[Any], enclosing: tuple[int, ...] = ()) -
     def subtrees(items: Any) -> tuple[Tree, ...]:
         return tuple(from_value(item, traced, (*enclosing, id(value))) for item in items)
 
-    kind = pytree._get_node_type(value)
+    kind = pytree_node_type(value)
     if kind in pytree.SUPPORTED_NODES:
         items, context = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
         return _branch(kind, context, subtrees(items))
@@ -87,7 +87,7 @@ def _restore(kind: type, names: tuple[str, ...], items: list[Any]) -> Any:
 
 
 def outline(tree: Tree) -> Any:
-    """What two trees have in common if they describe the same structure."""
+    """A value that is equal for trees of the same structure, whatever objects they hold."""
     if isinstance(tree, Branch):
         return tree.kind, tree.keys, [*map(outline, tree.children)]
     value: Any = tree.value if isinstance(tree, Fixed) else None
@@ -95,7 +95,7 @@ def outline(tree: Tree) -> Any:
 
 
 def _branch(kind: Any, context: Any, children: tuple[Tree, ...]) -> Branch:
-    named = kind if isinstance(kind, type) else context  # All named tuples are of one kind.
+    named = kind if isinstance(kind, type) else context  # Pytrees give all named tuples one kind.
     keys = _keys(named, context, len(children))
     if kind in (tuple, list, dict):
         return Branch(kind, keys, children)
@@ -104,7 +104,7 @@ def _branch(kind: Any, context: Any, children: tuple[Tree, ...]) -> Branch:
 
 
 def _keys(kind: type, context: Any, count: int) -> tuple[Any, ...]:
-    """The names of a container's entries: in its context, deeper in that, or on its class."""
+    """The keys of a pytree node: its context, a list in that, its class's fields, or indices."""
     inner = context if isinstance(context, list) else []
     for names in (context, *inner, list(getattr(kind, "__match_args__", ()))):
         if isinstance(names, list) and len(names) == count and list not in map(type, names):

@@ -57,7 +57,7 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def _pretrained_models(holder: Any) -> list[transformers.PreTrainedModel]:
-    """Nested ones too: an encoder or a text tower may be called without the model around it."""
+    """All models in `holder`, nested ones too: an encoder or a text tower may be called alone."""
     root = holder if isinstance(holder, torch.nn.Module) else getattr(holder, "model", None)
     modules = root.modules() if isinstance(root, torch.nn.Module) else ()
     if models := [x for x in modules if isinstance(x, transformers.PreTrainedModel)]:

@@ -1,8 +1,8 @@
-"""A snapshot of all that a model's `forward` can reach in Python, but for tensors' contents.
+"""Guards on everything that a model's `forward` can reach in Python, except tensors' contents.
 
-That is its modules, their configs and classes, and the functions in them with their closures and
-globals. Data is compared by value, so a setting that is put back is no change. Other objects are
-compared by identity, and each has a record of its own.
+That is its modules, their configs and classes, and their functions with closures and globals. Data
+is compared by value, so a setting that is restored counts as unchanged. Other objects are compared
+by identity, and each has a `_Record` of its own.
 """
 
 from __future__ import annotations
@@ -23,13 +23,20 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import nn
-from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise.frontend.state.reach import is_record, nested
 from stridewise.hf.readings import Probe, Reading, Readings
+from stridewise.torch_private import (
+    DYNAMO_PACKAGE,
+    PARAMETERS,
+    SUBMODULES,
+    buffer_dict,
+    dict_version,
+    forward_hook_dicts,
+)
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
 """The packages whose functions and helper objects hold nothing that decides a model's results."""
@@ -41,7 +48,7 @@ _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
 
 @contextlib.contextmanager
 def recording_reads(names: set[str]) -> Iterator[None]:
-    """Add to `names` those of the attributes that any module or config is asked for."""
+    """Add to `names` the name of each attribute that is read from any module or config."""
     with contextlib.ExitStack() as patches:
         for kind in (nn.Module, PreTrainedConfig):
             recorder = _Recorder(kind.__getattribute__, names)
@@ -50,7 +57,7 @@ def recording_reads(names: set[str]) -> Iterator[None]:
 
 
 class _Recorder:
-    """Not a function, since Dynamo would refuse the branches of a `cond` if it found one here."""
+    """A descriptor, since Dynamo refuses to trace a `cond` if `__getattribute__` is a function."""
 
     def __init__(self, original: Callable[[Any, str], Any], names: set[str]) -> None:
         self._original, self._names = original, names
@@ -65,26 +72,27 @@ class _Recorder:
 
 
 def _reads_by_name(reader: Mapping[str, Any]) -> bool:
-    """Whether code that takes a `__dict__` may look up settings in it, unseen."""
-    is_dynamo = str(reader.get("__name__")).startswith("torch._dynamo.")
+    """Whether code that reads `__dict__` may look up settings in it, which we would not record."""
+    is_dynamo = str(reader.get("__name__")).startswith(DYNAMO_PACKAGE)
     return is_dynamo or _package(reader) not in _OPAQUE
 
 
 def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Its forward hooks, but for those by which `transformers` collects outputs on request."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    """The forward hooks of `module`, except those by which `transformers` collects outputs."""
+    hooks = (x for table in forward_hook_dicts(module) for x in table.values())
     return [x for x in hooks if not str(getattr(x, "__module__", "")).startswith("transformers.")]
 
 
 def home(holder: Mapping[str, Any], name: str) -> Hashable:
+    """A key for the slot that holds a buffer, which is unchanged if another tensor is assigned."""
     return id(holder), name
 
 
 class Attributes:
-    """Of a module, config or class, only the attributes in `names` count.
+    """A snapshot of the attributes in `names` of every reachable module, config and class.
 
-    So a note that the caller leaves on the model changes nothing. `names` gains those that the
-    user's functions mention, which covers the reads that `recording_reads` cannot see.
+    Setting an attribute that the model never reads therefore invalidates nothing. `names` gains the
+    names that the user's functions mention, which covers reads that `recording_reads` cannot see.
     """
 
     def __init__(self, model: nn.Module, forward: Any, names: set[str]) -> None:
@@ -96,7 +104,7 @@ class Attributes:
             if names <= self._names:
                 break
         self.tensors: dict[Hashable, torch.Tensor] = {}
-        """Each by its id, but a buffer by its `home`, since `forward` may assign another."""
+        """The reachable tensors by id. Buffers are keyed by `home`, as they may be assigned."""
         self._gather()
 
     def are_current(self) -> bool:
@@ -133,18 +141,18 @@ class Attributes:
 
 
 class _Record:
-    """One object's fields as a `value` to compare, and the means to tell quickly that it holds."""
+    """One object's fields as a comparable `value`, and cheap guards that it has not changed."""
 
     def __init__(self, subject: Any, names: Collection[str], is_root: bool) -> None:
         self.subject, self.is_root, self._names = subject, is_root, names
         self.readings: list[Reading] = []
         self.empty: list[Any] = []
-        """Most containers of a module are empty, and those are quicker to test than to probe."""
+        """Containers that must stay empty. Most of a module's are, and this test is cheap."""
         self.references: list[Any] = []
         self.buffers: dict[Hashable, torch.Tensor] = {}
         self.mentions: set[str] = set()
         self._seen: list[Any] = []
-        """Kept alive, so that no other object gets an id that a reading holds."""
+        """Keeps objects alive, so that no other object reuses an id that a guard compares."""
         self.value = self._frozen(self._fields(), ())
 
     def _fields(self) -> tuple[Any, ...]:
@@ -172,19 +180,19 @@ class _Record:
         return (getattr(x, "__wrapped__", None),) if callable(x) else ()
 
     def _module(self, module: nn.Module) -> tuple[Any, ...]:
-        names = (self._read(vars(module)) - _BOOKKEEPING) | {"_modules", "_parameters"}
-        self._watch(held := module._buffers, dict_version)
+        names = (self._read(vars(module)) - _BOOKKEEPING) | {SUBMODULES, PARAMETERS}
+        self._watch(held := buffer_dict(module), dict_version)
         buffers = {name: x for name, x in held.items() if x is not None}
         self.buffers = {home(held, name): x for name, x in buffers.items()}
         types = tuple((name, x.dtype, x.shape) for name, x in buffers.items())
-        if self.is_root:  # Its hooks, and whatever wraps its `forward`, run around a build.
+        if self.is_root:  # The root's hooks and `forward` wrappers run outside the compiled code.
             return self._instance(module, names - {"forward"}), types, self._patchable(module)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in forward_hook_dicts(module):
             self._watch(hooks, dict_version)
         return self._instance(module, names), types, bool(foreign_hooks(module))
 
     def _patchable(self, model: nn.Module) -> tuple[Any, ...]:
-        """The functions that models look up in a library's tables, where users replace them."""
+        """The attention functions and those of `nn.functional`, which users may monkey-patch."""
         chosen = {"sdpa", str(getattr(vars(model).get("config"), "_attn_implementation", None))}
         registries = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
         tables = [table for x in registries for table in (x._local_mapping, x._global_mapping)]
@@ -197,13 +205,13 @@ class _Record:
         codes = [*nested(function.__code__)]
         mentions = {name for code in codes for name in code.co_names}
         if _package(space) == "transformers":
-            # Its functions get patched. Its data is registries, which any other model adds to.
+            # Users patch its functions. Its global data is registries, which other models add to.
             helpers = [name for name in mentions if inspect.isfunction(space.get(name))]
             return self._selected(space, helpers), getattr(function, "__wrapped__", None)
         self.mentions = mentions
         steps = (step for code in codes for step in dis.get_instructions(code))
         loaded = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
-        # A script's other globals change all the time, so the dict's version would never hold.
+        # A script's other globals change all the time, so a guard on the dict's version would fail.
         self._probe(_global_ids, (space, loaded))
         self._probe(_member_ids, function)
         used = tuple(map(space.get, loaded))
@@ -241,7 +249,7 @@ class _Record:
         return type(x), *[self._frozen(part, within) for part in parts]
 
     def _parts(self, x: Any) -> Iterable[Any] | None:
-        """What `x` consists of, if it is data."""
+        """The parts of `x` if it is compared by value, or None if by identity."""
         match x:
             case tuple() | frozenset():
                 return x

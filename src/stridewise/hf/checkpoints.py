@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoint_layouts import Matrix, is_float8, take_matrices
 from stridewise.hf.stored import store
+from stridewise.torch_private import parameter_dict
 
 Tensors = dict[str, torch.Tensor]
 
@@ -129,7 +130,7 @@ def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Mat
         raise InputError(f"'{name}' has shape {[*found]}, but config.json asks for {[*wanted]}.")
     homes = defaultdict(list)
     for module in model.modules():
-        if (weight := module._parameters.get("weight")) is not None:
+        if (weight := parameter_dict(module).get("weight")) is not None:
             homes[weight.data_ptr()].append(module)
     for name, blank in blanks.items():
         if not homes[blank.data_ptr()] and name not in outcome["unexpected_keys"]:

@@ -1,9 +1,9 @@
-"""Noticing a write to a weight by any route, without reading the weights at every call.
+"""Detects a write to a weight by any route, without reading the weights at every call.
 
 A write through `.data` or NumPy bumps no version counter. But PyTorch can mark a storage as
 copy-on-write, and clears the mark whenever it hands out a pointer that could write. With no second
 owner nothing is copied, so the mark is a dirty bit that all aliases of a weight share. A storage
-that has lost it is compared by its checksum, since it may only have been read.
+that has lost the mark is compared by checksum, since it may only have been read.
 """
 
 from __future__ import annotations
@@ -21,23 +21,31 @@ import torch
 from torch import Tensor
 
 from stridewise.hf.readings import Probe, Reading, Readings
+from stridewise.torch_private import (
+    has_storage,
+    is_autograd_view,
+    is_copy_on_write,
+    lazy_clone,
+    storage_address,
+    storage_use_count,
+    use_count,
+    version_of,
+)
 
-is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_address = torch._C._data_address  # type: ignore[attr-defined]
-"""That of a tensor's storage. `data_ptr` would clear the mark."""
+is_marked = is_copy_on_write
 
 
 def mark(tensor: Tensor) -> bool:
-    """Whether its storage took the mark. Only memory that PyTorch allocated does."""
+    """Mark the storage copy-on-write. False if that fails, as for memory that is not PyTorch's."""
     try:
-        torch._lazy_clone(tensor.detach())
+        lazy_clone(tensor.detach())
     except RuntimeError:
         return False
     return True
 
 
 def placement(tensor: Tensor) -> list[Reading]:
-    """Where its elements lie, which an assignment to `.data` changes."""
+    """Guards on the storage, sizes and strides of `tensor`, which assigning to `.data` changes."""
     probes: list[Probe] = [Tensor.untyped_storage, Tensor.size, Tensor.stride]
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         probes.append(Tensor.storage_offset)
@@ -45,25 +53,25 @@ def placement(tensor: Tensor) -> list[Reading]:
 
 
 def aliases(tensor: Tensor, owners: int = 1) -> int:
-    """How many hold its memory, besides `owners` tensors. A NumPy array holds an alias too."""
+    """The number of references to its storage besides `owners` tensors, NumPy arrays included."""
     storage = tensor.untyped_storage()
-    others = torch._C._storage_Use_Count(storage._cdata) - 1 - owners
-    # DLPack holds the tensor itself, but takes none that needs a gradient.
+    others = storage_use_count(storage) - 1 - owners
+    # DLPack references the tensor itself, but refuses a tensor that requires a gradient.
     return others if tensor.requires_grad else others + _references(tensor)
 
 
 def _references(tensor: Any) -> int:
-    """How many hold the tensor itself, outside Python."""
-    return int(tensor._use_count()) - 1
+    """The number of references to the tensor itself from outside Python."""
+    return int(use_count(tensor)) - 1
 
 
 def _autograd_views(tensor: Tensor) -> int:
-    """How many of its aliases are tied to it by autograd, as those in a kept result's graph are."""
-    return _references(tensor) if tensor.requires_grad else int(tensor._is_view())
+    """The number of aliases that autograd holds, as in the graph of a result that was kept."""
+    return _references(tensor) if tensor.requires_grad else int(is_autograd_view(tensor))
 
 
 def mark_weights(model: torch.nn.Module) -> None:
-    """Start now, since only an alias that is taken later can be told to be harmless."""
+    """Mark the weights early: only an alias that is made after the mark is known to clear it."""
     tensors = [*model.parameters(), *model.buffers()]
     for tensor in filter(_is_dense, tensors):
         memory = _Memory.of(tensor)
@@ -74,13 +82,13 @@ def mark_weights(model: torch.nn.Module) -> None:
 
 @dataclass
 class _Memory:
-    """What is known of a storage. It has one mark, so all the models on it share this too."""
+    """What is known of a storage. All models that use it share this, as they do its mark."""
 
     checksum: int | None = None
     is_exposed: bool = False
-    """Someone may hold a pointer that can write, so the mark would prove nothing."""
+    """Whether someone may hold a pointer that can write, in which case the mark proves nothing."""
     may_move: bool = False
-    """`transformers` mapped it from a checkpoint, so no one else writes to it."""
+    """Whether `transformers` mapped it from a checkpoint, so a markable copy may replace it."""
 
     @staticmethod
     def of(tensor: Tensor) -> _Memory:
@@ -89,19 +97,19 @@ class _Memory:
 
 _memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
 _writes = 0
-"""How many were found. One model's look puts back the marks that another has yet to miss."""
+"""Counts the writes found. A check of one model restores marks that other models then rely on."""
 
 
 def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
-    """That of its storage, which is marked again unless it could then be written unnoticed."""
+    """The checksum of the storage, which is marked again unless a write could then go unnoticed."""
     global _writes
     memory, storage = _Memory.of(tensor), tensor.untyped_storage()
     if memory.checksum is not None and is_marked(tensor):
         return memory.checksum
-    checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(_address(tensor)))
+    checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage_address(tensor)))
     if not (holders := aliases(tensor, owners)):
         memory.is_exposed = False
-    elif memory.checksum is None:  # NumPy makes a storage's size final.
+    elif memory.checksum is None:  # A storage that NumPy has seen is not resizable.
         memory.is_exposed = holders > _autograd_views(tensor) or not storage.resizable()
     elif not is_trusted:
         memory.is_exposed = True
@@ -119,7 +127,7 @@ def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
 def _is_dense(tensor: Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     has_bytes = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return has_bytes and not is_wrapper and torch._C._has_storage(tensor)
+    return has_bytes and not is_wrapper and has_storage(tensor)
 
 
 def _has_mark(tensor: Tensor) -> bool:
@@ -127,14 +135,14 @@ def _has_mark(tensor: Tensor) -> bool:
 
 
 def _value(tensor: Tensor, owners: Counter[Any], is_trusted: bool) -> tuple[Any, ...]:
-    if not _is_dense(tensor):  # Its bytes are out of reach.
-        return tensor.device, tensor.dtype, None if tensor.is_inference() else tensor._version
+    if not _is_dense(tensor):  # Its bytes cannot be read, so rely on the version counter.
+        return tensor.device, tensor.dtype, None if tensor.is_inference() else version_of(tensor)
     checksum = _checksum(tensor, owners.get(tensor.untyped_storage(), 1), is_trusted)
     return checksum, tensor.dtype, tensor.storage_offset(), tensor.size(), tensor.stride()
 
 
 class Contents:
-    """The values of some tensors, as of the last look."""
+    """Tells which of some tensors have changed their values since the last check."""
 
     def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
         self._values: dict[Hashable, Any] = {}
@@ -142,15 +150,15 @@ class Contents:
 
     @property
     def unmarked_bytes(self) -> int:
-        """How much is read at every look."""
+        """The size of the tensors that have no mark, and so are read at every check."""
         return sum(x.nbytes for x in self._unmarked if _is_dense(x))
 
     def written(self, tensors: Mapping[Any, Tensor], is_trusted: bool = False) -> set[Hashable]:
-        """The keys whose values have changed since the last look.
+        """The keys of the tensors whose values have changed since the last check.
 
         Args:
             tensors: The same mapping as before, unless a tensor has been replaced.
-            is_trusted: Only the compiler has had them meanwhile, and it keeps no pointer.
+            is_trusted: Only the compiler has used them since, and it keeps no pointer.
         """
         if tensors is not self._tensors or self._writes != _writes or not self._placements.hold():
             return self._look_at_all(tensors, is_trusted)

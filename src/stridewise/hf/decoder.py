@@ -38,7 +38,7 @@ def check_context(limit: int, length: int) -> None:
 
 class Decoder:
     def __init__(self, model: Any, forward: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        """`forward` is the model's own, which runs in PyTorch."""
+        """`forward` is the model's original one, which runs in eager."""
         mask = torch.ones(1, 1, dtype=torch.long)
         probe = _probe(model, forward, mask)
         self._mask_fields = [name for name, x in probe.items() if x is mask]
@@ -48,7 +48,7 @@ class Decoder:
         self._geometry, self._model, self._forward = geometry, model, forward
         self._output: Any = type(probe)
         self._limit, self._vocabulary = context_limit(model), probe.logits.shape[-1]
-        # Chunks are counted from the first token that the mask shows, so it must show them all.
+        # Chunked attention counts from the first unmasked token, so no old token may be masked.
         self._is_chunked = bool(getattr(model.config.get_text_config(), "attention_chunk_size", 0))
         program, self._reads_spare = capture_step(model, forward, geometry)
         settings = Settings.of(options_for(options, ("input_ids", "position_ids")))
@@ -78,9 +78,9 @@ class Decoder:
         kept: int,
         cache: Any,
     ) -> Any:
-        """The logits of the last `kept` tokens, or for 0 of all. The tokens join `cache`.
+        """The logits of the last `kept` tokens, or of all if `kept` is 0. Updates `cache`.
 
-        A `SizeError` means that only the model's own code can tell what these sizes give.
+        A `SizeError` means that the sizes fail a guard, and the step must run in eager.
         """
         shared, (batch, count) = KeyValues.behind(cache), ids.shape
         past = shared.length if shared else cache.get_seq_length()
@@ -113,7 +113,7 @@ class Decoder:
                 check_context(self._limit, length)
             raise
         shared.length = length
-        output = self._output.__new__(self._output)  # Its `__init__` takes 2% of a step.
+        output = self._output.__new__(self._output)  # `__init__` would take 2% of a step.
         output["logits"], output["cache"] = logits, cache
         if mask is not None:
             for name in self._mask_fields:
@@ -122,7 +122,7 @@ class Decoder:
 
 
 def _probe(model: Any, forward: Callable[..., Any], mask: torch.Tensor) -> Any:
-    """The model's own output for one token."""
+    """Run the model in eager on one token, to learn the form of its output and its cache."""
     try:
         with _leaving_no_trace(model):
             ids = torch.zeros_like(mask)
@@ -133,6 +133,6 @@ def _probe(model: Any, forward: Callable[..., Any], mask: torch.Tensor) -> Any:
 
 @contextmanager
 def _leaving_no_trace(model: Any) -> Iterator[None]:
-    """A call can change a model: a short text resets the frequencies of dynamic RoPE."""
+    """Undo what a call changes in a model. A short text resets dynamic RoPE's frequencies, say."""
     with Sandbox(model, ()).undone(), torch.no_grad():
         yield

@@ -20,7 +20,7 @@ from stridewise.ir.program import Program
 
 
 class Step(NamedTuple):
-    """From ids, positions, a mask, cache positions, the rows to keep and the cache, to logits."""
+    """A program from ids, positions, mask, cache positions, kept rows and the cache, to logits."""
 
     program: Program
     reads_spare: bool
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 def capture_step(model: Any, forward: Callable[..., Any], geometry: Geometry) -> Step:
-    # Other kinds of attention add their masks, so trying them would only waste a trace.
+    # Other kinds of attention add the mask to the scores, so they cannot ignore spare capacity.
     if model.config.get_text_config()._attn_implementation == "sdpa":
         program, ignores_spare = _capture(model, forward, geometry, reads_spare=True)
         if ignores_spare:
@@ -79,11 +79,11 @@ def _capture(
         program = api.borrowing_capture(wrapper, args, None, shapes)
     returns: Any = program.signature.returns
     logits, new_cache, verdict = returns.children
-    # A branch on the number of keys leaves a condition, and nothing in the graph.
+    # A Python branch on the number of keys leaves only a guard, and nothing in the graph.
     blocks = variables(program.parameters[len(args) - 1].shape[-2])
     branches = any(blocks & variables(x) for x, _ in program.signature.conditions)
-    # The new cache replaces the old. Saying so here spares the second trace that a write needs.
+    # The new cache overwrites the old. Declaring that here saves the functionalization trace.
     writes = (*program.signature.writes, (new_cache.position, len(args) - 1))
-    # Without `memory`, strided ids are copied. A variant for their strides would lack this write.
+    # Without the guard, strided ids are copied. A variant captured for them would lack this write.
     signature = replace(program.signature, returns=logits, writes=writes, memory=None)
     return replace(program, signature=signature), verdict.value and not branches

@@ -15,7 +15,7 @@ from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.examples import Call
 
 _PIECES = (6, 1, 2)
-"""The tokens of each step: a prompt, a single one, and a few that go on from the cache."""
+"""The tokens in each step: a prompt, a single token, and a few that continue from the cache."""
 _PADDING = 2
 
 

@@ -1,4 +1,4 @@
-"""A model's `forward` that compiles itself when it is called, and knows when it must not."""
+"""A replacement for a model's `forward` that compiles on demand, and otherwise runs in eager."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import torch
-from torch.nn.modules import module as every_module
 
 from stridewise.errors import InputError, SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
@@ -19,6 +18,7 @@ from stridewise.hf.forward_capture import Call, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
 from stridewise.hf.watch import Build, Declined, Version, Watch
 from stridewise.saving import Compiled
+from stridewise.torch_private import global_forward_hook_dicts, is_functorch_active
 
 _in_pytorch = contextvars.ContextVar("in_pytorch", default=False)
 """Set while a model runs in PyTorch, so that the models inside it do too."""
@@ -34,7 +34,7 @@ def accelerate_forward(model: torch.nn.Module, **options: Any) -> None:
 
 
 class _Failed(Declined):
-    """The call cannot be compiled, and neither can others of its kind."""
+    """Compiling failed for this call, and would fail for any other call of its `kind`."""
 
 
 class CompiledForward:
@@ -50,13 +50,13 @@ class CompiledForward:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The model's own `forward`. That of its class is looked up each time, as in eager."""
+        """The model's original `forward`. That of its class is looked up each time, as in eager."""
         replaced: Callable[..., Any] | None = vars(self)["__wrapped__"]
         return replaced or cast(Any, type(self._model).forward).__get__(self._model)
 
     @property
     def __code__(self) -> Any:
-        """`torch.export` takes `forward` for a method, and asks where it is defined."""
+        """`torch.export` treats `forward` as a method, and reads this to find its source."""
         return inspect.unwrap(self).__code__
 
     @property
@@ -92,7 +92,7 @@ class CompiledForward:
         with tracing:
             if kind is None:
                 self.refuse_if_strict(reason)
-            result = self.eager(*args, **kwargs)  # A bad call raises here, and spoils nothing.
+            result = self.eager(*args, **kwargs)  # A bad call raises, and caches no failure.
             if kind is not None:
                 version.failures[kind] = reason
             self.watch.keep_failures(version)
@@ -108,7 +108,7 @@ class CompiledForward:
             raise UnsupportedError(f"{type(self._model).__name__} cannot run compiled: {reason}")
 
     def is_traced(self) -> bool:
-        if torch._C._are_functorch_transforms_active():
+        if is_functorch_active():
             return True
         with tracing:  # The flags are global, and another thread may be the one that traces.
             return torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -143,7 +143,7 @@ class CompiledForward:
             return self.eager(**call.arguments({}))
 
     def _builds_for(self, version: Version, call: Call) -> Iterator[Build]:
-        """Those that exist, and then new ones for as long as the caller asks."""
+        """Yield the existing builds for the call's kind, then new ones, until one fits."""
         kind = call.kind
         tried: list[Build] = []
         while True:
@@ -179,7 +179,7 @@ def _running_in_pytorch() -> Iterator[None]:
 def _positional_names(forward: Callable[..., Any]) -> list[str]:
     if inspect.ismethod(forward):
         return _parameter_names(forward.__func__)[1:]
-    return _parameter_names.__wrapped__(forward)  # In the cache, it would keep its model alive.
+    return _parameter_names.__wrapped__(forward)  # The cache would keep its model alive.
 
 
 @functools.lru_cache
@@ -189,7 +189,7 @@ def _parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def has_global_hooks() -> bool:
-    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+    return any(global_forward_hook_dicts())
 
 
 def _obstacle(call: Call) -> str | None:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise import api
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.assumptions import equivalent_routes
 from stridewise.saving import Compiled
+from stridewise.torch_private import pytree
 
 _GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -97,7 +97,7 @@ def compile_call(
                 wrapper, (), examples, dynamic_shapes=shapes, **options_for(options, examples)
             )
 
-    # Tracing takes a size of 1 for a constant, which is the last resort.
+    # Tracing specializes on a size of 1, so try larger examples first.
     larger = {name: _without_ones(x) for name, x in call.tensors.items()}
     has_ones = any(x.shape != call.shapes[name] for name, x in larger.items())
     if has_ones and call.shapes not in earlier:
@@ -107,7 +107,7 @@ def compile_call(
 
 
 def options_for(options: Mapping[str, Any], arguments: Collection[str]) -> dict[str, Any]:
-    """`options` without the ranges of arguments that only other calls, or other models, take."""
+    """`options` with only the ranges of `arguments`. The others are for other calls or models."""
     ranges = options.get("ranges") or {}
     return {**options, "ranges": {name: ranges[name] for name in arguments if name in ranges}}
 
@@ -122,7 +122,7 @@ def _symbols(example: torch.Size, now: torch.Size, earlier: Sequence[torch.Size]
 
 
 def _without_ones(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` with at least two items in its batch, and if it is a sequence, three in each."""
+    """`tensor` with a batch size of 1 expanded to 2, and a sequence length of 1 to 3."""
     least = (2, 3) if tensor.dim() == 2 else (2,)
     shape = [larger if size == 1 else size for size, larger in zip(tensor.shape, least)]
     return tensor.expand([*shape, *tensor.shape[len(shape) :]]).contiguous()
@@ -130,7 +130,7 @@ def _without_ones(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def attention_for_any_length() -> Iterator[None]:
-    """Lets a capture serve a single query, for which `transformers` takes shortcuts."""
+    """Patch attention so that its fast paths for a single query add no guard on the length."""
     original = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def attend(
@@ -139,14 +139,14 @@ def attention_for_any_length() -> Iterator[None]:
         is_causal = how.get("is_causal")
         if is_causal is None:
             is_causal = getattr(module, "is_causal", True)
-        if is_causal and attention_mask is None:  # Only here does the length decide what is seen.
+        if is_causal and attention_mask is None:  # Only here does the length change the mask.
             return original(module, query, key, value, attention_mask, *rest, **how)
         with equivalent_routes():
             return original(module, query, key, value, attention_mask, *rest, **how)
 
     was_overridden = "sdpa" in ALL_ATTENTION_FUNCTIONS._local_mapping
     ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
-    # Left to attention itself, heads that share keys take far less time to trace.
+    # Grouped-query attention traces much faster if SDPA itself repeats the keys.
     was_set = _GROUPED_HEADS in os.environ
     os.environ.setdefault(_GROUPED_HEADS, "1")
     try:

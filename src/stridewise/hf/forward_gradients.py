@@ -1,4 +1,4 @@
-"""Gradients for results that compiled code computed: PyTorch computes them again, if asked."""
+"""Gradients for the results of compiled code: the backward pass reruns the model in eager."""
 
 from __future__ import annotations
 

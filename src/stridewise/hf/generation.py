@@ -1,5 +1,4 @@
-"""`generate` for causal language models. The loop stays that of `transformers`: only the `forward`
-that it calls is replaced."""
+"""Compiled steps for `generate`. The loop is that of `transformers`: only `forward` is replaced."""
 
 from __future__ import annotations
 
@@ -21,9 +20,11 @@ from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
 from stridewise.hf.watch import Build, Declined, Version
 from stridewise.saving import Compiled
+from stridewise.torch_private import forward_hook_dicts
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 _RENAMED = {"past_key_values": "cache"}
+"""The old name of the argument, which `transformers` accepts until 5.40."""
 _CALLBACKS = transformers.TextStreamer, transformers.LogitsProcessor, transformers.StoppingCriteria
 _INERT = (
     *(type(None), int, float, str, torch.Tensor),
@@ -31,7 +32,7 @@ _INERT = (
 )
 
 _undisturbed = contextvars.ContextVar[dict[Any, Version] | None]("undisturbed", default=None)
-"""Set in a `generate` that runs none of the caller's code: one look at a model serves all steps."""
+"""Set in a `generate` that runs no user code, where one check of the guards serves all steps."""
 
 
 def is_decoder(model: Any) -> bool:
@@ -39,7 +40,7 @@ def is_decoder(model: Any) -> bool:
 
 
 def accelerate_generation(model: Any) -> None:
-    """Put a decoder in front of the model's compiled `forward`, if it is such a model."""
+    """Wrap the model's compiled `forward` in a `CachedForward`, if it is a causal LM."""
     if not isinstance(model.forward, CompiledForward) or not is_decoder(model):
         return
     if inspect.signature(model.forward).parameters.keys() >= {"input_ids", "position_ids", "cache"}:
@@ -52,7 +53,7 @@ def _caches_by_default(model: Any) -> bool:
 
 
 def _may_be_packed(given: Mapping[str, Any]) -> bool:
-    """With no mask and no cache, a jump in the positions starts a text that sees no other."""
+    """Whether a row may pack several texts: with no mask or cache, a position jump starts one."""
     if "attention_mask" in given or "cache" in given or "position_ids" not in given:
         return False
     return bool((given["position_ids"].diff() != 1).any())
@@ -61,7 +62,7 @@ def _may_be_packed(given: Mapping[str, Any]) -> bool:
 class _Generate:
     def __init__(self, generate: Callable[..., Any]) -> None:
         self.__doc__ = generate.__doc__
-        if inspect.ismethod(generate):  # Unpickling would look it up by name, and find this.
+        if inspect.ismethod(generate):  # Unpickling a method looks it up by name, and finds `self`.
             generate = functools.partial(generate.__func__, generate.__self__)
         self.__wrapped__ = generate
 
@@ -88,7 +89,7 @@ def _is_inert(argument: Any) -> bool:
 
 
 class CachedForward:
-    """Serves the calls that want only logits and a cache, and hands the others on."""
+    """Runs a `Decoder` for calls that need only logits and a cache, and passes the others on."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -133,7 +134,7 @@ class CachedForward:
         return result
 
     def _in_pytorch(self, error: SizeError, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """A step whose sizes the decoder does not serve. Some models grow their tables for it."""
+        """Run in eager a step that fails the size guards. Some models then grow their tables."""
         try:
             result = self.__wrapped__.eager(*args, **kwargs)
         except (IndexError, RuntimeError) as failure:
@@ -146,6 +147,7 @@ class CachedForward:
     def _serves(self, given: Mapping[str, Any], is_under_way: bool) -> bool:
         if torch.compiler.is_dynamo_compiling() or self.__wrapped__.is_traced():
             return False
+        # Of the other arguments, only `return_dict=True` and flags that are False are served.
         others = (
             x is not (name == "return_dict") for name, x in given.items() if name not in _SERVED
         )
@@ -163,7 +165,7 @@ class CachedForward:
         )
 
     def _current(self) -> Decoder | None:
-        """The decoder for the model as it is."""
+        """The decoder for the model's current state, compiled if need be, or None if that fails."""
         watch, seen = self.__wrapped__.watch, _undisturbed.get()
         if seen and (version := seen.get(self)) and (decoder := _decoder_of(version)):
             watch.count_call(version)
@@ -174,7 +176,7 @@ class CachedForward:
                 return None
             decoder = _decoder_of(version) or self._compile(version)
         model = self._model
-        is_wrapped = model.forward is not self or model._forward_pre_hooks or model._forward_hooks
+        is_wrapped = model.forward is not self or any(forward_hook_dicts(model))
         if seen is not None and not is_wrapped:
             seen[self] = version
         return decoder

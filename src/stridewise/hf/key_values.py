@@ -1,19 +1,21 @@
 """The key-value cache as one tensor, which compiled code updates in place.
 
-To `transformers` it still looks like the layers of a `DynamicCache`. Whatever assigns to those, as
-beam search and cropping do, only makes the next compiled step gather them into a new tensor.
+To `transformers` it still looks like the layers of a `DynamicCache`. Beam search and cropping
+assign to those layers, and the next compiled step then gathers them into a new tensor.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 BLOCK = 32
-"""Capacity comes in multiples of this many tokens, so that sizes stay the same for many steps."""
-_SPARE = 8  # Attention may read the spare capacity, so it is at most this fraction, or one block.
+"""Capacity is a multiple of this many tokens, so that sizes stay the same for many steps."""
+_SPARE = 8
+"""Spare capacity is at most an eighth of the length, plus a block, since attention may read it."""
 
 
 class Geometry(NamedTuple):
@@ -28,7 +30,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(cache: Any) -> Geometry | None:
-        """That of a cache after one token, if each layer holds one key and value of one shape."""
+        """The geometry of a cache after one token, if all keys and values have one shape."""
         if not is_ordinary(cache) or not all(layer.is_initialized for layer in cache.layers):
             return None
         kinds = {(x.shape, x.dtype) for layer in cache.layers for x in (layer.keys, layer.values)}
@@ -63,24 +65,22 @@ class KeyValues:
     def __init__(self, tensor: torch.Tensor, length: int, window: int | None) -> None:
         self.tensor, self.length = tensor, length
         self.window = window
-        """The sliding window, if every layer of the original cache dropped what lay before it."""
+        """The sliding window's length, if all layers of the original cache had the same one."""
         _, _, self.batch, _, self.capacity, _ = tensor.shape
         self.is_current = True
 
     @staticmethod
     def behind(cache: Any) -> KeyValues | None:
-        """The tensor that a cache's layers show, unless something has changed them."""
+        """The `KeyValues` that the layers of `cache` are views of, unless one was assigned to."""
         layers = getattr(cache, "layers", None)
         shared = layers[0].shared if layers and type(layers[0]) is _SharedLayer else None
         return shared if shared and shared.is_current else None
 
     @staticmethod
     def adopt(cache: Any, geometry: Geometry, batch: int, needed: int) -> KeyValues:
-        """Move what `cache` holds into a tensor with space for `needed` tokens."""
-        length, capacity = cache.get_seq_length(), needed + needed // _SPARE
-        shared = KeyValues(
-            geometry.zeros(batch, -(-capacity // BLOCK) * BLOCK), length, _window(cache)
-        )
+        """Move the contents of `cache` into a tensor with the capacity for `needed` tokens."""
+        length, blocks = cache.get_seq_length(), math.ceil((needed + needed // _SPARE) / BLOCK)
+        shared = KeyValues(geometry.zeros(batch, blocks * BLOCK), length, _window(cache))
         if old := KeyValues.behind(cache):
             shared.tensor[..., :length, :] = old.tensor[..., :length, :]
         elif length:
@@ -101,6 +101,8 @@ def _window(cache: Any) -> int | None:
 
 
 def _half(which: int) -> Any:
+    """The property for a layer's keys (0) or values (1): a view of the tensor, until assigned."""
+
     def get(layer: _SharedLayer) -> Any:
         if which in layer.assigned:
             return layer.assigned[which]
@@ -122,7 +124,7 @@ class _SharedLayer(DynamicLayer):
 
 
 class TracedCache(Cache):
-    """What the model is given while it is captured. Its new tokens go to `places`.
+    """The cache that the model gets during capture. New tokens go to `places`.
 
     The model sees the first `length` keys, or for None the whole capacity.
     """

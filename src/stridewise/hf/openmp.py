@@ -14,15 +14,17 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from stridewise.torch_private import NATIVE_LIBRARY
+
 _lent = contextvars.ContextVar("lent", default=0)
 """How many threads PyTorch had, while it is held to one."""
 
 
 @functools.cache
 def _setter() -> Callable[[int], object]:
-    """OpenMP's own, which unlike `torch.set_num_threads` is quick and affects only its caller."""
+    """OpenMP's setter. Unlike `torch.set_num_threads`, it is fast and affects only this thread."""
     try:
-        return ctypes.CDLL(torch._C.__file__).omp_set_num_threads
+        return ctypes.CDLL(NATIVE_LIBRARY).omp_set_num_threads
     except (AttributeError, OSError):
         return lambda threads: None
 
@@ -43,5 +45,5 @@ def one_thread() -> contextlib.AbstractContextManager[None]:
 
 
 def every_thread() -> contextlib.AbstractContextManager[None]:
-    """Within `one_thread`, those that there were outside it."""
+    """Inside `one_thread`, restore the thread count from outside it."""
     return _using(threads, lent=0) if (threads := _lent.get()) else contextlib.nullcontext()

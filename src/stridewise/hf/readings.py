@@ -1,4 +1,4 @@
-"""A quick test that none of thousands of objects has been touched."""
+"""Guards that are cheap enough to check on thousands of objects at every call."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Probe = Callable[[Any], Any]
 
 
 class Reading(NamedTuple):
-    """What a cheap function returned for an object. While it returns that, nothing has changed."""
+    """Holds for as long as a cheap function, `probe`, returns `value` for `subject`."""
 
     probe: Probe
     subject: Any
@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
 
 class Readings:
-    """Grouped by probe, so that a probe written in C is applied with no bytecode in between."""
+    """Guards grouped by probe, so that `map` applies a probe written in C with no bytecode."""
 
     def __init__(self, readings: Iterable[Reading]) -> None:
         self._groups: dict[Probe, tuple[list[Any], list[Any]]] = {}

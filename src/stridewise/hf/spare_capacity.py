@@ -14,18 +14,20 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from stridewise.torch_private import op_name
+
 _SHAPED_BY_A_SIZE = {"arange", "expand", "reshape", "view"}
 _KEEP_PLACES = {
     *("__and__", "__or__", "alias", "contiguous", "to", "where"),
     *("expand", "permute", "reshape", "transpose", "unsqueeze", "view"),
     *("index", "index_put", "select", "slice"),
 }
-"""Ops that, like pointwise ones, keep each key at its place, if they keep the keys' axis."""
+"""Ops that, like pointwise ones, do not mix keys, provided that the result keeps the keys' axis."""
 _Number = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def ignores_spare_capacity(nodes: Iterable[Node], mask: Node, cache: Node) -> bool:
-    """Whether a step carries the keys' axis to masked attention, and has no other use for it.
+    """Whether the keys' axis is only passed along to masked attention, and has no other use.
 
     `nodes` are its ops, and `mask` and `cache` its inputs. Arithmetic on the capacity counts only
     once its result reaches a tensor.
@@ -38,7 +40,7 @@ def ignores_spare_capacity(nodes: Iterable[Node], mask: Node, cache: Node) -> bo
             masked.add(node)
         value = node.meta.get("val")
         operands = [x for x in node.all_input_nodes if _varies_with(x.meta.get("val"), capacity)]
-        name = getattr(node.target, "_opname", "")
+        name = op_name(node.target)
         if not operands or isinstance(value, _Number | int) or name == "_assert_tensor_metadata":
             continue
         if name == "scaled_dot_product_attention":

@@ -20,6 +20,13 @@ from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
 from stridewise.hf.contents import aliases, is_marked, mark, placement
 from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.torch_private import (
+    PARAMETERS,
+    parameter_dict,
+    state_dict_loader,
+    state_dict_saver,
+    tensor_converter,
+)
 from stridewise.weights.formats import quantize_all
 
 _classes: dict[type[nn.Module], type[nn.Module]] = {}
@@ -59,10 +66,12 @@ def store_matrices(model: nn.Module, dtype: DType) -> None:
     settle_loans()
     users: dict[torch.Tensor, list[nn.Module]] = {}
     for module in model.modules():
-        if _depth(module) and isinstance(weight := module._parameters.get("weight"), torch.Tensor):
+        if _depth(module) and isinstance(
+            weight := parameter_dict(module).get("weight"), torch.Tensor
+        ):
             users.setdefault(weight, []).append(module)
     # One that some other kind of module holds too may be a table of anything, and must stay tied.
-    holders = Counter[Any](x for module in model.modules() for x in module._parameters.values())
+    holders = Counter[Any](x for module in model.modules() for x in parameter_dict(module).values())
     users = {x: modules for x, modules in users.items() if holders[x] == len(modules)}
     is_double = any(x.dtype is torch.float64 for x in users)
 
@@ -79,7 +88,7 @@ def store_matrices(model: nn.Module, dtype: DType) -> None:
         is_precise_table = x.dtype is torch.float64 and not is_double
         return x.float() if x.is_floating_point() and not is_precise_table else x
 
-    model._apply(in_f32)
+    tensor_converter(model)(in_f32)
 
 
 def _owned(array: Array) -> torch.Tensor:
@@ -154,7 +163,7 @@ class _Stored(nn.Module):
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         settle_loans()
         plain: Any = super() if isinstance(self, _Stored) else self
-        plain._save_to_state_dict(*args, **kwargs)
+        state_dict_saver(plain)(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **how: Any) -> None:
         with tracing:
@@ -164,7 +173,7 @@ class _Stored(nn.Module):
             elif isinstance(self, _Stored) and f"{prefix}weight_codes" in state_dict:
                 _loans[:] = [x for x in _loans if x.codes is not self.weight_codes]  # Outdated.
         plain: Any = super() if isinstance(self, _Stored) else self
-        plain._load_from_state_dict(state_dict, prefix, *args, **how)
+        state_dict_loader(plain)(state_dict, prefix, *args, **how)
 
     def _apply(self, fn: object, recurse: bool = True) -> _Stored:
         """`model.float()` and its like would make wide copies, or round the scales."""
@@ -246,7 +255,7 @@ def _unstore(module: _Stored, weight: nn.Parameter | None) -> None:
     _modules.discard(module)
     del module.weight_codes, module.weight_scales
     module.__class__ = type(module).__bases__[1]
-    module._parameters = {"weight": weight, **module._parameters}
+    setattr(module, PARAMETERS, {"weight": weight, **parameter_dict(module)})
 
 
 def _stored_class(kind: type[nn.Module]) -> type[nn.Module]:

@@ -1,4 +1,4 @@
-"""Which builds are right for a model as it is now, and whether another is worth making."""
+"""Caches the builds of a model, drops those that a change outdates, and limits recompilation."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from stridewise.saving import Compiled
 _MOST_BUILDS = 8
 """Each build holds a copy of the weights, so their number bounds the memory that is used."""
 _FREE_CHANGES = 8
-"""After so many short-lived builds in a row, each further one waits twice as many calls."""
+"""After this many short-lived builds in a row, the wait for each new one doubles."""
 _LONG_LIFE = 256
 """A build that has served this many calls, or decoding steps, was worth making."""
 _SLOW_BYTES = 2**25
-"""A checksum of this much takes about ten milliseconds."""
+"""A checksum of this many bytes takes about ten milliseconds."""
 
 
 class Declined(Exception):
@@ -33,14 +33,14 @@ class Declined(Exception):
 @dataclass(frozen=True, eq=False)
 class Build:
     kind: Hashable
-    """The calls that it is for."""
+    """The key of the calls that the build is for."""
     compiled: Compiled
     detail: Any
-    """Whatever else its maker needs to remember."""
+    """The shapes that a forward was compiled for, or the `Decoder`."""
 
     @property
     def state(self) -> set[Hashable]:
-        """The tensors that it writes. It takes them as arguments, and has no copy to outdate."""
+        """The keys of the tensors that the build writes. They are inputs, so it stays valid."""
         state = self.compiled.signature.state
         return {id(x.tensor) for x in state} | {home(*at) for x in state for at in x.homes}
 
@@ -54,7 +54,7 @@ class Version:
     contents: Contents | None = None
     builds: list[Build] = field(default_factory=list)
     failures: dict[Hashable, str] = field(default_factory=dict)
-    """These outlast a write to the weights: tracing again would be slow, and fail again."""
+    """Why compiling failed, by kind. A write to the weights keeps these: it would fail again."""
     calls: int = 0
     was_traced: bool = False
 
@@ -64,19 +64,19 @@ class Version:
 
 
 class Watch:
-    """Follows one model. Its callers hold the lock `tracing`."""
+    """The builds of one model, by the state of its attributes. Callers hold the lock `tracing`."""
 
     def __init__(self, model: nn.Module, forward: Any, is_strict: bool) -> None:
         self._model, self._forward, self._is_strict = model, forward, is_strict
         self._versions: list[Version] = []
-        """The current one comes first. The others come back when an adapter is switched, say."""
+        """The current version is first. An older one may match again, as when adapters switch."""
         self._names: set[str] = set()
         self._short_lives = 0
         self._has_warned = False
 
     @property
     def builds(self) -> list[Build]:
-        """Those for the model as it was last seen."""
+        """The builds for the model's state at its last call."""
         return self._versions[0].builds if self._versions else []
 
     def current(self) -> Version:
@@ -118,7 +118,7 @@ class Watch:
         return build
 
     def keep_failures(self, version: Version) -> None:
-        """After PyTorch has run the model: what `forward` itself changes earns no new attempt."""
+        """Carry failures over an eager call, so that changes by `forward` cause no retry."""
         if version.failures:
             self._matching().failures |= version.failures
 
@@ -149,14 +149,14 @@ class Watch:
                 self._versions, version.calls, version.was_traced = [version], 0, False
 
     def _renew(self, version: Version) -> None:
-        """A trace shows which attributes count, and may have set some that are filled lazily."""
+        """Snapshot again after a trace, which shows what is read, and may set lazy attributes."""
         settle_loans()
         self._drop_outdated(version, is_trusted=True)
         version.attributes = self._attributes()
         version.contents = Contents(version.attributes.tensors)
 
     def _look_into_slowness(self, version: Version) -> None:
-        gc.collect()  # What holds the weights may be garbage, also the compiler's own.
+        gc.collect()  # What holds the weights may be garbage, even the compiler's own.
         self._drop_outdated(version)
         if (size := version.unmarked_bytes) > _SLOW_BYTES:
             self._has_warned = True

@@ -24,6 +24,13 @@ _BOILERPLATE = {
 """What a subclass of `Tensor` can define without changing any result."""
 
 
+@functools.cache
+def _torch_private() -> Any:
+    from stridewise import torch_private  # It imports torch, so call this only if the caller has.
+
+    return torch_private
+
+
 class Framework(Protocol):
     def checked(self, tensor: Any, expected: Input) -> Any:
         """`tensor` in plain row-major memory, or an `InputError` if it has the wrong type."""
@@ -52,7 +59,7 @@ def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
         if base.__name__ in named:
             return f"a {kind.__name__}, a class that the model's code names. {way_out}"
         for name, member in vars(base).items():
-            is_off = member is torch._C._disabled_torch_function_impl
+            is_off = member is _torch_private().DISABLED_TORCH_FUNCTION
             if hasattr(torch.Tensor, name) and name not in _BOILERPLATE and not is_off:
                 return f"a {kind.__name__} with its own {name}, which cannot be compiled. {way_out}"
     return None
@@ -60,19 +67,18 @@ def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
 
 def refuse_tracers(tensors: Sequence[Any]) -> None:
     """A tracer would record how the results are allocated, and miss the code that fills them."""
-    torch = sys.modules["torch"]
-    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-    if torch._C._is_tracing() or (
+    torch, private = sys.modules["torch"], _torch_private()
+    has_modes = private.dispatch_mode_count() or private.function_mode_count()
+    if private.is_jit_tracing() or (
         has_modes and torch.fx.experimental.proxy_tensor.get_proxy_mode()
     ):
         raise UnsupportedError(
             "A compiled model cannot be traced or exported. Trace the original model instead."
         )
-    forward = torch.autograd.forward_ad
-    if forward._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if private.forward_ad_level() >= 0 or private.is_functorch_active():
         for tensor in filter(torch.is_tensor, tensors):
-            is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-            if is_wrapped or forward.unpack_dual(tensor).tangent is not None:
+            is_wrapped = private.is_functorch_wrapped(tensor)
+            if is_wrapped or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
                 raise UnsupportedError(
                     "A compiled model cannot run under vmap, grad or forward-mode derivatives. "
                     "Apply them to the original model, and compile the result."
@@ -167,7 +173,7 @@ class _Torch:
         self._torch = torch
         self._plain = (torch.Tensor, torch.nn.Parameter)
         self._dtypes = {name: getattr(torch, name) for name in dtypes.BY_NAME}
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        with _torch_private().unset_fake_temporarily():
             self._blanks = {
                 name: torch.empty(0, dtype=t, device="cpu") for name, t in self._dtypes.items()
             }

@@ -1,4 +1,4 @@
-"""Holding a compiled model to its source: op by op on request, and as a whole for each build."""
+"""Compares a compiled model with its source: op by op on request, and whole for each build."""
 
 from __future__ import annotations
 

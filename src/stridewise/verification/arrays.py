@@ -19,7 +19,7 @@ from stridewise.signature import Input, Signature
 
 
 def repeatable(program: Program) -> Program:
-    """One whose calls `restored` can undo: buffers keep their tensors, and dicts their entries."""
+    """`program` with calls that `restored` can undo: it assigns no buffer and edits no list."""
     old = program.signature
     new = replace(old, writes=old.writes + old.assignments, assignments=(), edits=())
     return replace(program, signature=new)
@@ -39,14 +39,14 @@ def flat_inputs(
 
 @contextlib.contextmanager
 def restored(arrays: Sequence[Array]) -> Iterator[None]:
-    """Afterwards `arrays` and torch's random state are as they were, whatever a model did."""
+    """Restore `arrays` and torch's random state on exit."""
     torch, before = sys.modules.get("torch"), [np.array(x) for x in arrays]
     with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
         try:
             yield
         finally:
             for array, old in zip(arrays, before):
-                if array.tobytes() != old.tobytes():  # Others may be read-only.
+                if array.tobytes() != old.tobytes():  # Unchanged arrays may be read-only.
                     array[...] = old
 
 

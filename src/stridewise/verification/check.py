@@ -32,7 +32,7 @@ from stridewise.verification.sandbox import Outcome, Sandbox
 from stridewise.verification.search import search
 
 _MARGIN = 10
-"""How many times the error that rounding explains a whole model may have."""
+"""A whole model's error may be this many times the error that rounding explains."""
 _PERTURBED_RUNS = 3
 _WAY_OUT = "To use the build as it is, pass check=False."
 
@@ -55,7 +55,7 @@ def check_build(
     if not signature.memory:
         example = examples.compact(example)
     elif not signature.memory.placements:
-        example = examples.plain(example)  # Others would have a variant built at once.
+        example = examples.plain(example)  # Any other layout would compile a variant right away.
     calls = [example, example, *examples.at_other_sizes(example, signature, compiled.inputs)]
     is_repeatable = not compiled.report.fallbacks
     with modes.applied():
@@ -109,7 +109,7 @@ def compare_calls(
     state: Sequence[Any] = (),
     is_repeatable: bool = False,
 ) -> Checked:
-    """Make `calls` of `model` in a row, then of `fast`, and leave everything as it was.
+    """Compare `calls` of `model` with the same calls of `fast`, and undo their side effects.
 
     Args:
         dynamic_shapes: For tracing `model` on the first call, to find the op that diverges.
@@ -147,7 +147,7 @@ def compare_calls(
 
 
 def _differences(found: Outcome, expected: Outcome) -> list[Comparison]:
-    # An error that has come through many ops may stem from the narrowest type on the way.
+    # An error that has come through many ops may stem from the least precise type on the way.
     types = (dtypes.BY_NAME[x.dtype.name] for x in expected.results.values())
     floats = [dtypes.f32, *(x for x in types if x.is_float and x.bits > 8)]
     tolerance = _MARGIN * max(map(default_tolerance, floats))
@@ -171,7 +171,7 @@ def _rounding_explains(
     calls: Sequence[Call],
     is_repeatable: bool,
 ) -> bool:
-    """Whether eager's own results move as much when its operands move by a few last places."""
+    """Whether eager's own results move as much when its operands are perturbed by a few ULPs."""
 
     def perturbed(seed: int) -> Outcome:
         outcomes, failure = sandbox.run(eager, calls, Perturbed(seed))
@@ -182,7 +182,7 @@ def _rounding_explains(
         moved = {x.op: x.error for x in _comparisons(outcome, expected, 0)}
         wrong = [x for x in wrong if not _is_within(x, moved.get(x.op, 0))]
         if not wrong:
-            # If eager differs from itself, it follows what the build has frozen, such as a clock.
+            # If eager differs from itself, it reads what the build froze, such as a clock.
             return not (is_repeatable and _differences(perturbed(seed), outcome))
     return False
 
@@ -199,14 +199,14 @@ def _is_within(wrong: Comparison, moved: float) -> bool:
 def _diagnose(
     wrong: Comparison, model: Any, calls: Sequence[Call], dynamic_shapes: Any, settings: Settings
 ) -> None:
-    """Raise the error, unless each op is right and only ties or roundings have added up."""
+    """Raise a `MismatchError`, unless each op is right and only ties or roundings have added up."""
     first, last = calls[0], examples.copied(calls[-1])
     which = "the examples" if len(calls) == 1 else f"call {len(calls)} in a row"
     if calls[-1] is not first:
         which = f"arguments of the shapes {[list(x.shape) for x in examples.tensors(last)]}"
     head = f"The build disagrees with eager on {which}. In {wrong.op}, {wrong.worst}."
     try:
-        with warnings.catch_warnings(action="ignore"):  # The build has given them.
+        with warnings.catch_warnings(action="ignore"):  # The build has warned already.
             reference = Eager(model, *first, dynamic_shapes)
             verification = search(reference, *last, settings._replace(tune=False))
     except Exception as error:

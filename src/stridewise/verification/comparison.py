@@ -22,7 +22,7 @@ class Comparison:
     module: str
     """The submodule that makes the call, as in `layers.3.mlp`."""
     error: float
-    """The worst difference, as a fraction of the largest element. A misplaced NaN is infinite."""
+    """The worst difference, as a fraction of the largest element. A wrong NaN is infinite."""
     tolerance: float
     worst: str = ""
     """That difference in words."""
@@ -33,7 +33,7 @@ class Comparison:
 
 
 def default_tolerance(dtype: DType) -> float:
-    """Far more than reordering a sum explains, and far less than a wrong formula does."""
+    """A tolerance far above the error of reordering a sum, and below that of a wrong formula."""
     if dtype.is_float and dtype.bits < 32:
         return 2 * float(dtype.finfo.eps)  # Each side may round a near tie its own way.
     return 1e-10 if dtype in (dtypes.f64, dtypes.c128) else 1e-4
@@ -42,7 +42,7 @@ def default_tolerance(dtype: DType) -> float:
 def compare(
     origin: Origin, found: Array, expected: Array, tolerance: float | None, least_scale: float = 0
 ) -> Comparison:
-    """Integers must be equal, whatever the tolerance."""
+    """Compare two arrays. Integers must be equal, whatever the tolerance."""
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         ours, theirs = (f"{x.dtype}{list(x.shape)}" for x in (found, expected))
         return Comparison(*origin, math.inf, 0, f"it is {ours}, not {theirs}")
@@ -65,7 +65,7 @@ def compare(
 
 
 def relative_l2(found: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
-    """Over all floats, or if there are none all integers. Masks and infinities add no weight."""
+    """The relative L2 error of all floats, or else all integers. The norm omits mask values."""
     pairs = [(found.get(name), x) for name, x in expected.items()]
     floats = [(a, b) for a, b in pairs if b.dtype.kind not in "biu"]
     distance = size = 0.0
@@ -85,7 +85,7 @@ def relative_l2(found: Mapping[str, Array], expected: Mapping[str, Array]) -> fl
 
 
 def by_value(source: Array, found: Array, expected: Array, any_order: bool) -> tuple[Array, Array]:
-    """A result of a selection from `source`. If both sides chose equal elements, they agree."""
+    """The two results of an op like `topk`, made equal if they differ only by ties in `source`."""
     if found.shape != expected.shape:
         return found, expected
     for axis in range(source.ndim):

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from stridewise.coords import Var, evaluate
 from stridewise.errors import Error
 from stridewise.runtime.tensors import torch_framework
 from stridewise.signature import Branch, Input, Leaf, Signature, Size, Tree
+from stridewise.torch_private import pytree
 
 _STEPS = (-1, 1, 2, 4, 8, 16)
-"""What to add to a size. A smaller one costs least, but it may have to stay a multiple."""
+"""The offsets to try on a size. A smaller size is cheapest, but it may have to stay a multiple."""
 
 
 class Call(NamedTuple):
@@ -30,12 +30,12 @@ def tensors(call: Call) -> list[Any]:
 
 
 def plain(call: Call) -> Call:
-    """With each tensor contiguous, and in memory of its own."""
+    """`call` with each tensor contiguous and in a storage of its own."""
     return _mapped(call, lambda x: x.detach().clone(memory_format=torch.contiguous_format))
 
 
 def copied(call: Call) -> Call:
-    """With tensors that lie in new memory as the old ones did: strides and overlaps stay."""
+    """`call` with its storages copied, so that its tensors keep their strides and aliasing."""
     copy_storage = functools.cache(lambda storage: storage.clone())
     copies: dict[int, Any] = {}
 
@@ -54,7 +54,7 @@ def copied(call: Call) -> Call:
 
 
 def compact(call: Call) -> Call:
-    """Without the rest of any storage that a tensor is a part of."""
+    """`call` with each tensor cloned, which drops the rest of any storage that it is a view of."""
     return _mapped(call, lambda x: x.detach().clone())
 
 
@@ -78,7 +78,7 @@ def at_other_sizes(call: Call, signature: Signature, inputs: Sequence[Input]) ->
 
 
 def _nearby(sizes: Mapping[Var, int]) -> Iterator[dict[Var, int]]:
-    """First with all of them changed, then with one."""
+    """Sizes near `sizes`: first with all symbols changed, and then with one at a time."""
     for symbols in (sizes, *([x] for x in sizes)) if sizes else ():
         for step in _STEPS:
             yield {**sizes, **{x: sizes[x] + step for x in symbols}}

@@ -18,6 +18,7 @@ from stridewise.frontend.graphs.aot import Run
 from stridewise.ir.program import Origin
 from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled
+from stridewise.torch_private.export import dynamo_config
 from stridewise.verification.arrays import named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2
@@ -32,12 +33,12 @@ def checked_at_first_call(
     visible: int,
     settings: Settings,
 ) -> Run:
-    """`run`, which is `compiled` for `graph`. The first `visible` results are the model's own."""
+    """Wrap `run`, the build of `graph`, to check its first `visible` results at its first call."""
     if reason := _obstacle(graph, settings):
         compiled.checked = Checked(unchecked=reason)
         return run
     compiled.checked = Checked(unchecked="It has not been called yet.")
-    # Other tensors than the weights themselves, whose deaths must still be seen.
+    # Hold detached aliases, so that `Frozen` still sees the weights themselves being freed.
     eager = _in_eager(graph, {i: x.detach() for i, x in frozen.items()})
     placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
     shapes = tuple(_dynamic(node.meta["val"]) for i, node in placeholders if i not in frozen)
@@ -49,7 +50,7 @@ def checked_at_first_call(
         try:
             results, compiled.checked = _compared(run, eager, arguments, visible, shapes, settings)
         except MismatchError as error:
-            if not torch._dynamo.config.suppress_errors:
+            if not dynamo_config.suppress_errors:
                 raise
             warnings.warn(f"Stridewise leaves this graph to PyTorch. {error}", stacklevel=1)
             current = eager
@@ -92,7 +93,7 @@ def _dynamic(example: Any) -> Any:
 def _compared(
     run: Run, eager: Run, arguments: list[Any], visible: int, shapes: Any, settings: Settings
 ) -> tuple[list[Any], Checked]:
-    """The results of the call. A graph writes nothing, so most need no copy of the weights."""
+    """The call's results, and the check. A graph is functional, so first try with no sandbox."""
     expected = None
     with torch.random.fork_rng(devices=()), contextlib.suppress(Exception):
         expected = named_arrays(eager(arguments)[:visible])

@@ -18,7 +18,7 @@ _CAUSES = {
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if `ok`. `str()` tells the story."""
+    """The result of `verify`. It is true if `ok`, and `str()` explains it."""
 
     ops: tuple[Comparison, ...]
     """Each op's own error, in the order they run."""
@@ -44,7 +44,7 @@ class Verification:
 
     @property
     def error(self) -> float:
-        """That of the first op that diverges, or else the output's."""
+        """The error of the first op that diverges, or else that of the output."""
         return (self.first or self.output).error
 
     def __bool__(self) -> bool:
@@ -55,7 +55,7 @@ class Verification:
         if not self.first:
             worst = max(self.ops, key=lambda x: x.error, default=self.output)
             largest = f" The largest error is {worst.error:.2g}, in {_place(worst)}."
-            return f"All {len(self.ops)} ops agree.{largest * bool(worst.error)}\n{whole}"
+            return f"All {len(self.ops)} ops agree.{largest if worst.error else ''}\n{whole}"
         first, source = self.first, source_text(self.first.line)
         lines = [
             f"The first op that diverges is {_place(first)}",

@@ -1,4 +1,4 @@
-"""Running a model as if it had been rounded otherwise, to learn how much that matters."""
+"""Runs a model with perturbed operands, to measure its sensitivity to rounding."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from stridewise.torch_private import OpOverload, TorchDispatchMode, is_mutating, op_name, pytree
 
 _LAST_PLACES = {torch.float64: 16, torch.float32: 16, torch.float16: 2, torch.bfloat16: 2}
-"""How far operands move. Narrow types are summed in f32, so their sums lose little."""
-_NARROW = (torch.float16, torch.bfloat16)
+"""The perturbation in ULPs. Low-precision types are summed in f32, so their sums lose little."""
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
 _SCATTERED_SUM = re.compile("index_(add|put|reduce)|scatter|put")
 
 
@@ -26,21 +26,18 @@ class Perturbed(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload) or op.is_view:
+        if not isinstance(op, OpOverload) or op.is_view:
             return op(*args, **kwargs)
-        kept = int(op._schema.is_mutable)
+        kept = int(is_mutating(op))
         args = *args[:kept], *pytree.tree_map_only(torch.Tensor, self._moved, args[kept:])
         # Eager rounds after each term of these sums, and compiled code only at their end.
-        is_narrow_sum = _SCATTERED_SUM.match(op._opname) and args[0].dtype in _NARROW
-        wide = (
-            op(*pytree.tree_map_only(torch.Tensor, _widened, args), **kwargs)
-            if is_narrow_sum
-            else None
-        )
+        wide = None
+        if _SCATTERED_SUM.match(op_name(op)) and args[0].dtype in _LOW_PRECISION:
+            wide = op(*pytree.tree_map_only(torch.Tensor, _widened, args), **kwargs)
         result = op(*args, **kwargs)
         if isinstance(wide, torch.Tensor):
             result.copy_(wide)
-        if "empty" in op._opname:
+        if "empty" in op_name(op):
             result.fill_(torch.nan if result.is_floating_point() else 1)
         return result
 
@@ -53,4 +50,4 @@ class Perturbed(TorchDispatchMode):
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if x.dtype in _NARROW else x
+    return x.float() if x.dtype in _LOW_PRECISION else x

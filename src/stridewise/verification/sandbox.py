@@ -18,7 +18,7 @@ from stridewise.verification.eager import Supervised
 from stridewise.verification.examples import Call
 
 _LARGEST_BUFFER = 1 << 20
-"""In bytes. A larger one that the build does not write is taken for a weight, and is not copied."""
+"""In bytes. A larger buffer that the build does not write counts as constant, and is not copied."""
 
 
 class Outcome(NamedTuple):
@@ -87,7 +87,7 @@ class Sandbox:
         for name, member in self._members.items():
             start, now = self._start[name], member.holder.get(member.key)
             if now is None or (now.dtype, now.shape) != (member.tensor.dtype, start.shape):
-                continue  # A buffer that takes another shape is only a note or a cache.
+                continue  # A buffer that changes its shape is a log or a cache, and not state.
             if not _has_same_bits(array := to_array(now), start):
                 writes[name] = np.array(array)
         results = {name: np.array(x) for name, x in _tensors(result).items()}
@@ -95,7 +95,7 @@ class Sandbox:
 
 
 def _tensors(structure: Any) -> dict[str, Array]:
-    """Without what no program computes, such as an integer of more than 64 bits."""
+    """The named arrays of the dtypes that programs have, which excludes integers over 64 bits."""
     return {name: x for name, x in named_arrays(structure).items() if x.dtype.name in BY_NAME}
 
 

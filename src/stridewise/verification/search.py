@@ -1,8 +1,8 @@
 """Finding the first op at which a compiled model departs from its source.
 
 The model is compiled twice: as it is, and with every op's result kept in memory. The reference then
-repeats each op on the compiled operands, so an op answers only for its own error. If all agree and
-the whole does not, a bisection compiles ever shorter beginnings of the model, fused as usual.
+repeats each op on the compiled operands, so each op shows only its own error. If all ops agree and
+the whole does not, a bisection compiles prefixes of the model, fused as usual.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from stridewise.verification.result import Verification
 from stridewise.verification.trial import Trial
 
 _MAY_CANCEL = {"sum", "mean"}
-"""Their results can be nothing but rounding, so their errors are measured against their terms."""
+"""Ops whose terms may cancel, so their errors are measured against the terms, not the result."""
 _MAY_TIE = {"topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode"}
 """PyTorch does not say which of several equal elements these pick."""
 
@@ -49,7 +49,7 @@ def search(
     found = trial.outcome(Compiled(build(program, settings), settings.threads))
     visible = _visible(reference.program)
     if narrowing_for(settings.target, settings.narrow).float_tensors == "safe":
-        visible = {x for x in visible if x.dtype != dtypes.f64}  # Only their f32 are computed.
+        visible = {x for x in visible if x.dtype != dtypes.f64}  # These are narrowed to f32.
     return _Search(reference, trial, tolerance, visible).run(found)
 
 
@@ -60,7 +60,7 @@ class _Search:
         self._reference, self._trial, self._tolerance = reference, trial, tolerance
         self._steps = reference.steps
         self._visible = visible
-        # An error that has come through many ops may stem from the narrowest type on the way.
+        # An error that has come through many ops may stem from the least precise type on the way.
         types = {x.dtype for x in self._visible if x.dtype.is_float} or {dtypes.f32}
         stored = {t for t in types if t.bits > 8} or {dtypes.f32}  # Casts to FP8 are exact.
         self._overall = max(map(default_tolerance, stored)) if tolerance is None else tolerance
@@ -134,7 +134,7 @@ class _Search:
                     yield compare(step.origin, found[x], expected[x], self._overall)
 
     def _bisect(self, expected: Mapping[Value, Array]) -> tuple[Comparison, tuple[str]] | None:
-        """The op that turns a beginning of the model that agrees into one that does not."""
+        """Find the op at which a compiled prefix of the model first diverges."""
         steps, results = self._steps, self._reference.program.results
 
         @functools.cache
@@ -172,7 +172,7 @@ class _Search:
 
 
 def _visible(program: Program) -> set[Value]:
-    """The values that a probe may return. One that returned weights would change their storage."""
+    """The values that a probe may return. Returning a weight would change how it is stored."""
     values: set[Value] = set(program.inputs)
     weights: set[Value] = set()
     for op in program.operations:

@@ -35,7 +35,7 @@ class Trial:
             return {name: np.array(array) for name, array in arrays.items()}
 
     def probe(self, values: Iterable[Value]) -> tuple[dict[Value, Array], Compiled]:
-        """Compile and run what leads to `values`. Being results, they are all kept in memory."""
+        """Compile and run the program with `values` as its results, so that none is fused away."""
         results, signature = tuple(dict.fromkeys(values)), self._program.signature
         positions = tuple(range(len(results)))
         signature = replace(
@@ -48,7 +48,7 @@ class Trial:
         )
         program = replace(self._program, results=results, signature=signature)
         program = program.with_operations(program.operations)
-        with warnings.catch_warnings(action="ignore"):  # The whole model has given them.
+        with warnings.catch_warnings(action="ignore"):  # The first build has warned already.
             settings = self._settings._replace(tune=False)
             compiled = Compiled(build(program, settings), settings.threads)
         with restored(self.inputs):

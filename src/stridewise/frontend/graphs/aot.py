@@ -1,8 +1,9 @@
 """Programs for the graphs that AOTAutograd hands to a `torch.compile` backend.
 
-PyTorch goes on to use results by the strides that it traced, and writes through those that share
-memory. So a program works on tensors with their dimensions in memory order, computes only the
-results that own their memory, and hands out each of the graph's results as a view of its owner.
+PyTorch relies on results having the strides and the aliasing that it traced. So a program takes and
+returns tensors with their dimensions in memory order. It computes only the "owners", the results
+that have a storage of their own, and each result of the graph is then a view of an owner or of an
+argument.
 """
 
 from __future__ import annotations
@@ -14,8 +15,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._functorch._aot_autograd.descriptors import BackwardTokenAOTInput, ForwardTokenAOTInput
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -27,25 +26,26 @@ from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
+from stridewise.torch_private.compile import descriptors, is_non_overlapping_and_dense_or_false
 
 Run = Callable[[list[Any]], list[Any]]
-"""A graph's calling convention."""
+"""AOTAutograd's boxed calling convention: a list of arguments in, a list of results out."""
 
 
 @dataclass(frozen=True)
 class Imported:
     program: Program
-    """Returns the owners, and then the graph's results, with a geometry in place of each view."""
+    """Returns the owners, then the graph's results, with (shape, strides, offset) for a view."""
     orders: Mapping[int, Sequence[int]]
     """The memory order of each argument that is not row-major."""
     tokens: Sequence[int]
     """The arguments that only order side effects. They are traced as tensors and passed as None."""
     host_sizes: Run
-    """From the graph's arguments to the sizes that the program takes after them."""
+    """Computes from the graph's arguments the extra sizes that the program takes after them."""
     sources: Sequence[tuple[int | None, bool]]
-    """For each result: its place among the arguments and the owners, and whether it is a view."""
+    """For each result: its base's index in the arguments and owners, and whether it is a view."""
     devices: Sequence[torch.device]
-    """Where each owner belongs, if a GPU is involved: a model makes all in one place."""
+    """The device of each owner, if the graph uses a GPU. A compiled model returns all on one."""
 
     def adapt(self, compiled: Callable[..., Any]) -> Run:
         """`compiled` with the calling convention of the graph."""
@@ -70,12 +70,12 @@ class Imported:
 
 
 def _alias(x: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
-    """No view to autograd, but with the version of `x`, by which it sees a saved tensor change."""
+    """A detached view of `x`. It shares the version counter, by which autograd detects writes."""
     return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
 
 
 def activations(forward: Graph, first_saved: int) -> set[str]:
-    """The images that only the backward graph will see, and so may as well stay channels-last."""
+    """The names of saved images that only the backward graph reads, which stay channels-last."""
     if not forward.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
         return set()
     outputs = _outputs(forward)
@@ -94,7 +94,7 @@ def import_graph(
 ) -> Imported:
     """The arguments at the positions in `frozen` become weights, and are left out of the call.
 
-    Each result of a backward graph is a tensor of its own, as gradients must be.
+    Results of a backward graph never share memory, since gradients must not.
     """
     graph, shares_memory = _Graph(module, channels_last, is_backward), not is_backward
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
@@ -107,7 +107,7 @@ def import_graph(
 
 
 class _HostSizes(Sizes):
-    """A size that no index expresses, such as `int(1.7 * n)`, is a symbol that Python computes."""
+    """Makes a size with no `Index` form, like `int(1.7 * n)`, a symbol that Python computes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -124,7 +124,7 @@ class _HostSizes(Sizes):
         return self.computed.setdefault(expr, Symbol(f"c{len(self.computed)}", low, high))
 
     def evaluator(self, examples: Sequence[Any]) -> Run:
-        """From arguments like `examples` to the values of the computed sizes."""
+        """A function from arguments like `examples` to the values of the computed sizes."""
         if not self.computed:
             return lambda _: []
         computed = [*self.computed]
@@ -183,7 +183,7 @@ class _Graph:
             self._arguments.append(importer.builder.permute(ordered, _inverse(order)))
 
     def root_of(self, node: Any) -> Any:
-        """The owner of a result, if that will lie in memory just as it was traced."""
+        """The owner of the result `node`, if it will have the traced layout, or else `node`."""
         if _example(node) is None:
             return node
         owner = _owner(node)
@@ -230,7 +230,7 @@ class _Graph:
         uses_gpu = any(is_on_gpu(_example(node)) for node in self._module.graph.nodes)
         host_sizes = self._sizes.evaluator(self._examples)
         tokens = [i for x, i in self._places.items() if x.op == "placeholder" and _is_token(x)]
-        devices = self._devices * uses_gpu
+        devices = self._devices if uses_gpu else []
         return Imported(program, self._orders, tokens, host_sizes, self._sources, devices)
 
     def _order(self, node: Node) -> list[int]:
@@ -239,7 +239,9 @@ class _Graph:
 
 
 def _is_token(node: Node) -> bool:
-    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
+    return isinstance(
+        node.meta.get("desc"), descriptors.ForwardTokenAOTInput | descriptors.BackwardTokenAOTInput
+    )
 
 
 def _outputs(graph: Graph) -> list[Any]:
@@ -253,7 +255,7 @@ def _example(node: Any) -> torch.Tensor | None:
 
 
 def _owner(node: Node) -> Node:
-    """The first tensor of its dtype in the memory that `node` is a view of."""
+    """The base of the view `node`, or the first view of that base which has the dtype of `node`."""
     dtype = node.meta["val"].dtype
     return next(x for x in lineage(node) if getattr(_example(x), "dtype", None) == dtype)
 

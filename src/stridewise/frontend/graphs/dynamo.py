@@ -10,20 +10,24 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
 from torch.fx import Graph, Node
+
+from stridewise.torch_private.compile import (
+    InstructionTranslator,
+    TracingContext,
+    enter_func_grad,
+    eval_frame,
+)
 
 
 def ranges_by_node(ranges: Mapping[str, Any], placeholders: Sequence[Node]) -> dict[str, Any]:
-    """`ranges` by the names of the placeholders. One that names no variable gets a warning."""
+    """`ranges` keyed by placeholder name. A range that names no variable gets a warning."""
     frame = InstructionTranslator.current_tx()
     # Dynamo calls `ids` `L_ids_`, and `kwargs["ids"]` `L_kwargs_ids_`. Only targets keep the case.
     prefixes = ["L", *(f"L_{name}" for name, x in frame.f_locals.items() if type(x) is dict)]
     names = {f"{prefix}_{name}_": name for name in ranges for prefix in prefixes}
     found = {node.name: names[str(node.target)] for node in placeholders if node.target in names}
-    # A variable that this graph does not take may be for another, on either side of a graph break.
+    # A range for a variable that this graph does not take may be for one across a graph break.
     unknown = ranges.keys() - found.values()
     for caller in (frame, *_callers()) if unknown else ():
         unknown -= _variables(caller)
@@ -50,8 +54,8 @@ def _variables(frame: Any) -> set[str]:
 
 
 def lost_backward(graph: Graph) -> str | None:
-    """An `autograd.Function` of which Dynamo kept only the forward, under `torch.func.grad`."""
-    if not graph.find_nodes(op="call_function", target=torch._C._functorch._grad_increment_nesting):
+    """The name of an `autograd.Function` whose backward Dynamo dropped under `torch.func.grad`."""
+    if not graph.find_nodes(op="call_function", target=enter_func_grad):
         return None
     inlined = set(TracingContext.get().traced_code)
     functions = torch.autograd.Function.__subclasses__()
@@ -63,7 +67,7 @@ def lost_backward(graph: Graph) -> str | None:
 
 
 def rebound_arguments(graph: Graph) -> list[int]:
-    """The positions of the arguments that get other memory, as by `x.data = y`."""
+    """The positions of the arguments whose storage is replaced, as by `x.data = y`."""
     setters = (node for node in graph.nodes if node.target in (torch.Tensor.set_, "set_"))
     targets = {node.args[0] for node in setters}
     return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if node in targets]

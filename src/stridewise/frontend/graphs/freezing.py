@@ -1,7 +1,7 @@
 """The backend's `freeze` option: weights become constants of a graph, and state does not.
 
-A graph cannot tell the two apart, since it may be another graph that writes. So a tensor is frozen
-until it is seen to change, and from then on it is an argument again.
+A graph cannot tell weights from state, since another graph may do the writing. So a tensor is
+frozen until it is seen to change. It is then "thawed": it becomes an argument again.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stridewise.frontend.graphs.aot import Run
+from stridewise.torch_private import version_of
 
 _readers: Any = WeakIdKeyDictionary()
-"""For each storage that is frozen: the graphs that hold a copy, with its positions there."""
+"""For each frozen storage: the graphs that hold a copy of it, and its positions in each."""
 
 
 def note_writes(tensors: Iterable[torch.Tensor]) -> None:
-    """A graph is about to write to `tensors`."""
+    """Thaw `tensors` in every graph that has frozen them, since they are about to be written."""
     for tensor in tensors if _readers else ():
         for graph, positions in _readers.pop(tensor.untyped_storage(), {}).items():
             graph.thaw(positions)
@@ -32,12 +33,12 @@ class _Snapshot:
     run: Run
     frozen: frozenset[int]
     versions: Mapping[int, tuple[int, int]]
-    """Of the buffers, which code outside any graph may write to as well."""
+    """The version of each frozen buffer, since code outside any graph may write to it too."""
     watchers: list[weakref.ref[torch.Tensor]]
 
 
 class Frozen:
-    """Dynamo gives modules of one class the same graph, so each set of weights has its snapshot."""
+    """A graph with one build for each set of weights, since Dynamo shares it between modules."""
 
     def __init__(
         self, compile_with: Callable[[Mapping[int, torch.Tensor]], Run], weights: Iterable[int]
@@ -45,7 +46,7 @@ class Frozen:
         self._compile_with, self._weights = compile_with, frozenset(weights)
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
         self._lost: dict[int, bool] = {}
-        """Where frozen tensors have died since the last snapshot, and whether each was a buffer."""
+        """The positions of frozen tensors freed since the last build, with True for a buffer."""
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         snapshot = self._snapshots.get(self._key(arguments)) or self._take(arguments)
@@ -64,7 +65,7 @@ class Frozen:
 
     def _take(self, arguments: list[Any]) -> _Snapshot:
         lost, self._lost = self._lost, {}
-        if all(lost.values()):  # The parameters live on, so those buffers were assigned again.
+        if all(lost.values()):  # No parameter was freed, so those buffers were reassigned.
             self.thaw(lost)
         # A tensor that was made in inference mode has no version to watch.
         self.thaw(
@@ -94,4 +95,4 @@ def _is_buffer(tensor: torch.Tensor) -> bool:
 
 
 def _version(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor._version, tensor.data_ptr()  # Assigning to `.data` changes only the address.
+    return version_of(tensor), tensor.data_ptr()  # Assigning to `.data` changes only the address.

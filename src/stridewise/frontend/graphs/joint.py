@@ -1,4 +1,4 @@
-"""Cutting AOTAutograd's joint graph into a forward and a backward graph."""
+"""Partitions AOTAutograd's joint graph into a forward and a backward graph."""
 
 from __future__ import annotations
 
@@ -7,16 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.partitioners import (
-    default_partition,
-    is_sym_node,
-    min_cut_rematerialization_partition,
-)
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from stridewise.frontend.eager_layout import lineage, storages
+from stridewise.torch_private.compile import descriptors, partitioners
 
 aten = torch.ops.aten
 
@@ -32,8 +27,8 @@ def partition(
     for node in filter(_is_forward_draw, joint.graph.nodes):
         for each in (node, *(x for x in node.users if x.target is operator.getitem)):
             each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    # Only the second heeds those marks under a budget of zero.
-    for cut in (min_cut_rematerialization_partition, default_partition):
+    # With a memory budget of zero, only the default partitioner respects MUST_SAVE.
+    for cut in (partitioners.min_cut_rematerialization_partition, partitioners.default_partition):
         forward, backward = cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
         if not any(map(_is_forward_draw, backward.graph.nodes)):
@@ -60,23 +55,27 @@ def _storages(nodes: Iterable[Node]) -> set[int]:
 def _saved_by_eager(joint: Graph) -> set[int]:
     """The storages that the backward ops read, and those that a checkpoint keeps."""
     readers = (x for x in joint.nodes if _is_backward(x) or "recompute" in x.meta)
-    sources = (x for node in readers if not is_sym_node(node) for x in node.all_input_nodes)
+    sources = (
+        x for node in readers if not partitioners.is_sym_node(node) for x in node.all_input_nodes
+    )
     return _storages(sources)
 
 
 def _overwritten(joint: Graph) -> set[int]:
     """The storages of the arguments that the forward pass itself writes to."""
     outputs = joint.output_node().meta["desc"]
-    written = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
+    written = [
+        x.mutated_input for x in outputs if isinstance(x, descriptors.InputMutationAOTOutput)
+    ]
     arguments = (x for x in joint.find_nodes(op="placeholder") if x.meta["desc"] in written)
     return _storages(arguments)
 
 
 def _save_copies(forward: Graph, first_saved: int, needed: set[int]) -> None:
-    """Copy the saved tensors that the caller can reach, where autograd would misjudge a write.
+    """Clone the saved tensors that the caller can reach, where autograd would misjudge a write.
 
-    It would refuse one to a tensor that eager does not save. It would miss one through a result
-    that is a view, since AOTAutograd gives that a version of its own.
+    Autograd would reject a write to a tensor that eager does not save. It would also miss a write
+    through a result that is a view, since AOTAutograd gives that its own version counter.
     """
     end = forward.output_node()
     outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
-"""Where the arguments of a `torch.compile` graph lie in memory.
+"""Guards on the aliasing and the storage offsets of a `torch.compile` graph's arguments.
 
-AOTAutograd builds its examples' overlaps and offsets into the graph, and does not check later
-calls. So a graph is traced for arguments that lie apart, and a call is checked if that could show.
+AOTAutograd specializes a graph on its examples' overlaps and offsets, and does not check later
+calls. So we trace with arguments that do not alias, and check each call where that matters.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch._guards import TracingContext
-from torch._prims_common import compute_required_storage_length
 from torch.fx import Graph, Node
 
 from stridewise.frontend.eager_layout import lineage
 from stridewise.runtime.placement import find_clash
 from stridewise.runtime.tensors import footprint
+from stridewise.torch_private.compile import TracingContext, compute_required_storage_length
 
 
 def apart(examples: Sequence[Any], placeholders: Sequence[Node]) -> list[Any]:
@@ -32,7 +31,7 @@ def apart(examples: Sequence[Any], placeholders: Sequence[Node]) -> list[Any]:
 
 
 def _alone(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """A fake tensor with the symbols of `traced`, in a storage of its own."""
+    """A fake tensor with the symbolic sizes and strides of `traced`, in a storage of its own."""
     geometry: Any = traced.shape, traced.stride(), traced.storage_offset()
     mode: Any = TracingContext.get().fake_mode
     with mode, torch.enable_grad():
@@ -41,7 +40,7 @@ def _alone(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         fake = storage.as_strided(*geometry).detach()
         if real.is_leaf:
             return fake.requires_grad_(real.requires_grad)
-        return fake.copy_(fake.new_empty((), requires_grad=True))  # Only a leaf refuses writes.
+        return fake.copy_(fake.new_empty((), requires_grad=True))  # A non-leaf, so it is writable.
 
 
 def overlaps(arguments: Sequence[Any], written: Collection[int]) -> bool:
@@ -55,7 +54,7 @@ def overlaps(arguments: Sequence[Any], written: Collection[int]) -> bool:
 
 
 def assumed_offsets(graph: Graph) -> dict[int, int]:
-    """The storage offsets of those arguments whose storage the graph addresses from its start."""
+    """The storage offsets of the arguments that `as_strided` reads at an absolute offset."""
     views = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
     owners = {lineage(x)[0] for x in views if len(x.args) > 3 and x.args[3] is not None}
     arguments = enumerate(graph.find_nodes(op="placeholder"))

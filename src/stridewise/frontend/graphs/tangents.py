@@ -1,7 +1,8 @@
-"""The backward pass of a graph of which the loss used only some results.
+"""The backward pass of a graph when the loss uses only some of its results.
 
-Eager skips the others. AOTAutograd gives them gradients of zeros, which become NaN where a
-derivative is infinite, and zeros where eager leaves `None`, so that an optimizer takes a step.
+Eager skips the unused results, but AOTAutograd gives them tangents of zeros. Those become NaN where
+a derivative is infinite. They also give zeros where eager gives `None`, and an optimizer would then
+take a step.
 """
 
 from __future__ import annotations
@@ -13,25 +14,29 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput, TangentAOTInput
 from torch.fx import Graph, GraphModule, Node
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.graphs.aot import Run
+from stridewise.torch_private import backward_hooks, pytree
+from stridewise.torch_private.compile import descriptors
 
 aten = torch.ops.aten
 
 
 def differentiable_results(graph: Graph) -> dict[Node, int]:
-    """For the tangents of the model's own results: the position of each among the results."""
+    """Maps each tangent of a result that the user sees to the position of that result."""
     described = ((x, x.meta.get("desc")) for x in graph.find_nodes(op="placeholder"))
-    outputs = ((x, what.output) for x, what in described if isinstance(what, TangentAOTInput))
-    return {x: output.idx for x, output in outputs if isinstance(output, PlainAOTOutput)}
+    outputs = (
+        (x, what.output) for x, what in described if isinstance(what, descriptors.TangentAOTInput)
+    )
+    return {
+        x: output.idx for x, output in outputs if isinstance(output, descriptors.PlainAOTOutput)
+    }
 
 
 def inner_results(module: GraphModule, differentiable: Collection[int]) -> dict[int, set[int]]:
-    """Those results of Dynamo's graph that others are computed from, each with these others."""
+    """For each result that other results are computed from: the positions of those others."""
     results = pytree.tree_leaves(module.graph.output_node().args)
     users: dict[Node, set[int]] = {results[i]: {i} for i in differentiable}
     for node in reversed(module.graph.nodes):
@@ -45,12 +50,12 @@ def inner_results(module: GraphModule, differentiable: Collection[int]) -> dict[
 def refuse_partial_gradients(
     results: Sequence[torch.Tensor], inner: Mapping[int, set[int]]
 ) -> None:
-    """What flows to a result within its own graph never passes autograd, so no hook can see it."""
+    """Make backward raise if a hook watches an inner result: it sees part of the gradient."""
     for position, others in inner.items():
         result, slots = results[position], [results[i].output_nr for i in others]
         if step := result.grad_fn:
-            result.register_hook(lambda _: None).remove()  # This makes the table of hooks.
-            hooks, alive = result._backward_hooks, weakref.ref(result)
+            result.register_hook(lambda _: None).remove()  # This creates the dict of hooks.
+            hooks, alive = backward_hooks(result), weakref.ref(result)
             step.register_prehook(functools.partial(_check_unobserved, hooks, alive, slots))
 
 
@@ -65,7 +70,7 @@ def _check_unobserved(hooks: Any, alive: Any, slots: Sequence[int], gradients: A
 
 
 class UnusedResults(threading.local):
-    """Carries the news from autograd, which sees the missing gradients, to the backward graph."""
+    """Tells the backward graph which results got no gradient, which only a hook can see."""
 
     positions: frozenset[int] = frozenset()
 
@@ -91,11 +96,13 @@ class UnusedResults(threading.local):
 
 
 def _without(backward: GraphModule, unused: Collection[int]) -> GraphModule:
-    """Gradients that come only from the `unused` results are `None`, or zeros within a sum."""
+    """`backward` without the `unused` results' tangents: `None` for a gradient, zeros in a sum."""
     graph = Graph()
     graph.output(graph.graph_copy(backward.graph, {}))
     placeholders = graph.find_nodes(op="placeholder")
-    flowing = {x for x in placeholders if isinstance(x.meta.get("desc"), TangentAOTInput)}
+    flowing = {
+        x for x in placeholders if isinstance(x.meta.get("desc"), descriptors.TangentAOTInput)
+    }
     missing = {x for x, position in differentiable_results(graph).items() if position in unused}
     for node in graph.nodes:
         sources = flowing.intersection(node.all_input_nodes)

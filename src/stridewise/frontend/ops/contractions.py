@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matrix multiplication and attention."""
 
 from __future__ import annotations
 
@@ -21,21 +21,20 @@ def matmul(b: Context, x: Value, y: Value) -> Value:
     b.refuse_promotion([x, y])
     batch = broadcast_shape(x.shape[:-2], y.shape[:-2])
     loops = ["b"] if len(batch) == 1 else [f"b{i}" for i in range(len(batch))]
-    rows, columns = ["m"] * (len(x.shape) > 1), ["n"] * (len(y.shape) > 1)
-    # An operand is spread over the batch dimensions it has; the others it simply lacks.
+    rows = ["m"] if len(x.shape) > 1 else []
+    columns = ["n"] if len(y.shape) > 1 else []
+    # Each operand is broadcast only over the batch dimensions that it has.
     x, y = (b.expand(z, (*batch[len(batch) - len(z.shape[:-2]) :], *z.shape[-2:])) for z in (x, y))
-    left, right = (loops[len(loops) - len(z.shape[:-2]) :] for z in (x, y))
-    parts = (
-        " ".join(p) for p in ([*left, *rows, "k"], [*right, "k", *columns], loops + rows + columns)
-    )
-    shape = (*batch, *x.shape[-2:-1], *y.shape[-1:] * len(columns))
-    return b.contract("{}, {} -> {}".format(*parts).strip(), x, y, shape)
+    x_batch, y_batch = (loops[len(loops) - len(z.shape[:-2]) :] for z in (x, y))
+    pattern = [*x_batch, *rows, "k,", *y_batch, "k", *columns, "->", *loops, *rows, *columns]
+    shape = (*batch, *x.shape[-2:-1], *(y.shape[-1:] if columns else ()))
+    return b.contract(" ".join(pattern), x, y, shape)
 
 
 def transposed(b: Context, x: Value) -> Value:
     """`x` with its last two dimensions exchanged."""
     order = list(range(len(x.shape)))
-    return b.permute(x, order[:-2] + order[:-3:-1])
+    return b.permute(x, [*order[:-2], *reversed(order[-2:])])
 
 
 def biased(b: Context, x: Value, bias: Value | None, shape: Shape | None = None) -> Value:
@@ -59,9 +58,9 @@ def addmm(b: Context, bias: Value, x: Value, y: Value, beta: Scalar, alpha: Scal
 
 @rule("addbmm")
 def addbmm(b: Context, bias: Value, x: Value, y: Value, **factors: Scalar) -> Value:
-    (batch, rows, depth), columns = x.shape, y.shape[-1]
-    x = b.reshape(b.permute(x, [1, 0, 2]), (rows, batch * depth))
-    return addmm(b, bias, x, b.reshape(y, (batch * depth, columns)), **factors)
+    (batch, rows, k), columns = x.shape, y.shape[-1]
+    x = b.reshape(b.permute(x, [1, 0, 2]), (rows, batch * k))
+    return addmm(b, bias, x, b.reshape(y, (batch * k, columns)), **factors)
 
 
 @rule("bilinear")
@@ -77,14 +76,14 @@ def scaled_mm(
     b: Context, x: Value, y: Value, x_scale: Value, y_scale: Value, bias: Value | None,
     result_scale: Value | None, out_dtype: Any, fast_accumulation: bool,
 ) -> Value:  # fmt: skip
-    """Any two FP8 variants. The scales wait for the sum, so that it reads the codes as they are."""
-    (rows, depth), (other_depth, columns) = x.shape, y.shape
+    """Multiplies any two FP8 variants. The scales apply after the sum, which so reads plain FP8."""
+    (rows, k), (other_k, columns) = x.shape, y.shape
     if x_scale.size == y_scale.size == 1:
         x_scale, y_scale = b.reshape(x_scale, ()), b.reshape(y_scale, ())
     elif (x_scale.shape, y_scale.shape) != ((rows, 1), (1, columns)):
         raise Declined  # Scales for blocks, which eager has only on GPUs.
-    if depth != other_depth or (bias and bias.shape not in ((columns,), (1, columns))):
-        raise Declined  # Tracing checks neither, so eager gets to say what is wrong.
+    if k != other_k or (bias and bias.shape not in ((columns,), (1, columns))):
+        raise Declined  # Tracing checks neither, so let eager raise its error.
     total = b.contract("m k, k n -> m n", x, y, b.shape)
     total = b.map(lambda v, s, t: v * s.to(v.dtype) * t.to(v.dtype), total, x_scale, y_scale)
     if bias:
@@ -115,7 +114,7 @@ def attention_scores(
 ) -> Value:
     factor = attention_scale(query, scale)
     scores = b.map(lambda s: s * factor, matmul(b, query, transposed(b, key)))
-    if mask and mask.dtype == boolean:  # Added, as in eager, where a masked NaN still spreads.
+    if mask and mask.dtype == boolean:  # Added as in eager, so a masked NaN still spreads.
         zero = const(0, scores.dtype)
         scores = b.map(lambda s, keep: s + select(keep, zero, -math.inf), scores, mask)
     else:
@@ -137,7 +136,7 @@ def _attention(
     b: Context, query: Value, key: Value, value: Value, mask: Value | None, dropout: float,
     is_causal: bool, scale: Scalar | None,
 ) -> list[Value]:  # fmt: skip
-    """The result, and the log of each row's total weight. Fusion makes one kernel of the first."""
+    """Attention's result, which fusion makes one kernel of, and each row's log-sum-exp."""
     if dropout:
         raise Declined
     if len(query.shape) > 2:

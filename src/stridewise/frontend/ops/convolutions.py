@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from stridewise.ir.scalar import Node, Op
 
 rule = Rules()
 Setting = Sequence[int]
-_A_VECTOR = 16
+_VECTOR_LENGTH = 16
 
 
 class _Slide(NamedTuple):
@@ -37,7 +38,7 @@ def _slides(
 ) -> list[_Slide]:
     strides, dilations = (per_dim(setting, len(taps)) for setting in (stride, dilation))
     if isinstance(padding, str):
-        totals = [d * (size - 1) * (padding == "same") for d, size in zip(dilations, taps)]
+        totals = [d * (size - 1) if padding == "same" else 0 for d, size in zip(dilations, taps)]
     else:
         totals = [2 * side for side in per_dim(padding, len(taps))]
     return [_Slide(s, d, n // 2, n - n // 2) for s, d, n in zip(strides, dilations, totals)]
@@ -63,13 +64,13 @@ class _Convolution:
         return self.b.reshape(y, (x.shape[0], self.weight[0], *positions))
 
     def weight_gradient(self, x: Value, gradient: Value) -> Value:
-        """The same windows, with positions and taps in each other's roles."""
+        """The forward contraction with the roles of output positions and filter taps exchanged."""
         factors = {
             "n g c [k+o]": self._padded(x),
             "n g f [o]": self.b.view(gradient, self._grouped(gradient, self.filters)),
         }
         # The second factor is packed into vectors, which takes the padding out of the inner loop.
-        first, second = reversed(factors) if at_most(_A_VECTOR, self.channels) else factors
+        first, second = reversed(factors) if at_most(_VECTOR_LENGTH, self.channels) else factors
         result = self._contract(
             f"{first}, {second} -> g f c [k]",
             factors[first],
@@ -81,7 +82,7 @@ class _Convolution:
         return self.b.reshape(result, self.weight)
 
     def data_gradient(self, gradient: Value, weight: Value, shape: Shape) -> Value:
-        """A product for each combination of phases. They fill in disjoint parts of the result."""
+        """A contraction for each combination of phases. They fill disjoint parts of the result."""
         choices = map(_phases, self.slides, self.taps, shape[2:])
         parts = [self._part(gradient, weight, p, shape) for p in itertools.product(*choices)]
         if not parts:
@@ -119,18 +120,19 @@ class _Convolution:
         return self.b.view(x, chain)
 
     def _contract(self, pattern: str, x: Value, y: Value, shape: Shape, **windows: Any) -> Value:
-        """What `pattern` has in brackets is repeated for each spatial dimension."""
-        letters = "dhw"[-len(self.slides) :]
-        pieces = pattern.replace("g ", "g " * len(self.groups)).replace("]", "[").split("[")
-        pieces[1::2] = [
-            " ".join("".join(c + x * c.isalpha() for c in piece) for x in letters)
-            for piece in pieces[1::2]
-        ]
-        return self.b.contract("".join(pieces), x, y, shape, **windows)
+        """Contract by a `pattern` whose brackets repeat: in 2-D, `[o+k]` is `oh+kh ow+kw`."""
+        dims = "dhw"[-len(self.slides) :]
+
+        def for_each_dim(brackets: re.Match[str]) -> str:
+            return " ".join(re.sub("[a-z]", rf"\g<0>{dim}", brackets[1]) for dim in dims)
+
+        if not self.groups:
+            pattern = pattern.replace("g ", "")
+        return self.b.contract(re.sub(r"\[(.*?)\]", for_each_dim, pattern), x, y, shape, **windows)
 
 
 class _Phases(NamedTuple):
-    """Adjacent phases of a data gradient along one dimension, which share a product.
+    """Adjacent phases of a data gradient along one dimension, which share a contraction.
 
     With a stride, an input position meets only every `period`-th tap, so phase `p` has the taps
     `q * period + p`. For each step `t` it yields the position `t * stride + p * dilation - left`,
@@ -144,7 +146,7 @@ class _Phases(NamedTuple):
     taps: Index
     begin: Index
     end: Index
-    """The steps that land inside the input."""
+    """The steps from `begin` up to `end` are those that land inside the input."""
 
     def windows(self, chain: Chain, dim: int) -> Chain:
         lag = self.period * self.slide.dilation // self.slide.stride
@@ -155,7 +157,7 @@ class _Phases(NamedTuple):
         return chain.embed(dim, (self.taps, self.count), [self.period, 1])
 
     def placed(self, chain: Chain, dim: int, size: Index) -> Chain:
-        """From the steps and phases at `dim` to input positions, with zeros at all others."""
+        """Map the steps and phases at `dim` to input positions, with zeros at all others."""
         stride, dilation, left, _ = self.slide
         chain = chain.add_dim(dim + 2, 1).pad(dim + 2, 0, dilation - 1).merge(dim + 1, 2)
         chain = chain.pad(dim + 1, 0, stride - self.count * dilation).merge(dim, 2)
@@ -164,7 +166,7 @@ class _Phases(NamedTuple):
 
 
 def _phases(slide: _Slide, size: Index, extent: Index) -> Iterator[_Phases]:
-    """Phases go together if they have as many taps, and their positions do not interleave."""
+    """Group the phases that have equally many taps, and whose positions do not interleave."""
     stride, dilation, left, _ = slide
     period = stride // math.gcd(stride, dilation)
 
@@ -219,7 +221,7 @@ def transposed(b: Context, *args: Any) -> Value:
 
 @rule("convolution_backward")
 def gradients(b: Context, gradient: Value, x: Value, weight: Value, *args: Any) -> list[Value]:
-    """Those that nothing asks for are dropped as dead code."""
+    """All three gradients. Unused ones are later dropped as dead code."""
     _, stride, padding, dilation, is_transposed, _, groups, _ = args
     if 0 in weight.shape:
         raise Declined

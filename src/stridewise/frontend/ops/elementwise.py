@@ -26,21 +26,21 @@ def map_as(
 ) -> Value:
     """Apply `body` to tensors and numbers that have been promoted to `dtype`.
 
-    Narrow floats are computed in f32 and rounded once. Other arguments pass through.
+    Low-precision floats are computed in f32 and rounded once. Other arguments pass through.
     """
     b.refuse_promotion([x for x in args if not isinstance(x, str | None)], dtype)
     result, last = b.dtype, args[-1]
-    # Eager's kernels for these take a last operand that is a single number without narrowing it.
+    # Eager's kernels for these ops keep a scalar last operand in f32, without rounding it first.
     scales = body in _SCALING and len(args) > 1 and not (isinstance(last, Value) and last.size != 1)
 
     def element(_: Any, *elements: Node) -> Node:
         remaining = iter(elements)
 
-        def operand(x: Any, narrows: bool = True) -> Any:
+        def operand(x: Any, rounds: bool = True) -> Any:
             if isinstance(x, str | None):
                 return x
             number = next(remaining) if isinstance(x, Value) else x
-            return scalar(number, dtype if narrows else dtype.arithmetic).to(dtype.arithmetic)
+            return scalar(number, dtype if rounds else dtype.arithmetic).to(dtype.arithmetic)
 
         operands = [*map(operand, args[:-1]), operand(last, not scales)]
         return body(*operands, **{k: operand(v) for k, v in settings.items()}).to(result)
@@ -181,7 +181,9 @@ def round_decimals(b: Context, x: Value, decimals: int) -> Value:
     if not x.dtype.is_float:
         raise Declined
     scale = const(10.0 ** abs(decimals), x.dtype.arithmetic)
-    there, back = (operator.mul, operator.truediv)[:: 1 if decimals >= 0 else -1]
+    there, back = operator.mul, operator.truediv
+    if decimals < 0:
+        there, back = back, there
     return b.map(lambda v: back(apply(Op.ROUNDEVEN, there(v, scale)), scale), b.wide(x))
 
 

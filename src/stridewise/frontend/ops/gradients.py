@@ -24,7 +24,7 @@ rule = Rules()
 
 
 class _Covering:
-    """For each position of a pool's input, the windows that reach it: a gather, not a scatter."""
+    """The windows that cover each input position of a pool, which make its backward a gather."""
 
     def __init__(
         self, b: Context, plane: Shape, size: Any, stride: Any, padding: Any, dilation: Any = 1
@@ -38,7 +38,7 @@ class _Covering:
         )
 
     def of(self, pooled: Value, fill: Number) -> Value:
-        """`pooled` by the input's positions, and then by how many windows back from the last."""
+        """`pooled` indexed by input position, and then by covering window, last first."""
         chain, first = Chain(pooled.shape), len(pooled.shape) - len(self.plane)
         for i in reversed(range(len(self.plane))):
             dim, stride, end = first + i, self.strides[i], self.paddings[i] + self.plane[i]
@@ -49,7 +49,7 @@ class _Covering:
         return self.b.view(pooled, chain.pass_through(order), fill)
 
     def total(self, gradient: Value, counts: Value) -> Value:
-        """The sum of the gradients of those windows that count."""
+        """For each input position, the summed gradients of the windows that `counts` selects."""
         terms = self.b.map(lambda keep, g: select(keep, g, 0), counts, self.of(gradient, 0))
         rank = len(terms.shape)
         return self.b.reduce(Op.ADD, terms, range(rank - len(self.plane), rank), keep=False)
@@ -129,7 +129,7 @@ def attention(
     logarithm: Value, dropout: float, is_causal: bool, attn_mask: Value | None,
     scale: Scalar | None,
 ) -> list[Value]:  # fmt: skip
-    """The weights are computed again, from the logarithm of each row's total."""
+    """Attention's backward. The softmax is recomputed from each row's log-sum-exp."""
     if dropout:
         raise Declined
     heads = query.shape[1]

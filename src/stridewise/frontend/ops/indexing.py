@@ -1,4 +1,4 @@
-"""Gathers: reads at positions that are data."""
+"""Gathers: reads at positions that a tensor gives."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ rule = Rules()
 
 
 def checked(b: Context, index: Value, size: Index, wraps: bool = False) -> Value:
-    """`index` counted from the front of a dimension. The call fails if it lies outside."""
+    """`index` as a nonnegative i64, with a check that fails the call if it is out of range."""
     b.require(index, -size if wraps else 0, size, "An index is out of range")
     index = b.cast(index, i64)
     return b.map(lambda i: select(i < 0, i + index_value(size), i), index) if wraps else index
@@ -27,17 +27,17 @@ class Selection(NamedTuple):
 
     shape: Shape
     positions: Mapping[int, Value | int]
-    """For each dimension: an index, or the dimension of `shape` that runs along it."""
+    """For each source dimension: an index tensor, or the dimension of `shape` that walks it."""
 
     @staticmethod
     def of(
         b: Context, source: Shape, indices: Mapping[int, Value], place: int, wraps: bool = False
     ) -> Selection:
-        """The indices' common shape goes at `place` among the dimensions that are kept."""
+        """The indices' broadcast shape is inserted at `place` among the dimensions not indexed."""
         common = broadcast_shape(*(index.shape for index in indices.values()))
         kept = [dim for dim in range(len(source)) if dim not in indices]
         positions: dict[int, Value | int] = {
-            dim: i + len(common) * (i >= place) for i, dim in enumerate(kept)
+            dim: i + len(common) if i >= place else i for i, dim in enumerate(kept)
         }
         for dim, index in indices.items():
             index = checked(b, index, source[dim], wraps) if 0 not in common else index
@@ -56,7 +56,7 @@ def advanced(b: Context, source: Shape, indices: Sequence[Value | None]) -> Sele
 
 
 def take(b: Context, x: Value, selection: Selection) -> Value:
-    """A dimension that the selection does not mention runs along the same one of the result."""
+    """Gather from `x`. A dimension that `selection` omits runs along the same one of the result."""
     positions = [selection.positions.get(dim, dim) for dim in range(len(x.shape))]
 
     def element(at: list[Node], *rest: Any) -> Node:
@@ -104,7 +104,7 @@ def gather(b: Context, x: Value, dim: int, index: Value, **_: Any) -> Value:
 
 @rule("one_hot")
 def one_hot(b: Context, x: Value, classes: Index) -> Value:
-    """PyTorch's decomposition lets a class that is out of range pass."""
+    """This has a rule because PyTorch's decomposition accepts a class that is out of range."""
     if classes == -1:
         raise Declined
     column = b.reshape(checked(b, x, classes), (*x.shape, 1))

@@ -19,7 +19,7 @@ def _reciprocal_deviation(b: Context, variance: Value, epsilon: Scalar) -> Value
 
 
 def _affine(b: Context, x: Value, weight: Value | None, bias: Value | None, shape: Shape) -> Value:
-    """`x * weight + bias`, with both seen in `shape`."""
+    """`x * weight + bias`, with `weight` and `bias` reshaped to `shape`."""
     for factor, combine in ((weight, Node.__mul__), (bias, Node.__add__)):
         if factor:
             x = b.map(combine, x, b.reshape(b.cast(factor, x.dtype), shape))
@@ -95,7 +95,7 @@ def frozen_batch_norm(
     momentum: Any,
     epsilon: Scalar,
 ) -> list[Value]:
-    """One multiply-add, whose two operands fold to constants when the weights are."""
+    """One multiply-add, whose scale and shift fold to constants if the weights are constants."""
     x = b.wide(x)
     scale = _reciprocal_deviation(b, b.cast(variance, x.dtype), epsilon)
     scale = _affine(b, scale, weight, None, scale.shape)

@@ -23,7 +23,7 @@ _MODES: dict[str, Callable[[Index, Index], Index]] = {
     "replicate": lambda i, size: clamp(i, 0, size - 1),
     "circular": lambda i, size: i % size,
 }
-"""Where in a dimension of some size a position, which may lie outside it, reads."""
+"""For each mode: the position that a padded position `i` reads, in a dimension of `size`."""
 
 
 @rule("constant_pad_nd")
@@ -41,7 +41,7 @@ def _extended(mode: str, b: Context, x: Value, widths: Sequence[Index]) -> Value
     for dim, left, right in zip(reversed(range(len(x.shape))), widths[::2], widths[1::2]):
         start: Index = 0
         size = x.shape[dim]
-        if mode == "circular":  # It wraps around what negative widths leave.
+        if mode == "circular":  # Negative widths crop first, and the rest wraps around.
             start, size = maximum(-left, 0), size - maximum(-left, 0) - maximum(-right, 0)
         at[dim] = start + _MODES[mode](at[dim] - left - start, size)
     return b.generate(b.shape, lambda _, read: read(*map(index_value, at)), tables=[x])

@@ -60,7 +60,7 @@ class _Adaptive(_Windows):
     """Windows that cover the input between them. Their lengths may differ by one."""
 
     def spans(self, plane: Shape, at: Sequence[Index]) -> list[tuple[Index, Index]]:
-        """For each dimension, where the window `at` a position starts and ends."""
+        """For each dimension, the start and the end of the window at output position `at`."""
         sides = zip(at, plane, self.positions)
         return [(i * size // count, ceil_div((i + 1) * size, count)) for i, size, count in sides]
 
@@ -91,7 +91,7 @@ def _adaptive_max_pool(count: int, b: Context, x: Value, _: Any) -> list[Value]:
 
 
 def _located_maxima(windows: _Windows, x: Value) -> list[Value]:
-    """The index is that of the first maximum in the window, or of its last NaN."""
+    """The maxima and their indices. An index is that of the first maximum, or of the last NaN."""
     b, count, plane = windows.b, windows.count, x.shape[-windows.count :]
     best = windows.maxima(x)
     offsets = b.reshape(b.generate((product(plane),), lambda at: at[0]), plane)
@@ -103,7 +103,7 @@ def _located_maxima(windows: _Windows, x: Value) -> list[Value]:
 
     targets = b.reshape(best, best.shape + (1,) * count)
     first = windows.reduce(Op.MIN, b.map(rank, windows.of(x, 0), targets, windows.of(offsets, -1)))
-    # Some element always matches. This says so to range analysis.
+    # Some element always matches, so this clamp only informs range analysis.
     first = b.map(lambda i: apply(Op.MIN, i, index_value(product(plane) - 1)), first)
     return [best, b.map(lambda i: select(i < 0, ~i, i), first)]
 
@@ -116,7 +116,7 @@ def divisors(
     sizes, strides, paddings = (per_dim(x, len(plane)) for x in (size, stride or size, padding))
 
     def covered(at: Node, i: int) -> Node:
-        """How many taps count. What `ceil_mode` hangs over the padding never does."""
+        """The number of taps that count. Those that `ceil_mode` adds past the padding never do."""
         start, margin = at * strides[i] - paddings[i], paddings[i] if counts_padding else 0
         end = apply(Op.MIN, start + sizes[i], index_value(plane[i] + margin))
         return end - apply(Op.MAX, start, -margin)

@@ -18,7 +18,7 @@ Dims = int | Sequence[int] | None
 
 
 def reduced_dims(x: Value, dims: Dims) -> set[int]:
-    """None and the empty list both mean all."""
+    """The dimensions to reduce. None and the empty list both mean all of them."""
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     return {wrap(dim, x) for dim in listed if x.shape}
 
@@ -58,7 +58,7 @@ def average(b: Context, x: Value, over: set[int], correction: Scalar = 0) -> Val
 
 
 def moments(b: Context, x: Value, over: set[int], correction: Scalar = 0) -> tuple[Value, Value]:
-    """The mean and the variance. Two passes, which stay accurate however far the mean is from 0."""
+    """The mean and the variance, in two passes, which stay accurate for a mean far from 0."""
     mean = average(b, x, over)
     return mean, average(b, b.map(lambda v, m: (v - m) * (v - m), x, mean), over, correction)
 
@@ -90,7 +90,7 @@ def _extremum(combiner: Op, b: Context, x: Value, dim: int | None, *_: Any) -> l
         return select(value.eq(target) | value.ne(value), at[dim], identity(Op.MIN, at[dim].dtype))
 
     first = b.reduce(Op.MIN, b.generate(x.shape, candidate, [x, best]), [dim])
-    # Some element always matches. This says so to range analysis.
+    # Some element always matches, so this clamp only informs range analysis.
     first = b.map(lambda i: apply(Op.MIN, i, index_value(x.shape[dim] - 1)), first)
     return [b.reshape(best, b.shape), b.reshape(first, b.shape)]
 

@@ -22,7 +22,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 def _padded(x: Node, size: Node, rank: int, padding: int, aligns_corners: bool) -> Node:
-    """Where the padding takes the position `x` from."""
+    """The position that the padding mode maps `x` to."""
     if padding == _REFLECTION:
         low, span = (0.0, size - 1) if aligns_corners else (-0.5, size)
         rest, flips = apply(Op.REM, abs(x - low), span), apply(Op.FLOOR, abs(x - low) / span)
@@ -67,7 +67,7 @@ def grid_sample(b: Context, x: Value, grid: Value, *how: Any) -> Value:
             indices, weights, exist = zip(*corner)
             weight = functools.reduce(Node.__mul__, reversed(weights))
             is_inside, value = functools.reduce(Node.__and__, exist), read(*at[:2], *indices)
-            # Outside an image eager reads a zero, which a NaN's weight spoils. A volume it skips.
+            # Out of bounds, eager weighs a zero in 2-D, even by NaN, and skips the tap in 3-D.
             if rank == 2:
                 total += select(is_inside, value, 0) * weight
             else:
@@ -90,7 +90,7 @@ def _antialiased(
     kernel: Callable[[Array], Array], radius: int, b: Context, x: Value, _: Any,
     aligns_corners: bool, *factors: float | None,
 ) -> Value:  # fmt: skip
-    """One dimension at a time, with a kernel that widens as the image shrinks."""
+    """Resize one dimension at a time, with a filter that widens as the image shrinks."""
     if not x.dtype.is_float:
         raise Declined
     x = b.wide(x)
@@ -100,8 +100,11 @@ def _antialiased(
             raise Declined
         if old == new:
             continue
-        ratio = (old - 1) / (new - 1) if aligns_corners and new > 1 else 0.0
-        scale = x.dtype.numpy.type(ratio if aligns_corners else 1 / factor if factor else old / new)
+        if aligns_corners:
+            ratio = (old - 1) / (new - 1) if new > 1 else 0.0
+        else:
+            ratio = 1 / factor if factor else old / new
+        scale = x.dtype.numpy.type(ratio)
         width = max(scale, 1)
         centres = scale * (np.arange(new, dtype=x.dtype.numpy)[:, None] + 0.5)
         first = np.maximum((centres - radius * width + 0.5).astype(np.int64), 0)

@@ -1,4 +1,4 @@
-"""Scatters: writes at positions that are data."""
+"""Scatters: writes at positions that a tensor gives."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stridewise.ir.scalar import Op, apply, identity, select
 
 rule = Rules()
 Put = Callable[[Value, Value, Op | None], Value]
-"""Writes updates into a base, at positions that it knows."""
+"""A scatter with its positions bound: it takes the base, the updates and a combiner."""
 
 _COMBINERS = {"add": Op.ADD, "sum": Op.ADD, "mean": Op.ADD, "multiply": Op.MUL, "prod": Op.MUL}
 _COMBINERS |= {"amax": Op.MAX, "amin": Op.MIN}
@@ -146,7 +146,7 @@ def index_put(
     if others or mask.dtype.kind is Kind.INT:
         put = _put_selection(b, advanced(b, x.shape, indices))
         return put(x, values, Op.ADD if accumulate else None)
-    # One mask selects rows, whose number does not matter if all of them get the same values.
+    # A single mask is a `where`, provided that all selected rows get the same values.
     after = len(x.shape) - dim - len(mask.shape)
     if any(size != 1 for size in values.shape[: max(len(values.shape) - after, 0)]):
         raise Declined
@@ -164,7 +164,7 @@ def put(b: Context, x: Value, index: Value, source: Value, accumulate: bool) -> 
 
 
 def _max_unpool(count: int, b: Context, x: Value, index: Value, *_: Any) -> Value:
-    """PyTorch's decomposition lets a negative index pass."""
+    """This has a rule because PyTorch's decomposition accepts a negative index."""
     planes = b.full((*b.shape[:-count], product(b.shape[-count:])), 0, x.dtype)
     x, index = (b.reshape(z, (*z.shape[:-count], product(z.shape[-count:]))) for z in (x, index))
     return b.reshape(scatter(b, planes, -1, index, x), b.shape)

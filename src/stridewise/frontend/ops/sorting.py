@@ -64,7 +64,7 @@ def _largest_by_blocks(b: Context, x: Value, dim: int, k: Index, block: int) -> 
     blocks = b.view(x, padded.unmerge(dim, (count, block)), least)
     maxima = b.reduce(Op.MAX, blocks, [dim + 1], keep=False)
     best = _ranks(b, _order(b, maxima, dim, descending=True), dim, 0, k)
-    # In their first order, so that ties go to the earlier element, and never to the padding.
+    # Restore the blocks' order, so that ties go to the earlier element and never to the padding.
     best = take_along(b, best, dim, _order(b, best, dim))
     spread = b.view(best, Chain(best.shape).add_dim(dim + 1, block))
     places = b.generate(spread.shape, lambda at, i: i * block + at[dim + 1], [spread])
@@ -87,7 +87,7 @@ def _median(skips_nan: bool, b: Context, x: Value, dim: int, *_: Any) -> list[Va
     numbers = b.reduce(Op.ADD, b.map(lambda v: v.eq(v).to(i64), x), [dim])
 
     def rank(count: Node) -> Node:
-        middle = count - 1 >> 1
+        middle = (count - 1) >> 1
         return middle if skips_nan else select(count < index_value(x.shape[dim]), count, middle)
 
     return _with_values(b, x, dim, take_along(b, _order(b, x, dim), dim, b.map(rank, numbers)))
@@ -115,7 +115,7 @@ def searchsorted(
     def position(at: list[Node], value: Node, read: Callable[..., Node]) -> Node:
         low, high = index_value(0), index_value(length)
         for _ in range(min(bounds(length)[1], MAX_SIZE).bit_length()):
-            middle = low + high >> 1
+            middle = (low + high) >> 1
             probe = read(*at[: len(rows.shape) - 1], middle).to(dtype)
             is_past = (low >= high) | (probe > value if is_right else probe >= value)
             low, high = select(is_past, low, middle + 1), select(is_past, middle, high)

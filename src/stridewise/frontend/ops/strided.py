@@ -21,7 +21,7 @@ rule = Rules()
 def _start(
     b: Context, storage: Storage, shape: Shape, strides: Sequence[Index], offset: Index | None
 ) -> Index:
-    """Where a strided view begins in `storage.flat`. It must end there too."""
+    """The offset of a strided view in `storage.flat`, with checks that the view lies inside it."""
     if 0 in shape:
         return 0
     first = (storage.offset if offset is None else offset) - storage.start

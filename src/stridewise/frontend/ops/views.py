@@ -23,7 +23,7 @@ def same(b: Context, x: Value | Scalar, *_: Any, **__: Any) -> Value:
 
 @rule("view.dtype view_copy.dtype")
 def bitcast(b: Context, x: Value, _: Any) -> Value:
-    """Between widths, the last dimension holds the pieces of each word, the lowest first."""
+    """Reinterpret the bits. Between widths, the last dimension is split or joined little-endian."""
     old, new = (DType(Kind.UINT, 8 * dtype.itemsize) for dtype in (x.dtype, b.dtype))
     words = b.map(lambda v: v.to(old) if v.dtype == boolean else v.bitcast(old), x)
     if old.bits > new.bits:
@@ -164,7 +164,9 @@ def diagonal(b: Context, x: Value, offset: int, first: int, second: int) -> Valu
     pair = wrap(first, x), wrap(second, x)
     others = [dim for dim in range(len(x.shape)) if dim not in pair]
     columns, last = x.shape[pair[1]], len(others)
-    start = 0 if b.shape[-1] == 0 else offset if offset >= 0 else -offset * columns
+    start = offset if offset >= 0 else -offset * columns
+    if b.shape[-1] == 0:
+        start = 0
     planes = Chain(x.shape).pass_through([*others, *pair]).merge(last, 2)
     return b.view(x, strided(planes, last, start, b.shape[-1], columns + 1))
 

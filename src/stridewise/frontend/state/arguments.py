@@ -1,4 +1,4 @@
-"""A model's example arguments, and other arrangements of them that it may be able to tell apart."""
+"""A model's example arguments, and probes of whether their order or identity affects the graph."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from stridewise.dtypes import Array
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.sizes import example_value
 from stridewise.frontend.state.snapshot import is_traced
 from stridewise.runtime.tensors import own_behaviour, torch_framework
+from stridewise.torch_private import (
+    DisableTorchFunctionSubclass,
+    pytree,
+    pytree_node_type,
+    storage_id,
+)
+from stridewise.torch_private.export import example_value
 
 Probe = Callable[[Callable[[Any], Any], Sequence[int], Sequence[int]], bool]
-"""Whether the model computes something else once its arguments are rearranged by this function.
+"""Tells whether the model computes something else once a function has rearranged its arguments.
 
 The two sequences say which argument each tensor stands for, before and after.
 """
@@ -28,17 +33,18 @@ def tensors_in(arguments: Any) -> list[Any]:
 
 
 def with_tensors(arguments: Any, tensors: Iterable[Any]) -> Any:
-    """`arguments` in new containers, which hold `tensors`."""
+    """A copy of the containers in `arguments`, with `tensors` in place of their tensors."""
     others = iter(tensors)
     return pytree.tree_map_only(torch.Tensor, lambda _: next(others), arguments)
 
 
 def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] = ()) -> Any:
-    """Plain tensors, each in memory of its own: tracing would bake in that they share it.
+    """`arguments` as plain tensors that alias neither each other nor `held`.
 
-    Those that are so already stay the same objects, by which a `ShapesCollection` knows them.
+    Tracing would specialize on any aliasing. Tensors that need no copy stay the same objects, since
+    a `ShapesCollection` knows them by identity.
     """
-    seen = {x.untyped_storage()._cdata for x in held}
+    seen = {storage_id(x) for x in held}
 
     def example(x: torch.Tensor | Array) -> torch.Tensor:
         tensor: torch.Tensor = torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
@@ -46,10 +52,10 @@ def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] 
             raise UnsupportedError(f"An example is {reason}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
-        storage = tensor.untyped_storage()._cdata
+        storage = storage_id(tensor)
         is_plain = type(tensor) is torch.Tensor or is_traced(tensor)
         if storage in seen or not is_plain:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return tensor.detach().clone().requires_grad_(tensor.requires_grad)
         seen.add(storage)
         return tensor
@@ -58,7 +64,7 @@ def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] 
 
 
 def check_dimensions(dynamic_shapes: Any, arguments: Mapping[str, Any]) -> None:
-    """PyTorch's own message for a dimension that does not exist is that of a list."""
+    """Refuse a dimension that does not exist, for which PyTorch raises a bare `IndexError`."""
     shapes = dynamic_shapes if isinstance(dynamic_shapes, list | tuple) else ()
     named = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, shapes))
     for name, dims in named.items():
@@ -71,7 +77,7 @@ def check_dimensions(dynamic_shapes: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def sees_identity(arguments: Any, differs: Probe) -> bool:
-    """Whether it matters if tensors of one type are the same object."""
+    """Whether the model computes something else if tensors of one type and shape are one object."""
     kinds = [(x.dtype, [*map(example_value, x.shape)]) for x in tensors_in(arguments)]
     firsts = [kinds.index(x) for x in kinds]
 
@@ -83,7 +89,7 @@ def sees_identity(arguments: Any, differs: Probe) -> bool:
 
 
 def sees_order(arguments: Any, parameters: Collection[str], differs: Probe) -> bool:
-    """Whether it matters if each dict, and `**kwargs` too, has its first entry last."""
+    """Whether the model computes something else if each dict, and `**kwargs`, is rotated by one."""
 
     def rotated(arguments: Any) -> Any:
         args, kwargs = arguments
@@ -111,7 +117,7 @@ def _rotated(value: Any) -> Any:
         items = collections.deque((key, _rotated(x)) for key, x in value.items())
         items.rotate(-1)
         return dict(items)
-    if not (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))):
+    if not (node := pytree.SUPPORTED_NODES.get(pytree_node_type(value))):
         return value
     children, context = node.flatten_fn(value)
     return node.unflatten_fn([*map(_rotated, children)], context)

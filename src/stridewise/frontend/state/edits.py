@@ -6,16 +6,15 @@ import operator
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from stridewise.errors import UnsupportedError
 from stridewise.frontend import trees
 from stridewise.frontend.state.snapshot import parts
 from stridewise.signature import Edit
+from stridewise.torch_private import pytree, pytree_node_type
 
 
 class Containers:
-    """Make one before the model runs."""
+    """A snapshot of the containers in the arguments, taken before the model runs."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._before = [
@@ -25,7 +24,7 @@ class Containers:
         ]
 
     def edits(self, traced: list[Any]) -> Iterator[Edit]:
-        """The tensors that the containers now hold are appended to `traced`."""
+        """An `Edit` for each container that changed. The tensors in it are appended to `traced`."""
         for name, path, container, before in self._before:
             now = parts(container)
             if [*now] == [*before] and all(map(operator.is_, now.values(), before.values())):
@@ -42,7 +41,7 @@ class Containers:
 
 
 def _containers(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(value)):
+    if node := pytree.SUPPORTED_NODES.get(pytree_node_type(value)):
         yield path, value
         for i, child in enumerate(node.flatten_fn(value)[0]):
             yield from _containers(child, (*path, i))

@@ -1,4 +1,4 @@
-"""Running a model line by line, to see where it makes a change, and what becomes of a value."""
+"""Runs a model under `sys.settrace`, to find where it changes state and how it uses a value."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stridewise.frontend.state.snapshot import Change
 
 
 def line_of(change: Change, code: Collection[CodeType], run: Callable[[], Any]) -> str:
-    """Where `run` first makes the change, as the end of a sentence."""
+    """The line at which `run` first makes `change`, as " at file:line", or ""."""
     change, latest, found = change.from_now(), "", ""
 
     def step(frame: FrameType, event: str) -> None:
@@ -30,7 +30,7 @@ def line_of(change: Change, code: Collection[CodeType], run: Callable[[], Any]) 
 
 
 def are_draws_unused(change: Change, code: Collection[CodeType], run: Callable[[], Any]) -> bool:
-    """Whether each number that `run` draws from this generator goes to a variable and no further.
+    """Whether each number that `run` draws from the generator goes to a variable that is not read.
 
     LayerDrop draws one for each layer, and looks at it only in training.
     """
@@ -57,7 +57,7 @@ def are_draws_unused(change: Change, code: Collection[CodeType], run: Callable[[
 
 
 def _variable_set(code: CodeType, line: int | None) -> str:
-    """The variable that this line gives the result of its only call, if it is such a line."""
+    """The local variable `v`, if this line has the form `v = f(...)` with one call, or else ""."""
     steps = [x for x in dis.get_instructions(code) if x.positions and x.positions.lineno == line]
     names = [x.opname for x in steps]
     is_plain = names[-2:] == ["CALL", "STORE_FAST"] and names.count("CALL") == 1

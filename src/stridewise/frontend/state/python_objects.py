@@ -1,7 +1,8 @@
-"""Whether what a call changes in Python's objects matters to the next call.
+"""Refuses a model whose calls depend on each other through the state of Python objects.
 
-A compiled model repeats none of it. That is harmless for a note, a log or a cache. Anything else
-is refused, by its name and its line.
+A compiled model repeats none of a call's changes to Python objects. That is harmless for an
+attribute that is never read (a "note"), a log or a cache. Any other change is refused, with its
+name and its line.
 """
 
 from __future__ import annotations
@@ -10,8 +11,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
-
-from torch._subclasses import FakeTensor
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.state import lines, reach, runs
@@ -25,6 +24,7 @@ from stridewise.frontend.state.snapshot import (
     is_tensor,
     parts,
 )
+from stridewise.torch_private import BUFFERS, FakeTensor, storage_id
 
 _DEEPEST = 8
 _refuses_records = ContextVar("refuses_records", default=False)
@@ -32,7 +32,7 @@ _refuses_records = ContextVar("refuses_records", default=False)
 
 @contextlib.contextmanager
 def records_refused() -> Iterator[None]:
-    """For a caller that can run the model in PyTorch instead, and so keep what it records."""
+    """Also refuse a model that only logs tensors, for a caller that can fall back to eager."""
     token = _refuses_records.set(True)
     try:
         yield
@@ -43,12 +43,15 @@ def records_refused() -> Iterator[None]:
 def refuse_state(
     model: Any, snapshot: Snapshot, first: Run, run_again: Callable[[], Run], live: Collection[int]
 ) -> None:
-    """Call this just after the first run. `live` has the storages of the buffers that it writes."""
+    """Raise if a later call would differ from `first`, the run that has just been traced.
+
+    `live` has the storages of the buffers that the model writes.
+    """
     code, entropy, changes = snapshot.reach.code, snapshot.reach.entropy(), snapshot.changes()
     if changes and _refuses_records.get():
         varying = runs.varying(first, live)
         for change in changes:
-            is_record = not change.cell.has_attributes and "_buffers" not in change.cell.found.name
+            is_record = not change.cell.has_attributes and BUFFERS not in change.cell.found.name
             if is_record and _storages_in(change.new) & varying:
                 raise UnsupportedError(f"it records tensors in '{change.name}'.")
     changes = [x for x in changes if not x.is_growth or snapshot.reach.reads(_variable(x))]
@@ -74,7 +77,7 @@ def refuse_state(
     snapshot.undo()
     if change.cell.write:
         line = lines.line_of(change, code, run_again)
-    else:  # An iterator cannot be set back, to see it advance.
+    else:  # An iterator cannot be rewound, so we cannot watch it advance again.
         line = reach.line_naming(_variable(change), code)
     verb = "assigns to" if change.cell.has_attributes or holds(change.old, is_tensor) else "changes"
     raise UnsupportedError(
@@ -92,7 +95,7 @@ def _suspects(
     run_again: Callable[[], Run],
     live: Collection[int],
 ) -> list[Change] | None:
-    """None if calls are independent. Otherwise those of `changes` that are likeliest to blame."""
+    """Run again. Return None if calls are independent, or else the changes likely to blame."""
     between = Snapshot(model)
     try:
         second = run_again()
@@ -120,17 +123,17 @@ def _suspects(
 
 
 def _variable(change: Change) -> str:
-    """The attribute or variable that the code reaches it by."""
+    """The name of the attribute or variable by which the code reaches the changed object."""
     return change.name.partition("[")[0].rpartition(".")[2]
 
 
 def _storages_in(value: Any) -> set[int]:
     fakes = (x for x in contents(value) if isinstance(x, FakeTensor))
-    return {x.untyped_storage()._cdata for x in fakes}
+    return {storage_id(x) for x in fakes}
 
 
 def _alike(old: Any, new: Any, depth: int = 0) -> bool:
-    """Whether they differ at most in their tensors, which the graph accounts for."""
+    """Whether `old` and `new` differ at most in their tensors, which `Meanings` compares."""
     if old is new or (is_tensor(old) and is_tensor(new)) or depth == _DEEPEST:
         return True
     if type(old) is not type(new) or ABSENT is old:

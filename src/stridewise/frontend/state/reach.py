@@ -1,7 +1,7 @@
 """The Python objects that a model can reach, found without running it.
 
-The search follows attributes, items, closures and globals. It goes by the names that the code
-found so far mentions, so it stays out of the rest of a library, and of the program around a model.
+The search follows attributes, items, closures and globals. It follows only the names that the code
+found so far mentions, so it stays out of the rest of a library, and of the user's program.
 """
 
 from __future__ import annotations
@@ -21,6 +21,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stridewise.torch_private import (
+    BUFFERS,
+    MEMBER_DICTS,
+    PARAMETERS,
+    READ_BY_MODULE_CALL,
+    OperatorBase,
+    OpOverloadPacket,
+    global_forward_hook_dicts,
+    has_storage,
+    is_alias_of,
+)
+
 _MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "sympy", "stridewise"}
 """Packages that keep no state on a model's behalf, apart from random generators."""
 _DRAW_RANDOM_NUMBERS = {"random", "numpy", "numpy.random"}
@@ -35,23 +47,22 @@ _RECORDS = (
     collections.UserDict,
     collections.UserList,
 )
-MEMBERS = ("_modules", "_parameters", "_buffers")
 _USED_IMPLICITLY = {
-    *MEMBERS,
-    *("forward", "training", "data", "_forward_hooks", "_forward_pre_hooks"),
-    *("_non_persistent_buffers_set", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *MEMBER_DICTS,
+    *("forward", "training", "data"),
+    *READ_BY_MODULE_CALL,
     *("__call__", "__getattr__", "__getitem__", "__setitem__", "__iter__", "__next__", "__len__"),
     *("optimizer", "param_groups", "__enter__", "__exit__", "__wrapped__"),
 }
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _GROWS = {"append", "extend", "add"}
 _LOCAL_OPERANDS = ("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP", "CALL")
-_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to", "_is_alias_of", "set"}
+_TELL_IDENTITY = {"id", "is_", "is_not", "is_set_to", is_alias_of.__name__, "set"}
 _ENTROPY = {
     *("default_rng", "RandomState", "Random", "SystemRandom", "urandom", "rvs", "uuid4"),
     *("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now"),
 }
-"""Functions whose results differ from call to call, with no object to show for it."""
+"""Functions whose results differ from call to call, though no reachable object changes."""
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 MEMOIZED: Any = type(functools.cache(len))
@@ -60,9 +71,9 @@ MEMOIZED: Any = type(functools.cache(len))
 class Found(NamedTuple):
     value: Any
     name: str
-    """As the user would write it, such as `layers.0.cache['keys']`."""
+    """The path as the user would write it, such as `layers.0.cache['keys']`."""
     is_owned: bool
-    """Whether it is part of a module or of the model itself, and not only used by their code."""
+    """Whether the object is part of the model or of a module, and not only used by their code."""
 
 
 class Member(NamedTuple):
@@ -87,12 +98,11 @@ class Reach:
         self.objects: dict[int, Found] = {}
         self.variables: dict[tuple[int, str], Variable] = {}
         self.words: set[str] = set(_USED_IMPLICITLY)
-        """The names and the strings in the code."""
+        """The identifiers and the string constants that the reachable code mentions."""
         self.code: set[types.CodeType] = set()
         self._unmentioned: dict[str, list[Found]] = collections.defaultdict(list)
         self._queue = collections.deque([Found(model, "", True)])
-        hooks = torch.nn.modules.module
-        for table in (hooks._global_forward_hooks, hooks._global_forward_pre_hooks):
+        for table in global_forward_hook_dicts():
             self._queue += (Found(hook, "", False) for hook in table.values())
         while self._queue:
             found = self._queue.popleft()
@@ -107,11 +117,11 @@ class Reach:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        """Those that are plain and dense."""
+        """The reachable tensors that have a storage and are of no subclass."""
         plain = (
             x for x, _, _ in self.objects.values() if type(x) in (torch.Tensor, torch.nn.Parameter)
         )
-        return [x for x in plain if torch._C._has_storage(x)]
+        return [x for x in plain if has_storage(x)]
 
     @property
     def tensor_classes(self) -> tuple[str, ...]:
@@ -127,33 +137,32 @@ class Reach:
 
     def members(self) -> Iterator[Member]:
         for module, prefix in self.modules.items():
-            for kind in ("_parameters", "_buffers"):
+            for kind in (PARAMETERS, BUFFERS):
                 holder: Any = own_dict(module).get(kind)
                 for key, tensor in holder.items() if is_a(holder, dict) else ():
                     if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                        yield Member(joined(prefix, key), holder, key, tensor, kind == "_buffers")
+                        yield Member(joined(prefix, key), holder, key, tensor, kind == BUFFERS)
 
     def entropy(self) -> str | None:
-        """Where the user's own code may read a clock or make a random generator."""
+        """A name and line where the user's code may read a clock or make a random generator."""
         own = [x for x in self.code if "-packages" not in x.co_filename]
         names = sorted(_ENTROPY.intersection(name for x in own for name in x.co_names))
         return f"'{names[0]}'{line_naming(names[0], own)}" if names else None
 
     def measures(self, name: str) -> bool:
-        """Whether any code may take the length of a variable or attribute."""
+        """Whether any code may take the length of the variable or attribute `name`."""
         return any({"len", name} <= {*x.co_names, *x.co_freevars} for x in self.code)
 
     def reads(self, name: str) -> bool:
-        """Whether any code does more with a variable or attribute than set it or add to it."""
+        """Whether any code does more with this variable or attribute than set or append to it."""
         for code in self.code:
             if name in code.co_consts:
                 return True
             if name in (*code.co_names, *code.co_freevars):
                 for this, following in itertools.pairwise(dis.get_instructions(code)):
                     is_read = this.argval == name and this.opname.startswith("LOAD")
-                    if is_read and not (
-                        type(following.argval) is str and following.argval in _GROWS
-                    ):
+                    is_append = type(following.argval) is str and following.argval in _GROWS
+                    if is_read and not is_append:
                         return True
         return False
 
@@ -179,7 +188,7 @@ class Reach:
             for key in ("fget", "fset", "__func__", "func"):
                 yield Found(getattr(value, key, None), name, False)
         elif is_a(value, dict):
-            is_members = name.rpartition(".")[2] in MEMBERS
+            is_members = name.rpartition(".")[2] in MEMBER_DICTS
             for key, x in [*dict.items(value)]:
                 if type(x) not in _ATOMS:
                     path = joined(name.rpartition(".")[0], key) if is_members else item(name, key)
@@ -201,16 +210,16 @@ class Reach:
                     self._unmentioned[key].append(found)
 
     def _behind(self, function: Any, name: str) -> Iterator[Found]:
-        """What a builtin method is bound to, or what a library's wrapper calls."""
+        """The object that a builtin method is bound to, or the function behind a wrapper."""
         if is_a(owner := getattr(function, "__self__", None), (*GENERATORS, list, dict, Iterator)):
             yield Found(owner, name, False)
-        if not is_a(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        if not is_a(function, OperatorBase | OpOverloadPacket):
             yield Found(attributes(function).get("__wrapped__"), name, False)
 
     def _used_by(self, function: types.FunctionType) -> Iterator[Found]:
         code, namespace = function.__code__, function.__globals__
         cells = zip(function.__closure__ or (), code.co_freevars)
-        if _is_machinery(namespace.get("__name__")):  # A decorator holds the user's function.
+        if _is_machinery(namespace.get("__name__")):  # Skip all but a function that it decorates.
             for cell, name in cells:
                 held = attributes(cell).values()
                 yield from (Found(x, name, False) for x in held if callable(x))
@@ -253,7 +262,7 @@ class Reach:
 
 
 def line_naming(name: str, code: Iterable[types.CodeType]) -> str:
-    """A line that loads this variable or attribute, as the end of a sentence."""
+    """A line that loads the variable or attribute `name`, as " at file:line", or ""."""
     for function in (x for x in code if name in (*x.co_names, *x.co_freevars)):
         for step in dis.get_instructions(function):
             if step.argval == name and step.opname.startswith("LOAD") and step.positions:
@@ -262,24 +271,24 @@ def line_naming(name: str, code: Iterable[types.CodeType]) -> str:
 
 
 def is_a(value: Any, kinds: Any) -> bool:
-    """`isinstance` would ask the object for its class, which makes a lazy proxy do its work."""
+    """`isinstance` without reading `__class__`, which would make a lazy proxy load its target."""
     return issubclass(type(value), kinds)
 
 
 def is_record(value: Any) -> bool:
-    """Whether the attributes of `value` are the user's business."""
+    """Whether the attributes of `value` may hold the model's state, and so must be searched."""
     if is_a(value, type | types.ModuleType | torch.Tensor):
         return False
     return is_a(value, _RECORDS) or not _is_machinery(type(value).__module__)
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots, read without running any of its own code."""
+    """The attributes in the `__dict__` and the slots of `value`, read without running its code."""
     found = {}
     for key, slot in slots(value).items():
         try:
             found[key] = slot.__get__(value)
-        except (AttributeError, ValueError):  # It is empty.
+        except (AttributeError, ValueError):  # The slot is empty.
             continue
     return found | own_dict(value)
 
@@ -313,7 +322,7 @@ def _is_machinery(package: Any) -> bool:
 
 
 def _is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
-    """Whether `value` is code of another package, which an installed one uses for its plumbing."""
+    """Whether `value` is code that the installed package `namespace` imports from another one."""
     if "-packages" not in str(namespace.get("__file__")):
         return False
     if is_a(value, types.FunctionType | type):
@@ -335,7 +344,7 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def _compares_identities(code: types.CodeType) -> bool:
-    # Libraries and generated methods compare all kinds of things, and a wrong guess is slow.
+    # Libraries and generated methods use `is` on all kinds of things, and each hit costs a trace.
     is_library = "-packages" in code.co_filename
     is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")
     if is_generated or (is_library and code.co_name != "forward"):

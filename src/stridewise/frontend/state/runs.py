@@ -1,4 +1,4 @@
-"""Several calls of a model in one graph, and whether two of them compute the same."""
+"""Traces several calls ("runs") of a model in one graph, and tells if two compute the same."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from stridewise.frontend.eager_layout import storages
 from stridewise.frontend.mutation import written_by
-from stridewise.frontend.sizes import example_value
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import to_host
+from stridewise.torch_private import FakeTensor, op_name, storage_id
+from stridewise.torch_private.export import detect_fake_mode, example_value
 
 _READ_NO_VALUES = {
     *("sym_size", "sym_numel", "sym_stride", "_assert_tensor_metadata"),
@@ -34,9 +33,9 @@ _OVERWRITE = {"copy_", "fill_", "zero_"}
 class Run(NamedTuple):
     nodes: Sequence[Node]
     inputs: Sequence[Any]
-    """The node of each argument, as the call began."""
+    """The node of each tensor argument, at the start of the run."""
     outputs: Sequence[Any]
-    """Nodes, or for what is not in the graph, the values."""
+    """The node of each output, or its value if it is not in the graph."""
     structure: str
 
 
@@ -59,7 +58,7 @@ def constants(nodes: Iterable[Node]) -> Iterator[tuple[torch.Tensor, int]]:
         if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not is_literal:
             with outside_the_trace():
                 fake = mode.from_tensor(tensor, static_shapes=True)
-            yield from ((tensor, x) for x in (fake.untyped_storage()._cdata, *storages(node)))
+            yield from ((tensor, x) for x in (storage_id(fake), *storages(node)))
 
 
 def is_random(node: Node) -> bool:
@@ -71,14 +70,14 @@ def written_storages(nodes: Iterable[Node]) -> set[int]:
 
 
 def kept(first: Run, second: Run) -> set[int]:
-    """The storages that `second` has from `first`."""
+    """The storages of the run `first` that the run `second` reads or returns."""
     read = {x for node in second.nodes for x in node.all_input_nodes}
     read |= {x for x in second.outputs if isinstance(x, Node)}
     return {x for node in read & {*first.nodes, *first.inputs} for x in storages(node)}
 
 
 def varying(run: Run, live: Collection[int]) -> set[int]:
-    """The storages whose values follow from the arguments, from chance, or from those in `live`."""
+    """The storages whose values depend on the arguments, on random ops, or on those in `live`."""
     found = {x for node in run.inputs for x in storages(node)} | set(live)
     numbers: set[Node] = set()
     for node in run.nodes:
@@ -89,13 +88,13 @@ def varying(run: Run, live: Collection[int]) -> set[int]:
 
 
 def scratch(run: Run) -> set[int]:
-    """The storages that `run` overwrites, in places that never move, before it reads them."""
+    """The storages that `run` overwrites, at static positions, before it reads them."""
     overwritten: set[int] = set()
     read: set[int] = set()
     stale: set[int] = set()
     for node in run.nodes:
         targets = written_by(node)
-        overwrites = getattr(node.target, "_opname", "") in _OVERWRITE or "out" in node.kwargs
+        overwrites = op_name(node.target) in _OVERWRITE or "out" in node.kwargs
         if targets or not getattr(node.target, "is_view", False):
             sources = (x for x in _values_read(node) if not (overwrites and x in targets))
             read |= {x for source in sources for x in storages(source)}
@@ -109,19 +108,20 @@ def scratch(run: Run) -> set[int]:
 def _is_identity(node: Node) -> bool:
     if node.target is torch.ops.aten.slice.Tensor:
         return node.args[2:] == (0, sys.maxsize)
-    if getattr(node.target, "_opname", "") not in _MAY_DO_NOTHING:
+    if op_name(node.target) not in _MAY_DO_NOTHING:
         return False
     return bool(node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype)
 
 
 def _values_read(node: Node) -> list[Node]:
-    name = getattr(node.target, "_opname", "")
-    count = 0 if name in _READ_NO_VALUES else 1 if name in _READ_ONLY_THE_FIRST else None
-    return node.all_input_nodes[:count]
+    name = op_name(node.target)
+    if name in _READ_NO_VALUES:
+        return []
+    return node.all_input_nodes[:1] if name in _READ_ONLY_THE_FIRST else node.all_input_nodes
 
 
 class Meanings:
-    """Value numbering: nodes get one number if they apply one op to the same operands."""
+    """Gives nodes the same number if they apply the same op to the same operands."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -129,7 +129,10 @@ class Meanings:
         self._checksums: dict[int, tuple[Any, str]] = {}
 
     def of(self, run: Run, positions: Sequence[int], caches: Collection[int] = ()) -> Any:
-        """`positions` says which argument each input stands for. Writes to `caches` fill them."""
+        """A value that is equal for runs with the same results and the same writes.
+
+        `positions` says which argument each input stands for. Writes to `caches` are ignored.
+        """
         self._inputs |= {x: f"input{i}" for x, i in zip(run.inputs, positions)}
         known: dict[Node, Any] = {**self._inputs}
         own, effects = set(run.nodes), []
@@ -138,7 +141,7 @@ class Meanings:
                 continue
             value = node.meta.get("val")
             if isinstance(value, torch.SymInt) and value.node.hint is not None:
-                known[node] = example_value(value)  # A later run may know it for a constant.
+                known[node] = example_value(value)  # A later run may have it as a constant.
                 continue
             if _is_identity(node):
                 known[node] = known[node.all_input_nodes[0]]
@@ -156,7 +159,7 @@ class Meanings:
         if node.op == "get_attr":
             return str(self._constant(getattr(tracer().root, str(node.target))))
         operands = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-        is_view = node.target is torch.ops.aten.view.default  # It is a reshape that may fail.
+        is_view = node.target is torch.ops.aten.view.default  # A view counts as a reshape.
         return f"{torch.ops.aten.reshape.default if is_view else node.target}{operands}"
 
     def _constant(self, value: Any) -> str | int:

@@ -22,24 +22,25 @@ import torch
 from stridewise.frontend.state import reach
 from stridewise.frontend.state.reach import Found, Reach, is_a
 from stridewise.frontend.threads import outside_the_trace
+from stridewise.torch_private import MEMBER_DICTS, FakeTensor
 
 ABSENT: Any = object()
 
 _LARGEST_ARRAY = 1 << 20
-"""In bytes. A larger NumPy array is taken for data that the model only reads."""
+"""In bytes. A larger NumPy array is assumed to be read-only data, and is not copied."""
 _ticks = itertools.count()
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Cell(NamedTuple):
-    """Something that can change, as a mapping of its parts."""
+    """A mutable object or variable, seen as a mapping from keys to its current parts."""
 
     found: Found
     label: Callable[[Any], str]
-    """The name of the part with this key."""
+    """Gives the name of the part with a key, for error messages."""
     read: Callable[[], dict[Any, Any]]
     write: Callable[[Any, Any], object] | None
-    """Sets a part. An iterator cannot be set back."""
+    """Sets the part with a key. It is None for what cannot be rewound, such as an iterator."""
     has_attributes: bool = False
 
 
@@ -66,7 +67,7 @@ class Change(NamedTuple):
         return is_a(self.cell.found.value, reach.GENERATORS)
 
     def from_now(self) -> Change:
-        """One that is in effect as soon as this part changes again."""
+        """A change of the same part from its present value, to detect when it changes again."""
         return self._replace(old=self.cell.read().get(self.key, ABSENT))
 
     def is_in_effect(self) -> bool:
@@ -104,9 +105,10 @@ class Snapshot:
             change.undo()
 
     def restore(self, is_leftover: Callable[[Any], bool]) -> None:
-        """Undo the changes to the model. Those around it go only if they hold a leftover.
+        """Undo the changes to the model, and those outside it if any of them holds a leftover.
 
-        Around a model, a flag may stand for work that cannot be done twice, such as registering.
+        Changes outside the model are otherwise kept: a global flag may record work that cannot be
+        done twice, such as registering an op.
         """
         changes = self.changes()
         is_littered = any(holds(x.new, is_leftover) for x in changes if not x.cell.found.is_owned)
@@ -120,7 +122,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_traced(value: Any) -> bool:
-    return is_a(value, (torch._subclasses.FakeTensor, *_SYMBOLS))
+    return is_a(value, (FakeTensor, *_SYMBOLS))
 
 
 def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
@@ -153,7 +155,7 @@ def parts(value: Any) -> dict[Any, Any]:
 
 
 def _has_data(value: Any) -> bool:
-    """Whether its attributes may hold tensors. PyTorch's own objects lead into the tracer."""
+    """Whether the attributes of `value` may hold tensors. Torch's objects lead to the tracer."""
     return reach.is_record(value) or is_a(value, torch.distributions.Distribution)
 
 
@@ -203,7 +205,7 @@ def _entries(found: Found) -> Cell:
     owner, _, last = name.rpartition(".")
 
     def label(key: Any) -> str:
-        return reach.joined(owner, key) if last in reach.MEMBERS else reach.item(name, key)
+        return reach.joined(owner, key) if last in MEMBER_DICTS else reach.item(name, key)
 
     def write(key: Any, old: Any) -> None:
         base.__delitem__(value, key) if old is ABSENT else base.__setitem__(value, key, old)
@@ -276,18 +278,18 @@ def _set_generator_state(generator: Any, state: bytes) -> None:
 
 
 def _memoized(function: Any) -> tuple[Any, ...]:
-    """The tensors that a cache holds. It shows its entries only to the garbage collector."""
+    """The fake tensors in an `lru_cache`, whose entries only the garbage collector can list."""
     entries = (x for x in gc.get_referents(function) if not callable(x) and x is not vars(function))
     return tuple(x for entry in entries for x in contents(entry) if is_traced(x))
 
 
 def _position(iterator: Any) -> Any:
-    """What changes when an iterator advances."""
+    """A value that changes when `iterator` advances."""
     if is_a(iterator, itertools.count):
         return repr(iterator)
     if is_a(iterator, types.GeneratorType) and (frame := iterator.gi_frame):
         return frame.f_lasti, *frame.f_locals.values()
     with contextlib.suppress(TypeError, AttributeError):
         return iterator.__length_hint__()
-    # These keep their place to themselves, so they are taken to advance all the time.
+    # These do not expose their position, so they are assumed to advance on every call.
     return next(_ticks) if is_a(iterator, itertools.cycle | map | zip | enumerate) else None

@@ -1,4 +1,4 @@
-"""What a model's ops get in place of its real tensors, while the model itself is left alone."""
+"""Gives a model's ops fake tensors in place of its real ones, without modifying the model."""
 
 from __future__ import annotations
 
@@ -9,18 +9,26 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.eager_layout import with_zeros
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import users_line
-from stridewise.frontend.sizes import example_value
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import own_behaviour
 from stridewise.signature import Sight
+from stridewise.torch_private import (
+    DYNAMO_DISABLE_WRAPPERS,
+    FakeTensor,
+    OpOverload,
+    is_functorch_wrapped,
+    op_name,
+    pytree,
+    storage_id,
+    view_base,
+)
+from stridewise.torch_private.export import example_value
 
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
@@ -32,11 +40,11 @@ SIGHTS = {
     "dim_order": Sight.STRIDES,
     "storage_offset": Sight.STORAGE,
 }
-"""What a model can tell about memory by each of these methods."""
+"""The methods that query a tensor's layout, with the dependence that calling each implies."""
 
 
 class StandIns(TorchFunctionMode):
-    """Only this thread sees them. It also notes what the graph will not show."""
+    """Swaps in fakes for this thread only, and records the layout queries that the graph omits."""
 
     def __init__(
         self,
@@ -45,14 +53,14 @@ class StandIns(TorchFunctionMode):
         name_of: Callable[[torch.Tensor], str],
         lies: bool = False,
     ) -> None:
-        """With `lies`, `is_contiguous` gives the wrong answer, to show if the answer matters."""
+        """With `lies`, `is_contiguous` gives the wrong answer, to test whether that matters."""
         self._lies = lies
         self._pairs = {id(tensor): (tensor, stand_in) for tensor, stand_in in pairs}
         self._arguments, self._name_of = {*map(id, arguments)}, name_of
         self.made_contiguous: set[int] = set()
-        """The storages that `contiguous()` was called on: a graph omits it where it is idle."""
+        """The storages that `contiguous()` was called on. The graph omits it if it is a no-op."""
         self.questions: dict[str, set[int]] = {}
-        """What Python has asked about layouts, each with the storages that it was asked of."""
+        """The layout queries that the model made, each with the storages that it was made on."""
 
     def replaced(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -77,7 +85,7 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`.
             return func(*args, **(kwargs or {}))
-        name = getattr(func, "_opname", None) or getattr(func, "__name__", "")
+        name = op_name(func) or getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             return self._property(func, *args)
         if name in SIGHTS and not isinstance(args[0], FakeTensor):
@@ -85,19 +93,19 @@ class StandIns(TorchFunctionMode):
         args = self.replaced(tuple(args))
         kwargs = {key: self.replaced(x) for key, x in (kwargs or {}).items()}
         if name in _DROPOUTS and _drops_nothing(args, kwargs):
-            return args[0]  # Eager returns its very argument, but tracing would make a copy.
+            return args[0]  # Eager returns the argument itself, but tracing would make a copy.
         if name in SIGHTS and _is_called_by_the_model():
-            self.questions.setdefault(name, set()).add(args[0].untyped_storage()._cdata)
+            self.questions.setdefault(name, set()).add(storage_id(args[0]))
             if self._lies and name == "is_contiguous":
                 return not func(*args, **kwargs)
         is_contiguous = name == "contiguous" or kwargs.get("memory_format") is not None
         if is_contiguous and args and isinstance(args[0], FakeTensor) and name != "clone":
-            self.made_contiguous.add(args[0].untyped_storage()._cdata)
+            self.made_contiguous.add(storage_id(args[0]))
         if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
             return _in_place(func, name, args, kwargs)
         if isinstance(kwargs.get("out"), torch.Tensor):
             return self._with_out(func, args, kwargs)
-        is_custom = isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
+        is_custom = isinstance(func, OpOverload) and func.namespace != "aten"
         if is_custom and Modes.current().autocast:
             return _with_autocast_types(func, args, kwargs)
         return func(*args, **kwargs)
@@ -106,7 +114,7 @@ class StandIns(TorchFunctionMode):
         out = _traced(kwargs["out"])
         shape = [*map(example_value, out.shape)]
         result = func(*args, **kwargs | {"out": out})
-        is_blank = 0 in shape and out._base is None and id(out) not in self._arguments
+        is_blank = 0 in shape and view_base(out) is None and id(out) not in self._arguments
         if shape != [*map(example_value, out.shape)] and not is_blank:
             raise UnsupportedError(
                 f"The model resizes the out argument of an op{users_line()}. Give that the shape "
@@ -138,7 +146,7 @@ def _drops_nothing(args: Any, kwargs: Any) -> bool:
 
 
 def _traced(target: Any) -> Any:
-    """With no fake among the operands of a write, PyTorch would really do it."""
+    """A fake alias of a real `target`. With no fake among its operands, a write really happens."""
     return torch.ops.aten.alias.default(target) if _is_real(target) else target
 
 
@@ -152,7 +160,7 @@ def _in_place(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _with_autocast_types(op: Any, args: Any, kwargs: Any) -> Any:
-    """Autocast reaches into a custom op, but not into its fake. A run on zeros shows its types."""
+    """Autocast affects a custom op but not its fake kernel, so run it on zeros for the dtypes."""
     traced = op(*args, **kwargs)
     try:
         with outside_the_trace():
@@ -164,7 +172,7 @@ def _with_autocast_types(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _one_by_one(foreach: Any, args: Any, kwargs: Any) -> Any:
-    """Eager finishes with each tensor before it reads the next, which shows if they overlap."""
+    """Apply a foreach op to one tensor at a time, as eager does. That matters if they overlap."""
 
     def entry(operand: Any, i: int) -> Any:
         has_entries = isinstance(operand, list | tuple) or getattr(operand, "ndim", 0) == 1
@@ -177,11 +185,11 @@ def _one_by_one(foreach: Any, args: Any, kwargs: Any) -> Any:
 
 def _is_real(value: Any) -> bool:
     is_plain = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
-    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return is_plain and not is_functorch_wrapped(value)
 
 
 def _is_called_by_the_model() -> bool:
-    """PyTorch's own questions about a layout only choose between equivalent routes."""
+    """Whether a layout query is the user's. PyTorch's own only choose between equivalent paths."""
     frame: Any = sys._getframe()
     while frame.f_code.co_name in ("_is_called_by_the_model", "__torch_function__"):
         frame = frame.f_back
@@ -192,7 +200,7 @@ def _is_called_by_the_model() -> bool:
 
 @contextlib.contextmanager
 def seeding_refused() -> Iterator[None]:
-    """A seed would be set once, while tracing, and never by the compiled model."""
+    """Refuse a model that seeds the generator: that would happen while tracing, and never again."""
     generator, tracer = torch.random.default_generator, threading.get_ident()
     seed = generator.initial_seed()
 
@@ -224,5 +232,5 @@ def _is_seeded_by_the_model() -> bool:
     frame: Any = sys._getframe(2)
     while frame.f_globals.get("__name__") in ("torch.random", "contextlib"):
         frame = frame.f_back
-    is_wrapper = frame.f_globals.get("__name__") in ("torch._compile", "torch._dynamo.eval_frame")
+    is_wrapper = frame.f_globals.get("__name__") in DYNAMO_DISABLE_WRAPPERS
     return is_wrapper or not frame.f_globals.get("__name__", "").startswith("torch.")
