@@ -33,7 +33,7 @@ def random_program(seed: int) -> tuple[Program, list[np.ndarray]]:
     program = Program(tuple(inputs), (), results, Signature.plain(["x", "y"], 2))
     sizes = {batch: rng.randint(2, 5)}
     arrays = [_data(rng, [evaluate(n, sizes) for n in x.shape], x.dtype) for x in inputs]
-    return verify(program.with_operations(b.operations)), arrays
+    return verify(program.with_operations(b.operations, b.weights)), arrays
 
 
 def _data(rng, shape, dtype):
@@ -156,4 +156,6 @@ def _other(rng, b, x):
 def _branch(rng, like):
     b, x = Builder(), replace(like, name="x")
     result = b.map(lambda e: _expression(rng, [e], x.dtype, 2), x)
-    return Program((x,), (), (result,), Signature.plain(["x"], 1)).with_operations(b.operations)
+    return Program((x,), (), (result,), Signature.plain(["x"], 1)).with_operations(
+        b.operations, b.weights
+    )

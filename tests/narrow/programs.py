@@ -158,13 +158,16 @@ class Case:
         def inlined(step, x, y):
             piece = _captured(step)
             values = dict(zip(piece.inputs, (x, y)))
+            b.weights |= piece.weights
             for op in piece.operations:
                 values |= {x: Value(x.dtype, x.shape) for x in op.results}
                 b.add(replace(op.reading(values), results=tuple(map(values.get, op.results))))
             return values[piece.results[0]]
 
         results = self._results([b.cast(x, i64) for x in inputs], inlined, lambda x: b.cast(x, f32))
-        return Program(inputs, tuple(b.operations), results, Signature.plain("ab", len(results)))
+        return Program(
+            inputs, tuple(b.operations), results, Signature.plain("ab", len(results)), b.weights
+        )
 
 
 def make_case(seed: int) -> Case:

@@ -39,7 +39,9 @@ def test_limbs_compute_what_numpy_does(dtype):
     results += [b.map(lambda x, y, op=op: apply(op, x, y & 63), *inputs) for op in (Op.SHL, Op.SHR)]
     results += [b.map(lambda x, to=to: (x + 1).to(to), inputs[0]) for to in (f32, f64, bf16)]
     results.append(b.map(lambda x: ((x + 1).to(f32) * 0.75).to(dtype), inputs[0]))
-    program = Program(inputs, (*b.operations,), (*results,), Signature.plain("xy", len(results)))
+    program = Program(
+        inputs, (*b.operations,), (*results,), Signature.plain("xy", len(results)), b.weights
+    )
     x, y = (np.array([number(rng) for _ in range(count)]).astype(dtype.numpy) for _ in "xy")
     # Just beside a multiple, a quotient's estimate is most often wrong.
     y[::2] = y[::2] & ~dtype.numpy.type(1) | 2

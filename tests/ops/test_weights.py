@@ -123,7 +123,7 @@ def test_branches_that_share_a_matrix_share_its_codes():
     fast = sw.compile(
         lambda x: torch.cond(x.sum() > 0, layer, lambda x: -layer(x), (x,)), (x,), weights="int8"
     )
-    assert sum(x.bytes for x in fast.recipe.store.layouts.values()) < 0.3 * layer.weight.nbytes
+    assert sum(x.bytes for x in fast.portable.store.types.values()) < 0.3 * layer.weight.nbytes
 
 
 def test_rows_of_zeros_and_of_tiny_numbers():

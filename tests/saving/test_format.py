@@ -78,7 +78,7 @@ def test_a_file_of_each_version(version: int) -> None:
         with torch.compiler.set_stance("force_eager"):
             expected = model(ids, **options, mode="plain")
         assert_close(loaded(ids, **options, mode="plain"), expected)
-    assert dtypes.e4m3fn in (x.dtype for x in loaded.recipe.store.layouts.values())
+    assert dtypes.e4m3fn in (x.dtype for x in loaded.portable.store.types.values())
     assert "guarded" in (x.action for x in loaded.report.narrowing)
     with pytest.raises(sw.InputError, match="found 101, but the valid range is -100 to 100"):
         loaded(ids, shift=torch.tensor([101]), mode="plain")

@@ -17,7 +17,7 @@ import stridewise as sw
 from saving.test_weights import random_packing
 from stridewise.ir import interpret
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Constant, Program
+from stridewise.ir.program import Program
 from stridewise.passes.program.trim import trim_weights
 from stridewise.saving import container
 from stridewise.saving.places import without_folders
@@ -138,12 +138,14 @@ def test_random_views_keep_exactly_what_they_show() -> None:
         chains = [random_packing(draw, weight.size).chain for _ in range(draw.randint(1, 2))]
         x = b.map(lambda x: -x, b.constant(weight))
         results = tuple(b.view(x, chain) for chain in chains)
-        program = Program((), tuple(b.operations), results, Signature.plain([], len(results)))
+        program = Program(
+            (), tuple(b.operations), results, Signature.plain([], len(results)), b.weights
+        )
         trimmed = trim_weights(program)
 
         expected = interpret.run(program, [], {})
         np.testing.assert_equal(interpret.run(trimmed, [], {}), expected)
-        (kept,) = (op.data for op in trimmed.operations if isinstance(op, Constant))
+        (kept,) = trimmed.weights.values()
         assert {0, *kept.flat} == {0, *(-n for shown in expected for n in shown.flat)}, seed
 
 

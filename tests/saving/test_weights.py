@@ -14,7 +14,6 @@ from torch import nn, randn
 import stridewise as sw
 from stridewise.coords import Chain
 from stridewise.dtypes import u16
-from stridewise.ir.program import Constant
 from stridewise.weights.packing import Packing, covers, pack, packed_bytes, unpack
 
 
@@ -64,21 +63,23 @@ MODELS = {
 def test_weights_are_stored_once_and_exactly(reloaded, path, name: str) -> None:
     model, x = MODELS[name]()
     compiled = sw.compile(model, (x,))
-    originals = sorted(w.detach().view(torch.uint8).numpy().tobytes() for w in model.parameters())
+    originals = {
+        name: w.detach().view(torch.uint8).numpy().tobytes() for name, w in model.named_parameters()
+    }
     expected = model(x)
     for weight in model.parameters():
         weight.data.zero_()  # What was compiled is a snapshot.
 
     assert ("inograd" in str(compiled.report)) == (name == "winograd")
     read = {id(piece.data) for piece in compiled.executable.parts[0].weights}
-    kept = sum(x.data.size for x in compiled.recipe.store.pieces if id(x.data) not in read)
+    kept = sum(x.data.size for x in compiled.portable.store.pieces if id(x.data) not in read)
     assert kept < 100
     for loaded in reloaded(compiled):
         agrees(loaded, lambda x: expected, x)
         assert_same_bits(loaded(x), compiled(x))
-        constants = (op for op in loaded.recipe.program().operations if isinstance(op, Constant))
-        assert sorted(op.data.tobytes() for op in constants if op.data.ndim) == originals
-    assert path.stat().st_size < 1.15 * sum(map(len, originals)) + 50_000
+        weights = loaded.portable.unpacked().weights
+        assert {name: x.tobytes() for name, x in weights.items() if x.ndim} == originals
+    assert path.stat().st_size < 1.15 * sum(map(len, originals.values())) + 50_000
 
 
 @pytest.mark.parametrize(("weights", "size"), [("float8_e4m3fn", 1), ("int8", 1), ("bfloat16", 2)])
@@ -103,11 +104,7 @@ def test_a_weight_of_one_repeated_value(reloaded) -> None:
 
 def test_the_originals_are_not_kept() -> None:
     program = sw.capture(Siblings(), (randn(5, 200),))
-    originals = [
-        weakref.ref(op.data)
-        for op in program.operations
-        if isinstance(op, Constant) and op.data.ndim
-    ]
+    originals = [weakref.ref(x) for x in program.weights.values() if x.ndim]
     compiled = sw.compile(program)
     del program
     gc.collect()

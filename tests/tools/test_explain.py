@@ -10,7 +10,6 @@ import subprocess
 import weakref
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -137,7 +136,7 @@ def test_narrowing_keeps_the_graph_whole(target):
 def test_neither_a_compile_nor_an_explanation_keeps_the_weights():
     model, x = torch.nn.Linear(64, 64), torch.randn(2, 64)
     program = sw.capture(model, (x,))
-    weights = [weakref.ref(op.data) for op in program.operations if np.ndim(getattr(op, "data", 0))]
+    weights = [weakref.ref(x) for x in program.weights.values() if x.ndim]
     kept = sw.explain(program, (x,), seconds=0), sw.compile(program)
 
     del program

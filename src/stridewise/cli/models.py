@@ -89,16 +89,16 @@ class Saved(Model):
         log.info("loading the model")
         self._loaded = sw.load(self.name, threads=arguments.threads, target=arguments.target)
         self._is_changed = bool(self.options.keys() - {"threads", "target", "strict", "check"})
-        recipe = self._loaded.recipe
-        self.options = {"target": recipe.target, **_keywords(recipe.options), **self.options}
+        portable = self._loaded.portable
+        self.options = {"target": portable.target, **_keywords(portable.options), **self.options}
 
     @cached_property
     def program(self) -> sw.Program:
-        return self._loaded.recipe.program()
+        return self._loaded.portable.unpacked()
 
     @property
     def interface(self) -> sw.Program:
-        return self._loaded.recipe.outline  # No weight need be unpacked.
+        return self._loaded.portable.program  # No weight need be unpacked.
 
     def compile(self) -> sw.Compiled:
         return super().compile() if self._is_changed else self._loaded

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stridewise.compiler.portable import Recipe
+from stridewise.compiler.portable import PortableProgram
 from stridewise.ir.program import Program
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.executable import Executable
@@ -23,14 +23,14 @@ class Compilation:
     inputs: tuple[Input, ...]
     executable: Executable
     narrowing: tuple[NarrowingReport, ...]
-    recipe: Recipe | None
+    portable: PortableProgram | None
     """What saving writes. A program with fallbacks has none."""
     compile_variant: Callable[[Program], Compilation] | None = None
     """Compiles the model as captured again for other strides. A loaded one is never captured."""
 
     def new_caller(self) -> Caller:
         """What checks a call's arguments against the signature, and then runs the executable."""
-        compile_variant = self.compile_variant  # The caller must not keep the recipe alive.
+        compile_variant = self.compile_variant  # The caller must not keep `portable` alive.
 
         def variant(program: Program) -> Caller:
             assert compile_variant

@@ -6,7 +6,7 @@ import functools
 
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.parts import compile_in_parts
-from stridewise.compiler.portable import remember
+from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import BY_NAME, i32, i64
 from stridewise.ir.program import Program
 from stridewise.ir.verifier import verify
@@ -52,7 +52,7 @@ def compile_folded(program: Program, target: str, options: PassOptions) -> Compi
         narrowed.parameters,
         executable,
         report,
-        recipe=None if program.calls else remember(program, packed, target, options),
+        portable=None if program.calls else PortableProgram.of(program, packed, target, options),
         compile_variant=functools.partial(compile_program, target=target, options=options),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Interface(NamedTuple):
     """The buffers whose new values are the graph's first outputs."""
     state: Mapping[str, State] = {}
     """Where the model keeps its parameters and buffers."""
+    name_of: Callable[[torch.Tensor], str] = lambda _: ""
+    """The model's name for a small parameter or buffer, which export lifts without one."""
 
 
 def weights_read(exported: ExportedProgram) -> Iterator[torch.Tensor]:
@@ -191,7 +193,8 @@ def _bind_weights(
             importer.type_of(weight, found.name)  # Only a dense tensor has an address.
             identity = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
             if identity not in tied:
-                tied[identity] = importer.weight(weight, found.name, copy)
+                name = found.name if is_named else interface.name_of(weight)
+                tied[identity] = importer.weight(weight, name, copy)
             bound[key] = tied[identity]
             if any(np.shares_memory(footprint(weight), target) for target in targets):
                 raise UnsupportedError(

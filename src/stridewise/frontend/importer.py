@@ -38,6 +38,7 @@ from stridewise.ir.scalar import index_value
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import Signature
 from stridewise.support.debug_hooks import record
+from stridewise.weights.store import WeightStore, free_name
 
 _MOST_NESTED_DECOMPOSITIONS = 8
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -88,6 +89,7 @@ class Correspondence(NamedTuple):
     known: Mapping[torch.fx.Node, Any]
     operations: Sequence[Operation]
     """With those that the program will drop as unused."""
+    weights: WeightStore
 
 
 class Importer:
@@ -106,14 +108,15 @@ class Importer:
         return self.inputs[-1]
 
     def weight(self, tensor: torch.Tensor, name: str, copy: bool) -> Value:
-        self.type_of(tensor, name)
+        self.type_of(tensor, name or "a constant")
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            data = to_host(tensor, name)
-        return self.builder.constant(np.array(data, order="C") if copy else data)
+            data = to_host(tensor, name or "a constant")
+        data = np.array(data, order="C") if copy else data
+        return self.builder.constant(data, free_name(data, name, self.builder.weights))
 
     def program(self, results: Sequence[Value], signature: Signature) -> Program:
         program = Program(tuple(self.inputs), (), tuple(results), signature)
-        return program.with_operations(self.builder.operations)
+        return program.with_operations(self.builder.operations, self.builder.weights)
 
     def run(
         self, module: torch.fx.GraphModule, arguments: Sequence[Any], depth: int = 0
@@ -124,12 +127,12 @@ class Importer:
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
                 is_tensor = isinstance(found, torch.Tensor)
-                known[node] = self.weight(found, node.target, True) if is_tensor else found
+                known[node] = self.weight(found, "", True) if is_tensor else found
             elif node.op == "call_function":
                 if not depth:
                     self.builder.origin = origin_of(node)
                 known[node] = self.call(node, known, depth)
-        record(Correspondence(module, known, self.builder.operations))
+        record(Correspondence(module, known, self.builder.operations, self.builder.weights))
         outputs = torch.fx.node.map_arg(module.graph.output_node().args, known.__getitem__)
         return pytree.tree_leaves(outputs)
 
@@ -253,14 +256,15 @@ class Importer:
     def _by_branches(self, use: _Use) -> Any:
         condition, *modules, operands = use.args
         b, expected = self.builder, pytree.tree_leaves(use.types)
-        weights = {op.results[0]: op.data for op in b.operations if isinstance(op, Constant)}
+        weights = {op.results[0]: op.name for op in b.operations if isinstance(op, Constant)}
         passed = [*dict.fromkeys(x for x in operands if isinstance(x, Value) and x not in weights)]
         branches = []
         for module, is_skipped in zip(modules, self._skipping(use)):
             inner, first = Importer(self.sizes), len(self.sizes.assumed)
             inner.inputs += [Value(x.dtype, x.shape, x.name) for x in passed]
             own = dict(zip(passed, inner.inputs))
-            own |= {x: inner.builder.constant(weights[x]) for x in operands if x in weights}
+            for x in filter(weights.__contains__, operands):
+                own[x] = inner.builder.constant(b.weights[weights[x]], weights[x])
             results = inner.run(module, [own.get(x, x) for x in operands])
             pairs = zip(results, expected, strict=True)
             if not all(isinstance(x, Value) and x.shape == y.shape for x, y in pairs):

@@ -184,7 +184,13 @@ class Trace:
         returns = trees.from_value(result, traced)
         outputs = self._stand_ins.replaced(traced)
         self._interface = Interface(
-            self._names, returns, edits, self._storages, tuple(assigned), self._buffers.state
+            self._names,
+            returns,
+            edits,
+            self._storages,
+            tuple(assigned),
+            self._buffers.state,
+            self._buffers.name_of,
         )
         structure = repr([[*assigned], [*map(trees.outline, (returns, *(x.tree for x in edits)))]])
         nodes = [*itertools.islice(graph.nodes, start, None)]

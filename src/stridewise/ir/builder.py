@@ -14,6 +14,7 @@ from stridewise.dtypes import Array, DType, Number
 from stridewise.ir import named
 from stridewise.ir.program import Constant, Operation, Origin, Structured, Value, View
 from stridewise.ir.scalar import Arg, Extract, Node, Op, apply, const, identity, index_value
+from stridewise.weights.store import generated_name
 
 
 class Read(Node):
@@ -39,6 +40,8 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 class Builder:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
+        self.weights: dict[str, Array] = {}
+        """The data of the constants among the operations."""
         self.origin = Origin()
         """Stamped on each operation as it is added."""
 
@@ -46,9 +49,12 @@ class Builder:
         self.operations.append(replace(operation, origin=self.origin))
         return operation.results
 
-    def constant(self, data: Array) -> Value:
+    def constant(self, data: Array, name: str = "") -> Value:
+        """A `name` must not stand for other data anywhere in the program."""
+        name = name or generated_name(data)
+        self.weights[name] = data
         value = Value(dtypes.BY_NAME[data.dtype.name], data.shape)
-        return self.add(Constant((), (value,), data))[0]
+        return self.add(Constant((), (value,), name))[0]
 
     def full(self, shape: Shape, value: Number, dtype: DType) -> Value:
         return self.expand(self.constant(np.asarray(const(value, dtype).array)), shape)

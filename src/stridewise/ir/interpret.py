@@ -28,6 +28,7 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, identity, walk
+from stridewise.weights.store import NO_WEIGHTS, WeightStore
 
 _BLOCK = 1 << 16
 """Operations are evaluated in blocks of this many elements, which bounds the temporaries."""
@@ -47,7 +48,7 @@ def run(program: Program, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
     known = dict(zip(program.inputs, arrays))
     last_use = {x: op for op in program.operations for x in op.operands}
     for operation in program.operations:
-        results = execute(operation, [known[x] for x in operation.operands], sizes)
+        results = execute(operation, [known[x] for x in operation.operands], sizes, program.weights)
         known.update(zip(operation.results, results))
         for x in set(operation.operands).difference(program.results):
             if last_use[x] is operation:
@@ -55,13 +56,15 @@ def run(program: Program, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
     return [np.array(known[x], order="C") for x in program.results]
 
 
-def execute(operation: Operation, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+def execute(
+    operation: Operation, operands: Sequence[Array], sizes: Sizes, weights: WeightStore = NO_WEIGHTS
+) -> Sequence[Array]:
     for x in operation.results if isinstance(operation, View | Structured) else ():
         if evaluate(x.size, sizes) * x.dtype.itemsize > sys.maxsize:  # NumPy gives a ValueError.
             raise MemoryError(f"Cannot allocate {x.dtype}{list(concrete(x.shape, sizes))}.")
     match operation:
         case Constant():
-            return [operation.data]
+            return [weights[operation.name]]
         case View():
             return [view(operands[0], operation.chain, operation.fill.array, sizes)]
         case Structured():

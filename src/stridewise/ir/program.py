@@ -13,6 +13,7 @@ from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Node, Op, walk
 from stridewise.signature import Input, Signature
+from stridewise.weights.store import NO_WEIGHTS, WeightStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,9 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Constant(Operation):
-    data: Array
+    """The weight that the program's store holds under `name`."""
+
+    name: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +192,8 @@ class Program:
     operations: tuple[Operation, ...]
     results: tuple[Value, ...]
     signature: Signature
+    weights: WeightStore = field(default_factory=dict)
+    """The data of its constants, and of those in its branches. See `with_weights`."""
 
     @property
     def parameters(self) -> tuple[Input, ...]:
@@ -206,14 +211,41 @@ class Program:
         """The fallbacks, with those inside branches."""
         return [op for op in self.every_operation() if isinstance(op, Call)]
 
-    def with_operations(self, operations: Iterable[Operation]) -> Program:
-        """This program with another body, less what neither a result nor an effect needs."""
+    @property
+    def constants(self) -> list[Constant]:
+        """With those inside branches."""
+        return [op for op in self.every_operation() if isinstance(op, Constant)]
+
+    def with_weights(self, weights: WeightStore) -> Program:
+        """This program bound to another store. With an empty one, it holds no data at all."""
+        operations = []
+        for op in self.operations:
+            if isinstance(op, Cond):
+                if_true, if_false = (branch.with_weights(weights) for branch in op.branches)
+                op = replace(op, branches=(if_true, if_false))
+            operations.append(op)
+        return replace(self, operations=tuple(operations), weights=weights)
+
+    def with_operations(
+        self, operations: Iterable[Operation], added: WeightStore = NO_WEIGHTS
+    ) -> Program:
+        """This program with another body, less what neither a result nor an effect needs.
+
+        `added` holds the data of the body's new constants.
+        """
         live, kept = set(self.results), []
         for operation in reversed(list(operations)):
             if operation.has_effects or not live.isdisjoint(operation.results):
                 live.update(operation.operands)
                 kept.append(operation)
-        return replace(self, operations=tuple(reversed(kept)))
+        kept.reverse()
+        weights: dict[str, Array] = {}
+        for op in kept:
+            if isinstance(op, Constant):
+                weights[op.name] = (added if op.name in added else self.weights)[op.name]
+            for branch in op.branches if isinstance(op, Cond) else ():
+                weights |= branch.weights
+        return replace(self, operations=tuple(kept), weights=weights)
 
     def __str__(self) -> str:
         """MLIR. The printer is built on the IR, so the IR knows it only by name."""

@@ -25,4 +25,4 @@ def rebuild(program: Program, rule: Rule) -> Program:
             zip(operation.results, builder.add(operation) if results is None else results)
         )
     results = tuple(values.get(x, x) for x in program.results)
-    return replace(program, results=results).with_operations(builder.operations)
+    return replace(program, results=results).with_operations(builder.operations, builder.weights)

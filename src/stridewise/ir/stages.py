@@ -28,13 +28,8 @@ class Weight(Value):
     """A tensor that is known at compile time."""
 
     data: Array = field(kw_only=True)
-    stacked: tuple[int, ...] = field(default=(), kw_only=True)
-    """The sources of the weights that lie end to end in it, if it is a stack."""
-
-    @property
-    def sources(self) -> tuple[int, ...]:
-        """Keys to the constants' arrays that it holds, by which saving finds them again."""
-        return self.stacked or (id(self.data),)
+    sources: tuple[str, ...] = field(kw_only=True)
+    """The names of the program's weights that lie end to end in it: several, for a stack."""
 
     @cached_property
     def fits_f16(self) -> bool:

@@ -34,6 +34,7 @@ from stridewise.ir.scalar import (
     Op,
     walk,
 )
+from stridewise.weights.store import WeightStore
 
 
 def verify(program: Program) -> Program:
@@ -44,6 +45,8 @@ def verify(program: Program) -> Program:
             _require(defined.issuperset(operation.operands), "an operand is not defined before it")
             _require(defined.isdisjoint(operation.results), "a result is defined twice")
             verify_operation(operation)
+            if isinstance(operation, Constant):
+                _verify_data(operation, program.weights)
         except VerificationError as error:
             name = operation.origin if any(operation.origin) else type(operation).__name__
             raise VerificationError(f"Operation {number} ({name}): {error}.") from None
@@ -55,6 +58,13 @@ def verify(program: Program) -> Program:
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise VerificationError(message)
+
+
+def _verify_data(constant: Constant, weights: WeightStore) -> None:
+    _require(constant.name in weights, f"the store has no weight named '{constant.name}'")
+    data, (result,) = weights[constant.name], constant.results
+    fits = (data.dtype, data.shape) == (result.dtype.numpy, result.shape)
+    _require(fits, f"the data of '{constant.name}' does not have the result's type")
 
 
 def _agree(a: Shape, b: Shape) -> bool:
@@ -78,9 +88,8 @@ def verify_operation(operation: Operation) -> None:
     for result in operation.results:
         _require(all(bounds(size)[1] >= 0 for size in result.shape), "a size is negative")
     match operation:
-        case Constant(results=(result,), data=data):
-            fits = (data.dtype, data.shape) == (result.dtype.numpy, result.shape)
-            _require(fits, "the data does not have the result's type")
+        case Constant((), (_,)):
+            pass
         case View((source,), (result,), chain, fill):
             _require(source.dtype == result.dtype == fill.dtype, "a view cannot change the dtype")
             ends = _agree(chain.source, source.shape) and _agree(chain.shape, result.shape)

@@ -22,7 +22,7 @@ from stridewise.ir.ranges import Range, Ranges, applied, combined
 from stridewise.ir.scalar import Node, Op
 from stridewise.ir.stages import Carried
 from stridewise.narrowing.bodies import opened, outputs
-from stridewise.narrowing.rewriter import without_repeats
+from stridewise.weights.store import without_repeats
 
 _MOST_ROUNDS = 3
 """An accumulator whose range still grows after these may hold anything."""
@@ -42,7 +42,7 @@ class BodyRanges(Ranges):
 class Analysis:
     def __init__(self, program: Program, assumed: Mapping[Value, Range], most: int) -> None:
         """`assumed` holds in every call that does not fail. No size is greater than `most`."""
-        self._most = most
+        self._most, self._weights = most, program.weights
         self.computed: dict[Value, Range] = {x: Range.of(x.dtype) for x in program.inputs}
         """What follows from a tensor's operands. Only this may be used to check the tensor."""
         self.known = {x: held & assumed.get(x, held) for x, held in self.computed.items()}
@@ -76,8 +76,8 @@ class Analysis:
 
     def _results(self, op: Operation) -> list[Range]:
         match op:
-            case Constant(data=data) if data.size:
-                data = without_repeats(data)
+            case Constant(name=name) if self._weights[name].size:
+                data = without_repeats(self._weights[name])
                 return [Range(int(data.min()), int(data.max()))]
             case View((x,), chain=chain, fill=fill):
                 pads = any(step.checked for step in chain.maps)

@@ -27,8 +27,9 @@ from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, apply, con
 from stridewise.ir.stages import Carried, Element
 from stridewise.narrowing.bodies import Output, closed, outputs
 from stridewise.narrowing.policies import Narrow
-from stridewise.narrowing.rewriter import Rewriter, without_repeats
+from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, Case, NarrowingReport
+from stridewise.weights.store import without_repeats
 
 T = TypeVar("T", covariant=True)
 V = TypeVar("V")

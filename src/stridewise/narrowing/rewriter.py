@@ -26,16 +26,12 @@ from stridewise.ir.program import (
 )
 from stridewise.ir.scalar import Const, Node, walk
 from stridewise.narrowing.bodies import Output, closed, element, reading, tabulated
+from stridewise.weights.store import without_repeats
 
 
 def is_opaque(op: Operation) -> bool:
     """Whether `op` takes and gives 64-bit tensors, as the program's caller does."""
     return op.on_host or isinstance(op, Call | Cond)
-
-
-def without_repeats(data: Array) -> Array:
-    """One element of a constant that only broadcasts it, and all of any other."""
-    return np.asarray(data.flat[0]) if data.size and not any(data.strides) else data
 
 
 def _mapping(function: Callable[[Node], Node], x: Value, name: str) -> Structured:
@@ -95,7 +91,7 @@ class Rewriter(Builder, ABC):
                 self._arrive(op.results)
                 continue
             if isinstance(op, Constant):
-                self.constants[op.results[0]] = op.data
+                self.constants[op.results[0]] = self.program.weights[op.name]
                 self.operations.append(op)
                 self._arrive(op.results)
                 continue
@@ -110,7 +106,7 @@ class Rewriter(Builder, ABC):
             else:
                 self.operations.append(op)
         results = tuple(map(self._returned, self.program.results))
-        return replace(self.program, results=results).with_operations(self.operations)
+        return replace(self.program, results=results).with_operations(self.operations, self.weights)
 
     def _arrive(self, tensors: Sequence[Value]) -> None:
         self._arrivals.update(tensors)

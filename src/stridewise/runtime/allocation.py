@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import math
 import mmap
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,22 +24,55 @@ def aligned(size: int) -> int:
 
 def allocate(size: int) -> Array:
     """Zeroed, aligned bytes: on huge pages if there are many, where the system has them."""
+    return _allocate(size)[0]
+
+
+def allocate_parts(sizes: Sequence[int]) -> list[Array]:
+    """Consecutive parts of one allocation. A huge page is freed when no part on it is left."""
+    *starts, total = itertools.accumulate(map(aligned, sizes), initial=0)
+    block, mapping = _allocate(total)
+    if mapping is None:
+        return [_lent(block[start : start + size]) for start, size in zip(starts, sizes)]
+    first = block.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    pages = [_Page(mapping, first + start) for start in range(0, total, HUGE_PAGE)]
+    parts = []
+    for start, size in zip(starts, sizes):
+        parts.append(_lent(block[start : start + size]))
+        covered = pages[start // HUGE_PAGE : math.ceil((start + size) / HUGE_PAGE)]
+        weakref.finalize(parts[-1], covered.clear).atexit = False
+    return parts
+
+
+class _Page:
+    """A huge page of a mapping, which goes back to the system when this object dies."""
+
+    def __init__(self, mapping: mmap.mmap, start: int) -> None:
+        def release() -> None:
+            with contextlib.suppress(OSError):  # The process may have locked its memory.
+                mapping.madvise(mmap.MADV_DONTNEED, start, HUGE_PAGE)
+
+        weakref.finalize(self, release).atexit = False
+
+
+def _allocate(size: int) -> tuple[Array, mmap.mmap | None]:
+    mapping = None
     try:
-        return _allocate(size)
+        if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+            memory, alignment = np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT
+        else:
+            mapping = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # A kernel may be built without them.
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
     except (OSError, OverflowError, ValueError):  # Which it is depends on the size and the system.
         raise MemoryError(f"Cannot allocate {size:,} bytes.") from None
-
-
-def _allocate(size: int) -> Array:
-    if size < HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        memory, alignment = np.zeros(size + ALIGNMENT, np.uint8), ALIGNMENT
-    else:
-        mapping = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # A kernel may be built without them.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
     start = -memory.ctypes.data % alignment
-    return memory[start : start + size]
+    return memory[start : start + size], mapping
+
+
+def _lent(memory: Array) -> Array:
+    """The same bytes, as an array that lives as long as any view that NumPy derives from it."""
+    return np.frombuffer(memory.data, np.uint8)
 
 
 class Recycler:
@@ -58,7 +93,6 @@ class Recycler:
             block = allocate(size)
         if not size <= block.size <= 2 * size:
             block = allocate(size)
-        # Going through a memoryview makes `lent` the base of every view that NumPy derives.
-        lent = np.frombuffer(block.data, np.uint8, size)
+        lent = _lent(block[:size])
         weakref.finalize(lent, self._spare.append, block).atexit = False
         return lent.view(dtype.numpy).reshape(shape)

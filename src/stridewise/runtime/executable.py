@@ -11,11 +11,11 @@ from stridewise.dtypes import Array
 from stridewise.runtime.calling import Body
 from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.gpu.tensors import TorchOnGpu
-from stridewise.runtime.plan import Packed
 from stridewise.runtime.report import KernelReport
 from stridewise.runtime.tensors import Framework, to_array, to_host
 from stridewise.signature import Input
 from stridewise.support.forking import cached_property
+from stridewise.weights.store import Packed
 
 
 class Runner(Protocol):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.coords import Index, Shape
-from stridewise.dtypes import Array, DType
+from stridewise.dtypes import DType
 from stridewise.errors import InputError
 from stridewise.runtime.cpu.machine import Machine
-from stridewise.weights.packing import Packing
+from stridewise.weights.store import Packed
 
 # The regions of memory that an argument is relative to. A size is an offset from nowhere.
 NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
@@ -18,17 +18,6 @@ NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
 class Address(NamedTuple):
     region: int
     offset: Index
-
-
-class Packed(NamedTuple):
-    """The bytes of one weight, or of several end to end, as kernels read them."""
-
-    offset: int
-    """What addresses in `WEIGHTS` know it by."""
-    data: Array
-    sources: tuple[int, ...]
-    """The keys of the program's constants that it was made from."""
-    packing: Packing | None
 
 
 class Step(NamedTuple):

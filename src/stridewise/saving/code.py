@@ -20,17 +20,18 @@ import numpy as np
 
 from stridewise import dtypes
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.portable import Recipe
+from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import Array, DType
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu import pool
 from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.runtime.cpu.runner import CpuRunner
-from stridewise.runtime.plan import Packed, Plan
+from stridewise.runtime.plan import Plan
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.mapping import MappedFile, MappedRunner
 from stridewise.saving.places import without_folders
 from stridewise.weights.packing import Packing, pack, packed_bytes
+from stridewise.weights.store import Packed
 
 
 @functools.cache
@@ -43,12 +44,14 @@ def release() -> str:
     return f"{digest.hexdigest()[:16]}, llvmlite {llvmlite.__version__}"
 
 
-def write_cache(compilation: Compilation, recipe: Recipe, data: Data) -> dict[str, Any] | None:
+def write_cache(
+    compilation: Compilation, portable: PortableProgram, data: Data
+) -> dict[str, Any] | None:
     runs = (part.run for part in compilation.executable.walk())
     machine = next((x.plan.machine for x in runs if isinstance(x, CpuRunner)), None)
-    if not machine or recipe.target.partition(":")[0] != "cpu":
+    if not machine or portable.target.partition(":")[0] != "cpu":
         return None
-    table = _Table(recipe, data)
+    table = _Table(portable, data)
     table.reference(
         (compilation.signature, compilation.inputs, compilation.executable, compilation.narrowing)
     )
@@ -62,7 +65,7 @@ def write_cache(compilation: Compilation, recipe: Recipe, data: Data) -> dict[st
 
 
 def read_cache(
-    cache: Any, recipe: Recipe, data: Array, file: MappedFile | None
+    cache: Any, portable: PortableProgram, data: Array, file: MappedFile | None
 ) -> Compilation | None:
     """The model, if the cache holds the code that compiling it here would give."""
     if not cache or cache["release"] != release():
@@ -71,23 +74,23 @@ def read_cache(
     machine = Machine(architecture, tuple(features))
     if machine.missing_here() or machine.triple != triple:
         return None
-    if recipe.target == "cpu" and cache["host"] != sorted(host()[2]):
+    if portable.target == "cpu" and cache["host"] != sorted(host()[2]):
         from stridewise.targets.cpu.chips import find_cpu  # This imports most of the compiler.
 
         if find_cpu(None).machine != machine:
             return None
-    objects, constructors = _shared(recipe), _constructors(recipe, data, file)
+    objects, constructors = _shared(portable), _constructors(portable, data, file)
     pool.adopt_driver(constructors["bytes"](*cache["driver"]))
     for name, *fields in cache["rows"]:
         construct = constructors.get(name) or _find_class(name)
         objects.append(construct(*(objects[x[0]] if type(x) is list else x for x in fields)))
     signature, inputs, executable, narrowing = objects[-1]
-    return Compilation(signature, inputs, executable, narrowing, recipe)
+    return Compilation(signature, inputs, executable, narrowing, portable)
 
 
-def _shared(recipe: Recipe) -> list[Any]:
+def _shared(portable: PortableProgram) -> list[Any]:
     """The table's first rows: what the manifest holds, and the class of a branch's results."""
-    signature = recipe.outline.signature
+    signature = portable.program.signature
     known = (
         signature.parameters,
         signature.returns,
@@ -95,21 +98,21 @@ def _shared(recipe: Recipe) -> list[Any]:
         signature.memory,
         signature.edits,
     )
-    return [*known, tuple, *(piece.data for piece in recipe.store.pieces)]
+    return [*known, tuple, *(piece.data for piece in portable.store.pieces)]
 
 
 def _constructors(
-    recipe: Recipe, data: Array, file: MappedFile | None
+    portable: PortableProgram, data: Array, file: MappedFile | None
 ) -> dict[str, Callable[..., Any]]:
     def copied(*span: int) -> bytes:
-        with recipe.store.unchanged():
+        with portable.store.unchanged():
             return spanned(data, span).tobytes()
 
     def executable(plan: Plan) -> CpuRunner:
         return MappedRunner(plan, file) if file and plan.weights else CpuRunner(plan)
 
-    def repacked(sources: tuple[int, ...], packing: Packing | None) -> Array:
-        weights = recipe.store.joined(sources)
+    def repacked(sources: tuple[str, ...], packing: Packing | None) -> Array:
+        weights = portable.store.joined(sources)
         memory = allocate(packed_bytes(packing) if packing else weights.size)
         pack(weights, packing, memory)
         return memory
@@ -144,16 +147,16 @@ def _class_name(kind: type) -> str:
 class _Repacked:
     """A further form of weights that the file has once, which loading makes again."""
 
-    sources: tuple[int, ...]
+    sources: tuple[str, ...]
     packing: Packing | None
 
 
 class _Table:
-    def __init__(self, recipe: Recipe, data: Data) -> None:
+    def __init__(self, portable: PortableProgram, data: Data) -> None:
         self.rows: list[list[Any]] = []
         self._data = data
-        self._weights = {key: i for i, key in enumerate(recipe.store.layouts)}
-        self._objects = _shared(recipe)  # Kept, so that no other object gets the id of one.
+        self._names = portable.store.types.keys()
+        self._objects = _shared(portable)  # Kept, so that no other object gets the id of one.
         self._numbers = {id(x): i for i, x in enumerate(self._objects)}
 
     def reference(self, x: Any) -> Any:
@@ -170,18 +173,10 @@ class _Table:
 
     def _taken_apart(self, x: Any) -> tuple[Any, ...]:
         match x:
-            case Packed(offset, content, keys, packing):
-                is_known = self._weights.keys() >= set(keys)
-                sources = tuple(self._weights[key] for key in keys if is_known)
-                if sources and id(content) not in self._numbers:
-                    return (
-                        _class_name(Packed),
-                        offset,
-                        _Repacked(sources, packing),
-                        sources,
-                        packing,
-                    )
-                return _class_name(Packed), offset, content, sources, packing
+            case Packed(offset, content, sources, packing):
+                is_repacked = self._names >= set(sources) and id(content) not in self._numbers
+                memory = _Repacked(sources, packing) if is_repacked else content
+                return _class_name(Packed), offset, memory, sources, packing
             case _Repacked(sources, packing):
                 return "repacked", sources, packing
             case CpuRunner():

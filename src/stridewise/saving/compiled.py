@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.portable import Recipe
+from stridewise.compiler.portable import PortableProgram
 from stridewise.coords import evaluate, variables
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.runtime.allocation import allocate
@@ -55,15 +55,15 @@ class Compiled:
         return self.compilation.executable
 
     @property
-    def recipe(self) -> Recipe:
+    def portable(self) -> PortableProgram:
         """The portable program that saving writes. A model with fallbacks has none, and raises."""
-        if self.compilation.recipe is None:
+        if self.compilation.portable is None:
             names = ", ".join(dict.fromkeys(self.report.fallbacks))
             raise UnsupportedError(
                 f"The model cannot be saved or pickled, because PyTorch runs these ops: {names}. "
                 "Compile it with strict=True to see where they are called."
             )
-        return self.compilation.recipe
+        return self.compilation.portable
 
     @property
     def report(self) -> Report:
@@ -86,20 +86,20 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file for `stridewise.load`: completely, or not at all."""
-        recipe, name = self.recipe, _file_name(path)
+        portable, name = self.portable, _file_name(path)
         with replacing(name) as file:
             if name.lower().endswith(".tosa"):
                 from stridewise.runtime.tosa import only_graph  # Loading a model never needs it.
 
                 file.write(only_graph(self.executable).flatbuffer)
             else:
-                write_model(self.compilation, recipe, file)
+                write_model(self.compilation, portable, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle is a saved model, with the classes and the state that a file cannot carry."""
-        recipe, file = self.recipe, io.BytesIO()
-        write_model(self.compilation, recipe, file)
-        signature = recipe.outline.signature
+        portable, file = self.portable, io.BytesIO()
+        write_model(self.compilation, portable, file)
+        signature = portable.program.signature
         live: dict[str, Any] = {"state": signature.state}
         for field in ("parameters", "returns"):
             try:

@@ -1,4 +1,4 @@
-"""A recipe as JSON, with its weights in the data section: the part of a file that never expires."""
+"""A portable program as JSON, with its weights: the part of a file that never expires."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from dataclasses import asdict
 from typing import Any, get_args
 
 from stridewise import dtypes
-from stridewise.compiler.portable import Layout, Recipe, Store
+from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import Array
 from stridewise.narrowing.policies import Narrow, Policy
-from stridewise.runtime.plan import Packed
 from stridewise.runtime.report import Case
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
@@ -18,42 +17,48 @@ from stridewise.saving.signatures import read_signature, write_signature
 from stridewise.support.version import __version__
 from stridewise.targets.options import PassOptions
 from stridewise.weights.packing import Packing
+from stridewise.weights.store import Packed, PackedStore, WeightType
 
 
-def write_manifest(recipe: Recipe, data: Data) -> dict[str, Any]:
-    w, store = Writer(), recipe.store
-    numbers = {key: i for i, key in enumerate(store.layouts)}
+def write_manifest(portable: PortableProgram, data: Data) -> dict[str, Any]:
+    w, store = Writer(), portable.store
+    numbers = {name: i for i, name in enumerate(store.types)}
     pieces = [
         {
             "span": data.add(content),
-            "weights": [numbers[key] for key in sources],
+            "weights": [numbers[name] for name in sources],
             "packing": packing and {"dtype": packing.dtype.name, "chain": w.chain(packing.chain)},
         }
         for _, content, sources, packing in store.pieces
     ]
     return {
         "writer": f"stridewise {__version__}",
-        "target": recipe.target,
-        "options": _write_options(recipe.options),
-        "weights": [[x.dtype.name, x.shape] for x in store.layouts.values()],
+        "target": portable.target,
+        "options": _write_options(portable.options),
+        "weights": [[x.dtype.name, x.shape] for x in store.types.values()],
+        "names": [*store.types],
         "pieces": pieces,
-        "signature": write_signature(w, data, recipe.outline.signature),
-        "program": write_program(w, recipe.outline, numbers),
+        "signature": write_signature(w, data, portable.program.signature),
+        "program": write_program(w, portable.program, numbers),
         **w.tables,
     }
 
 
-def read_manifest(manifest: Any, data: Array) -> Recipe:
+def read_manifest(manifest: Any, data: Array) -> PortableProgram:
     r = Reader(manifest)
-    layouts = [Layout(dtypes.BY_NAME[dtype], tuple(shape)) for dtype, shape in manifest["weights"]]
+    types = [WeightType(dtypes.BY_NAME[name], tuple(shape)) for name, shape in manifest["weights"]]
+    names = manifest.get("names") or [f"weight{i}" for i in range(len(types))]
+    if len(set(names)) != len(types):
+        raise ValueError("each weight needs a name of its own")
     pieces = []
     for piece in manifest["pieces"]:
         if packing := piece["packing"]:
             packing = Packing(r.chain(packing["chain"]), dtypes.BY_NAME[packing["dtype"]])
-        pieces.append(Packed(0, spanned(data, piece["span"]), tuple(piece["weights"]), packing))
-    return Recipe(
-        read_program(r, manifest["program"], read_signature(r, data, manifest["signature"])),
-        Store(dict(enumerate(layouts)), tuple(pieces)),
+        sources = tuple(names[number] for number in piece["weights"])
+        pieces.append(Packed(0, spanned(data, piece["span"]), sources, packing))
+    return PortableProgram(
+        read_program(r, manifest["program"], names, read_signature(r, data, manifest["signature"])),
+        PackedStore(dict(zip(names, types)), tuple(pieces)),
         manifest["target"],
         _read_options(manifest["options"]),
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.portable import Recipe
+from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import Array
 from stridewise.errors import FileError
 from stridewise.saving import container, strict
@@ -17,11 +17,11 @@ from stridewise.saving.manifest import read_manifest, write_manifest
 from stridewise.saving.mapping import MappedFile
 
 
-def write_model(compilation: Compilation, recipe: Recipe, file: BinaryIO) -> None:
+def write_model(compilation: Compilation, portable: PortableProgram, file: BinaryIO) -> None:
     data = container.Data()
-    with recipe.store.unchanged():
-        manifest = write_manifest(recipe, data)
-        container.write(file, data, manifest, write_cache(compilation, recipe, data))
+    with portable.store.unchanged():
+        manifest = write_manifest(portable, data)
+        container.write(file, data, manifest, write_cache(compilation, portable, data))
 
 
 def read_model(
@@ -33,13 +33,15 @@ def read_model(
         with unchanged():
             data, manifest, cache = container.read(image, name)
             with strict.reading(manifest, name) as entries:
-                recipe = read_manifest(entries, data)
+                portable = read_manifest(entries, data)
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise FileError(f"{name} does not follow the format: {error!r}.") from error
-    outline = replace(recipe.outline, signature=replace(recipe.outline.signature, **live))
-    recipe = replace(recipe, outline=outline, store=replace(recipe.store, unchanged=unchanged))
-    if target in (None, recipe.target) and (cached := read_cache(cache, recipe, data, file)):
+    program = replace(portable.program, signature=replace(portable.program.signature, **live))
+    portable = replace(
+        portable, program=program, store=replace(portable.store, unchanged=unchanged)
+    )
+    if target in (None, portable.target) and (cached := read_cache(cache, portable, data, file)):
         return cached
     from stridewise.saving.recompile import recompile  # Only now is the compiler needed.
 
-    return recompile(recipe, target)
+    return recompile(portable, target)

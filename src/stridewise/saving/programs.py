@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise import dtypes
-from stridewise.compiler.portable import Stored
 from stridewise.coords import dims
 from stridewise.errors import BadIndexError, DivisionError, InputError
 from stridewise.ir.program import (
     Assert,
     Cond,
+    Constant,
     Operation,
     Origin,
     Program,
@@ -31,8 +31,8 @@ _ERRORS = {"input": InputError, "index": BadIndexError, "division": DivisionErro
 _ERROR_WORDS = {error: word for word, error in _ERRORS.items()}
 
 
-def write_program(w: Writer, program: Program, weights: Mapping[int, int]) -> dict[str, Any]:
-    """`weights` gives each key of a `Stored` its number in the file."""
+def write_program(w: Writer, program: Program, weights: Mapping[str, int]) -> dict[str, Any]:
+    """`weights` gives each weight's number in the file, by its name."""
     numbers = {x: i for i, x in enumerate(program.inputs)}
     count, operations = len(program.inputs), []
     for op in program.operations:
@@ -53,10 +53,10 @@ def write_program(w: Writer, program: Program, weights: Mapping[int, int]) -> di
     }
 
 
-def _details(w: Writer, op: Operation, weights: Mapping[int, int]) -> dict[str, Any]:
+def _details(w: Writer, op: Operation, weights: Mapping[str, int]) -> dict[str, Any]:
     match op:
-        case Stored():
-            return {"op": "weight", "weight": weights[op.key]}
+        case Constant():
+            return {"op": "weight", "weight": weights[op.name]}
         case View():
             return {"op": "view", "chain": w.chain(op.chain), "fill": op.fill.bits}
         case Structured():  # A name adds nothing to the meaning, and would tie us to linalg's.
@@ -87,7 +87,11 @@ def _details(w: Writer, op: Operation, weights: Mapping[int, int]) -> dict[str, 
     raise AssertionError(f"the format has no operation like {type(op).__name__}")
 
 
-def read_program(r: Reader, entry: Any, signature: Signature | None = None) -> Program:
+def read_program(
+    r: Reader, entry: Any, names: Sequence[str], signature: Signature | None = None
+) -> Program:
+    """A program that is bound to no data. `names` are those of the weights, in their order."""
+
     def value(dtype: str, shape: Any, name: str = "") -> Value:
         return Value(dtypes.BY_NAME[dtype], r.indices(shape), name)
 
@@ -96,7 +100,7 @@ def read_program(r: Reader, entry: Any, signature: Signature | None = None) -> P
     for op in entry["operations"]:
         operands = tuple(values[i] for i in op["operands"])
         results = tuple(value(*x) for x in op["results"])
-        kind, *details = _read_details(r, op, results)
+        kind, *details = _read_details(r, op, results, names)
         operations.append(kind(operands, results, *details, origin=Origin(*op["origin"])))
         values += results
     results = tuple(values[i] for i in entry["results"])
@@ -104,11 +108,13 @@ def read_program(r: Reader, entry: Any, signature: Signature | None = None) -> P
     return Program(inputs, tuple(operations), results, signature)
 
 
-def _read_details(r: Reader, op: Any, results: tuple[Value, ...]) -> tuple[Any, ...]:
+def _read_details(
+    r: Reader, op: Any, results: tuple[Value, ...], names: Sequence[str]
+) -> tuple[Any, ...]:
     """The class of an operation, and what it takes after its operands and results."""
     match op["op"]:
         case "weight":
-            return Stored, op["weight"]
+            return Constant, names[op["weight"]]
         case "view":
             return View, r.chain(op["chain"]), Const(results[0].dtype, op["fill"])
         case "generic":
@@ -129,7 +135,7 @@ def _read_details(r: Reader, op: Any, results: tuple[Value, ...]) -> tuple[Any, 
         case "scatter":
             return Scatter, op["combiner"] and SCALAR_OPS[op["combiner"]]
         case "cond":
-            return Cond, tuple(read_program(r, branch) for branch in op["branches"])
+            return Cond, tuple(read_program(r, branch, names) for branch in op["branches"])
         case "assert":
             return Assert, *r.indices(op["range"]), op["message"], _ERRORS[op["error"]]
     raise KeyError(op["op"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.compiler import pipeline
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.portable import Recipe
+from stridewise.compiler.portable import PortableProgram
 from stridewise.errors import UnsupportedError
 from stridewise.ir.verifier import verify
 from stridewise.passes.program.trim import trim_weights
@@ -13,12 +13,12 @@ from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.families import find_target
 
 
-def recompile(recipe: Recipe, target: str | None) -> Compilation:
-    target = _runnable(recipe.target) if target is None else target
+def recompile(portable: PortableProgram, target: str | None) -> Compilation:
+    target = _runnable(portable.target) if target is None else target
     find_target(target)  # A bad name is refused before the weights are unpacked.
     log.info("unpacking the weights, to compile for %s", target)
-    program = trim_weights(verify(recipe.program()))  # Version 1 has whole weights.
-    return pipeline.compile_folded(program, target, recipe.options)
+    program = trim_weights(verify(portable.unpacked()))  # Version 1 has whole weights.
+    return pipeline.compile_folded(program, target, portable.options)
 
 
 def _runnable(target: str) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from stridewise.kernel.ir import Kernel
 from stridewise.runtime.executable import Runner
-from stridewise.runtime.plan import Packed
 from stridewise.runtime.report import KernelReport
+from stridewise.weights.store import Packed
 
 
 @dataclass(frozen=True)

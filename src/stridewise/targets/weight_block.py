@@ -1,47 +1,99 @@
-"""One block of memory for a model's weights, in the order they are read."""
+"""The memory of a build's packed weights: one block, in the order that kernels read them.
+
+Builds share the pieces that are equal. A piece is found by its weights' names and its packing, and
+is shared only if every byte matches, so an edit to the model can never leave a build stale.
+"""
 
 from __future__ import annotations
 
-import math
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-from stridewise.coords.arrays import concrete
+import numpy as np
+
 from stridewise.dtypes import Array
 from stridewise.ir.stages import Weight
-from stridewise.runtime.allocation import aligned, allocate
+from stridewise.runtime.allocation import aligned, allocate, allocate_parts
 from stridewise.runtime.cpu.machine import usable_cores
-from stridewise.runtime.plan import WEIGHTS, Address, Packed
+from stridewise.runtime.plan import WEIGHTS, Address
 from stridewise.weights.packing import Packing, pack, packed_bytes
+from stridewise.weights.store import Packed
+
+T = TypeVar("T")
 
 _MOST_THREADS = 8
+_FEWEST_SHARED_BYTES = 1 << 14
+"""A smaller piece is copied: sharing it would keep a whole huge page of another build alive."""
+_SAMPLES = 64
+
+_live: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+"""The pieces that builds hold. Each is complete when it is added, and is never written again.
+There is no lock, which a fork could leave held: builds that race only miss a chance to share."""
+
+
+class _Slot(NamedTuple):
+    weight: Weight
+    packing: Packing | None
+    offset: int
+    size: int
+
+    @property
+    def key(self) -> Hashable:
+        """A sample of the data tells most models apart, which spares comparing their bytes."""
+        data = self.weight.data
+        sample = data.flat[:: max(data.size // _SAMPLES, 1)].tobytes()
+        return self.weight.sources, self.packing, self.size, sample
+
+    def fill(self, memory: Array) -> None:
+        pack(self.weight.data, self.packing, memory)
+
+    def holding(self, memory: Array) -> Packed:
+        return Packed(self.offset, memory, self.weight.sources, self.packing)
+
+    def live_copy(self) -> Array | None:
+        """Another build's piece that has exactly this slot's bytes."""
+        if (candidate := _live.get(self.key)) is None:
+            return None
+        self.fill(own := np.empty(self.size, np.uint8))
+        return candidate if np.array_equal(own, candidate) else None
 
 
 class Weights:
     def __init__(self) -> None:
-        self._places: dict[tuple[Weight, Packing | None], slice] = {}
+        self._slots: dict[tuple[tuple[str, ...], Packing | None], _Slot] = {}
         self._size = 0
 
     def place(self, weight: Weight, packing: Packing | None) -> Address:
-        if (weight, packing) not in self._places:
-            plain = math.prod(concrete(weight.shape, {})) * weight.dtype.itemsize
-            size = packed_bytes(packing) if packing else plain
-            self._places[weight, packing] = slice(self._size, self._size + size)
+        key = weight.sources, packing
+        if key not in self._slots:
+            size = packed_bytes(packing) if packing else weight.data.nbytes
+            self._slots[key] = _Slot(weight, packing, self._size, size)
             self._size += aligned(size)
-        return Address(WEIGHTS, self._places[weight, packing].start)
+        return Address(WEIGHTS, self._slots[key].offset)
 
-    def packed(self) -> Array:
-        block = allocate(self._size)
+    def contiguous(self) -> tuple[Array, tuple[Packed, ...]]:
+        """One block for a device to upload, and the pieces at their offsets in it."""
+        block, slots = allocate(self._size), self._slots.values()
+        parts = [block[slot.offset : slot.offset + slot.size] for slot in slots]
+        _in_parallel(_Slot.fill, slots, parts)
+        return block, tuple(map(_Slot.holding, slots, parts))
 
-        def copy(item: tuple[Weight, Packing | None], place: slice) -> None:
-            pack(item[0].data, item[1], block[place])
+    def shared(self) -> tuple[Packed, ...]:
+        """The pieces, each where a live build has it already, or else in one new block."""
+        slots = [*self._slots.values()]
+        large = [slot for slot in slots if slot.size >= _FEWEST_SHARED_BYTES]
+        copies = zip(large, _in_parallel(_Slot.live_copy, large))
+        memory = {slot: copy for slot, copy in copies if copy is not None}
+        new = [slot for slot in slots if slot not in memory]
+        parts = allocate_parts([slot.size for slot in new])
+        _in_parallel(_Slot.fill, new, parts)
+        memory.update(zip(new, parts))
+        _live.update({slot.key: memory[slot] for slot in large})
+        return tuple(slot.holding(memory[slot]) for slot in slots)
 
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
-            list(threads.map(copy, self._places, self._places.values()))
-        return block
 
-    def contents(self, block: Array) -> tuple[Packed, ...]:
-        """What lies where in the result of `packed`."""
-        return tuple(
-            Packed(place.start, block[place], weight.sources, packing)
-            for (weight, packing), place in self._places.items()
-        )
+def _in_parallel(function: Callable[..., T], *columns: Iterable[object]) -> list[T]:
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+        return [*threads.map(function, *columns)]

@@ -53,8 +53,8 @@ class Eager:
     def replay(
         self, inputs: Sequence[Array], sizes: dict[Var, int], forced: Mapping[Value, Array]
     ) -> Iterator[Sequence[Array]]:
-        module, known, operations = self._graph
-        arrays = {op.results[0]: op.data for op in operations if isinstance(op, Constant)}
+        module, known, operations, weights = self._graph
+        arrays = {op.results[0]: weights[op.name] for op in operations if isinstance(op, Constant)}
         arrays |= zip(self.program.inputs, inputs)
         interpreter = torch.fx.Interpreter(module)
         for node in module.graph.nodes:

@@ -54,7 +54,7 @@ class Interpreted:
     ) -> Iterator[Sequence[Array]]:
         known = dict(zip(self.program.inputs, inputs))
         for op in self.program.operations:
-            results = execute(op, [known[x] for x in op.operands], sizes)
+            results = execute(op, [known[x] for x in op.operands], sizes, self.program.weights)
             yield results
             known |= {x: forced.get(x, array) for x, array in zip(op.results, results)}
 

@@ -25,6 +25,8 @@ _SMALL = 64
 class Buffers:
     def __init__(self, reach: Reach) -> None:
         self._reach, self._members = reach, [*reach.members()]
+        ordinary = [x for x in self._members if _is_ordinary(x.tensor)]
+        self._names = {_place(x.tensor): x.name for x in reversed(ordinary)}
         self._live: set[int] = set()
         """The tensors that the model writes or assigns."""
         self._assigned: set[int] = set()
@@ -67,6 +69,10 @@ class Buffers:
             name: State(members[0].name, tuple((x.holder, x.key) for x in members))
             for name, members in self._homes.items()
         }
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        """The name of the parameter or buffer that `tensor` is an alias of, or an empty string."""
+        return self._names.get(_place(tensor), "")
 
     def stand_ins(self, shell: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return ((tensor, getattr(shell, name)) for name, tensor in self._stood_for.items())
@@ -150,6 +156,10 @@ class Buffers:
 
 def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _storage(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

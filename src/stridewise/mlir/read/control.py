@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array, Kind, boolean
@@ -106,7 +106,7 @@ def _cond(
             if len(results) != len(types):
                 raise VerificationError(f"each branch must yield {len(types)} values")
             body = Program((), (), results, Signature.plain([], len(results)))
-            bodies.append(body.with_operations(im.b.operations))
+            bodies.append(body.with_operations(im.b.operations, im.b.weights))
     for a, b in zip(*(body.results for body in bodies)):
         im.equate(a.shape, b.shape, "its branches give tensors of different sizes")
     operations = [op for body in bodies for op in body.operations]
@@ -114,7 +114,7 @@ def _cond(
     used = [*(x for op in operations for x in op.operands), *(x for b in bodies for x in b.results)]
     captured = tuple(dict.fromkeys(x for x in used if x not in inner))
     signature = Signature.plain([f"arg{i}" for i in range(len(captured))], len(types))
-    if_true, if_false = (Program(captured, b.operations, b.results, signature) for b in bodies)
+    if_true, if_false = (replace(b, inputs=captured, signature=signature) for b in bodies)
     results = tuple(Value(x.dtype, x.shape) for x in if_true.results)
     im.b.add(Cond((condition, *captured), results, (if_true, if_false)))
     return [im.read(x, []) if t.shape is None else x for x, t in zip(results, types)]

@@ -75,7 +75,7 @@ class Body:
 class _VerifyingBuilder(Builder):
     def fresh(self) -> _VerifyingBuilder:
         builder = _VerifyingBuilder()
-        builder.origin = self.origin
+        builder.origin, builder.weights = self.origin, self.weights
         return builder
 
     def add(self, operation: Operation) -> tuple[Value, ...]:

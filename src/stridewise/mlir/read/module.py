@@ -176,4 +176,5 @@ def _program(
         writes=tuple(writes),
         conditions=tuple({**conditions, **im.demands.conditions, **conditions}.items()),
     )
-    return Program(tuple(inputs), (), tuple(results), signature).with_operations(im.b.operations)
+    program = Program(tuple(inputs), (), tuple(results), signature)
+    return program.with_operations(im.b.operations, im.b.weights)

@@ -54,7 +54,8 @@ def constant(im: Importer, literal: Any) -> Datum:
                 f"the text does not hold the data of the resource '{data[:80]}'"
             )
         data = from_bytes(memoryview(im.parser.resources[data])[4:], dtype, shape)
-    x = im.b.constant(data) if data.shape == shape else im.fill(shape, const(data, dtype))
+    name = f"constant{len(im.b.weights)}"  # A digest of every weight would slow reading down.
+    x = im.b.constant(data, name) if data.shape == shape else im.fill(shape, const(data, dtype))
     im.elements[x] = np.broadcast_to(data, shape).reshape(-1)
     return x
 

@@ -33,18 +33,21 @@ from stridewise.mlir.syntax import affine
 from stridewise.mlir.syntax.scanner import quoted
 from stridewise.mlir.syntax.types import element_name, word
 from stridewise.mlir.write.emitter import Emitter, listed, type_of
+from stridewise.weights.store import WeightStore
 
 _LONGEST_LIST = 16
 """A constant with more elements goes into a resource at the end, out of the way of the ops."""
 
 
 def to_text(program: Program) -> str:
-    return _Printer().module(unfold(program))
+    program = unfold(program)
+    return _Printer(program.weights).module(program)
 
 
 class _Printer(Emitter):
-    def __init__(self) -> None:
+    def __init__(self, weights: WeightStore) -> None:
         super().__init__()
+        self._weights = weights
         self._names: dict[Value, str | Const] = {}
         """A constant of rank 0 is written where it is used, as a scalar or as a tensor."""
         self._maps: dict[str, str] = {}
@@ -112,7 +115,7 @@ class _Printer(Emitter):
     def _operation(self, op: Operation) -> Sequence[str | Const]:
         match op:
             case Constant():
-                return [self._constant(op.results[0], op.data)]
+                return [self._constant(op.results[0], self._weights[op.name])]
             case View():
                 return self._view(op)
             case Structured() if only_changes_sign(op):

@@ -25,6 +25,7 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.passes.program.trim import trim_weights
+from stridewise.weights.store import generated_name
 
 _SMALL_BYTES = 1 << 18
 """Folding may grow a tensor up to this size."""
@@ -39,25 +40,34 @@ def fold_constants(program: Program) -> Program:
     last_use = {x: op for op in computed for x in op.operands}
     known: dict[Value, Array] = {}
     replacements: dict[Operation, list[Operation]] = {}
+    weights: dict[str, Array] = {}
+
+    def constant(operation: Operation, x: Value) -> Constant:
+        data = _compact(known[x])
+        if isinstance(operation, Constant):
+            name = operation.name
+        else:
+            name = generated_name(data, operation.origin.module)
+        weights[name] = data
+        return Constant((), (x,), name, origin=operation.origin)
+
     for operation in computed:
         operands = [known[x] for x in operation.operands]
         if isinstance(operation, Assert):
             # A failure belongs to the call, as in eager.
             replacements[operation] = [] if _holds(operation, *operands) else [operation]
         else:
-            known.update(zip(operation.results, interpret.execute(operation, operands, {})))
+            results = interpret.execute(operation, operands, {}, program.weights)
+            known.update(zip(operation.results, results))
             if operation in folded:
-                replacements[operation] = [
-                    Constant((), (x,), _compact(known[x]), origin=operation.origin)
-                    for x in operation.results
-                    if x in staying
-                ]
+                needed = (x for x in operation.results if x in staying)
+                replacements[operation] = [constant(operation, x) for x in needed]
         # A long computation on a weight must not hold each of its steps.
         for x in {*operation.operands, *operation.results}:
             if last_use.get(x, operation) is operation:
                 del known[x]
     body = (new for op in operations for new in replacements.get(op, [op]))
-    return trim_weights(program.with_operations(body))
+    return trim_weights(program.with_operations(body, weights))
 
 
 class _Plan(NamedTuple):

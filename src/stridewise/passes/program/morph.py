@@ -88,7 +88,7 @@ def morph(
     if strict and stayed:
         lines = "".join(f"\n  {entry}" for entry in stayed)
         raise UnsupportedError(f"{len(stayed)} of the ops have no such form:{lines}")
-    return Morphed(result.inputs, result.operations, result.results, result.signature, (*stayed,))
+    return Morphed(**vars(result) | {"stayed": tuple(stayed)})
 
 
 def _step(op: Structured, goal: str) -> Structured | None:

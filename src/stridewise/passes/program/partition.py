@@ -26,7 +26,7 @@ def partition(program: Program) -> list[Program | Call | Cond]:
     runs: list[list[Operation]] = [[]]
     for operation in program.operations:
         if isinstance(operation, Constant):
-            constants[operation.results[0]] = operation.data
+            constants[operation.results[0]] = program.weights[operation.name]
         if isinstance(operation, Constant | View) and weights.issuperset(operation.operands):
             shared.append(operation)
             weights.update(operation.results)
@@ -61,12 +61,12 @@ def partition(program: Program) -> list[Program | Call | Cond]:
         made = weights.union(*(op.results for op in run))
         wanted = sorted((x for x in needed if x in made), key=outward)
         results = (*wanted, *(copied if run is runs[-1] else ()))
-        body = Program((), (), results, program.signature).with_operations(shared + run).operations
-        read = (*(x for op in body for x in op.operands), *results)
+        part = replace(program, results=results).with_operations(shared + run)
+        read = (*(x for op in part.operations for x in op.operands), *results)
         inputs = tuple(sorted(dict.fromkeys(x for x in read if x not in made), key=inward))
-        if body or results:
+        if part.operations or results:
             signature = Signature.plain([x.name for x in inputs], len(results))
-            parts.append(Program(inputs, body, results, signature))
+            parts.append(replace(part, inputs=inputs, signature=signature))
         needed = dict.fromkeys([*(x for x in needed if x not in made), *inputs])
     return parts[::-1]
 

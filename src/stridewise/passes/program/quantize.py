@@ -22,12 +22,12 @@ Depths = dict[Value, frozenset[int]]
 def quantize_weights(program: Program, dtype: DType) -> Program:
     makers = {x: op for op in program.every_operation() for x in op.results}
     # Each branch has a constant of its own for a matrix that they share.
-    jobs: dict[tuple[int, frozenset[int]], tuple[Array, frozenset[int]]] = {}
+    jobs: dict[str, tuple[Array, frozenset[int]]] = {}
     keys = {}
     for x, depth in _matrices(program, makers).items():
         if isinstance(constant := makers[x], Constant) and x.dtype.itemsize > dtype.itemsize:
-            keys[x] = id(constant.data), depth
-            jobs[keys[x]] = constant.data, depth
+            keys[x] = f"{constant.name}#{dtype}{sorted(depth)}"
+            jobs[keys[x]] = program.weights[constant.name], depth
     done = dict(zip(jobs, quantize_all(jobs.values(), dtype)))
     stored = {x: done[key] for x, key in keys.items()}
     # Only products and embeddings read these. For any other use the constant stays as it was.
@@ -36,7 +36,7 @@ def quantize_weights(program: Program, dtype: DType) -> Program:
     def rule(b: Builder, op: Operation) -> Sequence[Value] | None:
         match op:
             case Constant(results=(result,)) if quantized := stored.get(result):
-                widened[result] = _widened(b, quantized)
+                widened[result] = _widened(b, quantized, keys[result])
             case View((source,), (result,), chain, fill) if source in widened:
                 widened[result] = b.view(widened[source], chain, fill.value)
             case Structured() if factors := _widened_among(_factors(op), widened):
@@ -58,7 +58,7 @@ def _matrices(program: Program, makers: Mapping[Value, Operation]) -> Depths:
             (x,), (at, _) = view.operands, view.chain.apply(at)
         if isinstance(constant := makers.get(x), Constant) and x.dtype.is_float:
             dims = frozenset(dim for dim, index in enumerate(at) if variables(index) & depth)
-            if len(x.shape) > 1 and dims and any(constant.data.strides):
+            if len(x.shape) > 1 and dims and any(program.weights[constant.name].strides):
                 into.setdefault(x, dims)
 
     for op in program.every_operation():
@@ -95,15 +95,15 @@ def _is_product(op: Structured) -> bool:
     return False
 
 
-def _widened(b: Builder, quantized: Quantized) -> Value:
-    codes = b.constant(quantized.codes)
+def _widened(b: Builder, quantized: Quantized, name: str) -> Value:
+    codes = b.constant(quantized.codes, f"{name}.codes")
     if quantized.scales is None:
         return b.cast(codes, f32)
     chain = Chain(quantized.scales.shape)
     for dim, (size, count) in enumerate(zip(codes.shape, chain.source)):
         if count != size:
             chain = chain.add_dim(dim + 1, size // count).merge(dim, 2)
-    scales = b.view(b.constant(quantized.scales), chain)
+    scales = b.view(b.constant(quantized.scales, f"{name}.scales"), chain)
     return b.map(lambda code, scale: code.to(f32) * scale, codes, scales)
 
 

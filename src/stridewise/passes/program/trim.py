@@ -19,6 +19,7 @@ from stridewise.dtypes import Array
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Cond, Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.rebuild import rebuild
+from stridewise.weights.store import generated_name, is_splat
 
 _LOSSLESS = {"PassThrough", "Merge", "Unmerge", "AddDim"}
 _FEW_POINTS = 1 << 20
@@ -32,21 +33,19 @@ class _Region(NamedTuple):
 
 
 def trim_weights(program: Program) -> Program:
-    regions: dict[int, set[_Region]] = defaultdict(set)  # By array: branches share theirs.
-    arrays: dict[int, Array] = {}
+    regions: dict[str, set[_Region]] = defaultdict(set)
     for constant, read in _reads_of_constants(program):
-        regions[id(constant.data)] |= read
-        arrays[id(constant.data)] = constant.data
-    trimmed = {key: _trimmed(arrays[key], read) for key, read in regions.items()}
+        regions[constant.name] |= read
+    trimmed = {name: _trimmed(program.weights[name], read) for name, read in regions.items()}
 
     def rule(b: Builder, op: Operation) -> Sequence[Value] | None:
-        if not isinstance(op, Constant) or not (found := trimmed[id(op.data)]):
+        if not isinstance(op, Constant) or not (found := trimmed[op.name]):
             return None
         data, box = found
         chain = Chain(data.shape)
-        for dim, (kept, size) in enumerate(zip(box, op.data.shape)):
+        for dim, (kept, size) in enumerate(zip(box, program.weights[op.name].shape)):
             chain = chain.pad(dim, kept.start, size - kept.stop)
-        return [b.view(b.constant(data), chain)]
+        return [b.view(b.constant(data, generated_name(data, op.name)), chain)]
 
     return rebuild(program, rule) if any(trimmed.values()) else program
 
@@ -102,7 +101,7 @@ def _through(op: Operation, region: _Region) -> list[_Region]:
 
 def _trimmed(data: Array, regions: set[_Region]) -> tuple[Array, tuple[slice, ...]] | None:
     """What is left of `data`, and where that lay. None if all of it is needed."""
-    if _all(data.shape) in regions or data.size < 2 or not any(data.strides):
+    if _all(data.shape) in regions or data.size < 2 or is_splat(data):
         return None
     is_read = np.zeros(data.shape, bool)
     for region in regions:

@@ -53,6 +53,7 @@ from stridewise.ir.stages import (
     reduce,
 )
 from stridewise.passes.stages.axes import is_tangled
+from stridewise.weights.store import is_splat
 
 Reader = Callable[[Sequence[Index]], Node]
 
@@ -72,7 +73,7 @@ def lower(program: Program, word: DType = i64) -> Graph:
 
 class _Lowering:
     def __init__(self, program: Program, word: DType) -> None:
-        self._word = word
+        self._word, self._weights = word, program.weights
         self.stages: list[Stage] = []
         self.error_slots: dict[Value, Assert] = {}
         self._used = {x for op in program.operations for x in op.operands} | set(program.results)
@@ -102,11 +103,12 @@ class _Lowering:
                 self._views[result] = operation
                 if any(step.transform == "Merge" for step in operation.chain.maps):
                     self._copy_if_tangled(operation)
-            case Constant(results=(result,), data=data):
-                if data.size == 1 or (data.size and not any(data.strides)):
+            case Constant(_, (result,), name):
+                data = self._weights[name]
+                if data.size == 1 or is_splat(data):
                     self._readers[result] = lambda _: const(data.flat[0], result.dtype)
                 else:
-                    weight = Weight(result.dtype, result.shape, data=data)
+                    weight = Weight(result.dtype, result.shape, data=data, sources=(name,))
                     self._readers[result] = lambda at: Element(weight.dtype, weight, tuple(at))
             case Structured():
                 for i, result in enumerate(operation.results):

@@ -64,8 +64,8 @@ def _stacked(family: list[Stage]) -> Stage:
     for reads in zip(*(_weights(stage.value) for stage in family)):
         members = [read.tensor for read in reads if isinstance(read.tensor, Weight)]
         data = np.stack([x.data for x in members])
-        sources = tuple(key for x in members for key in x.sources)
-        weight = Weight(reads[0].dtype, data.shape, data=data, stacked=sources)
+        sources = tuple(name for x in members for name in x.sources)
+        weight = Weight(reads[0].dtype, data.shape, data=data, sources=sources)
         stacked[reads[0]] = Element(weight.dtype, weight, (member, *reads[0].at))
     tensor = Value(first.tensor.dtype, (len(family), *first.tensor.shape))
     origins = tuple(dict.fromkeys(origin for stage in family for origin in stage.origins))

@@ -96,7 +96,7 @@ def build(
         machine=cpu.machine,
         objects=tuple(objects),
         steps=tuple(steps),
-        weights=weights.contents(weights.packed()),
+        weights=weights.shared(),
         arena_bytes=reserved + arena.size,
         scratch_bytes=functools.reduce(maximum, scratch_sizes),
         input_count=len(graph.inputs),

@@ -90,10 +90,11 @@ def build_for_gpu(graph: Graph, backend: Backend, prefix: str = "") -> Built:
         steps.append(Step(functions[key], arguments, kernel.work.units))
         reports.append(KernelReport(kernel.kind, functions[key].name, kernel.schedule, launch.ops))
 
+    block, pieces = weights.contiguous()
     plan = Plan(
         chip=gpu.name,
         steps=tuple(steps),
-        weights=weights.packed(),
+        weights=block,
         arena_bytes=reserved + arena.size,
         input_count=len(graph.inputs),
         outputs=tuple((x.dtype, x.shape) for x in graph.outputs),
@@ -105,7 +106,7 @@ def build_for_gpu(graph: Graph, backend: Backend, prefix: str = "") -> Built:
     )
     plan.check_sizes({v: estimate(v, guess=0) for count in plan.counts for v in variables(count)})
     native, source = backend.finish(plan)
-    return Built(native, tuple(reports), source, weights.contents(plan.weights))
+    return Built(native, tuple(reports), source, pieces)
 
 
 def _counts(launch: Launch) -> Iterator[Index]:
