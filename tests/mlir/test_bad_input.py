@@ -30,6 +30,9 @@ def main(body: str, result: str = V) -> str:
         lambda text: "\ufeff" + text,
         lambda text: ("\ufeff" + text).encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: ("\ufeff" + text).replace("\n", "\r\n").encode("utf-16-le"),
+        lambda text: ("\ufeff" + text).encode("utf-16-be"),
+        lambda text: text.replace("\n", " // a comment\r"),
         lambda text: text.replace(" ", "\t"),
         lambda text: text.replace("\n", ' // a "comment" with } in it\n'),
         lambda text: text.replace("module {\n", "").replace("  }\n}\n\n{-#", "  }\n{-#"),
@@ -133,6 +136,13 @@ def test_refusals(text, message):
     with pytest.raises(sw.ParseError, match=message):
         sw.parse(text)
     assert time.process_time() - start < 2
+
+
+def test_bytes_that_are_no_text_are_refused():
+    with pytest.raises(sw.ParseError, match="line 2: this is not valid utf-8"):
+        sw.parse(b"\n// caf\xe9\n" + MLP.encode())
+    with pytest.raises(sw.ParseError, match="not valid utf-16"):
+        sw.parse(MLP.encode("utf-16")[:-1])
 
 
 def test_bytecode_gets_advice(tool):

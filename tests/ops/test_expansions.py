@@ -14,7 +14,7 @@ from stridewise.dtypes import bf16, f16, f32, f64, i8, i32, i64, u8
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Program, Value
 from stridewise.ir.ranges import Range, Ranges
-from stridewise.ir.scalar import Arg, Op, apply, default_expansion
+from stridewise.ir.scalar import Arg, Op, apply
 from stridewise.saving.expressions import SCALAR_OPS
 from stridewise.signature import Signature
 
@@ -35,7 +35,7 @@ def test_a_default_expansion_is_within_four_ulp(op, dtype):
     arrays = [np.append(x, rng.permutation(spread)).astype(dtype.numpy) for x in grids]
     b, names = Builder(), "xyz"[: op.arity]
     inputs = tuple(Value(dtype, x.shape, name) for name, x in zip(names, arrays))
-    result = b.map(lambda *xs: default_expansion(apply(op, *xs)), *inputs)
+    result = b.map(lambda *xs: apply(op, *xs).expanded(), *inputs)
     program = Program(inputs, tuple(b.operations), (result,), Signature.plain(names, 1))
 
     actual, expected = sw.interpret(program, *arrays), op.compute(dtype, *arrays)

@@ -11,16 +11,7 @@ from stridewise import coords
 from stridewise.coords import Index
 from stridewise.dtypes import DType, boolean
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import (
-    Apply,
-    Const,
-    IndexValue,
-    Node,
-    Op,
-    default_expansion,
-    identity,
-    walk,
-)
+from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, identity, walk
 from stridewise.ir.stages import Element, InclusiveScan, Lookup, Reduce
 
 
@@ -90,7 +81,7 @@ class Ranges:
             case Apply(_, Op.SELECT, (condition, if_true, if_false)):
                 taken = self._given(condition, True, if_true)
                 return taken | self._given(condition, False, if_false)
-            case Apply() if expansion := default_expansion(node):
+            case Apply() if expansion := node.expanded():
                 return self(expansion)
             case Apply(operands=operands):
                 return transfer(node, [known[x] for x in operands])
@@ -101,7 +92,8 @@ class Ranges:
         known, facts = self._known, {}
         match condition:
             case Apply(_, Op.LT | Op.LE as op, (a, b)) if a.dtype.is_integer:
-                (a, b), gap = (a, b) if holds else (b, a), int(holds == (op is Op.LT))
+                a, b = (a, b) if holds else (b, a)
+                gap = int(holds == (op is Op.LT))  # It is 1 where the order is strict.
                 facts[a] = known[a] & Range(known[a].low, known[b].high - gap)
                 facts[b] = known[b] & Range(known[a].low + gap, known[b].high)
         if node not in facts and isinstance(node, Apply):

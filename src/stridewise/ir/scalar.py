@@ -197,6 +197,15 @@ class Apply(Node):
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         return _simplified(Apply(self.dtype, self.op, tuple(children)))
 
+    def expanded(self, legal: Container[Op] = ()) -> Node | None:
+        """The op's default expansion, or None if the op is a primitive or `legal` on the target.
+
+        Only one step is taken: the result may hold ops that need to be expanded in turn.
+        """
+        if not self.op.expansion or self.op in legal:
+            return None
+        return self.op.expansion(*(x.to(x.dtype.arithmetic) for x in self.operands)).to(self.dtype)
+
 
 def const(value: Any, dtype: DType) -> Const:
     """`value` as a `dtype`: rounded if that is a float, wrapped if it is an integer."""
@@ -249,14 +258,13 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return total
 
 
-def default_expansion(node: Apply, legal: Container[Op] = ()) -> Node | None:
-    """`node` in simpler ops, or None if its op is a primitive or is `legal` on the target.
-
-    Only one step is taken: the result may hold ops that need to be expanded in turn.
-    """
-    if not node.op.expansion or node.op in legal:
-        return None
-    return node.op.expansion(*(x.to(x.dtype.arithmetic) for x in node.operands)).to(node.dtype)
+def high_product(a: Node, b: Node) -> Node:
+    """The upper half of the product of two unsigned integers, with no wider type."""
+    half = a.dtype.bits // 2
+    mask = (1 << half) - 1
+    first = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
+    second = (a & mask) * (b >> half) + (first & mask)
+    return (a >> half) * (b >> half) + (first >> half) + (second >> half)
 
 
 def _simplified(node: Apply) -> Node:
@@ -289,7 +297,7 @@ def _simplified(node: Apply) -> Node:
 def _on_indices(op: Op, a: Index, b: Index, dtype: DType) -> Node | None:
     """Keep arithmetic on indices symbolic, so that ranges go on proving things about it."""
     if op in (Op.LT, Op.LE):
-        a += op is Op.LT
+        a = a + 1 if op is Op.LT else a
         holds, fails = coords.at_most(a, b), coords.at_most(b + 1, a)
         return const(holds, boolean) if holds or fails else None
     rules = {Op.ADD: lambda: a + b, Op.SUB: lambda: a - b, Op.MUL: lambda: a * b}

@@ -1,8 +1,8 @@
 """MLIR text in and out.
 
-Reading has two halves. `syntax` turns text into ops in MLIR's generic form, whatever their
-spelling; `importer` then runs through them, and the `read_*` modules say what each one builds.
-`printer` writes a program that `ir.unfold` has made one to one with MLIR.
+Reading has two halves. `syntax` parses text into ops in MLIR's generic form, whatever their
+spelling, and `read` builds a program from those. `write` prints a program whose ops have been
+unfolded to match MLIR's one to one.
 """
 
 from stridewise.mlir.read.module import parse

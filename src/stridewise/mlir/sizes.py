@@ -1,8 +1,8 @@
 """What an imported program's dynamic sizes are, and what they must be.
 
-MLIR computes sizes with ordinary scalar ops, and every `?` is a stranger to every other. Here the
-scalars become index expressions, and what the ops demand of them is collected. The importer then
-starts again with what it has learnt, until the arguments' sizes say as much as they can.
+MLIR computes sizes with ordinary scalar ops, and does not say how one `?` relates to another. Here
+those scalars become index expressions, and the ops' demands on them are collected. The importer
+then reads the function again with what it has learnt, until the arguments' shapes stop changing.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def _holds(slack: Index) -> Index:
 
 def _on_integers(node: Apply, a: Index, b: Index = 0, c: Index = 0) -> Index | None:
     if node.dtype == boolean and node.op in (Op.AND, Op.OR, Op.XOR):
-        return a * b if node.op is Op.AND else a + b - a * b * (1 + (node.op is Op.XOR))
+        return {Op.AND: a * b, Op.OR: a + b - a * b, Op.XOR: a + b - 2 * a * b}[node.op]
     match node.op:
         case Op.CAST | Op.BITCAST if node.dtype != boolean:
             return a
@@ -136,7 +136,7 @@ def _if_simple(operator: str, a: Index, b: Index) -> Index | None:
 
 
 def _is_broadcast(condition: Node, index: Index) -> bool:
-    """Whether `condition` is `size == 1`, for a size that `index` is within, and so then is 0."""
+    """Whether `condition` is `size == 1` for a size above `index`, which then must be 0."""
     match condition:
         case Apply(_, Op.EQ, (IndexValue(_, size), Const(value=1))):
             return coords.within(index, size)
@@ -173,14 +173,14 @@ class Demands:
 
     def refinements(self, free: set[Var]) -> dict[Var, Index]:
         """Replacements for symbols among `free` that settle some conditions: a symbol that equals
-        another or a number, or one with a narrower range."""
+        another or a number, or one with a tighter range."""
         slacks = [*self.conditions, *self._wishes]
         known, values = set(slacks), dict[Var, Index]()
         for slack in slacks:
             current = substitute(slack, values)
             symbols = sorted(free & coords.variables(current), key=lambda v: (len(v.name), v.name))
             change = _solved(current, symbols) if -slack in known else {}
-            change = change or {s: t for s in symbols if (t := _narrowed(s, current)) is not s}
+            change = change or {s: t for s in symbols if (t := _tightened(s, current)) is not s}
             free = free.union(*map(coords.variables, change.values())) if change else free
             values = {**change, **{old: substitute(new, change) for old, new in values.items()}}
         return values
@@ -199,7 +199,7 @@ def _solved(zero: Index, symbols: list[Var]) -> Mapping[Var, Index]:
     return {}
 
 
-def _narrowed(symbol: Var, slack: Index) -> Index:
+def _tightened(symbol: Var, slack: Index) -> Index:
     """`symbol` without the values, at either end of its range, that make `slack` negative."""
     low, high = symbol.bounds
 
@@ -209,8 +209,10 @@ def _narrowed(symbol: Var, slack: Index) -> Index:
     steps = [1 << bit for bit in reversed(range(high.bit_length()))]
     if fails(low, low):
         for step in steps:
-            low += step * (low + step <= high and fails(low, low + step - 1))
+            if low + step <= high and fails(low, low + step - 1):
+                low += step
     if fails(high, high):
         for step in steps:
-            high -= step * (high - step >= low and fails(high - step + 1, high))
+            if high - step >= low and fails(high - step + 1, high):
+                high -= step
     return Symbol(symbol.name, low, high) if low < high else low

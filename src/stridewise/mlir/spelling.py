@@ -15,7 +15,6 @@ from stridewise.ir.scalar import (
     apply,
     as_index,
     const,
-    default_expansion,
     index_value,
     rewrite,
     select,
@@ -61,7 +60,7 @@ def legalized(root: Node) -> Node:
 def _expanded(node: Node) -> Node | None:
     if not isinstance(node, Apply) or op_name(node.op, node.dtype.kind):
         return None
-    expansion = default_expansion(node)
+    expansion = node.expanded()
     return expansion and rewrite(expansion, _expanded)
 
 

@@ -25,7 +25,7 @@ class Aggregation(Protocol):
     """A reduction or a scatter: 64-bit terms, each of which goes to one element of a result."""
 
     def __call__(self, combiner: Op, plane: Callable[..., Node], *beside: Value) -> Value:
-        """Combine `plane(term, *elements)` instead, with the elements of `beside` where it goes."""
+        """Aggregate the i32 `plane(term, *elements)`. Each of `beside` is read at the result."""
 
 
 def mapped(b: Builder, function: Callable[..., Limbs], *tensors: Value) -> Pair:
@@ -44,7 +44,7 @@ def is_possible(combiner: Op, count: int, least_digit_bits: int) -> bool:
 
 
 def total(b: Builder, aggregate: Aggregation, bits: int) -> Pair:
-    """The lower limbs are also added in digits of `bits`, whose sums show what they carry."""
+    """A 64-bit sum. The lower limbs are also summed in digits of `bits`, to find their carry."""
     starts = range(0, 32, bits)
 
     def digit(start: int) -> Value:
@@ -79,7 +79,7 @@ def running(b: Builder, x: Value, combiner: Op, dim: int) -> Value:
 
 
 def running_total(b: Builder, x: Pair, dim: int) -> Pair:
-    """A step carries exactly if the wrapped sum so far is below the limb that it has just added."""
+    """A 64-bit prefix sum. A step carries if the wrapped sum is below the limb just added."""
     low = running(b, x.low, Op.ADD, dim)
     steps = b.map(lambda so_far, low, high: high + below(so_far, low).to(i32), low, *x)
     return Pair(low, running(b, steps, Op.ADD, dim))

@@ -1,4 +1,4 @@
-"""Bodies of structured ops whose leaves name tensors, so that a rewrite can read any it likes."""
+"""Opened bodies of structured ops: their leaves name tensors, so a rewrite can add reads."""
 
 from __future__ import annotations
 

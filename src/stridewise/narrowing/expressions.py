@@ -1,4 +1,4 @@
-"""A scalar expression with 64-bit integers in it, as 32-bit nodes."""
+"""Translates a scalar expression with 64-bit integers in it to 32-bit nodes."""
 
 from __future__ import annotations
 
@@ -12,25 +12,14 @@ from stridewise.dtypes import DType, Kind, boolean, i32, i64, u64
 from stridewise.ir.builder import Read
 from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, Ranges
-from stridewise.ir.scalar import (
-    COMPARISONS,
-    Apply,
-    Const,
-    Node,
-    Op,
-    apply,
-    const,
-    default_expansion,
-    select,
-    walk,
-)
+from stridewise.ir.scalar import COMPARISONS, Apply, Const, Node, Op, apply, const, select, walk
 from stridewise.ir.stages import Element
 from stridewise.narrowing.limbs import GREATEST, LEAST, Limbs, choose
 
 WIDE = (i64, u64)
 WORD = Range.of(i32)
 INNER = Range(LEAST + 1, GREATEST - 1)
-"""The values that a saturated one cannot be mistaken for."""
+"""The values that cannot be mistaken for one that has saturated."""
 
 _RING = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 _BITWISE = (Op.AND, Op.OR, Op.XOR)
@@ -63,7 +52,7 @@ class Forms(NamedTuple):
 
 @dataclass(frozen=True)
 class Integer:
-    """The i32 nodes that stand for a 64-bit one. They mean what `Forms` do."""
+    """The i32 nodes that stand for a 64-bit one. The fields mean what those of `Forms` do."""
 
     low: Node
     high: Node | None = None
@@ -119,7 +108,7 @@ class Translator:
         self.upper: set[Node] = {
             x.high for x in leaves.values() if isinstance(x, Integer) and x.high
         }
-        """The upper limbs. Code that contains one emulates."""
+        """The nodes that only 64-bit emulation needs, such as upper limbs. The report uses them."""
 
     def node(self, root: Node) -> Node:
         result = self._translate(root)
@@ -138,7 +127,7 @@ class Translator:
         for node in walk(root) if root not in self._done else ():
             if node not in self._done:
                 is_wide = node.dtype in WIDE
-                self._done[node] = self._fitted(node) if is_wide else self._narrow(node)
+                self._done[node] = self._fitted(node) if is_wide else self._other(node)
         return self._done[root]
 
     def _fitted(self, node: Node) -> Integer:
@@ -164,8 +153,8 @@ class Translator:
 
         return tuple(map(position, node.at, node.tensor.shape))
 
-    def _narrow(self, node: Node) -> Node:
-        """A node that is not a 64-bit integer itself."""
+    def _other(self, node: Node) -> Node:
+        """Translate a node that is not a 64-bit integer itself, though its operands may be."""
         match node:
             case Read(dtype, tensor):
                 return Read(dtype, tensor, self._positions(node))
@@ -198,7 +187,7 @@ class Translator:
             return apply(op, x.cheap, y.cheap)
         first, second = self.limbs(a), self.limbs(b)
         if op in (Op.EQ, Op.NE):
-            return self._emulating(first.equals(second) ^ (op is Op.NE))
+            return self._emulating(first.equals(second) if op is Op.EQ else ~first.equals(second))
         if op is Op.LE:
             return self._emulating(~second.is_less(first, a.dtype == i64))
         return self._emulating(first.is_less(second, a.dtype == i64))
@@ -221,20 +210,20 @@ class Translator:
                 return self._selected(self.node(condition), a, b)
             case Apply(_, Op.MIN | Op.MAX as op, (a, b)):
                 return self._extremum(op, a, b)
-            case Apply() if expansion := default_expansion(node):
+            case Apply() if expansion := node.expanded():
                 return self.integer(expansion)
             case Apply(_, op, operands):
                 values = [*map(self.integer, operands)]
                 fits = self._context.is_forced or self.ranges(node).within(WORD)
                 if fits and not any(x.high for x in values):
-                    wraps = [op in _WRAPPING or op is Op.SHL, op in _WRAPPING]
+                    wraps = [op in _WRAPPING or op is Op.SHL, op in _WRAPPING]  # For each operand.
                     words = (x.low if is_low else x.word for x, is_low in zip(values, wraps))
                     return Integer(apply(op, *words))
                 limbs = self._emulated(op, operands)
                 if op in (Op.DIV, Op.REM, Op.SHR):
                     self._emulating(limbs.low)
                 return Integer(limbs.low, limbs.high)
-        return Integer.split(node)  # An index, where sizes are kept.
+        return Integer.split(node)  # It is an index, which sizes="keep" leaves 64-bit.
 
     def _extended(self, node: Apply, x: Node) -> Integer:
         if x.dtype in WIDE:
@@ -272,7 +261,8 @@ class Translator:
             case Op.ABS:
                 return a.negated(a.sign) if is_signed else a
             case Op.DIV | Op.REM:
-                return a.divided(b, is_signed)[op is Op.REM]
+                quotient, remainder = a.divided(b, is_signed)
+                return quotient if op is Op.DIV else remainder
             case Op.SHL | Op.SHR:
                 amount = self.integer(operands[1]).saturated(operands[1].dtype)
                 if not self.ranges(operands[1]).within(Range(0, 64)):

@@ -76,8 +76,8 @@ def assumptions(
 ) -> dict[Value, Range]:
     """What is `given`, and what the assertions say of their operands.
 
-    The host checks `guards` in 64 bits, whatever the device assumes. So they also speak for the
-    tensors that their operands only rearrange.
+    The host checks `guards` in 64 bits, whatever the device assumes. So a guard on a view that
+    only rearranges a tensor holds for that tensor too.
     """
     views = {op.results[0]: op for op in program.operations if isinstance(op, View)}
     assumed = dict(given)

@@ -51,7 +51,7 @@ from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, Case, NarrowingReport
 
 _LEAST_DIGIT_BITS = 8
-"""A sum that would need narrower digits is quicker in order, with a carry."""
+"""A sum that would need smaller digits than this is quicker done in order, with a carry."""
 _EXTREMA = (Op.MIN, Op.MAX)
 _CASE: Case = "int_tensors"
 
@@ -59,7 +59,7 @@ _CASE: Case = "int_tensors"
 def narrow_integers(
     program: Program, policy: Narrow, given: Mapping[Value, Range]
 ) -> tuple[Program, list[NarrowingReport]]:
-    """`given` holds the ranges of inputs that have been checked elsewhere."""
+    """Narrow the integer tensors. `given` has the ranges of inputs that are checked elsewhere."""
     most = MAX_SIZE if policy.sizes == "keep" else GREATEST
     guards = find_guards(program, Analysis(program, given, most))
     analysis = Analysis(program, assumptions(program, guards, given), most)
@@ -82,10 +82,10 @@ class _Integers(Rewriter):
         self._analysis, self._guards, self._is_forced = analysis, guards, is_forced
         self._forms: dict[Value, Forms] = {}
         self._exact: dict[Value, Forms] = {}
-        """The forms that assume nothing of the tensor itself, and so can check it."""
+        """Each tensor's forms before its own asserted range is assumed. Assertions read these."""
         self._context = Context(self._forms, self._as_float, self._is_word, is_forced)
         self._emulating: dict[Operation, set[Value]] = {}
-        """For each op, the tensors that show it to be emulated if any of them is needed."""
+        """For each op, the tensors that only emulation needs. It is emulated if one is used."""
         self._current: set[Value] = set()
 
     def is_hostable(self, op: Operation) -> bool:
@@ -97,7 +97,7 @@ class _Integers(Rewriter):
     def _as_float(self, x: Value, dtype: DType) -> Value | None:
         return self.converted(x, lambda v: v.to(dtype), f".{dtype}") if self.is_given(x) else None
 
-    # The border
+    # The border between the host and the device
 
     def receive(self, x: Value) -> None:
         low = self.converted(x, lambda v: Limbs.of(v).low, ".low")
@@ -118,7 +118,7 @@ class _Integers(Rewriter):
             return self.map(lambda v: v.to(x.dtype), nearest or low)
 
     def _define(self, x: Value, forms: Forms) -> None:
-        """`forms` are exact. Readers get fewer if the range of `x` allows."""
+        """Record the exact `forms` of `x`. Its readers get only one i32 if its range allows."""
         self._exact[x] = forms
         if self._analysis[x].within(WORD):
             forms = Forms(forms.nearest or forms.low)
@@ -178,13 +178,13 @@ class _Integers(Rewriter):
             return
         forms = self._exact[x]
         if self._is_inner(op.low) and self._is_inner(op.high - 1):
-            message = op.message + " (saturated to 32 bits)" * bool(forms.high)
+            message = f"{op.message} (saturated to 32 bits)" if forms.high else op.message
             self.add(replace(op, operands=(self._saturated(x, forms),), message=message))
         else:
             self.add_on_host(replace(op, operands=(self._joined(x, forms),)))
 
     def _is_inner(self, end: Index) -> bool:
-        """Whether no saturated value passes for `end`, which is a constant or follows a size."""
+        """Whether an assertion's limit, a constant or a size, differs from any saturated value."""
         return Range(*bounds(end)).within(INNER) or (
             not isinstance(end, int) and self._is_word(end + 1) and self._is_word(-end)
         )

@@ -56,7 +56,7 @@ def _upper_product(a: Node, b: Node) -> Node:
 
 
 def _leading_zeros(x: Node) -> Node:
-    """At most 31."""
+    """The count of leading zero bits, which is 31 for zero too."""
     count = ZERO
     for step in (16, 8, 4, 2, 1):
         count += select(_right(x, 32 - step - count).eq(0), const(step, i32), 0)
@@ -163,7 +163,7 @@ class Limbs:
     def from_float(x: Node, is_signed: bool) -> Limbs:
         """`x` truncated. What the type cannot hold gives the least i64, as on x86."""
         x = x.to(x.dtype.arithmetic)
-        is_held = (x >= -(2.0**63)) & (x < 2.0 ** (64 - is_signed))
+        is_held = (x >= -(2.0**63)) & (x < (2.0**63 if is_signed else 2.0**64))
         size = select(is_held, abs(x), 2.0**63)
         high = apply(Op.FLOOR, size * 2.0**-32)
         low = size - high * 2.0**32
@@ -176,7 +176,7 @@ def choose(condition: Node, a: Limbs, b: Limbs) -> Limbs:
 
 
 def _unsigned_quotient(n: Limbs, d: Limbs) -> Limbs:
-    """A short and a long divisor both come down to one `_short_quotient`."""
+    """`n // d`. Both a 32-bit and a 64-bit divisor come down to one `_short_quotient`."""
     is_short = d.high.eq(0)
     upper = _unsigned(Op.DIV, n.high, d.low)
     # A long divisor's top 32 bits give an estimate that is right, or one too large.

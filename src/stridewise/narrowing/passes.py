@@ -28,7 +28,7 @@ class Narrowed(NamedTuple):
 
 
 def narrow(program: Program, policy: Narrow, promises: Promises = ()) -> Narrowed:
-    """Constants should be folded first, so that they are rounded once."""
+    """Narrow `program`. Its constants should be folded first, so that they are rounded once."""
     program, promised = with_promises(program, promises)
     if policy == KEEP and not promised:
         return Narrowed(program, ())
@@ -65,7 +65,7 @@ class _Stages:
     def _in_branches(
         self, program: Program, given: Mapping[Value, Range]
     ) -> tuple[Program, Mapping[Value, Range]]:
-        """Also gives the ranges of what branches return, which narrowing them would hide."""
+        """Narrow each `Cond`'s branches, and note their results' ranges before that hides them."""
         if not any(isinstance(op, Cond) for op in program.operations):
             return program, given
         analysis, known, operations = Analysis(program, given, MAX_SIZE), dict(given), []
@@ -89,7 +89,9 @@ def _in_turns(program: Program) -> Program:
             turn = first = (max(turns.values(), default=0) + 2) // 2 * 2
         else:
             turn = max([first, *(made.get(x, 0) for x in op.operands)])
-            turn += turn % 2 == op.on_host and not isinstance(op, Constant)
+            is_hosts_turn = turn % 2 == 0
+            if is_hosts_turn != op.on_host and not isinstance(op, Constant):
+                turn += 1
         turns[op] = turn
         made |= dict.fromkeys(op.results, turn)
     return replace(program, operations=tuple(sorted(turns, key=turns.__getitem__)))

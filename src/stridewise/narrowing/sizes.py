@@ -19,13 +19,13 @@ from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, NarrowingReport
 
 _SLACK = 1 << 16
-"""An index counts as a size, which the call checks, up to twice all counts and this much."""
+"""An index is checked as a size if it is at most twice the sum of all sizes and this slack."""
 
 
 def narrow_sizes(
     program: Program, settled: frozenset[Var]
 ) -> tuple[Program, dict[Index, str], list[NarrowingReport]]:
-    """Also gives the conditions on the `settled` symbols, which a call knows at its start."""
+    """Narrow sizes, and give the conditions on the `settled` symbols, known when a call starts."""
     sizes = _Sizes(program, settled)
     narrowed = sizes.run()
     return narrowed, sizes.conditions(), sizes.entries()
@@ -46,7 +46,7 @@ def _magnitude(index: Index) -> Index:
 
 
 def _steps(index: Index) -> list[Index]:
-    """Bounds on all that must fit for 32 bits to give `index`. Sums may wrap on the way."""
+    """Bounds on the values that must fit 32 bits for `index` to be right. Sums may wrap."""
     inner = (x for atom in atoms(index) if not isinstance(atom, Var) for x in atom.operands)
     return [_magnitude(x) for x in (index, *inner)]
 
@@ -86,7 +86,7 @@ class _Sizes(Rewriter):
         self.add(op)
 
     def _need(self, size: Index) -> None:
-        """From here on, `size` is at most the greatest i32."""
+        """Require that `size` fits an i32, by a proof, a condition on the call or an assertion."""
         if size in self._needs:
             return
         self._needs[size] = self.origin
@@ -108,7 +108,7 @@ class _Sizes(Rewriter):
         return self._value(node.indices[0], loops) if _is_wide_index(node) else None
 
     def _value(self, index: Index, loops: tuple[Var, ...]) -> Node:
-        """An i64 whose indices are i32. One that may really be larger becomes plain arithmetic."""
+        """`index` as an i64 made from i32 indices. If it may exceed them, it is i64 arithmetic."""
         if isinstance(index, int):
             return index_value(index)
         steps = _steps(index)
@@ -155,7 +155,7 @@ def _is_wide_index(node: Node) -> bool:
 
 
 def _greatest(sizes: Iterable[Index]) -> list[Index]:
-    """Those that may not fit, without those that another exceeds."""
+    """The sizes that may not fit an i32, without any that another of them bounds."""
     kept: list[Index] = []
     for size in sizes:
         if bounds(size)[1] > GREATEST and not any(at_most(size, x) for x in kept):

@@ -1,7 +1,7 @@
 """How kernels expand scalar ops, and the f32 functions that are vector code on every target.
 
 The polynomials are minimax fits of the relative error. The tests hold each function to the bound
-in `docs/numerics.md`.
+in `docs/reference/numerics.md`.
 """
 
 from __future__ import annotations
@@ -10,17 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from stridewise.dtypes import FLOAT8_FORMATS, bf16, f32, f64, i32, u16, u32
-from stridewise.ir.scalar import (
-    Apply,
-    Node,
-    Op,
-    apply,
-    const,
-    default_expansion,
-    fma,
-    polynomial,
-    select,
-)
+from stridewise.ir.scalar import Apply, Node, Op, apply, const, fma, polynomial, select
 from stridewise.kernel.math.float8 import from_float8, to_float8
 
 INSTRUCTIONS = frozenset([Op.TRUNC, Op.ROUNDEVEN, Op.FMA])
@@ -63,7 +53,7 @@ def expand(node: Apply) -> Node | None:
         return apply(op, *(operand.to(f32) for operand in node.operands)).to(node.dtype)
     if x.dtype == f32 and op in _FUNCTIONS:
         return _FUNCTIONS[op](x)
-    return default_expansion(node, _LEGAL)
+    return node.expanded(_LEGAL)
 
 
 def _from_bfloat16(x: Node) -> Node:

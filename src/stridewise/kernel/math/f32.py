@@ -3,7 +3,7 @@
 It holds the primitives; the other functions are their default expansions, from `ir.scalar`.
 Nothing relies on a multiply-add being fused. Where 24 bits are too few, a number is kept as a
 12-bit head, whose products are exact, and a tail. The tests hold each function to the ULP bound
-that the manual states.
+in `docs/reference/gpu-targets.md`.
 """
 
 from __future__ import annotations
@@ -13,16 +13,7 @@ import math
 from collections.abc import Callable
 
 from stridewise.dtypes import f32, i32, u32
-from stridewise.ir.scalar import (
-    Apply,
-    Node,
-    Op,
-    apply,
-    const,
-    default_expansion,
-    polynomial,
-    select,
-)
+from stridewise.ir.scalar import Apply, Node, Op, apply, const, high_product, polynomial, select
 from stridewise.kernel.math.elementary import INSTRUCTIONS, Unlikely, expand, sine_and_cosine
 
 _LN2 = math.log(2)
@@ -39,7 +30,7 @@ def expand_in_f32(node: Apply) -> Node | None:
         return expand(node)
     if node.op in _FUNCTIONS:
         return _FUNCTIONS[node.op](*node.operands)
-    return default_expansion(node, INSTRUCTIONS) or expand(node)
+    return node.expanded(INSTRUCTIONS) or expand(node)
 
 
 def _head(x: Node) -> Node:
@@ -144,16 +135,6 @@ _TABLE_BITS = 224
 _TWO_OVER_PI = _two_over_pi(_TABLE_BITS)
 
 
-def _high_word(a: Node, b: Node) -> Node:
-    """The upper half of the 64-bit product."""
-    middle = (a >> 16) * (b & 0xFFFF) + ((a & 0xFFFF) * (b & 0xFFFF) >> 16)
-    return (
-        (a >> 16) * (b >> 16)
-        + (middle >> 16)
-        + ((a & 0xFFFF) * (b >> 16) + (middle & 0xFFFF) >> 16)
-    )
-
-
 def _quarter_turns(x: Node) -> tuple[Node, Node]:
     """`|x|` as a count of right angles and a rest of at most half of one, for any size of `x`.
 
@@ -168,8 +149,8 @@ def _quarter_turns(x: Node) -> tuple[Node, Node]:
     low, middle, high = (
         a >> (shift & 31) | b << 32 - (shift & 31) for a, b in itertools.pairwise(words[:4])
     )
-    lower = mantissa * middle + _high_word(mantissa, low)
-    upper = mantissa * high + _high_word(mantissa, middle) + (lower < mantissa * middle).to(u32)
+    lower = mantissa * middle + high_product(mantissa, low)
+    upper = mantissa * high + high_product(mantissa, middle) + (lower < mantissa * middle).to(u32)
     # The first two bits count the right angles, and the others are a signed fraction of one.
     fraction = (upper << 2 | lower >> 30).bitcast(i32)
     sign = fraction >> 31

@@ -25,7 +25,7 @@ def from_float8(x: Node) -> Node:
 
 
 def from_float8_by_scaling(x: Node) -> Node:
-    """The same in fewer steps, for chips that multiply subnormals exactly and quickly."""
+    """`from_float8` in fewer steps, for chips that multiply subnormals exactly and quickly."""
     code = x.bitcast(u8)
     if x.dtype == e5m2:  # It is the upper half of an f16.
         return (code.to(u16) << 8).bitcast(f16).to(f32)
@@ -36,7 +36,7 @@ def from_float8_by_scaling(x: Node) -> Node:
 
 
 def via_f16(x: Node) -> tuple[Node, float]:
-    """An f32, and the factor that makes it `x`, which must be finite and below `F16_BITS_LIMIT`.
+    """`x` as an f32 and a factor to scale that by. `x` must be finite and below `F16_BITS_LIMIT`.
 
     The bits are only moved into an f16's places, so subnormals need no case of their own.
     """
@@ -59,6 +59,6 @@ def to_float8(x: Node, dtype: DType) -> Node:
     code = select(abs(x) < 2.0 ** (1 - bias), subnormal, normal)
     code = select(x.ne(x), nan, apply(Op.MIN, code, overflow))
     signed = code | x.bitcast(i32) >> 24 & 0x80
-    if nan == 0x80:  # It has taken the place of -0.
+    if nan == 0x80:  # This variant has no -0: that code is its NaN.
         signed = select(code.eq(0), 0, signed)
     return signed.to(u8).bitcast(dtype)

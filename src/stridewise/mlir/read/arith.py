@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stridewise.dtypes import DType, Kind, boolean, f64, i8
 from stridewise.errors import VerificationError
-from stridewise.ir.scalar import Const, Node, Op, apply, const, select
+from stridewise.ir.scalar import Const, Node, Op, apply, const, high_product, select
 from stridewise.ir.signless import convert, read_as
 from stridewise.mlir.spelling import op_name, unguarded
 from stridewise.mlir.syntax.formats import PREDICATES
@@ -65,12 +65,8 @@ def ceil_divide(a: Node, b: Node) -> Node:
 
 
 def _high_product(a: Node, b: Node) -> Node:
-    """The upper half of the exact product, by halves, since there is no type wider than i64."""
-    x, y, half = read_as(a, Kind.UINT), read_as(b, Kind.UINT), a.dtype.bits // 2
-    (x1, x0), (y1, y0) = ((v >> half, v & (1 << half) - 1) for v in (x, y))
-    first = x1 * y0 + (x0 * y0 >> half)
-    second = x0 * y1 + (first & (1 << half) - 1)
-    high = read_as(x1 * y1 + (first >> half) + (second >> half), a.dtype.kind)
+    """The upper half of the exact product, signed or unsigned."""
+    high = read_as(high_product(read_as(a, Kind.UINT), read_as(b, Kind.UINT)), a.dtype.kind)
     return high - select(a < 0, b, 0) - select(b < 0, a, 0) if a.dtype.kind is Kind.INT else high
 
 
@@ -89,7 +85,7 @@ def _count_leading_zeros(x: Node) -> Node:
 
 
 def _power(base: Node, exponent: Node) -> Node:
-    """By squaring, for an exponent that is not negative."""
+    """`base ** exponent` by repeated squaring. The exponent must not be negative."""
     result: Node = const(1, base.dtype)
     for bit in range(exponent.dtype.bits - 1):
         result, base = select((exponent >> bit & 1).ne(0), result * base, result), base * base

@@ -69,7 +69,7 @@ def _loops(operands: Sequence[Value], maps: Sequence[AffineMap]) -> tuple[Var, .
         if len(indexing.results) != len(x.shape):
             raise VerificationError(f"a tensor of rank {len(x.shape)} has a map of another rank")
         for loop, size in zip(map(affine.plain, indexing.results), x.shape):
-            if not isinstance(extents.get(loop), int):  # A static size says the most.
+            if not isinstance(extents.get(loop), int):  # Prefer a static size.
                 extents[loop] = size
     if missing := set(range(maps[0].arity)) - extents.keys():
         raise VerificationError(f"no operand gives the extent of loop {min(missing)}")
@@ -243,7 +243,7 @@ def _softmax(im: Importer, site: Site) -> list[Datum]:
 
 
 def softmax(im: Importer, x: Value, dim: int) -> tuple[Value, Value]:
-    """The softmax, and the maximum of each row. It has no form, so it is decomposed at once."""
+    """The softmax, and the maximum of each row. The IR has no such op, so it is decomposed."""
     if not x.dtype.is_float:
         raise VerificationError(f"it is not defined for {x.dtype}")
     rows = x.shape[:dim] + x.shape[dim + 1 :]

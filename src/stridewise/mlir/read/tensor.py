@@ -56,7 +56,7 @@ def _same_dtype(*data: Datum) -> None:
 
 
 def _empty(im: Importer, site: Site) -> list[Datum]:
-    """Its contents are undefined, so zeros will do. Mostly only its shape is used."""
+    """The contents of `tensor.empty` are undefined, so zeros will do."""
     return [im.fill(im.sizes_of(site.shape, site.take(Node, 0)), const(0, site.type.dtype))]
 
 

@@ -163,7 +163,10 @@ def write(index: Index, leaf: Callable[[Atom], str | None]) -> str:
 
     text = ""
     for monomial, scale in reversed(terms(index).items()):
-        factors = [*map(factor, monomial), *[str(abs(scale))] * (abs(scale) != 1 or not monomial)]
-        sign = (" - " if scale < 0 else " + ") if text else "-" * (scale < 0)
+        factors = [*map(factor, monomial)]
+        if abs(scale) != 1 or not factors:
+            factors.append(str(abs(scale)))
+        minus, plus = (" - ", " + ") if text else ("-", "")
+        sign = minus if scale < 0 else plus
         text += sign + " * ".join(factors)
     return text or "0"

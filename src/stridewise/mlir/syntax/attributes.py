@@ -44,7 +44,7 @@ _NOT_BRACKETS = re.compile(r"[^\[\],]+")
 
 
 class UnreadableError(ParseError):
-    """MLIR that has no meaning here. As an attribute it is a value, and harmless if unused."""
+    """Valid MLIR that has no meaning here. An attribute holds it as a value, raised on use."""
 
 
 class AttributeParser(Scanner):
@@ -87,7 +87,7 @@ class AttributeParser(Scanner):
         if name in ELEMENTS:
             return Type(name)
         if name not in ("tensor", "vector"):
-            hint = ": only linalg on tensors can be read" * (name == "memref")
+            hint = ": only linalg on tensors can be read" if name == "memref" else ""
             raise self._unreadable(f"the type '{name}' is not supported{hint}", start)
         self.expect("<")
         if self.sees("*") or self.sees("["):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -23,6 +24,12 @@ _STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"')
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)", re.DOTALL)
 _SKIPPED = re.compile(r'(?:->|>=|<=|"(?:[^"\\\n]++|\\.)*+"|[^"()<>\[\]{}])*+')
 _EXCERPT = 60
+_BINARY_FORMATS = {
+    r"ML[^ -~]R": "This is MLIR bytecode. Convert it to text first: "
+    "mlir-opt model.mlirbc -o model.mlir",
+    r"...\0TOSA": "This is a .tosa file. Convert it to text first: "
+    "tosa-translate --deserialize model.tosa -o model.mlir",
+}
 
 
 def decode(source: str | bytes) -> str:
@@ -31,24 +38,20 @@ def decode(source: str | bytes) -> str:
         raise ParseError(f"parse takes MLIR text, not a {type(source).__name__}.")
     if len(source) > MAX_TEXT:
         raise ParseError(f"The text is larger than the limit of {MAX_TEXT >> 30} GiB.")
-    if source[:4] in (b"ML\xefR", "ML\xefR", "ML\ufffdR", "ML\udcefR"):
-        raise ParseError(
-            "This is MLIR bytecode. Convert it to text first: mlir-opt model.mlirbc -o model.mlir"
-        )
-    if source[4:8] in (b"TOSA", "TOSA") and source[3:4] in (b"\0", "\0"):
-        raise ParseError(
-            "This is a .tosa file. Convert it to text first: "
-            "tosa-translate --deserialize model.tosa -o model.mlir"
-        )
-    if not isinstance(source, str):
-        wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        source = source.decode("utf-16" if wide else "utf-8", "replace")
-    text = source.removeprefix("\ufeff")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    start = source[:8] if isinstance(source, str) else source[:8].decode("latin-1")
+    for magic, advice in _BINARY_FORMATS.items():
+        if re.match(magic, start, re.DOTALL):
+            raise ParseError(advice)
+    try:
+        text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"line {line}: this is not valid {error.encoding}. Save the file as UTF-8 text."
+        raise ParseError(problem, line) from None
+    text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
     if text.count("\n") > MAX_LINES:
         raise ParseError(f"The text is longer than the limit of {MAX_LINES:,} lines.")
-    return text
+    return text.removeprefix("\ufeff")
 
 
 def quoted(text: str) -> str:
@@ -62,7 +65,7 @@ class Scanner:
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
-        """Always at the start of a token, or at the end."""
+        """It is always at the start of a token, or at the end."""
         self._depth = 0
         self._counted = 0, 1
         self.advance(0)

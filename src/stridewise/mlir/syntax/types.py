@@ -46,7 +46,7 @@ class Type(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """Signless, like every integer inside an imported program."""
+        """The element type. An integer is signed, as all are inside an imported program."""
         return ELEMENTS[self.element.replace("ui", "i")]
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class Literal:
 
     type: Type
     data: Array | str
-    """The elements; or one element, of rank 0, for all; or the name of a resource."""
+    """The elements, or a splat as an array of rank 0, or the name of a resource."""
 
 
 def from_words(words: list[str], dtype: DType) -> Array:
@@ -99,7 +99,7 @@ def _floats(words: list[str], dtype: DType) -> Array:
 
 
 def from_bytes(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """Little-endian elements: all of them, or one for all."""
+    """The array in little-endian `data`, which holds either every element or a splat."""
     count = math.prod(shape)
     if dtype == dtypes.boolean:
         octets = np.frombuffer(data, np.uint8)

@@ -50,7 +50,7 @@ _INTEGER_INSTRUCTIONS = {  # A question mark stands for the signedness.
 
 
 def element_type(dtype: DType) -> str:
-    """Narrow floats travel as their bits."""
+    """LLVM's type for `dtype`. A low-precision float is held as an integer with its bits."""
     return {f32: "float", f64: "double"}.get(dtype, f"i{dtype.bits}")
 
 
@@ -75,7 +75,7 @@ class Typed(NamedTuple):
 
 def literal(value: Const, lanes: int = 1) -> Typed:
     if value.dtype in (f32, f64):
-        text = "0x" + struct.pack(">d", value.value).hex()  # Also a float is written as a double.
+        text = "0x" + struct.pack(">d", value.value).hex()  # LLVM writes even an f32 as a double.
     else:
         sign = 1 << value.dtype.bits - 1
         text = str((value.bits ^ sign) - sign)
@@ -118,9 +118,8 @@ class Instructions(ABC):
 
     def intrinsic(self, name: str, *operands: Typed) -> Typed:
         x = operands[0]
-        return self.value(
-            f"call {x.type} @llvm.{name}({', '.join(map(str, operands))})", x.dtype, x.lanes
-        )
+        arguments = ", ".join(map(str, operands))
+        return self.value(f"call {x.type} @llvm.{name}({arguments})", x.dtype, x.lanes)
 
     def instruction(self, opcode: str, x: Typed, *others: Typed) -> Typed:
         text = ", ".join([f"{opcode} {x}", *(other.text for other in others)])
@@ -155,9 +154,8 @@ class Instructions(ABC):
             return self.value(f"fpext {half} {bits} to {vector_of('float', x.lanes)}", f32, x.lanes)
         if dtype == f16:
             rounded = self.assign(f"fptrunc {x} to {half}")
-            return self.value(
-                f"bitcast {half} {rounded} to {vector_of('i16', x.lanes)}", f16, x.lanes
-            )
+            code = vector_of("i16", x.lanes)
+            return self.value(f"bitcast {half} {rounded} to {code}", f16, x.lanes)
         if dtype == boolean:
             return self.compute(Op.NE, boolean, [x, _like(x, 0)])
         if source.is_float and dtype.is_float:
@@ -180,13 +178,9 @@ class Instructions(ABC):
         zero = _like(x, 0)
         if y is None:
             negated = self.instruction("sub", zero, x)
-            return (
-                negated
-                if op is Op.NEG
-                else x
-                if sign == "u"
-                else self.intrinsic("smax", x, negated)
-            )
+            if op is Op.NEG:
+                return negated
+            return self.intrinsic("smax", x, negated) if sign == "s" else x  # The op is ABS.
         if op in _INTEGER_INSTRUCTIONS:
             return self.instruction(_INTEGER_INSTRUCTIONS[op].replace("?", sign), x, y)
         if op in (Op.MAX, Op.MIN):
@@ -203,9 +197,8 @@ class Instructions(ABC):
         divisor = self.select(self.instruction("or", by_zero, negates), _like(x, 1), y)
         if op is Op.REM:
             return self.instruction(f"{sign}rem", x, divisor)
-        dividend = self.select(
-            by_zero, zero, self.select(negates, self.instruction("sub", zero, x), x)
-        )
+        dividend = self.select(negates, self.instruction("sub", zero, x), x)
+        dividend = self.select(by_zero, zero, dividend)
         return self.instruction(f"{sign}div", dividend, divisor)
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""TOSA 1.0: a graph of whole-tensor ops, made from the fused form before anything is fused."""
+"""TOSA 1.0: a graph of whole-tensor ops, made from stages that have not been fused."""

@@ -33,14 +33,14 @@ def count(axes: Iterable[Var]) -> int:
 
 
 def by_age(axes: Iterable[Var]) -> Axes:
-    """In the order that they were made, which for one stage's is that of its dimensions."""
+    """`axes` in the order of their creation. For one stage, that is the order of its dimensions."""
     return tuple(sorted(axes, key=lambda v: (len(v.name), v.name)))
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
     tensor: Tensor
-    """In row-major order over the axes. Its own shape means nothing."""
+    """The values, in row-major order over the axes. The tensor's own shape is ignored."""
     axes: Axes = ()
 
     def among(self, axes: Collection[Var]) -> Axes:

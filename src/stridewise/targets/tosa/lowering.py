@@ -51,7 +51,7 @@ class Lowering:
         self._simpler: dict[Node, Node] = {}
 
     def field(self, root: Node) -> Field:
-        """It keeps a stack of its own, since emulated arithmetic is deeper than Python's."""
+        """The field of `root`. Emulated arithmetic nests too deeply for recursion, so it loops."""
         stack = [root]
         while stack:
             node = stack[-1]

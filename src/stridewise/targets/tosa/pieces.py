@@ -40,7 +40,8 @@ def tests(node: Node) -> Iterator[tuple[Array, Axes]]:
                 yield np.asarray((values >= 0) & (values < size)), axes
         case Apply(_, Op.AND, operands):
             sides = [[*tests(x)] for x in operands]
-            yield from itertools.chain(*sides) if all(sides) else ()
+            if all(sides):
+                yield from itertools.chain(*sides)
         case Apply(_, op, (left, right)) if op in COMPARISONS:
             a, b = as_index(left), as_index(right)
             if a is not None and b is not None:

@@ -33,17 +33,17 @@ def print_module(name: str, inputs: Mapping[Tensor, str], outputs: Sequence[Tens
     for x in postorder(outputs, set(inputs)):
         attributes = x.attributes if x.data is None else f"values = {_dense(x)}"
         text = f'"tosa.{x.op}"({listed([names[y] for y in x.operands])})'
-        text += f" <{{{attributes}}}>" * bool(attributes)
+        text += f" <{{{attributes}}}>" if attributes else ""
         text += f" : ({_types(x.operands)}) -> {_types([x])}\n"
         # The serializer names each result's tensor, so two results cannot be one value.
         if text not in known or x in outputs:
             known[text] = f"%{len(body) // 2}"
             body += f"    {known[text]} = ", text
-            weight_bytes += x.size * x.dtype.itemsize * (x.op == "const")
+            weight_bytes += x.size * x.dtype.itemsize if x.op == "const" else 0
         names[x] = known[text]
     labels = {x: f" {{stridewise.name = {quoted(label)}}}" for x, label in inputs.items() if label}
     arguments = listed([f"{names[x]}: {_types([x])}{labels.get(x, '')}" for x in inputs])
-    results = f" {listed([names[x] for x in outputs])} : {_types(outputs)}" * bool(outputs)
+    results = f" {listed([names[x] for x in outputs])} : {_types(outputs)}" if outputs else ""
     head = (
         f"module attributes {{tosa.target_env = {_TARGET}}} {{\n"
         f"  func.func @{name}({arguments}) -> ({_types(outputs)}) {{\n"
@@ -52,12 +52,11 @@ def print_module(name: str, inputs: Mapping[Tensor, str], outputs: Sequence[Tens
 
 
 def _types(tensors: Sequence[Tensor]) -> str:
-    return listed(
-        [
-            f"!tosa.shape<{x.size}>" if x.op == "const_shape" else Type.of(x.dtype, x.shape)
-            for x in tensors
-        ]
-    )
+    return listed([_type(x) for x in tensors])
+
+
+def _type(x: Tensor) -> str:
+    return f"!tosa.shape<{x.size}>" if x.op == "const_shape" else str(Type.of(x.dtype, x.shape))
 
 
 def _dense(x: Tensor) -> str:

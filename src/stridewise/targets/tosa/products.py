@@ -26,7 +26,7 @@ from stridewise.targets.tosa.tensors import MAX_KERNEL, Tensor
 Evaluate = Callable[[Node], Field]
 
 _MOST_BYTE_PRODUCTS = (1 << 17) - 1
-"""So many products of two i8 cannot overflow an i32."""
+"""The most products of two i8 whose sum cannot overflow an i32."""
 
 
 class _Window(NamedTuple):
@@ -97,10 +97,10 @@ def _operands(total: Reduce) -> tuple[Node, ...] | None:
 def _matmul(left: Field, right: Field, summed: Axes) -> Field:
     if left.tensor.data is not None:
         left, right = right, left
-    depth = left.among(summed)
-    batch = left.among(set(left.besides(depth)).intersection(right.axes))
-    rows, columns = left.besides(batch + depth), right.besides(batch + depth)
-    a, b = left.arranged(batch, rows, depth), right.arranged(batch, depth, columns)
+    k = left.among(summed)
+    batch = left.among(set(left.besides(k)).intersection(right.axes))
+    rows, columns = left.besides(batch + k), right.besides(batch + k)
+    a, b = left.arranged(batch, rows, k), right.arranged(batch, k, columns)
     shape, zero = (*a.shape[:2], b.shape[2]), tensors.zero(a.dtype)
     result = tensors.op("matmul", i32 if a.dtype == i8 else f32, shape, a, b, zero, zero)
     return Field(result, batch + rows + columns)
@@ -110,7 +110,7 @@ def _matmul(left: Field, right: Field, summed: Axes) -> Field:
 
 
 def _slopes(image: Node, position: Var, tap: Var) -> tuple[int, int] | None:
-    """The steps of the two in an index that has both."""
+    """The strides of `position` and `tap` in the first index that depends on both."""
     for index in (index for node in walk(image) for index in node.indices):
         a, b = coords.stride(index, position), coords.stride(index, tap)
         if isinstance(a, int) and isinstance(b, int) and a and b:
@@ -166,12 +166,13 @@ def _unpad(image: Node, windows: Sequence[_Window], fill: Const) -> tuple[Node, 
     return image, found
 
 
-# Their ops
+# Emitting convolutions and pools
 
 
 def _in_order(windows: Sequence[_Window], image: Field) -> list[_Window]:
     by_source = {v: window for window in windows for v in window.source}
-    return [_STILL] * (len(windows) == 1) + [by_source[v] for v in image.among(by_source)]
+    ordered = [by_source[v] for v in image.among(by_source)]
+    return [_STILL, *ordered] if len(ordered) == 1 else ordered
 
 
 def _sliding(windows: Sequence[_Window]) -> dict[str, tuple[int, ...]]:

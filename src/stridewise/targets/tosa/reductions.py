@@ -20,7 +20,7 @@ from stridewise.targets.tosa.scalars import fits, working_type
 from stridewise.targets.tosa.tensors import Tensor
 
 _RUN = 1024
-"""Floats are added in runs of this many, and the runs likewise, lest a long sum drift."""
+"""Floats are added in runs of this many, and so are the runs, so that long sums stay accurate."""
 _MOST_UNROLLED = 4096
 
 _NATIVE = {
@@ -44,9 +44,8 @@ class Reductions:
         pooled = products.pool(total, self._evaluate)
         field, axes = pooled or (self._evaluate(total.term.to(dtype)), total.axes)
         # Adjacent axes go together, and then nothing is transposed.
-        for is_reduced, run in itertools.groupby(
-            field.among({*field.axes, *axes}), axes.__contains__
-        ):
+        order = field.among({*field.axes, *axes})
+        for is_reduced, run in itertools.groupby(order, axes.__contains__):
             if is_reduced:
                 before, after = field.around(adjacent := tuple(run))
                 x = field.arranged(before, adjacent, after)
@@ -55,7 +54,7 @@ class Reductions:
         return Given(dtype, field).to(total.dtype)
 
     def scan(self, node: InclusiveScan) -> Node:
-        """Each step doubles how far back an element has combined."""
+        """A Hillis-Steele scan: each step doubles how far back an element has combined."""
         dtype, length = working_type(node.dtype), count([node.along])
         field = self._evaluate(node.term.to(dtype))
         before, after = field.around([node.along])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from stridewise.dtypes import FLOAT8_FORMATS, DType, Kind, boolean, e4m3fn, f32, i32, u32
 from stridewise.errors import UnsupportedError
 from stridewise.ir.ranges import Ranges
-from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, default_expansion, select
+from stridewise.ir.scalar import Apply, Const, Node, Op, apply, const, select
 from stridewise.ir.signless import with_sign
 from stridewise.targets.tosa import floats
 from stridewise.targets.tosa.primitives import ordered, tosa
@@ -37,7 +37,7 @@ def spell(node: Apply, ranges: Ranges, is_exact: bool) -> Node:
         return x
     if node.op is Op.SELECT and x.dtype not in FLOAT8_FORMATS:
         return floats.as_clamp(node) or tosa("select", *node.operands)
-    if expansion := default_expansion(node, legal=floats.FUNCTIONS):
+    if expansion := node.expanded(legal=floats.FUNCTIONS):
         return expansion
     if (wide := working_type(x.dtype)) != x.dtype:
         operands = (y.to(wide) if y.dtype == x.dtype else y for y in node.operands)
@@ -112,15 +112,16 @@ def _signed(node: Apply, ranges: Ranges) -> Node:
             flip = (a ^ (~b if op is Op.ADD else b)) & _LEAST
             return tosa(op.name.lower(), a ^ flip, b) ^ flip
         case Op.MUL:
-            return tosa("mul", a, b)  # This one is defined to wrap.
+            return tosa("mul", a, b)  # Unlike `add`, TOSA's `mul` is defined to wrap.
         case Op.DIV | Op.REM:
             is_safe = b_low > 0 or b_high < (0 if a_low > _LEAST else -1)
             return _divided(op, a, b, is_safe)
         case Op.SHL | Op.SHR:
-            is_short = const(True, boolean) if b_low >= 0 and b_high < 32 else (b & -32).eq(0)
+            is_safe = b_low >= 0 and b_high < 32
+            in_range = const(True, boolean) if is_safe else (b & -32).eq(0)
             if op is Op.SHL:
-                return select(is_short, tosa("logical_left_shift", a, select(is_short, b, 0)), 0)
-            return tosa("arithmetic_right_shift", a, select(is_short, b, 31), round="false")
+                return select(in_range, tosa("logical_left_shift", a, select(in_range, b, 0)), 0)
+            return tosa("arithmetic_right_shift", a, select(in_range, b, 31), round="false")
     return tosa(f"bitwise_{_BITWISE[op]}", a, b)
 
 

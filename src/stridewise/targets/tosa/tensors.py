@@ -20,7 +20,7 @@ from stridewise.ir.signless import with_sign
 
 MAX_RANK = 6
 MAX_KERNEL = 8192
-"""For a kernel's span, a stride and a padding."""
+"""The limit on a convolution's or a pool's kernel span, stride and padding."""
 _MAX_BYTES = (1 << 31) - 1
 _MAX_CONCATENATED = 64
 
@@ -53,7 +53,7 @@ def require_fit(dtype: DType, shape: Sequence[int]) -> None:
 
 
 def op(name: str, dtype: DType, shape: Sequence[int], *operands: Tensor, **given: object) -> Tensor:
-    """A tuple among the attributes is an array of i64. Any other is already spelled."""
+    """The result of a TOSA op. A tuple attribute becomes an i64 array; others print as they are."""
     require_fit(dtype, shape)
     if name != "reshape" and len(shape) > MAX_RANK:
         raise UnsupportedError(
@@ -166,7 +166,7 @@ def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     if len(parts) > _MAX_CONCATENATED:
         starts = range(0, len(parts), _MAX_CONCATENATED)
         return concat([concat(parts[i : i + _MAX_CONCATENATED], dim) for i in starts], dim)
-    if first.dtype == i16:  # Joining these takes an extension.
+    if first.dtype == i16:  # Concatenating i16 would need a TOSA extension.
         return cast(concat([cast(x, i32) for x in parts], dim), i16)
     shape = _with(first.shape, dim, sum(x.shape[dim] for x in parts))
     return op("concat", first.dtype, shape, *parts, axis=f"{dim} : i32")
@@ -180,7 +180,7 @@ def gather(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def postorder(roots: Sequence[Tensor], seen: set[Tensor]) -> Iterator[Tensor]:
-    """What `roots` depend on, each after its operands, but for what is `seen`. It adds to that."""
+    """Yield what `roots` depend on, operands first. Tensors in `seen` are skipped, others added."""
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         x, is_ready = stack.pop()

@@ -1,4 +1,4 @@
-"""A shader can bind few buffers. Where a nest reads more, the smallest are first joined."""
+"""A shader can bind few buffers. If a nest reads more, its smallest are first copied into one."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _ALIGNMENT = 16  # In elements, so that vectors stay aligned.
 def within_bindings(launch: Launch) -> list[Launch]:
     """`launch`, after the copies that it needs. Huge tensors may still take too many bindings."""
     excess = sum(map(_bindings, launch.tensors)) - MOST_BINDINGS
+    if excess <= 0:
+        return [launch]
     by_width: dict[int, list[Value]] = defaultdict(list)
     for tensor in sorted(launch.tensors[1:], key=lambda x: estimate(x.size)):
         by_width[tensor.dtype.itemsize].append(tensor)
     members = max(by_width.values(), key=len, default=[])[: min(excess + 1, MOST_BINDINGS - 1)]
-    if excess <= 0:
-        return [launch]
     while len(members) > 1:
         joining, reading = _bundled(launch, members)
         if _bindings(joining.tensors[0]) == 1:

@@ -1,4 +1,4 @@
-"""How often a thread can go round its loops. Some devices end them silently past a budget."""
+"""Bounds a thread's loop iterations, since some devices silently end loops past a budget."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from stridewise.kernel import ir
 
 
 def iterations(kernel: ir.Kernel) -> Index:
-    """An upper bound, in the size symbols."""
+    """An upper bound on one thread's loop iterations, in terms of the size symbols."""
     return _Counter(kernel).count(kernel.body)
 
 

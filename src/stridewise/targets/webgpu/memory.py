@@ -1,4 +1,4 @@
-"""Buffers in WGSL, which has no pointers to cast and no type narrower than a word."""
+"""Buffers in WGSL, which has no pointers to cast and no type smaller than a word."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def count_pieces(size: Index) -> int:
 
 @dataclass(frozen=True)
 class Array:
-    """A buffer as an array of units, each as wide as its narrowest access or a word."""
+    """A buffer as an array of units, each as wide as its smallest access, and at least a word."""
 
     name: str
     dtype: DType
@@ -39,7 +39,8 @@ class Array:
             raise lacks(dtype)
         reads = [x.result.lanes * dtype.itemsize for x in accesses if isinstance(x, ir.Read)]
         writes = [x.lanes * dtype.itemsize for x in accesses if isinstance(x, ir.Write)]
-        unit, is_atomic = max(min(reads + writes), _WORD), min([*writes, _WORD]) < _WORD
+        unit = max(min(reads + writes), _WORD)
+        is_atomic = any(size < _WORD for size in writes)
         return Array(name, dtype, unit, bool(writes), is_atomic, pieces)
 
     @property
@@ -71,7 +72,8 @@ class Array:
             word, shift = words[lane * bits // 32], self._shift(index, lanes, lane)
             word = f"i32({word})" if type_of(self.dtype) == "i32" else word
             field = f"extractBits({word}, {shift}, {bits}u)"
-            values.append(Scalar(code.let(field + " != 0u" * (self.dtype == boolean)), self.dtype))
+            field = f"{field} != 0u" if self.dtype == boolean else field
+            values.append(Scalar(code.let(field), self.dtype))
         return values
 
     def write(self, code: Scalars, index: str, values: Sequence[Scalar]) -> None:
@@ -97,11 +99,11 @@ class Array:
     def _units(self, index: str, lanes: int) -> list[str]:
         """The numbers of the units that an aligned access touches."""
         elements = self.unit_bytes // self.dtype.itemsize
-        first = f"u32({index})" + f" / {elements}u" * (elements > 1)
-        return [first + f" + {i}u" * (i > 0) for i in range(-(-lanes // elements))]
+        first = f"u32({index}) / {elements}u" if elements > 1 else f"u32({index})"
+        return [f"{first} + {i}u" if i else first for i in range(-(-lanes // elements))]
 
     def _shift(self, index: str, lanes: int, lane: int) -> str:
-        """Where in its word a lane of a narrow type starts."""
+        """The bit at which a lane of an 8-bit or 16-bit type starts in its word."""
         bits = 8 * self.dtype.itemsize
         if lanes * bits >= 32:
             return f"{lane * bits % 32}u"
@@ -118,7 +120,7 @@ class Array:
         return value
 
     def _places(self, code: Scalars, unit: str) -> Iterator[str]:
-        """Where a unit may lie. What the caller writes meanwhile runs if it lies there."""
+        """Yield the unit's place in each binding, inside an `if` that tests for that binding."""
         if self.pieces == 1:
             yield f"{self.name}[{unit}]"
             return

@@ -197,7 +197,7 @@ class _Printer(Scalars):
         return self._cells[cell]
 
     def _index(self, index: Index) -> str:
-        """Sums and products may wrap on the way, which leaves a result that fits unharmed."""
+        """`index` as an i32. Its sums and products may wrap, which is harmless if it fits."""
         if isinstance(index, int):
             return integer(index)
         if isinstance(index, Symbol):

@@ -1,7 +1,7 @@
 """Values, types and scalar operations in WGSL's spelling.
 
-Every value is held in 32 bits: a small integer extended, a narrow float as its code, and an i64,
-which by now can only be an index, as an i32.
+Every value is held in 32 bits: a small integer extended, a low-precision float as its code, and an
+i64, which after narrowing can only be an index, as an i32.
 
 WGSL lets a driver assume that no float is NaN, infinite or a negative zero, and regroup arithmetic
 at will. So NaN is found by its bits, and what a driver must not see through is xored with `zero`,
@@ -200,7 +200,7 @@ def _float(op: Op, operands: list[Scalar]) -> str:
     if op in _ON_FLOATS:
         return _ON_FLOATS[op].format(*operands)
     if op is Op.FMA:
-        # Drivers fold `n*c + n*d` for constants. A matrix product has none, and so pays nothing.
+        # Drivers regroup `n*c + n*d` if c and d are constants, so only then is the addend hidden.
         a, b, c = operands
         return f"fma({a}, {b}, {_hidden(c, c.is_rounded and (a.is_number or b.is_number))})"
     a, b = operands
