@@ -1,6 +1,7 @@
 """Code for chips other than this machine's."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,3 +76,25 @@ def test_code_for_another_machine_is_never_run() -> None:
     compiled = sw.compile(nn.ReLU(), (randn(3),), target=target)
     with pytest.raises(sw.Error, match="This machine lacks"):
         compiled(randn(3))
+
+
+@pytest.mark.parametrize(
+    ("chip", "plainer", "more"),
+    [
+        ("cascadelake", "skylake-avx512", ()),
+        ("alderlake", "haswell", ()),
+        ("neoverse-v2", "cortex-a72", ()),
+        ("sapphirerapids", "skylake-avx512", ("avx512bf16",)),
+    ],
+)
+def test_code_demands_no_feature_that_it_cannot_use(chip: str, plainer: str, more: tuple) -> None:
+    cpu, plain = find_cpu(chip), find_cpu(plainer)
+    assert cpu.chip.features > {*plain.chip.features, *more}
+    assert cpu.machine.features == (*plain.machine.features, *more)
+
+
+def test_an_instruction_needs_its_vector_unit_as_well_as_its_feature() -> None:
+    chip = find_cpu("znver4").chip
+    without_avx512 = replace(chip, features=chip.features - {"avx512vl"})
+    assert without_avx512.used_features == find_cpu("haswell").machine.features
+    assert chip.matrices and not without_avx512.matrices

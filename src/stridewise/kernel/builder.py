@@ -31,6 +31,7 @@ from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
 from stridewise.kernel.math.elementary import Unlikely, expand
+from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.support.interning import Interned
 from stridewise.weights.packing import Matrix, Packing
 
@@ -46,15 +47,6 @@ class Held(Node):
     @property
     def indices(self) -> tuple[Index, ...]:
         return (self.lane,) if self.lane else ()
-
-
-class _PairProducts(Node):
-    operands: tuple[Node, ...]
-
-
-def pair_products(a: Node, b: Node, total: Node) -> Node:
-    """Like `fma`, for held values whose every lane is two bfloat16s."""
-    return _PairProducts(total.dtype, (a, b, total))
 
 
 class KernelBuilder:
@@ -240,6 +232,20 @@ class KernelBuilder:
         self._body.append(ir.Shuffle(register, a, b, tuple(picks)))
         return Held(first.dtype, register, None)
 
+    def join(self, parts: Sequence[Node], at: Index = 0) -> Node:
+        """One vector of all the parts' lanes, which stand for the positions `at`."""
+        held = self._joined([self._emit(part) for part in parts])
+        return Held(held.dtype, held, lane_of(variables_of(at)))
+
+    def multiply_add(self, instruction: MatrixInstruction, a: Node, b: Node, c: Node) -> Node:
+        """`a @ b.T + c`, for operands that are laid out as the instruction takes them."""
+        if instruction.k == 1:
+            return scalar.fma(a, b, c)
+        result = Register(c.dtype, instruction.c.count)
+        operands = tuple(self._joined([self._emit(x)]) for x in (a, b, c))
+        self._body.append(ir.MatrixProduct(result, instruction, operands))
+        return Held(c.dtype, result, None)
+
     def across_lanes(self, combine: Callable[[Node, Node], Node], cell: Cell) -> Node:
         """Combine the lanes of a cell, pairwise."""
         value, count = self.get(cell), cell.lanes
@@ -285,6 +291,14 @@ class KernelBuilder:
         assert isinstance(held, Register)
         return held
 
+    def _joined(self, parts: Sequence[Operand]) -> Register:
+        if len(parts) == 1 and isinstance(parts[0], Register):
+            return parts[0]
+        lanes = sum(part.lanes if isinstance(part, Register) else 1 for part in parts)
+        result = Register(parts[0].dtype, lanes)
+        self._body.append(ir.Join(result, tuple(parts)))
+        return result
+
     def _emit(self, root: Node) -> Operand:
         """Vectorize `root`: whatever depends on a lane gets that many, and the rest stays scalar.
 
@@ -318,9 +332,6 @@ class KernelBuilder:
                 lanes = max(x.lanes if isinstance(x, Register) else 1 for x in held)
                 result = Register(dtype, lanes)
                 self._body.append(ir.Compute(result, op, held))
-            case _PairProducts(dtype, (a, b, total)):
-                result = Register(dtype, self._register(total).lanes)
-                self._body.append(ir.PairProducts(result, tuple(map(self._emit, (a, b, total)))))
             case IndexValue(_, index):
                 self._body.append(ir.IndexToInt(index, result))
             case Inside(_, (check,)):

@@ -113,14 +113,6 @@ class Compute(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class PairProducts(Statement):
-    """The third operand, plus the products of the two bfloat16s in each lane of the first two."""
-
-    result: Register
-    operands: tuple[Operand, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class Shuffle(Statement):
     """Pick lanes from two vectors laid end to end."""
 
@@ -224,7 +216,10 @@ class Exchange(Statement):
 
 @dataclass(frozen=True, eq=False)
 class MatrixProduct(Statement):
-    """`a @ b.T + c`, for operands that a whole wave holds as the instruction lays them out."""
+    """`a @ b.T + c`, for operands that a whole wave holds as the instruction lays them out.
+
+    On a CPU, each lane of `a` and `b` is a word of the instruction's `k` elements.
+    """
 
     result: Register
     instruction: MatrixInstruction

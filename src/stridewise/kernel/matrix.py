@@ -1,6 +1,6 @@
-"""The GPUs' matrix instructions, and which thread of a wave holds which element of each operand.
+"""Matrix instructions, and which thread of a wave holds which element of each operand.
 
-The tests hold the layouts to those that the vendors publish.
+On a CPU a wave is one thread. The tests hold the GPUs' layouts to those that the vendors publish.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.coords import Index, axis, evaluate, substitute
-from stridewise.dtypes import Array, DType, f32
+from stridewise.dtypes import Array, DType, bf16, f32
 
-THREAD, ELEMENT = axis(64, "wave_thread"), axis(16, "fragment_element")
+THREAD, ELEMENT = axis(64, "wave_thread"), axis(64, "fragment_element")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """`a @ b.T + c`, where `a` is m by k, `b` is n by k, and `c` is m by n and of f32."""
+    """`a @ b.T + c`, where `a` is m by k, `b` is n by k, and `c` is m by n."""
 
     wave: int
     m: int
@@ -56,6 +56,12 @@ class MatrixInstruction:
     """Whether the operands are first rounded to ten bits of mantissa, ties away from zero."""
     truncates_sums: bool = False
     """Whether `c` and the result keep only 13 bits of mantissa."""
+    flushes_subnormals: bool = False
+    """Whether a CPU takes subnormal operands and sums as zero. That needs `fast_algorithms`."""
+    intrinsic: str = ""
+    """The LLVM function of `(c, a, b)` that spells a CPU's instruction."""
+    features: tuple[str, ...] = ()
+    """What a CPU needs for it, by LLVM's names."""
 
     @property
     def feeds_itself(self) -> bool:
@@ -63,8 +69,53 @@ class MatrixInstruction:
         return self.wave > 1 and self.a.at(THREAD, 0)[0] == self.c.at(THREAD, 0)[0]
 
     def __str__(self) -> str:
-        types = "tf32" if self.is_tf32 else " x ".join({x.dtype.name: 0 for x in (self.a, self.b)})
+        names = dict.fromkeys((self.a.dtype.name, self.b.dtype.name))
+        types = "tf32" if self.is_tf32 else " x ".join(names)
         return f"m{self.m}n{self.n}k{self.k} {types}"
+
+
+def multiply_add(dtype: DType, lanes: int = 1) -> MatrixInstruction:
+    """The plain multiply-add that every chip has: a scalar times a vector, as 1 x `lanes` x 1."""
+    scalar, vector = Fragment(dtype, 1, 0, 0), Fragment(dtype, lanes, ELEMENT % lanes, 0)
+    return MatrixInstruction(1, 1, lanes, 1, scalar, vector, Fragment(dtype, lanes, 0, vector.row))
+
+
+def cpu_instruction(
+    intrinsic: str,
+    shape: tuple[int, int, int],
+    types: tuple[DType, DType, DType],
+    *features: str,
+    flushes_subnormals: bool = False,
+) -> MatrixInstruction:
+    """An instruction on three row-major vectors, in which `a` is repeated to the length of `b`.
+
+    `shape` is m, n and k, and `types` are those of `a`, `b` and `c`.
+    """
+    (m, n, k), (a, b, c) = shape, types
+    return MatrixInstruction(
+        wave=1,
+        m=m,
+        n=n,
+        k=k,
+        a=Fragment(a, n * k, ELEMENT // k % m, ELEMENT % k),
+        b=Fragment(b, n * k, ELEMENT // k, ELEMENT % k),
+        c=Fragment(c, m * n, ELEMENT // n, ELEMENT % n),
+        flushes_subnormals=flushes_subnormals,
+        intrinsic=intrinsic,
+        features=features,
+    )
+
+
+CPU_INSTRUCTIONS: tuple[MatrixInstruction, ...] = (
+    cpu_instruction(
+        "llvm.x86.avx512bf16.dpbf16ps.512",
+        (1, 16, 2),
+        (bf16, bf16, f32),
+        "avx512bf16",
+        flushes_subnormals=True,
+    ),
+)
+"""A contraction takes the first that its chip has and that fits its types."""
 
 
 def mma(a: DType, b: DType) -> MatrixInstruction:

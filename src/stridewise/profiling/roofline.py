@@ -33,7 +33,7 @@ class Limits:
 
 def measure_limits(cpu: Cpu, threads: int) -> Limits:
     """The best of a few runs of a loop of multiply-adds, and of one that sums a large array."""
-    lanes, chains = cpu.chip.lanes(f32), cpu.chip.registers * 3 // 4
+    lanes, chains = cpu.chip.lanes(f32), cpu.chip.vector_unit.registers * 3 // 4
     data, totals = Buffer("data", f32), Buffer("totals", f32)
     stream: Index = _BYTES // f32.itemsize // _TASKS // _STREAMS
     steps, functions, length = [], [], _STEPS * threads

@@ -33,7 +33,6 @@ from stridewise.kernel.gpu.hoisting import hoist_divisions
 from stridewise.kernel.gpu.phases import Phase, Pipeline
 from stridewise.kernel.gpu.pipelining import pipeline_loops
 from stridewise.kernel.ir import Lane, Operand, Register, lane_of
-from stridewise.kernel.matrix import MatrixInstruction
 
 
 class Piece(NamedTuple):
@@ -145,11 +144,6 @@ class GpuBuilder(KernelBuilder):
 
     # Values
 
-    def join(self, parts: Sequence[Node], at: Index = 0) -> Node:
-        """One vector of all the parts' lanes, which stand for the positions `at`."""
-        held = self._joined([self._emit(part) for part in parts])
-        return Held(held.dtype, held, lane_of(coords.variables(at)))
-
     def pick(self, vector: Node, first: int, count: int = 1) -> Node:
         """Some of a vector's lanes. A scalar stands for itself in all of them."""
         held = self._emit(vector)
@@ -179,12 +173,6 @@ class GpuBuilder(KernelBuilder):
         self._body.append(ir.ReadMatrices(offset, buffer, None, result))
         return Held(buffer.dtype, result, None)
 
-    def matrix_product(self, instruction: MatrixInstruction, a: Node, b: Node, c: Node) -> Node:
-        result = Register(c.dtype, instruction.c.count)
-        operands = tuple(map(self._register, (a, b, c)))
-        self._body.append(ir.MatrixProduct(result, instruction, operands))
-        return Held(c.dtype, result, None)
-
     def store(
         self, buffer: Buffer, offset: Index, value: Node, checks: Sequence[Check] = ()
     ) -> None:
@@ -203,14 +191,6 @@ class GpuBuilder(KernelBuilder):
 
     def _mask(self, checks: tuple[Check, ...]) -> Register | None:
         return self._joined([self._emit(inside(checks))]) if checks else None
-
-    def _joined(self, parts: Sequence[Operand]) -> Register:
-        if len(parts) == 1 and isinstance(parts[0], Register):
-            return parts[0]
-        lanes = sum(part.lanes if isinstance(part, Register) else 1 for part in parts)
-        result = Register(parts[0].dtype, lanes)
-        self._body.append(ir.Join(result, tuple(parts)))
-        return result
 
     def _below(self, a: Index, b: Index) -> Node:
         return below(a, b)

@@ -6,7 +6,8 @@ from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.schedules.cpu.attention import schedule_attention
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.cpu.gemm import as_gemm, schedule_gemm
+from stridewise.schedules.cpu.gemm import schedule_gemm
+from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
 from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter, schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
@@ -23,13 +24,12 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) ->
         kernel = schedule_scatter(nest, nest.value, chip)
     elif isinstance(nest.value, Fold):
         kernel = schedule_fold(nest, nest.value, chip)
-    elif product := as_gemm(nest):
-        winograd = as_winograd(nest, product, chip, variant) if fast_algorithms else None
-        kernel = (
-            schedule_winograd(winograd)
-            if winograd
-            else schedule_gemm(nest, product, chip, fast_algorithms, variant)
-        )
+    elif contraction := as_gemm(nest):
+        if fast_algorithms and (winograd := as_winograd(nest, contraction, chip, variant)):
+            kernel = schedule_winograd(winograd)
+        else:
+            config = configure_gemm(nest, contraction, chip, fast_algorithms, variant)
+            kernel = schedule_gemm(nest, config, chip)
     elif axes := as_transpose(nest, chip):
         kernel = schedule_transpose(nest, *axes, chip)
     else:

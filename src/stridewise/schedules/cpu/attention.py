@@ -27,7 +27,13 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_of
 from stridewise.kernel.math.elementary import softmax_exp
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
-from stridewise.schedules.cpu.microkernel import Tile, multiply, spill, store_result, tiles
+from stridewise.schedules.cpu.microkernel import (
+    Tile,
+    microkernel,
+    store_accumulators,
+    store_result,
+    tiles,
+)
 from stridewise.schedules.heads import Heads
 from stridewise.schedules.operands import is_contiguous, pack_panel, pack_rows, sums_of_lanes
 
@@ -49,23 +55,24 @@ class _Attention(Heads):
 
         def cost(pair: tuple[Tile, Tile]) -> float:
             rows, keys = self.row.extent, self.position.extent
-            scoring = pair[0].cost(rows, keys) * estimate(self.depth.extent)
-            return scoring + pair[1].cost(rows, self.feature.extent) * estimate(keys)
+            scoring = pair[0].cost(chip, rows, keys) * estimate(self.depth.extent)
+            return scoring + pair[1].cost(chip, rows, self.feature.extent) * estimate(keys)
 
-        pairs = ((x, y) for x in tiles(chip, f32) for y in tiles(chip, f32) if x.rows == y.rows)
+        shapes = list(tiles(chip, chip.multiply_add(f32)))
+        pairs = ((x, y) for x in shapes for y in shapes if x.mr == y.mr)
         self.scoring, self.summing = min(pairs, key=cost)
         self.lanes = self.scoring.lanes
-        row_tiles = ceil_div(self.row.extent, self.scoring.rows)
+        row_tiles = ceil_div(self.row.extent, self.scoring.mr)
         plenty = max(
             trip_count(self.heads + self.repeats) * estimate(row_tiles) // _FEWEST_TASKS, 1
         )
-        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.rows
+        self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.mr
         most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
-        self.block_keys = math.ceil(most_keys / self.scoring.columns) * self.scoring.columns
-        self.features = round_up(self.feature.extent, self.summing.columns)
+        self.block_keys = math.ceil(most_keys / self.scoring.nr) * self.scoring.nr
+        self.features = round_up(self.feature.extent, self.summing.nr)
 
         self.keys = b.scratch(
-            f32, round_up(self.position.extent, self.scoring.columns) * self.depth.extent
+            f32, round_up(self.position.extent, self.scoring.nr) * self.depth.extent
         )
         self.values = b.scratch(f32, self.position.extent * self.features)
         self.queries = b.scratch(f32, self.block_rows * self.depth.extent)
@@ -110,8 +117,8 @@ class _Attention(Heads):
 
     def _pack_head(self, at: Mapping[Var, Index]) -> None:
         for value, depth, column, width, into in (
-            (self.key, self.depth, self.position, self.scoring.columns, self.keys),
-            (self.value, self.position, self.feature, self.summing.columns, self.values),
+            (self.key, self.depth, self.position, self.scoring.nr, self.keys),
+            (self.value, self.position, self.feature, self.summing.nr, self.values),
         ):
             with self.b.loop(ceil_div(column.extent, width)) as panel:
                 first, base = panel * width, panel * width * depth.extent
@@ -128,7 +135,7 @@ class _Attention(Heads):
                 )
 
     def _task(self, at: Mapping[Var, Index], top: Index) -> None:
-        b, tile_rows = self.b, self.scoring.rows
+        b, tile_rows = self.b, self.scoring.mr
         rows = b.bind(minimum(self.block_rows, self.row.extent - top), 1, self.block_rows)
         row_tiles = b.bind(ceil_div(rows, tile_rows))
         row = b.placeholder(row_tiles * tile_rows)
@@ -165,20 +172,19 @@ class _Attention(Heads):
 
     def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
         b, tile, depth = self.b, self.scoring, self.depth
-        column = b.placeholder(tile.columns)
-        with b.loop(ceil_div(count, tile.columns)) as panel, b.loop(row_tiles) as t:
+        column = b.placeholder(tile.nr)
+        with b.loop(ceil_div(count, tile.nr)) as panel, b.loop(row_tiles) as t:
             rows = [
-                load(self.queries, (t * tile.rows + i) * depth.extent + depth)
-                for i in range(tile.rows)
+                load(self.queries, (t * tile.mr + i) * depth.extent + depth) for i in range(tile.mr)
             ]
             keys = load(
                 self.keys,
-                (first + panel * tile.columns) * depth.extent + depth * tile.columns + column,
+                (first + panel * tile.nr) * depth.extent + depth * tile.nr + column,
             )
-            offset = t * tile.rows * self.block_keys + panel * tile.columns
-            spill(
+            offset = t * tile.mr * self.block_keys + panel * tile.nr
+            store_accumulators(
                 b,
-                multiply(b, tile, rows, keys, column, [depth]),
+                microkernel(b, tile, rows, keys, column, [depth]),
                 self.weights,
                 offset,
                 self.block_keys,
@@ -259,30 +265,31 @@ class _Attention(Heads):
 
     def _weighted_sums(self, block: Index, count: Index, row_tiles: Index) -> None:
         b, tile = self.b, self.summing
-        key, column = b.placeholder(count), b.placeholder(tile.columns)
-        with b.loop(self.features // tile.columns) as panel, b.loop(row_tiles) as t:
+        key, column = b.placeholder(count), b.placeholder(tile.nr)
+        with b.loop(self.features // tile.nr) as panel, b.loop(row_tiles) as t:
             rows = [
-                load(self.weights, (t * tile.rows + i) * self.block_keys + key)
-                for i in range(tile.rows)
+                load(self.weights, (t * tile.mr + i) * self.block_keys + key)
+                for i in range(tile.mr)
             ]
             place = panel * self.position.extent + block * self.block_keys + key
-            sums = multiply(
-                b, tile, rows, load(self.values, place * tile.columns + column), column, [key]
+            sums = microkernel(
+                b, tile, rows, load(self.values, place * tile.nr + column), column, [key]
             )
-            offset = t * tile.rows * self.features + panel * tile.columns
-            spill(b, sums, self.sums, offset, self.features, block)
+            offset = t * tile.mr * self.features + panel * tile.nr
+            store_accumulators(b, sums, self.sums, offset, self.features, block)
 
     def _weighted_sums_in_place(
         self, at: Mapping[Var, Index], block: Index, count: Index, rows: Index
     ) -> None:
         b, vectors = self.b, estimate(self.feature.extent) // self.lanes
-        tile = Tile(1, max(n for n in range(1, _MOST_VECTORS + 1) if vectors % n == 0), self.lanes)
-        key, column = b.placeholder(count), b.placeholder(tile.columns)
+        width = max(n for n in range(1, _MOST_VECTORS + 1) if vectors % n == 0)
+        tile = Tile(self.summing.instruction, 1, width)
+        key, column = b.placeholder(count), b.placeholder(tile.nr)
         with b.loop(rows) as i, b.loop(vectors // tile.vectors) as panel:
-            first = panel * tile.columns
+            first = panel * tile.nr
             place = {self.position: block * self.block_keys + key, self.feature: first + column}
             weight = load(self.weights, i * self.block_keys + key)
-            sums = multiply(
+            sums = microkernel(
                 b, tile, [weight], substitute(self.value, {**at, **place}), column, [key]
             )
-            spill(b, sums, self.sums, i * self.features + first, self.features, block)
+            store_accumulators(b, sums, self.sums, i * self.features + first, self.features, block)

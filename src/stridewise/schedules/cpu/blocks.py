@@ -1,4 +1,4 @@
-"""How the result of a product is cut into tasks: blocks of row tiles, times panels of columns."""
+"""How the result of a contraction is cut into tasks: M blocks of tiles, times panels of columns."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stridewise.schedules.cpu.microkernel import STRIP, Tile
 
 @dataclass(frozen=True)
 class Task:
-    """The tiles from `first` up to `last` of one block, against one panel."""
+    """The tiles from `first` up to `last` of one M block, against one panel."""
 
     outer: list[Index]
     """The coordinates of the batch, then those of the repeats."""
@@ -27,7 +27,7 @@ class Task:
     first: Index
     last: Index
     block: Index
-    """Equal for tasks that have the same rows."""
+    """A number that is equal for tasks that have the same rows."""
 
 
 @contextmanager
@@ -38,28 +38,29 @@ def tasks(
     least_tiles: Index,
     *,
     batch: Shape = (),
-    height: Index,
+    m: Index,
     repeats: Shape = (),
     panels: Index,
 ) -> Iterator[Task]:
     """Loop over this run's tasks. The unit of work is one tile, so many threads have some."""
-    tiles = ceil_div(height, tile.rows)
+    tiles = ceil_div(m, tile.mr)
     blocks = maximum(ceil_div(tiles, most_tiles), 1)
     per_block = ceil_div(tiles, blocks)  # With no rows there is no task, which would pack one.
-    units, grain = product((*batch, blocks, *repeats, panels)) * per_block, maximum(per_block, 1)
+    units = product((*batch, blocks, *repeats, panels)) * per_block
+    grain = maximum(per_block, 1)
     begin, end = b.share(units, least_tiles, grain)
     tiles, blocks, grain = b.bind(tiles), b.bind(blocks), b.bind(grain, 1, most_tiles)
     shape = (*batch, blocks, *repeats, panels)
     with b.loop(b.bind(ceil_div(end, grain), 0, product(shape)), b.bind(begin // grain)) as task:
         *outer, panel = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, shape), shape))
-        above = outer.pop(len(batch)) * grain
+        first_tile = outer.pop(len(batch)) * grain
         first = b.bind(maximum(begin - task * grain, 0))
-        last = b.bind(minimum(end - task * grain, minimum(grain, tiles - above)), high=grain)
+        last = b.bind(minimum(end - task * grain, minimum(grain, tiles - first_tile)), high=grain)
         block = task // (product(repeats) * panels)
-        yield Task(outer, panel, above * tile.rows, grain, first, last, block)
+        yield Task(outer, panel, first_tile * tile.mr, grain, first, last, block)
 
 
-def prefetch_slab(
+def prefetch_k_block(
     b: KernelBuilder,
     weights: Buffer,
     start: Index,
@@ -69,9 +70,9 @@ def prefetch_slab(
     strip: Index,
     tile: Tile,
 ) -> None:
-    """While one slab is in use, each tile fetches its share of the next, a few lines to a strip."""
+    """While one K block is in use, each tile fetches its share of the next, strip by strip."""
     line = CACHE_LINE // weights.dtype.itemsize
-    lines = ceil_div(ceil_div(STRIP * tile.columns, line), task.tiles)
-    strips = ceil_div(size, STRIP * tile.columns)
+    lines = ceil_div(ceil_div(STRIP * tile.nr, line), task.tiles)
+    strips = ceil_div(size, STRIP * tile.nr)
     with b.loop(lines) as j:
         b.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)

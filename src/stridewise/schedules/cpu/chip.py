@@ -1,26 +1,83 @@
-"""All that schedules know about a processor."""
+"""All that schedules know about a processor: its features, and the constants tuned for it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stridewise.dtypes import DType
+from stridewise.kernel import matrix
+from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.support.forking import cached_property
 
 CACHE_LINE = 64
 
 
+class VectorUnit(NamedTuple):
+    """A set of vector registers, and the features that any kernel for them may use."""
+
+    architecture: str
+    features: tuple[str, ...]
+    bytes: int
+    registers: int
+
+
+SSE2 = VectorUnit("x86_64", ("sse2",), 16, 16)
+AVX2 = VectorUnit("x86_64", ("avx2", "fma", "f16c", "bmi", "bmi2"), 32, 16)
+AVX512 = VectorUnit(
+    "x86_64", (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 64, 32
+)
+NEON = VectorUnit("aarch64", ("neon",), 16, 32)
+
+
 @dataclass(frozen=True)
 class Chip:
-    vector_bytes: int
-    registers: int
-    """How many vector registers there are."""
+    """The defaults of the tuned constants were fitted on AMD's Zen cores."""
+
+    features: frozenset[str] = field(repr=False)  # The `repr` is in cache keys, and a set's varies.
+    """All that the chip has, by LLVM's names."""
     l1_bytes: int
     l2_bytes: int
-    bfloat16_pairs: bool = False
-    """Whether one instruction adds two bfloat16 products to each f32 lane."""
-    half_floats: bool = True
-    """Whether one instruction widens a vector of f16."""
+    accumulators_in_flight: int = 10
+    """How many independent accumulators keep the multiply-add units busy."""
+    load_slots: float = 1.3
+    """The issue slots that a load takes, in a micro-kernel that is bound by its loads."""
+    load_overhead: float = 0.1
+    """The slots that each load adds to any micro-kernel."""
+    panel_load_overhead: float = 0.3
+    """The further slots for a load of the right operand, which comes from the L2 cache."""
+    k_blocks_in_l2: int = 5
+    """How many K blocks of a panel must fit in the L2 cache."""
+    prefetch_bytes: int = 8192
+    """How far ahead a GEMV prefetches its weights."""
+    memory_bytes_per_slot: int = 4
+    """What memory delivers to a core in the time of one vector multiply-add."""
+
+    @cached_property
+    def vector_unit(self) -> VectorUnit:
+        """The widest that the chip has."""
+        return next(x for x in (AVX512, AVX2, SSE2, NEON) if self.features.issuperset(x.features))
+
+    @cached_property
+    def matrices(self) -> tuple[MatrixInstruction, ...]:
+        """The matrix instructions that the chip has for its widest vectors."""
+        available = (x for x in matrix.CPU_INSTRUCTIONS if self.features.issuperset(x.features))
+        return tuple(x for x in available if x.c.count == self.lanes(x.c.dtype))
+
+    @property
+    def used_features(self) -> tuple[str, ...]:
+        """The features that kernels may use. A machine needs only these to run them."""
+        for_matrices = (feature for x in self.matrices for feature in x.features)
+        return tuple(dict.fromkeys((*self.vector_unit.features, *for_matrices)))
+
+    @property
+    def widens_f16(self) -> bool:
+        """Whether one instruction widens a vector of f16."""
+        return not {"f16c", "neon"}.isdisjoint(self.vector_unit.features)
+
+    def multiply_add(self, dtype: DType) -> MatrixInstruction:
+        return matrix.multiply_add(dtype, self.lanes(dtype))
 
     def lanes(self, dtype: DType) -> int:
-        """Narrow types share their loops with 32-bit arithmetic, and so get its lane count."""
-        return self.vector_bytes // max(dtype.itemsize, 4)
+        """Types under 32 bits share their loops with 32-bit arithmetic, and so get its lanes."""
+        return self.vector_unit.bytes // max(dtype.itemsize, 4)

@@ -1,4 +1,4 @@
-"""One row times a slab of packed weights: the loop that decoding a token spends its time in.
+"""GEMV: one row times a K block of packed weights. Decoding a token spends its time here.
 
 No weight is used twice, so each is widened in a register, and the aim is to keep up with memory.
 """
@@ -16,50 +16,52 @@ from stridewise.ir.scalar import Node, const, fma, substitute
 from stridewise.ir.stages import find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
-from stridewise.schedules.cpu.chip import CACHE_LINE
+from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.microkernel import Tile
 from stridewise.schedules.cpu.panels import Panels
 
-_SUMS_IN_FLIGHT = 8
-_BYTES_AHEAD = 8192
+_ACCUMULATORS = 8
+"""K is unrolled until there are about this many independent sums."""
 
 
-def multiply_row(
+def gemv(
     b: KernelBuilder,
+    chip: Chip,
     tile: Tile,
     row: Node,
     weights: Panels,
     at: Mapping[Var, Index],
-    depth: Sequence[Var],
+    k_axes: Sequence[Var],
     into: Buffer,
     offset: Index,
 ) -> None:
-    """Add the sum over `depth` of `row` times the slab that lies `at`, to a row of `into`."""
-    stream, lanes, length = weights.stream, tile.lanes, depth[-1].extent
-    steps = max(_SUMS_IN_FLIGHT // tile.vectors // 2 * 2, 1)
-    in_pairs = weights.via_f16 and tile.vectors % 2 == length % steps == 0
-    in_pairs &= steps * tile.vectors % 4 == 0
-    words = b.reinterpreted(stream.buffer, i16) if in_pairs else stream.buffer
+    """Sum `row` times the K block that lies `at` over `k_axes`, and add it to a row of `into`."""
+    stream, lanes, (*outer, inner) = weights.stream, tile.lanes, k_axes
+    length, unroll = inner.extent, max(_ACCUMULATORS // tile.vectors // 2 * 2, 1)
+    # A load of 16-bit lanes gives four vectors of codes, two for even columns and two for odd.
+    fills_loads = tile.vectors % 2 == 0 and unroll * tile.vectors % 4 == 0
+    in_pairs = weights.via_f16 and fills_loads and length % unroll == 0
+    pairs = b.reinterpreted(stream.buffer, i16) if in_pairs else stream.buffer
 
     def placed(node: Node, place: Mapping[Var, Index]) -> Node:
         return substitute(substitute(node, at), place)
 
-    def fetch_ahead(buffer: Buffer, start: Index, count: int, distance: int) -> None:
+    def prefetch(buffer: Buffer, start: Index, count: int, distance: int) -> None:
         size = buffer.dtype.itemsize
         for ahead in range(distance, distance + count * size, CACHE_LINE):
             b.prefetch(buffer, start + ahead // size)
 
     def plain_codes(place: Mapping[Var, Index], first: Index, count: int) -> Iterator[Node]:
-        for i, j in itertools.product(range(count), range(0, tile.columns, lanes)):
+        for i, j in itertools.product(range(count), range(0, tile.nr, lanes)):
             with b.vector(0, lanes, lanes) as lane:
-                here = {**place, depth[-1]: first + i, weights.column: j + lane}
+                here = {**place, inner: first + i, weights.column: j + lane}
                 yield b.hold(placed(weights.codes, here))
 
     def paired_codes(start: Index, count: int) -> Iterator[Node]:
         """Two bytes to a 16-bit lane need no shuffle to widen. Even columns come before odd."""
-        for j in range(0, count * tile.columns, 4 * lanes):
-            word = b.load_whole(words, (start + j) // 2, 2 * lanes)
-            codes = (x.to(i8).bitcast(stream.dtype) for x in (word, word >> 8))
+        for j in range(0, count * tile.nr, 4 * lanes):
+            pair = b.load_whole(pairs, (start + j) // 2, 2 * lanes)
+            codes = (x.to(i8).bitcast(stream.dtype) for x in (pair, pair >> 8))
             even, odd = (b.hold(substitute(weights.codes, {stream: x})) for x in codes)
             for half in (0, lanes):
                 yield from (b.shuffle(x, x, range(half, half + lanes)) for x in (even, odd))
@@ -67,30 +69,31 @@ def multiply_row(
     def accumulate(
         sums: Sequence[Sequence[Cell]], place: Mapping[Var, Index], first: Index
     ) -> None:
-        corner = {**place, depth[-1]: first, weights.column: 0}
+        """Add one step of K to each list in `sums`, from the step `first` on."""
+        corner = {**place, inner: first, weights.column: 0}
         start = coords.substitute(coords.substitute(stream.offset, at), corner)
-        fetch_ahead(stream.buffer, start, len(sums) * tile.columns, _BYTES_AHEAD)
-        source = paired_codes(start, steps) if in_pairs else plain_codes(place, first, len(sums))
-        codes = iter([*source])
+        prefetch(stream.buffer, start, len(sums) * tile.nr, chip.prefetch_bytes)
+        source = paired_codes(start, unroll) if in_pairs else plain_codes(place, first, len(sums))
+        codes = iter(list(source))  # All the weights are loaded before the first multiply.
         for i, cells in enumerate(sums):
-            factor = b.hold(substitute(row, {**place, depth[-1]: first + i}))
+            left = b.hold(substitute(row, {**place, inner: first + i}))
             for cell in cells:
-                b.set(cell, fma(factor, next(codes), b.get(cell)))
+                b.set(cell, fma(left, next(codes), b.get(cell)))
 
-    def block(place: dict[Var, Index]) -> None:
-        if len(place) < len(depth) - 1:
-            with b.loop(depth[len(place)].extent) as i:
-                block(place | {depth[len(place)]: i})
+    def nest(place: dict[Var, Index]) -> None:
+        if len(place) < len(outer):
+            with b.loop(outer[len(place)].extent) as i:
+                nest(place | {outer[len(place)]: i})
             return
         for read in find(Load, placed(weights.scale, {**place, weights.column: 0})):
-            fetch_ahead(read.buffer, read.offset, tile.columns, _BYTES_AHEAD // 8)
+            prefetch(read.buffer, read.offset, tile.nr, chip.prefetch_bytes // 8)
         zero = const(0, row.dtype)
-        sums = [[b.cell(zero, lanes) for _ in range(tile.vectors)] for _ in range(steps)]
-        with b.loop(length // steps) as i:
-            accumulate(sums, place, i * steps)
-        if not coords.at_most(length % steps, 0):
-            with b.loop(length % steps) as i:
-                accumulate(sums[:1], place, length // steps * steps + i)
+        sums = [[b.cell(zero, lanes) for _ in range(tile.vectors)] for _ in range(unroll)]
+        with b.loop(length // unroll) as i:
+            accumulate(sums, place, i * unroll)
+        if not coords.at_most(length % unroll, 0):
+            with b.loop(length % unroll) as i:
+                accumulate(sums[:1], place, length // unroll * unroll + i)
         totals = [sum(map(b.get, cells[1:]), b.get(cells[0])) for cells in zip(*sums)]
         with b.vector(0, lanes, lanes) as lane:
             for j, total in enumerate(_interleaved(b, totals, lanes) if in_pairs else totals):
@@ -98,11 +101,11 @@ def multiply_row(
                 so_far = b.load_whole(into, offset + j * lanes, lanes)
                 b.store_whole(into, offset + j * lanes, fma(total, scale, so_far), lanes)
 
-    block({})
+    nest({})
 
 
 def _interleaved(b: KernelBuilder, vectors: Sequence[Node], lanes: int) -> list[Node]:
-    """Vectors of even columns and of odd ones, by turns, with their columns back in order."""
+    """Put the columns back in order, given vectors of even ones and of odd ones by turns."""
     picks = [j // 2 + j % 2 * lanes for j in range(2 * lanes)]
     pairs = zip(vectors[::2], vectors[1::2])
     return [b.shuffle(*pair, picks[j : j + lanes]) for pair in pairs for j in (0, lanes)]

@@ -1,4 +1,4 @@
-"""The register tile at the heart of GEMM and attention: choosing its shape, and its loop."""
+"""The micro-kernel of GEMM, Winograd and attention: a register tile of MR x NR sums, over K."""
 
 from __future__ import annotations
 
@@ -8,136 +8,154 @@ from dataclasses import dataclass
 
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, at_most, stride, unproved
-from stridewise.coords.loops import estimate
-from stridewise.dtypes import DType
+from stridewise.coords.loops import estimate, extents
 from stridewise.ir.nests import Buffer, Load, Nest, load
-from stridewise.ir.scalar import Node, const, fma, index_value, substitute
+from stridewise.ir.scalar import Node, const, index_value, substitute
 from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell
+from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import plain_load
 
 STRIP = 16
-"""Steps of the innermost loop between two rounds of prefetches."""
-_UNROLLED = 4
-_SHORT = 16
+"""How many steps of the innermost loop lie between two rounds of prefetches."""
+_MOST_UNROLLED_STEPS = 4
+_SHORT_M = 16
 _MOST_ROWS = 10  # Each may need a pointer, and those must stay in registers too.
+_MOST_VECTORS = 8
 _LONGEST_WINDOW = 1 << 14
-_IN_FLIGHT = 10  # Independent accumulators that keep two multiply-add units busy.
 
 
 @dataclass(frozen=True)
 class Tile:
-    rows: int
+    """`mr` rows of `vectors` accumulators each, which `instruction` updates."""
+
+    instruction: MatrixInstruction
+    mr: int
     vectors: int
-    lanes: int
 
     @property
-    def columns(self) -> int:
+    def lanes(self) -> int:
+        return self.instruction.c.count
+
+    @property
+    def nr(self) -> int:
         return self.vectors * self.lanes
 
-    def cost(self, rows: Index, columns: Index) -> float:
-        """Issue slots for one step of depth over a whole result, overhang included."""
-        products, loads = self.rows * self.vectors, self.rows + self.vectors
-        # The right operand comes from the second-level cache, so its loads weigh more.
-        step = max(products, 1.3 * loads, _IN_FLIGHT) + 0.1 * loads + 0.3 * self.vectors
-        # A height that is not known may well be short, where overhang costs the most.
-        low, high = (max(end, 1) for end in coords.bounds(rows))
-        heights = [min(max(low, _SHORT), high), max(estimate(rows), 1)]
-        tiles_per_row = sum(math.ceil(n / self.rows) / n for n in heights) / len(heights)
-        return estimate(rows) * tiles_per_row * math.ceil(estimate(columns) / self.columns) * step
+    @property
+    def right_registers(self) -> int:
+        return self.nr // self.instruction.n
+
+    def cost(self, chip: Chip, m: Index, n: Index) -> float:
+        """The issue slots for one step of K over an `m` by `n` result, overhang included."""
+        multiplies, loads = self.mr * self.vectors, self.mr + self.right_registers
+        slots = max(multiplies, chip.load_slots * loads, chip.accumulators_in_flight)
+        slots = slots + chip.load_overhead * loads + chip.panel_load_overhead * self.right_registers
+        # An M that is not known may well be short, where overhang costs the most.
+        low, high = (max(end, 1) for end in coords.bounds(m))
+        heights = [min(max(low, _SHORT_M), high), max(estimate(m), 1)]
+        tiles_per_row = sum(math.ceil(rows / self.mr) / rows for rows in heights) / len(heights)
+        return estimate(m) * tiles_per_row * math.ceil(estimate(n) / self.nr) * slots
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}"
+        return f"{self.mr}x{self.nr}"
 
 
-def tiles(chip: Chip, dtype: DType) -> Iterator[Tile]:
-    """The shapes whose accumulators, right operand and one broadcast all fit in registers."""
-    for rows in range(1, _MOST_ROWS + 1):
-        for vectors in range(1, 9):
-            if (rows + 1) * vectors + 1 <= chip.registers:
-                yield Tile(rows, vectors, chip.lanes(dtype))
+def tiles(chip: Chip, instruction: MatrixInstruction) -> Iterator[Tile]:
+    """The tiles whose accumulators, right operand and one left register all fit in registers."""
+    for mr in range(instruction.m, _MOST_ROWS + 1, instruction.m):
+        for vectors in range(1, _MOST_VECTORS + 1):
+            tile = Tile(instruction, mr, vectors)
+            if mr * vectors + tile.right_registers + 1 <= chip.vector_unit.registers:
+                yield tile
 
 
 def best_tile(
-    chip: Chip, dtype: DType, rows: Index, columns: Index, rank: int = 0, grain: int = 1
+    chip: Chip, instruction: MatrixInstruction, m: Index, n: Index, rank: int = 0, grain: int = 1
 ) -> Tile:
-    """Its width is a multiple of `grain` vectors."""
-    fitting = (tile for tile in tiles(chip, dtype) if tile.vectors % grain == 0)
-    return sorted(fitting, key=lambda tile: tile.cost(rows, columns))[rank]
+    """The tile of the given rank by cost, of those that are a multiple of `grain` vectors wide."""
+    fitting = (tile for tile in tiles(chip, instruction) if tile.vectors % grain == 0)
+    return sorted(fitting, key=lambda tile: tile.cost(chip, m, n))[rank]
 
 
-def multiply(
+def microkernel(
     b: KernelBuilder,
     tile: Tile,
     rows: Sequence[Node],
     right: Node,
     column: Var,
-    depth: Sequence[Var],
+    k_axes: Sequence[Var],
     prefetch: Callable[[Index], None] | None = None,
-    accumulate: Callable[[Node, Node, Node], Node] = fma,
 ) -> list[list[Cell]]:
-    """Sum `rows[i] * right` over `depth`, for the first `tile.columns` values of `column`.
+    """Sum `rows[i] * right` over `k_axes`, for the first NR values of `column`.
 
-    `prefetch` is called with the number of each strip of the innermost loop.
+    Returns the vectors of each row. `prefetch` is called with the number of each strip.
     """
-    dtype = right.dtype
-    sums = [[b.cell(const(0, dtype), tile.lanes) for _ in range(tile.vectors)] for _ in rows]
-    *outer, inner = depth
+    instruction, (*outer, inner) = tile.instruction, k_axes
+    m, n, zero = instruction.m, instruction.n, const(0, instruction.c.dtype)
+    sums = [[b.cell(zero, tile.lanes) for _ in range(tile.right_registers)] for _ in rows[::m]]
 
-    def step(rows: Sequence[Node], right: Node, d: Index) -> None:
-        with b.vector(0, tile.lanes, tile.lanes) as lane:
-            columns = [j * tile.lanes + lane for j in range(tile.vectors)]
-            vectors = [b.hold(substitute(right, {inner: d, column: j})) for j in columns]
-        for row, cells in zip(rows, sums):
-            factor = b.hold(substitute(row, {inner: d}))
+    def step(rows: Sequence[Node], right: Node, k: Index) -> None:
+        with b.vector(0, n, n) as lane:
+            columns = [j + lane for j in range(0, tile.nr, n)]
+            vectors = [b.hold(substitute(right, {inner: k, column: j})) for j in columns]
+        for i, cells in zip(range(0, len(rows), m), sums):
+            words = [b.hold(substitute(row, {inner: k})) for row in rows[i : i + m]]
+            left = words[0] if m == 1 else b.join(words * (n // m))
             for vector, cell in zip(vectors, cells):
-                b.set(cell, accumulate(factor, vector, b.get(cell)))
+                b.set(cell, b.multiply_add(instruction, left, vector, b.get(cell)))
 
     def nest(rows: Sequence[Node], right: Node, at: tuple[Index, ...]) -> None:
         if len(at) < len(outer):
             loop = outer[len(at)]
             with b.loop(loop.extent) as i:
-                moved = [substitute(x, {loop: i}) for x in (*rows, right)]
-                nest(moved[:-1], moved[-1], (*at, i))
+                moved = [substitute(row, {loop: i}) for row in rows]
+                nest(moved, substitute(right, {loop: i}), (*at, i))
             return
         rows = [_with_checks_outside(b, row, inner) for row in rows]
-        if isinstance(inner.extent, int) and inner.extent <= _UNROLLED:
+        if isinstance(inner.extent, int) and inner.extent <= _MOST_UNROLLED_STEPS:
             for position in range(inner.extent):
                 step(rows, right, position)
         elif prefetch and inner.extent % STRIP == 0:
             with b.loop(strips := inner.extent // STRIP) as strip:
-                prefetch(coords.flatten((*at, strip), (*(v.extent for v in outer), strips)))
-                with b.loop(STRIP) as d:
-                    step(rows, right, strip * STRIP + d)
+                prefetch(coords.flatten((*at, strip), (*extents(outer), strips)))
+                with b.loop(STRIP) as k:
+                    step(rows, right, strip * STRIP + k)
         else:
-            with b.loop(inner.extent) as d:
-                step(rows, right, d)
+            with b.loop(inner.extent) as k:
+                step(rows, right, k)
 
     nest(rows, right, ())
-    return sums
+    return sums if m == 1 else [row for cells in sums for row in _as_rows(b, tile, cells)]
+
+
+def _as_rows(b: KernelBuilder, tile: Tile, cells: Sequence[Cell]) -> Iterator[list[Cell]]:
+    """Accumulators that each hold `m` by `n` sums, as `m` rows of vectors."""
+    m, n, lanes = tile.instruction.m, tile.instruction.n, tile.lanes
+    blocks = [b.join([*map(b.get, cells[j : j + m])]) for j in range(0, len(cells), m)]
+    for row in range(m):
+        picks = [j // n * lanes + row * n + j % n for j in range(lanes)]
+        yield [b.cell(b.shuffle(block, block, picks), lanes) for block in blocks]
 
 
 def interior_and_border(
-    b: KernelBuilder, rows: Sequence[Node], depth: Sequence[Var]
+    b: KernelBuilder, rows: Sequence[Node], k_axes: Sequence[Var]
 ) -> Iterator[Sequence[Node]]:
     """Where checks cannot leave the innermost loop, tiles that pass them all get their own code."""
     checks = [check for row in rows if isinstance(row, Load) for check in row.checks]
-    steps = [{v: stride(check.value, v) for v in depth} for check in checks]
-    is_linear = all(isinstance(step, int) for each in steps for step in each.values())
-    if not is_linear or not any(each[depth[-1]] for each in steps):
+    slopes = [{v: stride(check.value, v) for v in k_axes} for check in checks]
+    is_linear = all(isinstance(slope, int) for own in slopes for slope in own.values())
+    if not is_linear or not any(own[k_axes[-1]] for own in slopes):
         yield rows
         return
-    corners = [
-        Check(coords.substitute(check.value, corner), check.size)
-        for check, each in zip(checks, steps)
-        for sign in (1, -1)
-        for corner in [
-            {v: v.high if at_most(1, sign * (step or 0)) else 0 for v, step in each.items()}
-        ]
-    ]
-    is_interior = b.hold(inside(unproved(corners)))
+    # A linear check holds throughout if it holds where its value is greatest and where least.
+    extremes = []
+    for check, own in zip(checks, slopes):
+        for sign in (1, -1):
+            corner = {v: v.high if at_most(1, sign * (x or 0)) else 0 for v, x in own.items()}
+            extremes.append(Check(coords.substitute(check.value, corner), check.size))
+    is_interior = b.hold(inside(unproved(extremes)))
     with b.when(is_interior):
         yield [load(row.buffer, row.offset) if isinstance(row, Load) else row for row in rows]
     with b.when(~is_interior):
@@ -149,29 +167,29 @@ def _with_checks_outside(b: KernelBuilder, row: Node, inner: Var) -> Node:
     read = plain_load(row)
     if not read or not read.checks or any(inner in check.variables for check in read.checks):
         return row
-    step = stride(read.offset, inner)
-    if not isinstance(step, int) or not 0 <= step * inner.bounds[1] < _LONGEST_WINDOW:
+    slope = stride(read.offset, inner)
+    if not isinstance(slope, int) or not 0 <= slope * inner.bounds[1] < _LONGEST_WINDOW:
         return row
     first = Load(read.dtype, read.buffer, coords.substitute(read.offset, {inner: 0}), read.checks)
-    window = b.window(first, step * inner.bounds[1] + 1)
-    return substitute(row, {read: load(window, inner * step)})
+    window = b.window(first, slope * inner.bounds[1] + 1)
+    return substitute(row, {read: load(window, inner * slope)})
 
 
-def spill(
+def store_accumulators(
     b: KernelBuilder,
     sums: Sequence[Sequence[Cell]],
     into: Buffer,
     offset: Index,
     row_stride: Index,
-    round_number: Index = 0,
+    k_block: Index = 0,
 ) -> None:
-    """Store a tile, adding it to what is there from the second round on."""
+    """Store a tile. After the first K block, it is added to what is there."""
     places = [
         (cell, offset + i * row_stride + j * cell.lanes)
         for i, cells in enumerate(sums)
         for j, cell in enumerate(cells)
     ]
-    with b.when(index_value(round_number) > 0):
+    with b.when(index_value(k_block) > 0):
         for cell, place in places:
             b.set(cell, b.get(cell) + b.load_whole(into, place, cell.lanes))
     for cell, place in places:

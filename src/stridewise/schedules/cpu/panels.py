@@ -1,4 +1,4 @@
-"""The weights of a product, cut ahead of time into panels one tile wide.
+"""The weights of a contraction, packed ahead of time into panels that are NR columns wide.
 
 A weight may be an expression of several constants, such as FP8 codes times the scale of their
 block. Each constant is packed in its own type, and the expression is evaluated as they are loaded.
@@ -6,7 +6,7 @@ block. Each constant is packed in its own type, and the expression is evaluated 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stridewise import coords
@@ -19,26 +19,49 @@ from stridewise.ir.stages import Lookup, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.math.float8 import via_f16
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.operands import plain_load, weights_chain
+from stridewise.schedules.cpu.instructions import as_words, group_axis, lies_in_words
+from stridewise.schedules.operands import weights_chain
 
 
 @dataclass(frozen=True)
-class Cuts:
-    """Where the right factor is cut: its columns into panels, one axis of its depth into slabs."""
+class PanelLayout:
+    """The order of a packed right operand: `[outer][panel][K block][K][column][group]`."""
 
-    outer: Sequence[Var]
-    depth: Sequence[Var]
-    column: Var
-    width: int
-    cut: Var
-    slab: int
+    outer: tuple[Var, ...]
+    n_axis: Var
+    """The axis that is cut into panels of `nr` columns."""
+    nr: int
+    k_axes: tuple[Var, ...]
+    blocked_axis: Var
+    """The K axis that is cut into blocks of `kc` steps."""
+    kc: int
+    group: int
+    """How many neighbours along K make one word: the instruction's `k`."""
+
+    @property
+    def panels(self) -> Index:
+        return ceil_div(self.n_axis.extent, self.nr)
+
+    @property
+    def k_blocks(self) -> Index:
+        return ceil_div(self.blocked_axis.extent, self.kc)
+
+    @property
+    def k_block_size(self) -> Index:
+        """The words in one K block of one panel."""
+        others = (v.extent for v in self.k_axes if v is not self.blocked_axis)
+        return product(others) * self.kc * self.nr
+
+    def axes_of(self, read: Load) -> list[Var]:
+        axes = (*self.outer, *self.k_axes, self.n_axis, group_axis(self.group))
+        return [v for v in axes if v in read.variables]
 
 
 @dataclass(frozen=True)
 class Panels:
-    """The factor is `codes * scale`, in terms of the variables below.
+    """A packed operand as `codes * scale`, in terms of the variables below.
 
-    `scale` stays the same along the innermost axis of the depth, so it can wait for the sum.
+    `scale` stays the same along the innermost K axis, so it can be applied to the sum.
     """
 
     codes: Node
@@ -46,77 +69,79 @@ class Panels:
     stream: Load
     """The read that makes up most of the bytes. It runs straight through its buffer."""
     panel: Var
-    slab: Var
+    k_block: Var
     step: Var
-    """The position within the slab, which stands in for the cut axis."""
+    """The position within the K block, which stands in for the blocked axis."""
     column: Var
     """The position within the panel."""
     via_f16: bool
     """Whether `codes` widens the stream's FP8 through 16-bit lanes."""
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether widening is so cheap that each tile may do it again."""
-        is_wide = self.stream.dtype.itemsize > 1
-        return is_wide and plain_load(self.codes * self.scale) is self.stream
-
-    def slab_start(self, at: Mapping[Var, Index], depth: Sequence[Var]) -> Index:
-        corner = dict.fromkeys((*depth, self.step, self.column), 0)
-        return coords.substitute(self.stream.offset, {**corner, **at})
+    def start(self, at: Mapping[Var, Index]) -> Index:
+        """The stream's offset where the variables that `at` leaves open are zero."""
+        return coords.substitute(
+            self.stream.offset, {**dict.fromkeys(self.stream.variables, 0), **at}
+        )
 
 
-def split_scale(factor: Node, inner: Var) -> tuple[Node, Node]:
-    """`factor` as codes times a scale that does not vary along `inner`."""
-    match factor:
+def split_scale(operand: Node, inner: Var) -> tuple[Node, Node]:
+    """`operand` as codes times a scale that does not vary along `inner`."""
+    match operand:
         case Apply(dtype, Op.MUL, pair) if dtype.is_float:
             for codes, scale in (pair, pair[::-1]):
                 if inner not in scale.variables:
                     return codes, scale
-    return factor, const(1, factor.dtype)
+    return operand, const(1, operand.dtype)
 
 
-def prepack(b: KernelBuilder, factor: Node, cuts: Cuts, chip: Chip) -> Panels | None:
-    """Pack each read as `[outer][panel][slab][depth][column]`, in whole panels and slabs."""
-    codes, scale = split_scale(factor, cuts.depth[-1])
-    reads = [read for read in find(Load, factor) if read.variables]
-    whole = {*cuts.outer, *cuts.depth, cuts.column}
-    is_positional = any(node.indices for node in walk(factor) if not isinstance(node, Load))
-    stream = next((read for read in find(Load, codes) if read.variables == whole), None)
-    if not stream or is_positional or find(Lookup, factor):
-        return None
-    panels, slabs = ceil_div(cuts.column.extent, cuts.width), ceil_div(cuts.cut.extent, cuts.slab)
-    panel, slab, step, column = map(b.placeholder, (panels, slabs, cuts.slab, cuts.width))
-    pieces = {cuts.column: (panel, column), cuts.cut: (slab, step)}
-    depth = [step if v is cuts.cut else v for v in cuts.depth]
-    order = [*cuts.outer, panel, slab, *depth, column]
+def can_prepack(operand: Node, layout: PanelLayout) -> bool:
+    """Whether `operand` is made of constants that it reads by fixed strides."""
+    is_positional = any(node.indices for node in walk(operand) if not isinstance(node, Load))
+    if is_positional or find(Lookup, operand) or not _stream(operand, layout):
+        return False
+    if layout.group > 1 and not isinstance(operand, Load):
+        return False
+    return all(weights_chain(x, layout.axes_of(x)) for x in find(Load, operand) if x.variables)
 
-    chains = {}
-    for read in reads:
-        axes = [v for v in (*cuts.outer, *cuts.depth, cuts.column) if v in read.variables]
-        if not (chain := weights_chain(read, axes)):
-            return None
-        for v in (v for v in pieces if v in read.variables):
-            dim, sizes = axes.index(v), extents(pieces[v])
-            chain = chain.pad(dim, 0, product(sizes) - v.extent).unmerge(dim, sizes)
-            axes[dim : dim + 1] = pieces[v]
+
+def _stream(operand: Node, layout: PanelLayout) -> Load | None:
+    """The read of the codes that has an element for each of the operand's."""
+    codes, _ = split_scale(operand, layout.k_axes[-1])
+    axes = {*layout.outer, *layout.k_axes, layout.n_axis}
+    return next((read for read in find(Load, codes) if read.variables >= axes), None)
+
+
+def prepack(b: KernelBuilder, operand: Node, layout: PanelLayout, chip: Chip) -> Panels:
+    """Pack each of the operand's reads by `layout`, padded to whole panels and K blocks."""
+    if lies_in_words(operand, layout.group):  # Words are quicker to pack than their elements.
+        operand = as_words(b, operand, layout.group)
+    sizes = layout.panels, layout.k_blocks, layout.kc, layout.nr
+    panel, k_block, step, column = map(b.placeholder, sizes)
+    splits = {layout.n_axis: (panel, column), layout.blocked_axis: (k_block, step)}
+    k_axes = [step if v is layout.blocked_axis else v for v in layout.k_axes]
+    order = [*layout.outer, panel, k_block, *k_axes, column, group_axis(layout.group)]
+
+    def packed_read(read: Load) -> Node:
+        axes = layout.axes_of(read)
+        chain = weights_chain(read, axes)
+        assert chain
+        for v, parts in splits.items():
+            if v in read.variables:
+                dim, shape = axes.index(v), extents(parts)
+                chain = chain.pad(dim, 0, product(shape) - v.extent).unmerge(dim, shape)
+                axes[dim : dim + 1] = parts
         kept = [v for v in order if v in axes]
-        chains[read] = chain.pass_through([axes.index(v) for v in kept]), kept
-    packed: dict[Node, Node] = {
-        read: load(b.packed(read.buffer, chain), flatten(axes, extents(axes)))
-        for read, (chain, axes) in chains.items()
-    }
-    if is_quick := chip.half_floats and stream.buffer.fits_f16 and codes is stream.to(f32):
-        codes, factor_left = via_f16(stream)
-        scale *= factor_left
-    moved = packed[stream]
+        buffer = b.packed(read.buffer, chain.pass_through([axes.index(v) for v in kept]))
+        packed = load(buffer, flatten(kept, extents(kept)))
+        return as_words(b, packed, layout.group) if order[-1] in kept else packed
+
+    packed: dict[Node, Node] = {x: packed_read(x) for x in find(Load, operand) if x.variables}
+    (codes, scale), stream = split_scale(operand, layout.k_axes[-1]), _stream(operand, layout)
+    assert stream
+    is_via_f16 = chip.widens_f16 and stream.buffer.fits_f16 and codes is stream.to(f32)
+    if is_via_f16:
+        codes, correction = via_f16(stream)
+        scale *= correction
+    codes, scale, moved = (substitute(x, packed) for x in (codes, scale, stream))
     assert isinstance(moved, Load)
-    return Panels(
-        substitute(codes, packed),
-        substitute(scale, packed),
-        moved,
-        panel,
-        slab,
-        step,
-        column,
-        is_quick,
-    )
+    return Panels(codes, scale, moved, panel, k_block, step, column, is_via_f16)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Variant:
     tile_rank: int = 0
-    """Which register tile, counting from the one with the lowest cost."""
-    slab_scale: float = 1
-    block_scale: float = 1
+    """Which register tile to use, counting from the one with the lowest cost."""
+    k_block_scale: float = 1
+    m_block_scale: float = 1
     algorithm_rank: int = 0
-    """Which of the direct product and its Winograd forms, likewise."""
+    """Which of the direct GEMM and its Winograd forms to use, counted likewise."""
 
     def neighbours(self) -> Iterator[Variant]:
         """Each change of one choice, the likeliest to pay first."""
@@ -23,15 +23,15 @@ class Variant:
 
 _MOVES = (
     ("tile_rank", 1),
-    ("block_scale", 0.25),
-    ("slab_scale", 2),
+    ("m_block_scale", 0.25),
+    ("k_block_scale", 2),
     ("algorithm_rank", 1),
     ("tile_rank", 2),
-    ("block_scale", 4),
-    ("slab_scale", 0.5),
+    ("m_block_scale", 4),
+    ("k_block_scale", 0.5),
     ("tile_rank", 3),
-    ("block_scale", 0.5),
+    ("m_block_scale", 0.5),
     ("algorithm_rank", 2),
     ("tile_rank", 4),
-    ("block_scale", 2),
+    ("m_block_scale", 2),
 )

@@ -48,9 +48,15 @@ from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.stages.contraction import Contraction
-from stridewise.schedules.cpu.blocks import prefetch_slab, tasks
+from stridewise.schedules.cpu.blocks import prefetch_k_block, tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
-from stridewise.schedules.cpu.microkernel import Tile, best_tile, multiply, spill, store_result
+from stridewise.schedules.cpu.microkernel import (
+    Tile,
+    best_tile,
+    microkernel,
+    store_accumulators,
+    store_result,
+)
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.operands import memory_order, weights_chain
 
@@ -59,8 +65,6 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _MOST_CANCELLATION = 64.0
 """How many times the norm of a pixel's results that of its patch's products may be."""
 _FEWEST_CHANNELS = 32
-_BYTES_PER_SLOT = 4
-"""What memory delivers to a core in the time of one vector multiply-add."""
 
 _Place = dict[Var, Index]
 
@@ -68,7 +72,7 @@ _Place = dict[Var, Index]
 @dataclass(frozen=True)
 class Winograd:
     nest: Nest
-    product: Contraction
+    contraction: Contraction
     image: Load
     weights: Load
     filters: Chain
@@ -86,7 +90,7 @@ class Winograd:
 
     @property
     def filter(self) -> Var:
-        return self.product.n_axes[0]
+        return self.contraction.n_axes[0]
 
     @property
     def taps(self) -> list[Var]:
@@ -94,7 +98,7 @@ class Winograd:
 
     @property
     def axes(self) -> list[Var]:
-        return memory_order(self.image, self.product.m_axes)
+        return memory_order(self.image, self.contraction.m_axes)
 
     @property
     def patches(self) -> Shape:
@@ -103,17 +107,16 @@ class Winograd:
 
     @property
     def tile(self) -> Tile:
-        return best_tile(
-            self.chip, f32, product(self.patches), self.filter.extent, self.variant.tile_rank
-        )
+        sizes = product(self.patches), self.filter.extent
+        return best_tile(self.chip, self.chip.multiply_add(f32), *sizes, self.variant.tile_rank)
 
     @property
     def block_tiles(self) -> int:
         """As many as keep the transformed patches and the products in the second-level cache."""
-        row_bytes = self.points * (estimate(self.channel.extent) + self.tile.columns) * f32.itemsize
+        row_bytes = self.points * (estimate(self.channel.extent) + self.tile.nr) * f32.itemsize
         return (
-            max(int(self.chip.l2_bytes * 2 / 3 * self.variant.block_scale) // row_bytes, 16)
-            // self.tile.rows
+            max(int(self.chip.l2_bytes * 2 / 3 * self.variant.m_block_scale) // row_bytes, 16)
+            // self.tile.mr
             or 1
         )
 
@@ -123,18 +126,16 @@ class Winograd:
             estimate, (product(self.patches), *extents([self.channel, self.filter]))
         )
         transforms = patches * self.points * (channels + filters) / self.tile.lanes * (self.m + 3)
-        blocks = math.ceil(patches / self.tile.rows / self.block_tiles)
+        blocks = math.ceil(patches / self.tile.mr / self.block_tiles)
         # After the first block, the weights come from the last cache, which is quicker.
         traffic = self.points * channels * filters * (1 + (blocks - 1) / 3)
-        return (
-            _overlapped(self.tile.cost(patches, filters) * channels * self.points, traffic)
-            + transforms
-        )
+        slots = self.tile.cost(self.chip, patches, filters) * channels * self.points
+        return _overlapped(self.chip, slots, traffic) + transforms
 
 
-def _overlapped(slots: float, weights: float) -> float:
+def _overlapped(chip: Chip, slots: float, weights: float) -> float:
     """The cost of multiplying while weights stream in: the two overlap, but not fully."""
-    return math.hypot(slots, weights * f32.itemsize / _BYTES_PER_SLOT)
+    return math.hypot(slots, weights * f32.itemsize / chip.memory_bytes_per_slot)
 
 
 def as_winograd(
@@ -165,8 +166,9 @@ def as_winograd(
         for m in _POINTS
     )
     pixels = product(extents(contraction.m_axes))
-    slots = best_tile(chip, f32, pixels, columns).cost(pixels, columns) * 9 * channels
-    direct = _overlapped(slots, 9 * channels * columns)
+    tile = best_tile(chip, chip.multiply_add(f32), pixels, columns)
+    slots = tile.cost(chip, pixels, columns) * 9 * channels
+    direct = _overlapped(chip, slots, 9 * channels * columns)
     ranked = sorted([*plans, None], key=lambda plan: plan.cost if plan else direct)
     return ranked[variant.algorithm_rank]
 
@@ -203,47 +205,51 @@ def _transformed(matrix: Array, square: Sequence[Sequence[Node]]) -> list[list[N
 
 def schedule_winograd(plan: Winograd) -> Kernel:
     b, tile, channel = KernelBuilder(plan.nest.buffers), plan.tile, plan.channel
-    height, panels = product(plan.patches), ceil_div(plan.filter.extent, tile.columns)
-    chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.columns - plan.filter.extent)
-    chain = chain.unmerge(0, (panels, tile.columns)).pass_through([0, 2, 3, 1])
+    height, panels = product(plan.patches), ceil_div(plan.filter.extent, tile.nr)
+    chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.nr - plan.filter.extent)
+    chain = chain.unmerge(0, (panels, tile.nr)).pass_through([0, 2, 3, 1])
     mixing = np.kron(*[_matrices(plan.m)[1]] * 2)
     weights = b.packed(plan.weights.buffer, chain, tuple(map(tuple, mixing.tolist())))
     taps = b.packed(plan.weights.buffer, chain)
-    slab_size = channel.extent * tile.columns
+    k_block_size = channel.extent * tile.nr
 
     # Each point has a plane. An extra line keeps the planes from sharing cache sets.
-    rows = min(plan.block_tiles, coords.bounds(ceil_div(height, tile.rows))[1]) * tile.rows
+    rows = min(plan.block_tiles, coords.bounds(ceil_div(height, tile.mr))[1]) * tile.mr
     patch_plane, sum_plane = (
-        rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.columns)
+        rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.nr)
     )
     patches, sums = (b.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
-    results = b.scratch(f32, plan.m**2 * tile.columns)
+    results = b.scratch(f32, plan.m**2 * tile.nr)
 
-    with tasks(b, tile, plan.block_tiles, 2, height=height, panels=panels) as task:
+    with tasks(b, tile, plan.block_tiles, 2, m=height, panels=panels) as task:
         with (
             b.once_for(task.block),
-            b.loop(coords.minimum(task.tiles * tile.rows, height - task.top)) as row,
+            b.loop(coords.minimum(task.tiles * tile.mr, height - task.top)) as row,
         ):
             _transform_patch(b, plan, task.top + row, patches, row * channel.extent, patch_plane)
         with b.loop(plan.points) as point, b.loop(task.last, task.first) as t:
             start, column = (
-                (task.panel * plan.points + point) * slab_size,
-                b.placeholder(tile.columns),
+                (task.panel * plan.points + point) * k_block_size,
+                b.placeholder(tile.nr),
             )
-            right = load(weights, start + channel * tile.columns + column)
+            right = load(weights, start + channel * tile.nr + column)
             # Rows past the last hold leftovers, whose products are never read.
-            top = point * patch_plane + t * tile.rows * channel.extent
-            left = [load(patches, top + i * channel.extent + channel) for i in range(tile.rows)]
+            top = point * patch_plane + t * tile.mr * channel.extent
+            left = [load(patches, top + i * channel.extent + channel) for i in range(tile.mr)]
 
             def prefetch(strip: Index) -> None:
-                prefetch_slab(b, weights, start + slab_size, slab_size, task, t, strip, tile)
+                prefetch_k_block(
+                    b, weights, start + k_block_size, k_block_size, task, t, strip, tile
+                )
 
-            products = multiply(b, tile, left, right, column, [channel], prefetch)
-            spill(b, products, sums, point * sum_plane + t * tile.rows * tile.columns, tile.columns)
-        last = coords.minimum(task.last * tile.rows, height - task.top)
-        with b.loop(last, task.first * tile.rows) as row:
+            products = microkernel(b, tile, left, right, column, [channel], prefetch)
+            store_accumulators(
+                b, products, sums, point * sum_plane + t * tile.mr * tile.nr, tile.nr
+            )
+        last = coords.minimum(task.last * tile.mr, height - task.top)
+        with b.loop(last, task.first * tile.mr) as row:
             corner = _corner(b, plan, task.top + row)
-            energy = _interpolate(b, plan, sums, row * tile.columns, sum_plane, results)
+            energy = _interpolate(b, plan, sums, row * tile.nr, sum_plane, results)
             with b.when(~_is_accurate(b, plan, corner, energy, results)):
                 _convolve_directly(b, plan, corner, taps, task.panel, results)
             _store(b, plan, corner, task.panel, results)
@@ -298,7 +304,7 @@ def _interpolate(
         ]
         b.set(energy, sum(map(_sum_of_squares, products), b.get(energy)))
         for i, total in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[2], products))):
-            b.store_whole(results, i * tile.columns + j * tile.lanes, total, tile.lanes)
+            b.store_whole(results, i * tile.nr + j * tile.lanes, total, tile.lanes)
     return b.across_lanes(Node.__add__, energy)
 
 
@@ -313,7 +319,7 @@ def _each_result(
     with b.loop(plan.m) as y, b.loop(plan.m) as x:
         place, needed = _pixel(plan, corner, (y, x))
         with b.when(inside(needed)):
-            yield place, (y * plan.m + x) * plan.tile.columns
+            yield place, (y * plan.m + x) * plan.tile.nr
 
 
 def _is_accurate(
@@ -324,7 +330,7 @@ def _is_accurate(
     floor = b.hold(energy * _MOST_CANCELLATION**-2)
     verdict = b.cell(energy < math.inf)
     for _, offset in _each_result(b, plan, corner):
-        starts = range(0, tile.columns, tile.lanes)
+        starts = range(0, tile.nr, tile.lanes)
         squares = _sum_of_squares([b.load_whole(results, offset + j, tile.lanes) for j in starts])
         own = b.across_lanes(Node.__add__, b.cell(squares, tile.lanes))
         b.set(verdict, b.get(verdict) & (own >= floor))
@@ -335,14 +341,14 @@ def _convolve_directly(
     b: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
 ) -> None:
     """Fill `results` with plain sums, a row of the patch at a time."""
-    tile, depth = replace(plan.tile, rows=plan.m), [*plan.taps, plan.channel]
-    column = b.placeholder(tile.columns)
+    tile, depth = replace(plan.tile, mr=plan.m), [*plan.taps, plan.channel]
+    column = b.placeholder(tile.nr)
     position = coords.flatten([*depth, column], extents([*depth, column]))
-    right = load(taps, panel * 9 * plan.channel.extent * tile.columns + position)
+    right = load(taps, panel * 9 * plan.channel.extent * tile.nr + position)
     with b.loop(plan.m) as y:
         left = [_read(plan, *_pixel(plan, corner, (y, x))) for x in range(plan.m)]
-        totals = multiply(b, tile, left, right, column, depth)
-        spill(b, totals, results, y * plan.m * tile.columns, tile.columns)
+        totals = microkernel(b, tile, left, right, column, depth)
+        store_accumulators(b, totals, results, y * plan.m * tile.nr, tile.nr)
 
 
 def _store(b: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, results: Buffer) -> None:
@@ -350,7 +356,7 @@ def _store(b: KernelBuilder, plan: Winograd, corner: _Place, panel: Index, resul
     for place, offset in _each_result(b, plan, corner):
         with (
             b.loop(tile.vectors) as j,
-            b.vector(panel * tile.columns + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
+            b.vector(panel * tile.nr + j * tile.lanes, tile.lanes, plan.filter.extent) as at,
         ):
             total = b.load_whole(results, offset + j * tile.lanes, tile.lanes, at)
-            store_result(b, plan.nest, {plan.product.total: total}, {**place, plan.filter: at})
+            store_result(b, plan.nest, {plan.contraction.total: total}, {**place, plan.filter: at})

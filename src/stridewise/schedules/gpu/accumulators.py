@@ -127,11 +127,7 @@ class Sums:
             for row, cells in zip(rows, self.cells):
                 x = assembled(b, row)
                 for y, cell in zip(vectors, cells):
-                    totals[cell] = (
-                        b.hold(fma(x, y, totals[cell]))
-                        if self.tiling.is_scalar
-                        else b.matrix_product(instruction, x, y, totals[cell])
-                    )
+                    totals[cell] = b.hold(b.multiply_add(instruction, x, y, totals[cell]))
         for cell, total in totals.items():
             if is_apart:
                 total = fma(total, factors[cell], b.get(cell)) if scales else total + b.get(cell)

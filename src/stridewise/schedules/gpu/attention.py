@@ -28,7 +28,7 @@ from stridewise.ir.stages import inside
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.kernel.matrix import MatrixInstruction, multiply_add
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
@@ -36,7 +36,7 @@ from stridewise.schedules.gpu.instructions import best_instruction, narrowest, w
 from stridewise.schedules.gpu.mainloop import INTERVAL, Staged, Times, bring, multiply
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
 from stridewise.schedules.gpu.staging import Factor, Stager
-from stridewise.schedules.gpu.tiling import Tiling, in_tiles, multiply_add, tilings
+from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
 from stridewise.schedules.heads import Heads
 from stridewise.support.forking import cached_property
 

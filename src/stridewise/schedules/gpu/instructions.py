@@ -11,8 +11,7 @@ from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, const, rewrite
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.math.float8 import via_f16
-from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.schedules.gpu.tiling import multiply_add
+from stridewise.kernel.matrix import MatrixInstruction, multiply_add
 
 
 def _holds(wide: DType, narrow: DType) -> bool:

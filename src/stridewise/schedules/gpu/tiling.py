@@ -26,11 +26,6 @@ _MATRIX_WAVES = ((2, 2), (1, 4), (4, 1), (2, 4), (8, 1), (1, 2), (2, 1), (1, 1))
 _MOST_THREADS = 256
 
 
-def multiply_add(dtype: DType) -> MatrixInstruction:
-    scalar = Fragment(dtype, 1, 0, 0)
-    return MatrixInstruction(1, 1, 1, 1, scalar, scalar, scalar)
-
-
 def in_tiles(extent: Index, size: int) -> Chain:
     """An axis as [tile][position]. Where the last tile overhangs, the chain's check fails."""
     count = ceil_div(extent, size)

@@ -8,51 +8,45 @@ from pathlib import Path
 
 from stridewise.errors import UnsupportedError
 from stridewise.runtime.cpu.machine import Machine, host
-from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.chip import AVX2, AVX512, NEON, SSE2, Chip, VectorUnit
 
 
 @dataclass(frozen=True)
 class Cpu:
     machine: Machine
+    """What the code requires of the machine that runs it."""
     tuning: str
     """LLVM's name for the pipeline to schedule instructions for."""
     chip: Chip
     has_64_bits = True
 
 
-@dataclass(frozen=True)
-class _Level:
-    architecture: str
-    features: tuple[str, ...]
-    vector_bytes: int
-    registers: int
+def _chip(unit: VectorUnit, l1_kib: int, l2_kib: int, *more_features: str) -> Chip:
+    return Chip(frozenset((*unit.features, *more_features)), l1_kib << 10, l2_kib << 10)
 
 
-_SSE2 = _Level("x86_64", ("sse2",), 16, 16)
-_AVX2 = _Level("x86_64", ("avx2", "fma", "f16c", "bmi", "bmi2"), 32, 16)
-_AVX512 = _Level("x86_64", (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"), 64, 32)
-_AVX512_BF16 = replace(_AVX512, features=(*_AVX512.features, "avx512bf16"))
-_NEON = _Level("aarch64", ("neon",), 16, 32)
-
-_NAMED = {  # The level, and the KiB of first- and second-level cache for a core.
-    "x86-64": (_SSE2, 32, 256),
-    "haswell": (_AVX2, 32, 256),
-    "skylake": (_AVX2, 32, 256),
-    "alderlake": (_AVX2, 48, 1280),
-    "skylake-avx512": (_AVX512, 32, 1024),
-    "cascadelake": (_AVX512, 32, 1024),
-    "icelake-server": (_AVX512, 48, 1280),
-    "sapphirerapids": (_AVX512_BF16, 48, 2048),
-    "znver2": (_AVX2, 32, 512),
-    "znver3": (_AVX2, 32, 512),
-    "znver4": (_AVX512_BF16, 32, 1024),
-    "znver5": (_AVX512_BF16, 48, 1024),
-    "cortex-a72": (_NEON, 32, 512),
-    "neoverse-n1": (_NEON, 64, 1024),
-    "neoverse-v1": (_NEON, 64, 1024),
-    "neoverse-v2": (_NEON, 64, 1024),
-    "apple-m1": (_NEON, 128, 3072),
+_AMX = ("amx-tile", "amx-int8", "amx-bf16")
+_NAMED = {
+    "x86-64": _chip(SSE2, 32, 256),
+    "haswell": _chip(AVX2, 32, 256),
+    "skylake": _chip(AVX2, 32, 256),
+    "alderlake": _chip(AVX2, 48, 1280, "avxvnni"),
+    "skylake-avx512": _chip(AVX512, 32, 1024),
+    "cascadelake": _chip(AVX512, 32, 1024, "avx512vnni"),
+    "icelake-server": _chip(AVX512, 48, 1280, "avx512vnni"),
+    "sapphirerapids": _chip(AVX512, 48, 2048, "avx512vnni", "avx512bf16", "avxvnni", *_AMX),
+    "znver2": _chip(AVX2, 32, 512),
+    "znver3": _chip(AVX2, 32, 512),
+    "znver4": _chip(AVX512, 32, 1024, "avx512vnni", "avx512bf16"),
+    "znver5": _chip(AVX512, 48, 1024, "avx512vnni", "avx512bf16", "avxvnni"),
+    "cortex-a72": _chip(NEON, 32, 512),
+    "neoverse-n1": _chip(NEON, 64, 1024, "dotprod"),
+    "neoverse-v1": _chip(NEON, 64, 1024, "dotprod", "i8mm", "bf16"),
+    "neoverse-v2": _chip(NEON, 64, 1024, "dotprod", "i8mm", "bf16"),
+    "apple-m1": _chip(NEON, 128, 3072, "dotprod"),
 }
+_UNLISTED = Chip(frozenset(), 32 << 10, 512 << 10)
+"""The constants for a host that has no row above."""
 
 
 def find_cpu(name: str | None) -> Cpu:
@@ -63,34 +57,27 @@ def find_cpu(name: str | None) -> Cpu:
         raise UnsupportedError(
             f"There is no chip called {name!r}. Choose from: {', '.join(_NAMED)}."
         )
-    return _describe(name, *_NAMED[name])
+    return _cpu(name, _NAMED[name])
 
 
-def _describe(tuning: str, level: _Level, l1_kib: int, l2_kib: int) -> Cpu:
-    chip = Chip(
-        level.vector_bytes,
-        level.registers,
-        l1_kib << 10,
-        l2_kib << 10,
-        bfloat16_pairs=level is _AVX512_BF16,
-        half_floats=level is not _SSE2,
-    )
-    return Cpu(Machine(level.architecture, level.features), tuning, chip)
+def _cpu(name: str, chip: Chip) -> Cpu:
+    return Cpu(Machine(chip.vector_unit.architecture, chip.used_features), name, chip)
 
 
 @functools.cache
 def _this_cpu() -> Cpu:
-    architecture, name, _ = host()
-    for level in (_AVX512_BF16, _AVX512, _AVX2, _SSE2, _NEON):
-        if not Machine(level.architecture, level.features).missing_here():
-            _, l1, l2 = _NAMED.get(name, (level, 32, 512))
-            return _describe(name, level, _cache_kib(0) or l1, _cache_kib(2) or l2)
-    raise UnsupportedError(f"Stridewise builds for x86-64 and AArch64, not for {architecture}.")
+    """The features are those detected: a virtual machine may hide some that its model has."""
+    architecture, name, features = host()
+    if architecture not in ("x86_64", "aarch64"):
+        raise UnsupportedError(f"Stridewise builds for x86-64 and AArch64, not for {architecture}.")
+    model = _NAMED.get(name, _UNLISTED)
+    l1_bytes, l2_bytes = _cache_bytes(0) or model.l1_bytes, _cache_bytes(2) or model.l2_bytes
+    return _cpu(name, replace(model, features=features, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
 
 
-def _cache_kib(index: int) -> int | None:
+def _cache_bytes(index: int) -> int | None:
     try:
         size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
-        return int(size.strip().removesuffix("K"))
+        return int(size.strip().removesuffix("K")) << 10
     except (OSError, ValueError):
         return None

@@ -12,16 +12,17 @@ from dataclasses import dataclass
 
 from stridewise.coords import Index, Symbol, atoms, product, round_up, variables
 from stridewise.coords.expr import Div, Mod, terms
-from stridewise.dtypes import DType, boolean, f32, i32, i64
+from stridewise.dtypes import DType, bf16, boolean, f16, f32, i32, i64
 from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Op, const
 from stridewise.kernel import ir
-from stridewise.schedules.cpu.chip import CACHE_LINE
+from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.schedules.cpu.chip import AVX2, CACHE_LINE
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.llvm.instructions import Typed, element_type, literal, vector_of
 from stridewise.targets.llvm.printer import Printer, fits_32_bits, stored
 
-_AVX2_BYTES = 32
+_LOW_PRECISION_TYPES = {bf16: "bfloat", f16: "half"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _Printer(Printer):
         scratch_bytes = self._unpack(kernel)
 
         # The entry point unpacks the arguments for a body whose pointers are known not to alias.
-        name, bits, span = self._name, self._cpu.chip.vector_bytes * 8, "i64 %begin, i64 %end"
+        name, bits, span = self._name, self._cpu.chip.vector_unit.bytes * 8, "i64 %begin, i64 %end"
         pointers = (f"ptr noalias %{buffer.name}" for buffer in buffers)
         formals = ", ".join([*pointers, *map(str, self._symbols.values()), span])
         features = ",".join(f"+{feature}" for feature in self._cpu.machine.features)
@@ -112,8 +113,8 @@ class _Printer(Printer):
 
     def _statement(self, statement: ir.Statement) -> Typed | None:
         match statement:
-            case ir.PairProducts(result, operands):
-                return self._pair_products(*(self._operand(x, result.lanes) for x in operands))
+            case ir.MatrixProduct(_, instruction, operands):
+                return self._matrix_product(instruction, *(self._registers[x] for x in operands))
             case ir.Read():
                 return self._read(statement)
             case ir.Write():
@@ -130,11 +131,16 @@ class _Printer(Printer):
                 return super()._statement(statement)
         return None
 
-    def _pair_products(self, a: Typed, b: Typed, total: Typed) -> Typed:
-        pairs = vector_of("bfloat", 2 * total.lanes)
-        factors = ", ".join(f"{pairs} {self.assign(f'bitcast {x} to {pairs}')}" for x in (a, b))
-        name = f"@llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
-        return self.value(f"call {total.type} {name}({total}, {factors})", f32, total.lanes)
+    def _matrix_product(
+        self, instruction: MatrixInstruction, a: Typed, b: Typed, c: Typed
+    ) -> Typed:
+        arguments = [str(c)]
+        for words, fragment in ((self.splat(a, b.lanes), instruction.a), (b, instruction.b)):
+            element = _LOW_PRECISION_TYPES.get(fragment.dtype) or element_type(fragment.dtype)
+            kind = vector_of(element, fragment.count)
+            arguments.append(f"{kind} {self.assign(f'bitcast {words} to {kind}')}")
+        call = f"call {c.type} @{instruction.intrinsic}({', '.join(arguments)})"
+        return self.value(call, c.dtype, c.lanes)
 
     def library_call(self, op: Op, operands: Sequence[Typed]) -> Typed:
         """The C library's function."""
@@ -173,7 +179,7 @@ class _Printer(Printer):
 
     def _mask(self, mask: ir.Register | None, dtype: DType, lanes: int) -> Typed:
         active = self._operand(mask or const(True, boolean), lanes)
-        is_split = self._cpu.chip.vector_bytes == _AVX2_BYTES < lanes * dtype.itemsize
+        is_split = self._cpu.chip.vector_unit is AVX2 and lanes * dtype.itemsize > AVX2.bytes
         if not (mask and is_split and dtype.bits >= 32):
             return active
         # When LLVM 22 splits an access for AVX2, a part whose mask turns out to be all false may

@@ -24,7 +24,7 @@ from stridewise.ir.stages import Graph
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.plan import Plan
-from stridewise.schedules.cpu.gemm import as_gemm
+from stridewise.schedules.cpu.gemm_config import as_gemm
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.support import cache
 from stridewise.targets.cpu.build import build

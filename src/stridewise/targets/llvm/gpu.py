@@ -110,8 +110,6 @@ class GpuPrinter(Printer, ABC):
                 value = self._operand(operand, lanes)
                 value = self.cast(value, stored(boolean)) if value.dtype == boolean else value
                 self._write(buffer, index, self._condition(mask), value)
-            case ir.Join(result, operands):
-                return self._join(operands)
             case ir.Barrier():
                 self._barrier()
             case ir.Exchange(result, source, distance):
@@ -151,21 +149,6 @@ class GpuPrinter(Printer, ABC):
 
     def words(self, x: Typed) -> Typed:
         return self.reinterpret(x, i32)
-
-    def elements(self, x: Typed) -> list[Typed]:
-        return [self.extract(x, lane) for lane in range(x.lanes)]
-
-    def vector(self, elements: Sequence[Typed]) -> Typed:
-        if len(elements) == 1:
-            return elements[0]
-        result = Typed("poison", elements[0].dtype, len(elements))
-        for lane, x in enumerate(elements):
-            result = result._replace(text=self.assign(f"insertelement {result}, {x}, i32 {lane}"))
-        return result
-
-    def _join(self, operands: Sequence[ir.Operand]) -> Typed:
-        parts = (self._operand(x, x.lanes if isinstance(x, ir.Register) else 1) for x in operands)
-        return self.vector([x for part in parts for x in self.elements(part)])
 
     # Memory
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stridewise.coords import Index, Symbol, Var, atoms, bounds, product
@@ -57,6 +57,8 @@ class Printer(Instructions):
                     return self.value(f"extractelement {a}, i32 {picks[0]}", a.dtype)
                 mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {i}' for i in picks)}>"
                 return self.value(f"shufflevector {a}, {b}, {mask}", a.dtype, result.lanes)
+            case ir.Join(_, operands):
+                return self._join(operands)
             case ir.IndexToInt(index, result):
                 return self.splat(self._index(index, result.dtype), result.lanes)
             case ir.InBounds(index, size, result):
@@ -86,6 +88,21 @@ class Printer(Instructions):
         if isinstance(operand, Const):
             return literal(operand, lanes)
         return self.splat(self._registers[operand], lanes)
+
+    def elements(self, x: Typed) -> list[Typed]:
+        return [self.extract(x, lane) for lane in range(x.lanes)]
+
+    def vector(self, elements: Sequence[Typed]) -> Typed:
+        if len(elements) == 1:
+            return elements[0]
+        result = Typed("poison", elements[0].dtype, len(elements))
+        for lane, x in enumerate(elements):
+            result = result._replace(text=self.assign(f"insertelement {result}, {x}, i32 {lane}"))
+        return result
+
+    def _join(self, operands: Sequence[ir.Operand]) -> Typed:
+        parts = (self._operand(x, x.lanes if isinstance(x, ir.Register) else 1) for x in operands)
+        return self.vector([x for part in parts for x in self.elements(part)])
 
     # Control flow
 

@@ -1,0 +1,173 @@
+"""Choosing how a contraction runs: its instruction, register tile, cache blocks and packing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise import coords
+from stridewise.coords import Index, Var, product
+from stridewise.coords.loops import estimate, extents, step_length, trip_count
+from stridewise.dtypes import DType, boolean
+from stridewise.ir.nests import Load, Nest
+from stridewise.ir.scalar import Node, const, index_value
+from stridewise.ir.stages import find
+from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
+from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.instructions import lies_in_words, select_instruction, word_type
+from stridewise.schedules.cpu.microkernel import STRIP, Tile, best_tile
+from stridewise.schedules.cpu.panels import PanelLayout, can_prepack, split_scale
+from stridewise.schedules.cpu.variant import Variant
+from stridewise.schedules.operands import is_contiguous, memory_order, plain_load
+
+_MOST_GEMV_ROWS = 3
+_MIN_VECTOR_RUN = 16
+"""How many consecutive elements an M axis needs before vectors may run along it."""
+_TALL_BLOCK = 256
+"""An M block of this many rows makes up for fetching or packing the right operand once more."""
+_CACHES_OUTGROWN = 4
+"""A matrix that is this many times the L2 cache is likely to come from memory."""
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """Every choice for one contraction. K is counted in the instruction's groups."""
+
+    contraction: Contraction
+    m_axes: tuple[Var, ...]
+    """The contraction's, in the order of the left operand's memory."""
+    repeats: tuple[Var, ...]
+    """The N axes that vectors do not run along. They repeat the GEMM with the same rows."""
+    tile: Tile
+    layout: PanelLayout
+    block_tiles: int
+    """The most tiles in an M block."""
+    packs_rows: bool
+    """Whether the left operand is evaluated into scratch, an M block at a time."""
+    is_prepacked: bool
+    fills_panel: bool
+    """Whether each K block of the right operand is packed or widened into scratch."""
+    is_gemv: Node
+    """Whether there are so few rows that each goes through the weights by itself."""
+    prefetches_rows: bool
+    prefetches_results: bool
+
+    @property
+    def m(self) -> Index:
+        return product(extents(self.m_axes))
+
+    @property
+    def k(self) -> Index:
+        return product(extents(self.layout.k_axes))
+
+    def __str__(self) -> str:
+        instruction = self.tile.instruction
+        sizes = f"{self.m} x {self.layout.n_axis.extent} x {self.k}"
+        if instruction.k > 1:
+            groups = "pairs" if instruction.k == 2 else f"groups of {instruction.k}"
+            sizes += f" {instruction.b.dtype.name} {groups}"
+        packing = "prepacked" if self.is_prepacked else "packed as it runs"
+        return f"{sizes}, {self.tile} tiles, {packing}"
+
+
+def as_gemm(nest: Nest) -> Contraction | None:
+    """The nest's contraction. With one row and nothing to prepack, plain loops do better."""
+    found = find_contraction(nest.stage)
+    if not found or not (found.m_axes or is_constant(found.right)):
+        return None
+    # Between two tensors that the caller laid out, as in a lone convolution of channels-first
+    # images, vectors run along the rows: packing those is cheaper than scattering the result.
+    for v in found.m_axes:
+        is_run = coords.stride(nest.offset, v) == 1 and estimate(v.extent) >= _MIN_VECTOR_RUN
+        if is_run and all(is_contiguous(x, v, _MIN_VECTOR_RUN) for x in find(Load, found.left)):
+            return found.transposed()
+    return found
+
+
+def configure_gemm(
+    nest: Nest, contraction: Contraction, chip: Chip, fast_algorithms: bool, variant: Variant
+) -> GemmConfig:
+    instruction, contraction = select_instruction(contraction, chip, fast_algorithms)
+    left, right, group = contraction.left, contraction.right, instruction.k
+    row_type, panel_type = word_type(left.dtype, group), word_type(right.dtype, group)
+
+    n_axis = max(
+        contraction.n_axes,
+        key=lambda v: (min(estimate(v.extent), instruction.c.count), -step_length(nest.offset, v)),
+    )
+    repeats = tuple(v for v in contraction.n_axes if v is not n_axis)
+    m_axes, k_axes = (
+        tuple(memory_order(left, x)) for x in (contraction.m_axes, contraction.k_axes)
+    )
+    m = product(extents(m_axes))
+
+    # In a GEMV, FP8 weights widen fastest in pairs of vectors.
+    has_float8 = any(x.buffer.fits_f16 for x in find(Load, right))
+    grain = 2 if has_float8 and coords.bounds(m)[0] <= _MOST_GEMV_ROWS else 1
+    tile = best_tile(chip, instruction, m, n_axis.extent, variant.tile_rank, grain)
+
+    # The longest K axis is cut into blocks, but never within elements that share a scale.
+    _, scale = split_scale(right, k_axes[-1])
+    scale_axes = [v for v in k_axes if v in scale.variables]
+    blocked = max(scale_axes or k_axes, key=lambda v: estimate(v.extent))
+    step_words = max(estimate(product(v.extent for v in k_axes if v is not blocked)), 1) * tile.nr
+    block_bytes = int(chip.l2_bytes / chip.k_blocks_in_l2 * variant.k_block_scale)
+    most_steps = block_bytes // (step_words * panel_type.itemsize)
+    kc = _k_block_length(blocked.extent, most_steps, 1 if scale_axes else STRIP)
+    outer = (*contraction.batch, *repeats)
+    layout = PanelLayout(outer, n_axis, tile.nr, k_axes, blocked, kc, group)
+
+    packs_rows, is_prepacked = not lies_in_words(left, group), can_prepack(right, layout)
+    # Bytes are too dear to widen again in each tile.
+    read = plain_load(right)
+    is_direct = is_prepacked and read is not None and read.dtype.itemsize * group > 1
+    # A tile can be chosen to fit a known M, so then only weights that need widening take a GEMV.
+    may_be_gemv = is_prepacked and right.dtype.is_float and group == 1
+    if is_direct and isinstance(m, int):
+        may_be_gemv = False
+
+    row_words = product(extents(k_axes)) if scale_axes or packs_rows else blocked.extent
+    right_bytes = trip_count([*k_axes, *contraction.n_axes]) * panel_type.itemsize
+    weights_stay = is_direct and right_bytes <= chip.l2_bytes // 4
+    mc = _m_block_length(chip, tile, max(estimate(row_words), 1) * row_type.itemsize, weights_stay)
+
+    def outgrows_cache(axes: Sequence[Var], dtype: DType) -> bool:
+        size = trip_count([*contraction.batch, *m_axes, *axes]) * dtype.itemsize
+        return size > _CACHES_OUTGROWN * chip.l2_bytes
+
+    return GemmConfig(
+        contraction,
+        m_axes,
+        repeats,
+        tile,
+        layout,
+        block_tiles=math.ceil(mc * variant.m_block_scale / tile.mr),
+        packs_rows=packs_rows,
+        is_prepacked=is_prepacked,
+        fills_panel=not is_direct,
+        is_gemv=index_value(m) <= _MOST_GEMV_ROWS if may_be_gemv else const(False, boolean),
+        prefetches_rows=len(k_axes) == 1 and not packs_rows and outgrows_cache(k_axes, row_type),
+        prefetches_results=outgrows_cache(contraction.n_axes, instruction.c.dtype),
+    )
+
+
+def _m_block_length(chip: Chip, tile: Tile, row_bytes: int, weights_stay_in_cache: bool) -> int:
+    if weights_stay_in_cache:  # Short blocks then keep the result's rows in cache too.
+        return max(chip.l1_bytes // 4 // row_bytes, 2 * tile.mr)
+    return max(min(chip.l2_bytes // 4 // row_bytes, 4 * _TALL_BLOCK), _TALL_BLOCK)
+
+
+def _k_block_length(extent: Index, most: int, grain: int) -> int:
+    """At most `most` steps: all of `extent`, a divisor of it, or else a multiple of `grain`."""
+    most = max(most, grain)
+    if coords.at_most(extent, most):
+        return max(coords.bounds(extent)[1], 1)
+    sizes = range(most - most % grain, most // 2, -grain)
+    if divisor := next((size for size in sizes if extent % size == 0), None):
+        return divisor
+    if not isinstance(extent, int):
+        return sizes[0]
+    # Packed weights fill their last block with zeros, so it should be nearly as long as the others.
+    blocks = math.ceil(extent / sizes[0])
+    return math.ceil(extent / blocks / grain) * grain

@@ -1,0 +1,87 @@
+"""Choosing the instruction for a contraction, and putting its operands in that instruction's form.
+
+An instruction sums a group of `k` neighbours along K. One group of a row or a column is one word,
+so a vector has a word for each column, and words are packed and transposed like any element.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from stridewise import coords
+from stridewise.coords import Var, axis, stride
+from stridewise.dtypes import DType, Kind
+from stridewise.ir.nests import Load, load
+from stridewise.ir.scalar import Apply, Node, Op, substitute
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.passes.stages.contraction import Contraction
+from stridewise.schedules.cpu.chip import Chip
+
+
+def group_axis(k: int) -> Var:
+    """The position within a group of `k`."""
+    return axis(k, "in_group")
+
+
+def word_type(dtype: DType, k: int) -> DType:
+    """The type that holds a group of `k` elements. It is only moved, never computed with."""
+    return dtype if k == 1 else DType(dtype.kind, dtype.bits * k)
+
+
+def select_instruction(
+    contraction: Contraction, chip: Chip, fast_algorithms: bool
+) -> tuple[MatrixInstruction, Contraction]:
+    """The first of the chip's instructions that fits, and the contraction in its terms."""
+    left, right = _unwidened(contraction.left), _unwidened(contraction.right)
+    dtype = contraction.total.dtype
+    for instruction in chip.matrices:
+        k, types = instruction.k, (instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
+        in_place = {
+            v: (lies_in_words(left, k, v), lies_in_words(right, k, v))
+            for v in contraction.k_axes
+            if v.extent % k == 0
+        }
+        if (left.dtype, right.dtype, dtype) != types or not in_place:
+            continue
+        grouped = max(in_place, key=in_place.__getitem__)
+        # Results may differ from a multiply-add's only where no regrouping eats into the gain.
+        if not instruction.flushes_subnormals or (fast_algorithms and all(in_place[grouped])):
+            return instruction, _in_groups(replace(contraction, left=left, right=right), grouped, k)
+    return chip.multiply_add(dtype), contraction
+
+
+def _unwidened(operand: Node) -> Node:
+    return operand.operands[0] if isinstance(operand, Apply) and operand.op is Op.CAST else operand
+
+
+def _in_groups(contraction: Contraction, grouped: Var, k: int) -> Contraction:
+    """The contraction with the axis `grouped` split into a K axis and `group_axis(k)`."""
+    groups = axis(grouped.extent // k)
+    place = {grouped: groups * k + group_axis(k)}
+    left, right = substitute(contraction.left, place), substitute(contraction.right, place)
+    k_axes = tuple(groups if v is grouped else v for v in contraction.k_axes)
+    return replace(contraction, left=left, right=right, k_axes=k_axes)
+
+
+def lies_in_words(operand: Node, k: int, along: Var | None = None) -> bool:
+    """Whether `operand` is a plain read in which each `k` steps `along` are an aligned word."""
+    if k == 1 or not isinstance(operand, Load):
+        return isinstance(operand, Load)
+    along = along or group_axis(k)
+    is_aligned = stride(operand.offset, along) == 1 and (operand.offset - along) % k == 0
+    return is_aligned and not any(along in check.variables for check in operand.checks)
+
+
+def as_words(b: KernelBuilder, operand: Node, k: int) -> Node:
+    """The word for each group of `operand`, with the group's first element in the lowest bits."""
+    if k == 1:
+        return operand
+    inner, word, bits = group_axis(k), word_type(operand.dtype, k), operand.dtype.bits
+    if isinstance(operand, Load) and lies_in_words(operand, k):
+        start = coords.substitute(operand.offset, {inner: 0})
+        return load(b.reinterpreted(operand.buffer, word), start // k, operand.checks)
+    element = operand.bitcast(DType(Kind.UINT, bits)).to(DType(Kind.UINT, word.bits))
+    parts = (substitute(element, {inner: i}) << i * bits for i in range(k))
+    return functools.reduce(Node.__or__, parts).bitcast(word)

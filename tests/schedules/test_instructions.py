@@ -1,0 +1,190 @@
+"""CPU matrix instructions: each is one row, which the one GEMM runs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_same_bits, check
+
+import stridewise as sw
+from schedules.emulator import emulate
+from stridewise.dtypes import bf16, f32, i8, i32, u8
+from stridewise.kernel import matrix
+from stridewise.kernel.matrix import MatrixInstruction, cpu_instruction
+from stridewise.targets.cpu import chips, printer
+
+LANES = chips.find_cpu(None).chip.lanes(f32)
+_LLVM_TYPES = {bf16: "bfloat", f32: "float", i8: "i8", u8: "i8", i32: "i32"}
+_WIDENINGS = {bf16: "fpext", i8: "sext", u8: "zext"}
+
+
+def plain_function(name: str, instruction: MatrixInstruction) -> str:
+    """`c[i][j] += a[i][p] * b[j][p]` in LLVM's ordinary operations.
+
+    With one row, lane `j` reads its own group of `a`, as x86 and Arm do.
+    """
+    m, n, k = instruction.m, instruction.n, instruction.k
+    types = {"a": instruction.a.dtype, "b": instruction.b.dtype}
+    wide = _LLVM_TYPES[instruction.c.dtype]
+    sums, prefix = f"<{m * n} x {wide}>", "f" if wide == "float" else ""
+    given = {x: f"<{n * k} x {_LLVM_TYPES[dtype]}> %{x}" for x, dtype in types.items()}
+    lines = [f"define internal {sums} @{name}({sums} %c0, {given['a']}, {given['b']}) {{"]
+    for p in range(k):
+        for x, dtype in types.items():
+            groups = [i if x == "a" and m > 1 else j for i in range(m) for j in range(n)]
+            picks = f"<{m * n} x i32> <{', '.join(f'i32 {g * k + p}' for g in groups)}>"
+            picked = f"<{m * n} x {_LLVM_TYPES[dtype]}> %{x}{p}"
+            lines += [
+                f"%{x}{p} = shufflevector {given[x]}, {given[x]}, {picks}",
+                f"%w{x}{p} = {_WIDENINGS[dtype]} {picked} to {sums}",
+            ]
+        lines += [
+            f"%t{p} = {prefix}mul {sums} %wa{p}, %wb{p}",
+            f"%c{p + 1} = {prefix}add {sums} %c{p}, %t{p}",
+        ]
+    return "\n".join([*lines, f"ret {sums} %c{k}", "}"])
+
+
+@pytest.fixture
+def only_row(monkeypatch):
+    """Makes an instruction the only one that there is."""
+
+    def install(instruction: MatrixInstruction) -> None:
+        monkeypatch.setattr(matrix, "CPU_INSTRUCTIONS", (instruction,))
+        # A chip remembers its instructions.
+        monkeypatch.setattr(chips, "_NAMED", {x: replace(y) for x, y in chips._NAMED.items()})
+        chips._this_cpu.cache_clear()
+
+    yield install
+    chips._this_cpu.cache_clear()
+
+
+@pytest.fixture
+def stand_in(only_row, monkeypatch):
+    """Gives this machine an instruction, with a plain function in the place of its intrinsic."""
+
+    def install(*description, **options) -> None:
+        instruction = cpu_instruction("stand_in", *description, **options)
+        only_row(instruction)
+        start = printer._Printer.__init__
+
+        def with_definition(self, *args) -> None:
+            start(self, *args)
+            self.declarations[plain_function("stand_in", instruction)] = None
+
+        monkeypatch.setattr(printer._Printer, "__init__", with_definition)
+
+    return install
+
+
+def calls(compiled: sw.Compiled, name: str = "stand_in") -> int:
+    """How many kernels call the function."""
+    kernels = compiled.source().split("\n; ")
+    return sum(any("call" in x and f"@{name}(" in x for x in y.splitlines()) for y in kernels)
+
+
+def codes(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    limits = torch.iinfo(dtype)
+    return torch.randint(limits.min, limits.max + 1, shape, dtype=dtype)
+
+
+def channels_last_conv(image, filters):
+    image, filters = image.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2)
+    return F.conv2d(image, filters, padding=1).permute(0, 2, 3, 1)
+
+
+INTEGER_SHAPES = [(1, LANES, 4), (2, LANES // 2, 8)]
+
+
+@pytest.mark.parametrize("shape", INTEGER_SHAPES, ids=["one row", "two rows"])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 7, 16), (23, 53, 72), (11, 40, 40_000)])
+def test_a_new_integer_instruction_is_exact_in_every_layout(stand_in, shape, m, n, k) -> None:
+    stand_in(shape, (u8, i8, i32))
+    weight, transposed = codes(torch.int8, n, k), codes(torch.int8, k, n)
+
+    def model(lefts, y, z):
+        return [x.int() @ w.int() for x, w in zip(lefts, (weight.t(), transposed, y.t(), z))]
+
+    lefts = [codes(torch.uint8, m, k) for _ in range(4)]
+    args = lefts, codes(torch.int8, n, k), codes(torch.int8, k, n)
+    # With one row and no weight to pack, a contraction is a plain reduction.
+    assert calls(check(model, *args)) == (4 if m > 1 else 2)
+
+
+@pytest.mark.parametrize("shape", INTEGER_SHAPES, ids=["one row", "two rows"])
+def test_rows_that_are_not_in_words_are_packed(stand_in, shape) -> None:
+    stand_in(shape, (u8, i8, i32))
+    weight = codes(torch.int8, 24, 35)
+
+    def model(x, y):
+        return [rows.int() @ weight.int() for rows in (x.t(), y[:, 1:25], y[:, :24] ^ 5)]
+
+    assert calls(check(model, codes(torch.uint8, 24, 9), codes(torch.uint8, 13, 28))) == 3
+
+
+def test_other_types_and_broken_groups_take_the_multiply_add(stand_in) -> None:
+    stand_in((1, LANES, 4), (u8, i8, i32))
+
+    def model(x, y):
+        return x[:, :22].int() @ y[:22].int(), x.int() @ x.t().int(), x.long() @ y.long()
+
+    assert not calls(check(model, codes(torch.uint8, 9, 24), codes(torch.int8, 24, 20)))
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(
+    ("function", "left", "right"),
+    [
+        (F.linear, (9, 34), (50, 34)),
+        (F.linear, (33, 9000), (70, 9000)),
+        (channels_last_conv, (2, 7, 5, 6), (20, 3, 3, 6)),
+    ],
+)
+def test_bfloat16_pairs_on_any_machine(stand_in, function, left, right, is_constant) -> None:
+    stand_in((1, LANES, 2), (bf16, bf16, f32), flushes_subnormals=True)
+    x, weight = torch.randn(left).bfloat16(), torch.randn(right).bfloat16()
+    model, args = (lambda x: function(x, weight), (x,)) if is_constant else (function, (x, weight))
+    assert calls(check(model, *args)) == 1
+
+
+def test_an_instruction_that_flushes_takes_only_operands_that_lie_in_words() -> None:
+    weight = torch.randn(32, 32).bfloat16()
+
+    def model(x):
+        rows = x[:, :32]
+        return [
+            F.linear(rows, weight),
+            rows @ weight,
+            F.linear(x[:, 1:33], weight),
+            F.linear(x[:, 2:34].relu(), weight),
+        ]
+
+    compiled = sw.compile(model, (torch.randn(9, 34).bfloat16(),), target="cpu:znver4")
+    assert len(compiled.report.kernels) == 4
+    assert calls(compiled, "llvm.x86.avx512bf16.dpbf16ps.512") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "types", "feature"),
+    [
+        ("sdot.v4i32.v16i8", (1, 4, 4), (i8, i8, i32), "dotprod"),
+        ("smmla.v4i32.v16i8", (2, 2, 8), (i8, i8, i32), "i8mm"),
+        ("bfdot.v4f32.v8bf16", (1, 4, 2), (bf16, bf16, f32), "bf16"),
+        ("bfmmla", (2, 2, 4), (bf16, bf16, f32), "bf16"),
+    ],
+)
+def test_arms_instructions_under_qemu(only_row, tool, tmp_path, name, shape, types, feature):
+    intrinsic = f"llvm.aarch64.neon.{name}"
+    only_row(cpu_instruction(intrinsic, shape, types, feature))
+    stored, wide = (getattr(torch, dtype.name) for dtype in types[1:])
+    # Small integers keep every sum exact, so Arm's own rounding of bfloat16 does not show.
+    x, weight = (codes(torch.int8, *size).to(stored) for size in ((11, 40), (40, 21)))
+
+    def model(x):
+        return x.to(wide) @ weight.to(wide)
+
+    compiled = sw.compile(model, (x,), target="cpu:neoverse-v1", strict=True)
+    assert calls(compiled, intrinsic) == 1
+    assert_same_bits(emulate(compiled, (x.view(torch.uint8),), tmp_path, tool), [model(x)])
+    assert not calls(sw.compile(model, (x,), target="cpu:cortex-a72"), intrinsic)
