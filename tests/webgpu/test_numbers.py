@@ -16,7 +16,7 @@ from schedules.test_elementary import ulps
 import stridewise as sw
 from stridewise.dtypes import DType, bf16, f32, i8, i64
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "webgpu.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/gpu-targets.md").read_text()
 BOUNDS = {
     name: float(bound)
     for names, bound in re.findall(r"^\| ((?:`\w+`,? )+)\| (\d+) \|", MANUAL, re.MULTILINE)

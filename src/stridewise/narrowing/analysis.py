@@ -25,7 +25,7 @@ from stridewise.narrowing.bodies import opened, outputs
 from stridewise.weights.store import without_repeats
 
 _MOST_ROUNDS = 3
-"""An accumulator whose range still grows after these may hold anything."""
+"""An accumulator whose range still grows after so many rounds is widened to its whole type."""
 
 
 class BodyRanges(Ranges):
@@ -44,7 +44,7 @@ class Analysis:
         """`assumed` holds in every call that does not fail. No size is greater than `most`."""
         self._most, self._weights = most, program.weights
         self.computed: dict[Value, Range] = {x: Range.of(x.dtype) for x in program.inputs}
-        """What follows from a tensor's operands. Only this may be used to check the tensor."""
+        """The ranges that follow from operands alone. An assertion may rely only on these."""
         self.known = {x: held & assumed.get(x, held) for x, held in self.computed.items()}
         for op in program.operations:
             if any(x.dtype.is_integer for x in op.results):

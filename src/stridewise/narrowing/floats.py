@@ -52,9 +52,9 @@ class Single(NamedTuple, Generic[T]):
 
 
 _MONOTONE = frozenset([Op.NEG, Op.ABS, Op.COPYSIGN, Op.MIN, Op.MAX, Op.SELECT])
-"""These commute with rounding."""
+"""The ops that commute with rounding."""
 _CLOSED = frozenset([Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND, Op.ROUNDEVEN])
-"""These take an f32 to an f32."""
+"""The ops whose result is exactly an f32 if their operand is."""
 _ROUNDING_ONCE = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT])
 """On f32 operands, rounding these to f64 and then to f32 is the same as rounding once."""
 _GREATEST = float(np.finfo(np.float32).max)
@@ -72,7 +72,7 @@ def _finite(x: Node) -> Node:
 
 
 class _Floats(Rewriter):
-    """Each f64 is built both as it was and as an f32. What reads it as another type chooses."""
+    """Builds each f64 both as it was and as an f32. A cast or a comparison of it picks one."""
 
     wide = (f64,)
 
@@ -113,7 +113,7 @@ class _Floats(Rewriter):
             self._record(case, "forced", origin)
 
     def _derived(self, value: V, op: Op | None, operands: Sequence[Single[object]]) -> Single[V]:
-        """`value` is `op` of the operands' f32. None is an op that only moves them."""
+        """The fidelity of `value`, which is `op` of the operands' f32. None only moves them."""
         worst = min(operands, key=lambda x: x.fidelity)
         if op is None or op in _MONOTONE or worst.fidelity is Fidelity.LOST:
             return Single(value, worst.fidelity, worst.culprit)
@@ -135,7 +135,7 @@ class _Floats(Rewriter):
     def _constant(self, x: Const) -> Single[Node]:
         return Single(self._rounded(x), self._fidelity(x.array), self.origin)
 
-    # The border
+    # The border between the host and the device
 
     def receive(self, x: Value) -> None:
         if x in self.constants:
@@ -245,7 +245,7 @@ class _Floats(Rewriter):
             return Output(Value(f32, x.tensor.shape), x.at, singles[x.body].value, initial)
 
         wide, narrow = [x._replace(body=kept[x.body]) for x in made], [*map(narrowed, made)]
-        # Both versions compute the results of other types, so one must give them to nobody.
+        # Both versions compute the results that are not f64, so one gets unused copies of those.
         spare = narrow if self._policy.float_tensors == "keep" else wide
         for i, result in enumerate(op.results):
             if result.dtype != f64:

@@ -43,8 +43,8 @@ def _mapping(function: Callable[[Node], Node], x: Value, name: str) -> Structure
 class Rewriter(Builder, ABC):
     """Replaces the ops that mention a `wide` type. Tensors of other types keep their identity.
 
-    It builds each form of a value that some reader might want, and drops at the end those that
-    none did. So no stage has to work out backward what is needed.
+    It builds every form of a value that a reader might want, and removes the unused ones at the
+    end. So no stage needs a backward analysis of which forms are used.
     """
 
     wide: tuple[DType, ...] = ()
@@ -171,7 +171,7 @@ class Rewriter(Builder, ABC):
             return self.add(operation)
 
     def viewed(self, view: View, x: Value, fill: Node) -> Value:
-        """`view`, of another operand."""
+        """`view` applied to `x` instead of its own operand."""
         assert isinstance(fill, Const)
         return self.add(View((x,), (Value(x.dtype, view.results[0].shape),), view.chain, fill))[0]
 

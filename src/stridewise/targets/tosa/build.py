@@ -114,7 +114,7 @@ def _require_static_sizes(graph: Graph) -> None:
 
 
 def _shape(x: Value) -> Sizes:
-    """That of an input or an output. One of too high a rank is passed flat."""
+    """The TOSA shape of an input or an output. One of too high a rank is passed flat."""
     return concrete(x.shape if len(x.shape) <= MAX_RANK else (x.size,), {})
 
 
@@ -133,7 +133,7 @@ def _outputs(results: Sequence[tuple[Stored, Value]]) -> list[Tensor]:
 
 
 def _exact_stages(graph: Graph) -> set[Stage]:
-    """Those in which a quotient's last bit can show, as in `(x / y).floor()` or `x / y >= 1`.
+    """The stages in which a quotient's last bit can show, as in `(x / y).floor()`.
 
     They are the stages that round or compare, and the maps that lead to them.
     """
@@ -149,7 +149,7 @@ def _exact_stages(graph: Graph) -> set[Stage]:
 
 
 def _has_steps(value: Node) -> bool:
-    """A clamp compares too, but is continuous."""
+    """Whether `value` rounds or compares floats. A clamp does not count, being continuous."""
     nodes = find(Apply, value)
     clamps = {x.operands[0] for x in nodes if x.op is Op.SELECT and as_clamp(x)}
     orders = (x for x in nodes if x.op in (Op.LT, Op.LE) and x.operands[0].dtype.is_float)
