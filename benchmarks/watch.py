@@ -15,7 +15,7 @@ import transformers
 from benchmarks import duel
 from benchmarks.report import new_table
 from stridewise import hf
-from stridewise.hf.watch import Watch
+from stridewise.hf.build_cache import BuildCache
 
 MINILM = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 SMOLLM2 = transformers.LlamaConfig(
@@ -33,16 +33,16 @@ SMOLLM2 = transformers.LlamaConfig(
 
 def measure(call: Callable[[], object], rounds: int) -> list[str]:
     """The checks are timed inside real calls, so the caches are as cold as they are in use."""
-    current, looks, calls = Watch.current, [0.0], []
+    current, looks, calls = BuildCache.current, [0.0], []
 
-    def timed(watch: Watch) -> Any:
+    def timed(cache: BuildCache) -> Any:
         start = time.perf_counter()
-        version = current(watch)
+        version = current(cache)
         looks[-1] += time.perf_counter() - start
         return version
 
     call()
-    with mock.patch.object(Watch, "current", timed):
+    with mock.patch.object(BuildCache, "current", timed):
         for _ in range(5 * rounds):
             start = time.perf_counter()
             call()

@@ -18,7 +18,7 @@ import stridewise as sw
 from hf.test_forward import Tiny, builds, ids, twins
 from stridewise import hf
 from stridewise.hf import forward, stored
-from stridewise.hf.watch import Watch
+from stridewise.hf.build_cache import BuildCache
 
 pytestmark = pytest.mark.filterwarnings("error:PyTorch will run")
 PROMPT = torch.tensor([[3, 4, 5]])
@@ -78,7 +78,7 @@ def test_settings_and_code_are_followed_and_their_builds_are_kept(traces, monkey
 
 
 def test_a_model_that_keeps_changing_waits_to_be_compiled(traces, monkeypatch):
-    monkeypatch.setattr("stridewise.hf.watch._FREE_CHANGES", 1)
+    monkeypatch.setattr("stridewise.hf.build_cache._FREE_CHANGES", 1)
     fast, eager = twins(Scaled())
     x = ids(2, 5)
     with pytest.warns(match="keeps changing"):
@@ -182,7 +182,7 @@ def test_hooks_for_all_modules():
 
 
 def test_a_weight_that_must_be_read_at_each_call_is_reported(monkeypatch):
-    monkeypatch.setattr("stridewise.hf.watch._SLOW_BYTES", 100)
+    monkeypatch.setattr("stridewise.hf.build_cache._SLOW_BYTES", 100)
     fast, x = hf.accelerate(Tiny(), check=False), ids(2, 5)
     array = fast.table.weight.detach().numpy()
     with pytest.warns(match="something else holds their memory") as caught:
@@ -244,7 +244,9 @@ def test_a_change_in_the_midst_of_generating():
     fast, eager = twins(llama(), strict=True, check=False)
     assert_close(generate(fast), generate(eager))
 
-    with mock.patch.object(Watch, "current", autospec=True, side_effect=Watch.current) as looks:
+    with mock.patch.object(
+        BuildCache, "current", autospec=True, side_effect=BuildCache.current
+    ) as looks:
         fast.generate(
             PROMPT, max_new_tokens=5, stopping_criteria=[transformers.MaxLengthCriteria(7)]
         )

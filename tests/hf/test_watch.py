@@ -14,8 +14,8 @@ import torch
 import transformers
 from torch import nn
 
-from stridewise.hf.attributes import Attributes, recording_reads
-from stridewise.hf.contents import Contents, mark_weights
+from stridewise.hf.attribute_guards import AttributeGuard, recording_reads
+from stridewise.hf.weight_guards import WeightGuard, mark_weights
 
 ALIASES = {
     "data": lambda w: w.data,
@@ -33,7 +33,7 @@ ALIASES = {
 POINTERS = {"address": lambda w: (ctypes.c_float * 1).from_address(w.data_ptr())}
 
 
-class Watched(Contents):
+class Watched(WeightGuard):
     def __init__(self, tensors):
         self.tensors = {id(x): x for x in tensors}
         super().__init__(self.tensors)
@@ -159,7 +159,7 @@ def snapshot(model):
     names = set()
     with recording_reads(names):
         model(torch.ones(2))
-    return Attributes(model, None, names)
+    return AttributeGuard(model, None, names)
 
 
 CHANGES = {

@@ -41,7 +41,7 @@ def test_it_streams_the_answer_and_prints_the_rate(folder, capsys):
 
 
 def test_a_raw_prompt_from_standard_input_fills_the_context(folder, capsys, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("w20 w30\r\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffw20 w30\r\n"))
 
     assert main(["generate", folder, "-", "--raw", "--json", "--temperature", "0"]) == 0
 

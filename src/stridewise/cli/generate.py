@@ -97,8 +97,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _tokenized(tokenizer: Any, arguments: argparse.Namespace) -> Any:
+    is_piped = arguments.prompt == "-"
     try:
-        text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+        text = sys.stdin.read().removeprefix("\ufeff") if is_piped else arguments.prompt
         text.encode()
     except UnicodeError:
         raise InputError("The prompt is not valid UTF-8. Convert it first.") from None

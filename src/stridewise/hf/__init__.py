@@ -11,10 +11,10 @@ import transformers
 from stridewise import api
 from stridewise.errors import InputError
 from stridewise.hf.checkpoints import keep_savable, read_model
-from stridewise.hf.contents import mark_weights
 from stridewise.hf.forward import accelerate_forward
 from stridewise.hf.generation import accelerate_generation
 from stridewise.hf.stored import store_matrices
+from stridewise.hf.weight_guards import mark_weights
 from stridewise.weights.formats import storage_type
 
 __all__ = ["accelerate", "load"]

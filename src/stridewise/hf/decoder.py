@@ -57,16 +57,16 @@ class Decoder:
 
     @cached_property
     def counts_from_zero(self) -> bool:
-        """Whether a call with no `position_ids` means each token's place in the cache.
+        """Whether a call with no `position_ids` means each token's cache position.
 
         Some models skip the padding instead, or start from another number.
         """
-        places = torch.arange(3)[None]
-        call = {"input_ids": 2 - places, "attention_mask": places != 1, "use_cache": False}
+        steps = torch.arange(3)[None]
+        call = {"input_ids": 2 - steps, "attention_mask": steps != 1, "use_cache": False}
         with _leaving_no_trace(self._model):
             own, counted = (
                 self._forward(**call, position_ids=x, return_dict=True).logits
-                for x in (None, places)
+                for x in (None, steps)
             )
         return torch.equal(own[:, -1], counted[:, -1])
 
@@ -82,7 +82,7 @@ class Decoder:
 
         A `SizeError` means that the sizes fail a guard, and the step must run in eager.
         """
-        shared, (batch, count) = KeyValues.behind(cache), ids.shape
+        shared, (batch, count) = KeyValues.backing(cache), ids.shape
         past = shared.length if shared else cache.get_seq_length()
         length = past + count
         if mask is not None and mask.shape != (batch, length):
@@ -103,11 +103,14 @@ class Decoder:
         if shared.window and past >= shared.window and not self._is_chunked:
             # Eager's cache has dropped these keys, whether or not the model's own mask hides them.
             visible[:, : past - shared.window + 1] = False
-        places = torch.arange(past, length)
-        positions = (places if positions is None else positions.long()).expand(batch, count)
+        cache_positions = torch.arange(past, length)
+        positions = cache_positions if positions is None else positions.long()
+        positions = positions.expand(batch, count)
         last = torch.arange(max(count - kept, 0) if kept else 0, count)
         try:
-            logits = self.compiled(ids.long(), positions, visible, places, last, shared.tensor)
+            logits = self.compiled(
+                ids.long(), positions, visible, cache_positions, last, shared.tensor
+            )
         except (BadIndexError, SizeError):
             if ids.min() >= 0 and ids.max() < self._vocabulary:
                 check_context(self._limit, length)

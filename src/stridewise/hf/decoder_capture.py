@@ -14,7 +14,7 @@ from stridewise import api
 from stridewise.coords import variables
 from stridewise.frontend.state.runs import node_of, tracer
 from stridewise.hf.forward_capture import attention_for_any_length
-from stridewise.hf.key_values import BLOCK, Geometry, TracedCache
+from stridewise.hf.key_values import BLOCK_SIZE, Geometry, TracedCache
 from stridewise.hf.spare_capacity import ignores_spare_capacity
 from stridewise.ir.program import Program
 
@@ -43,11 +43,11 @@ def _capture(
     keeps_few = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def step(
-        input_ids: Any, position_ids: Any, visible: Any, places: Any, last: Any, state: Any
+        input_ids: Any, position_ids: Any, visible: Any, cache_positions: Any, last: Any, state: Any
     ) -> Any:
         graph, inputs = tracer().graph, (node_of(visible), node_of(state))
         start = len(graph.nodes)
-        cache = TracedCache(state, places, None if reads_spare else visible.shape[1])
+        cache = TracedCache(state, cache_positions, None if reads_spare else visible.shape[1])
         logits = forward(
             input_ids=input_ids,
             position_ids=position_ids,
@@ -61,8 +61,8 @@ def _capture(
         return logits if keeps_few else logits[:, last], cache.tensor, ignores_spare
 
     batch, count, kept = Dim("batch"), Dim("tokens"), Dim("kept")
-    capacity = BLOCK * Dim("blocks")
-    length, example_length = (capacity, 3 * BLOCK) if reads_spare else (Dim.DYNAMIC, 7)
+    capacity = BLOCK_SIZE * Dim("blocks")
+    length, example_length = (capacity, 3 * BLOCK_SIZE) if reads_spare else (Dim.DYNAMIC, 7)
     tokens = torch.zeros(2, 5, dtype=torch.long)
     examples = [
         (tokens, {0: batch, 1: count}),
@@ -70,7 +70,7 @@ def _capture(
         (torch.ones(2, example_length, dtype=torch.bool), {0: batch, 1: length}),
         (torch.arange(5), {0: count}),
         (torch.arange(4), {0: kept}),
-        (geometry.zeros(2, 3 * BLOCK), {2: batch, 4: capacity}),
+        (geometry.zeros(2, 3 * BLOCK_SIZE), {2: batch, 4: capacity}),
     ]
     wrapper = torch.nn.Module()
     wrapper.model, wrapper.forward = model, step

@@ -14,9 +14,9 @@ import torch
 
 from stridewise.errors import InputError, SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
+from stridewise.hf.build_cache import Build, BuildCache, Declined, ModelVersion
 from stridewise.hf.forward_capture import Call, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
-from stridewise.hf.watch import Build, Declined, Version, Watch
 from stridewise.saving import Compiled
 from stridewise.torch_private import global_forward_hook_dicts, is_functorch_active
 
@@ -46,7 +46,7 @@ class CompiledForward:
 
     def reset(self, options: Mapping[str, Any]) -> None:
         self.options = options
-        self.watch = Watch(self._model, self, is_strict=bool(options.get("strict")))
+        self.build_cache = BuildCache(self._model, self, is_strict=bool(options.get("strict")))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -62,7 +62,7 @@ class CompiledForward:
     @property
     def builds(self) -> list[Compiled]:
         """What has been compiled for the model as it is now."""
-        return [build.compiled for build in self.watch.builds]
+        return [build.compiled for build in self.build_cache.builds]
 
     def __getstate__(self) -> dict[str, Any]:
         replaced = vars(self)["__wrapped__"]
@@ -82,7 +82,7 @@ class CompiledForward:
             return self.eager(*args, **kwargs)
         call = Call(named)
         with tracing:
-            version = self.watch.current()
+            version = self.build_cache.current()
         try:
             return self._compiled(version, call)
         except _Failed as failed:
@@ -95,7 +95,7 @@ class CompiledForward:
             result = self.eager(*args, **kwargs)  # A bad call raises, and caches no failure.
             if kind is not None:
                 version.failures[kind] = reason
-            self.watch.keep_failures(version)
+            self.build_cache.keep_failures(version)
         self.refuse_if_strict(reason)
         if reason not in self._warned:
             self._warned.add(reason)
@@ -117,7 +117,7 @@ class CompiledForward:
         with _running_in_pytorch(), tracing:
             return self.__wrapped__(*args, **kwargs)
 
-    def _compiled(self, version: Version, call: Call) -> Any:
+    def _compiled(self, version: ModelVersion, call: Call) -> Any:
         if reason := version.obstacle or _obstacle(call):
             raise Declined(reason)
         tensors = version.attributes.tensors.values() if torch.is_grad_enabled() else ()
@@ -135,14 +135,14 @@ class CompiledForward:
 
     def _rerun(self, call: Call, build: Build) -> Any:
         with tracing:
-            if build not in self.watch.current().builds:
+            if build not in self.build_cache.current().builds:
                 raise InputError(
                     "The model's weights, settings or mode changed between forward and backward. "
                     "Call backward first."
                 )
             return self.eager(**call.arguments({}))
 
-    def _builds_for(self, version: Version, call: Call) -> Iterator[Build]:
+    def _builds_for(self, version: ModelVersion, call: Call) -> Iterator[Build]:
         """Yield the existing builds for the call's kind, then new ones, until one fits."""
         kind = call.kind
         tried: list[Build] = []
@@ -152,7 +152,7 @@ class CompiledForward:
                 tried.append(next(untried, None) or self._build(version, call, tried))
             yield tried[-1]
 
-    def _build(self, version: Version, call: Call, earlier: list[Build]) -> Build:
+    def _build(self, version: ModelVersion, call: Call, earlier: list[Build]) -> Build:
         if failure := version.failures.get(call.kind):
             raise Declined(failure)
 
@@ -162,7 +162,7 @@ class CompiledForward:
             return Build(call.kind, compiled, call.shapes)
 
         try:
-            return self.watch.build(version, make)
+            return self.build_cache.build(version, make)
         except UnsupportedError as error:
             raise _Failed(str(error)) from None
 

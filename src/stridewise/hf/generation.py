@@ -15,10 +15,10 @@ import transformers
 from stridewise.errors import SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
 from stridewise.hf import openmp
+from stridewise.hf.build_cache import Build, Declined, ModelVersion
 from stridewise.hf.decoder import ContextError, Decoder
 from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
-from stridewise.hf.watch import Build, Declined, Version
 from stridewise.saving import Compiled
 from stridewise.torch_private import forward_hook_dicts
 
@@ -31,7 +31,7 @@ _INERT = (
     *(transformers.GenerationConfig, transformers.Cache, transformers.PreTrainedTokenizerBase),
 )
 
-_undisturbed = contextvars.ContextVar[dict[Any, Version] | None]("undisturbed", default=None)
+_undisturbed = contextvars.ContextVar[dict[Any, ModelVersion] | None]("undisturbed", default=None)
 """Set in a `generate` that runs no user code, where one check of the guards serves all steps."""
 
 
@@ -115,7 +115,7 @@ class CachedForward:
         elif args:
             return self.__wrapped__(*args, **kwargs)
         cache = given.get("cache")
-        is_under_way = KeyValues.behind(cache) is not None
+        is_under_way = KeyValues.backing(cache) is not None
         decoder = self._current() if self._serves(given, is_under_way) else None
         if not decoder or not ("position_ids" in given or decoder.counts_from_zero):
             return self.__wrapped__(*args, **kwargs)
@@ -147,14 +147,13 @@ class CachedForward:
     def _serves(self, given: Mapping[str, Any], is_under_way: bool) -> bool:
         if torch.compiler.is_dynamo_compiling() or self.__wrapped__.is_traced():
             return False
-        # Of the other arguments, only `return_dict=True` and flags that are False are served.
-        others = (
-            x is not (name == "return_dict") for name, x in given.items() if name not in _SERVED
-        )
+        flags = {name: x for name, x in given.items() if name not in _SERVED}
+        returns_dict = flags.pop("return_dict", True) is True
         tensors = (given[x] for x in ("input_ids", "attention_mask", "position_ids") if x in given)
         return (
             "input_ids" in given
-            and not any(others)
+            and returns_dict
+            and all(x is False for x in flags.values())
             and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
             and type(given.get("logits_to_keep", 0)) is int
             and all(type(x) is torch.Tensor and x.dim() == 2 and x.is_cpu for x in tensors)
@@ -166,12 +165,12 @@ class CachedForward:
 
     def _current(self) -> Decoder | None:
         """The decoder for the model's current state, compiled if need be, or None if that fails."""
-        watch, seen = self.__wrapped__.watch, _undisturbed.get()
+        build_cache, seen = self.__wrapped__.build_cache, _undisturbed.get()
         if seen and (version := seen.get(self)) and (decoder := _decoder_of(version)):
-            watch.count_call(version)
+            build_cache.count_call(version)
             return decoder
         with tracing:
-            version = watch.current()
+            version = build_cache.current()
             if version.obstacle or has_global_hooks():
                 return None
             decoder = _decoder_of(version) or self._compile(version)
@@ -181,7 +180,7 @@ class CachedForward:
             seen[self] = version
         return decoder
 
-    def _compile(self, version: Version) -> Decoder | None:
+    def _compile(self, version: ModelVersion) -> Decoder | None:
         forward = self.__wrapped__
         if failure := version.failures.get(Decoder):
             forward.refuse_if_strict(failure)
@@ -192,7 +191,7 @@ class CachedForward:
             return Build(Decoder, decoder.compiled, decoder)
 
         try:
-            forward.watch.build(version, make)
+            forward.build_cache.build(version, make)
         except UnsupportedError as error:
             version.failures[Decoder] = str(error)
             self._decline(str(error))
@@ -207,5 +206,5 @@ class CachedForward:
         warnings.warn(message, stacklevel=3)
 
 
-def _decoder_of(version: Version) -> Decoder | None:
+def _decoder_of(version: ModelVersion) -> Decoder | None:
     return next((x.detail for x in version.builds if x.kind is Decoder), None)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-BLOCK = 32
+BLOCK_SIZE = 32
 """Capacity is a multiple of this many tokens, so that sizes stay the same for many steps."""
 _SPARE = 8
 """Spare capacity is at most an eighth of the length, plus a block, since attention may read it."""
@@ -70,7 +70,7 @@ class KeyValues:
         self.is_current = True
 
     @staticmethod
-    def behind(cache: Any) -> KeyValues | None:
+    def backing(cache: Any) -> KeyValues | None:
         """The `KeyValues` that the layers of `cache` are views of, unless one was assigned to."""
         layers = getattr(cache, "layers", None)
         shared = layers[0].shared if layers and type(layers[0]) is _SharedLayer else None
@@ -79,13 +79,13 @@ class KeyValues:
     @staticmethod
     def adopt(cache: Any, geometry: Geometry, batch: int, needed: int) -> KeyValues:
         """Move the contents of `cache` into a tensor with the capacity for `needed` tokens."""
-        length, blocks = cache.get_seq_length(), math.ceil((needed + needed // _SPARE) / BLOCK)
-        shared = KeyValues(geometry.zeros(batch, blocks * BLOCK), length, _window(cache))
-        if old := KeyValues.behind(cache):
+        length, blocks = cache.get_seq_length(), math.ceil((needed + needed // _SPARE) / BLOCK_SIZE)
+        shared = KeyValues(geometry.zeros(batch, blocks * BLOCK_SIZE), length, _window(cache))
+        if old := KeyValues.backing(cache):
             shared.tensor[..., :length, :] = old.tensor[..., :length, :]
         elif length:
-            for place, layer in zip(shared.tensor[..., :length, :], cache.layers, strict=True):
-                place[0], place[1] = layer.keys, layer.values
+            for target, layer in zip(shared.tensor[..., :length, :], cache.layers, strict=True):
+                target[0], target[1] = layer.keys, layer.values
         cache.layers[:] = [_SharedLayer(shared, i) for i in range(geometry.layers)]
         return shared
 
@@ -124,26 +124,28 @@ class _SharedLayer(DynamicLayer):
 
 
 class TracedCache(Cache):
-    """The cache that the model gets during capture. New tokens go to `places`.
+    """The cache that the model gets during capture. New tokens go to `cache_positions`.
 
     The model sees the first `length` keys, or for None the whole capacity.
     """
 
-    def __init__(self, tensor: torch.Tensor, places: torch.Tensor, length: int | None) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, cache_positions: torch.Tensor, length: int | None
+    ) -> None:
         super().__init__(layers=[DynamicLayer() for _ in range(tensor.shape[0])])
-        self.tensor, self._places, self._length = tensor, places, length
+        self.tensor, self._cache_positions, self._length = tensor, cache_positions, length
 
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        at = [torch.full((1,), layer_idx), None, None, None, self._places]
+        at = [torch.full((1,), layer_idx), None, None, None, self._cache_positions]
         new = torch.stack([key_states, value_states]).permute(3, 0, 1, 2, 4)
         self.tensor = torch.ops.aten.index_put.default(self.tensor, at, new)
         seen = self._seen()
         return seen[layer_idx, 0], seen[layer_idx, 1]
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._places[0]
+        return self._cache_positions[0]
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._seen().shape[-2], 0

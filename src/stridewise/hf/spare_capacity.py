@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from stridewise.torch_private import op_name
 
 _SHAPED_BY_A_SIZE = {"arange", "expand", "reshape", "view"}
-_KEEP_PLACES = {
+_KEEP_KEYS_APART = {
     *("__and__", "__or__", "alias", "contiguous", "to", "where"),
     *("expand", "permute", "reshape", "transpose", "unsqueeze", "view"),
     *("index", "index_put", "select", "slice"),
@@ -51,7 +51,7 @@ def ignores_spare_capacity(nodes: Iterable[Node], mask: Node, cache: Node) -> bo
             is_harmless = name in _SHAPED_BY_A_SIZE and _has_axis(value, capacity)
         else:
             is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-            is_harmless = (is_pointwise or name in _KEEP_PLACES) and _has_axis(value, capacity)
+            is_harmless = (is_pointwise or name in _KEEP_KEYS_APART) and _has_axis(value, capacity)
         if not is_harmless:
             return False
     return True

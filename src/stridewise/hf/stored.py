@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.contents import aliases, is_marked, mark, placement
+from stridewise.hf.weight_guards import aliases, is_marked, layout_guards, mark
 from stridewise.runtime.tensors import to_array, torch_framework
 from stridewise.torch_private import (
     PARAMETERS,
@@ -213,7 +213,7 @@ class _Loan:
         return not is_marked(self.weight) or self._place() != self._placement
 
     def _place(self) -> list[Any]:
-        return [x.value for x in placement(self.weight)]  # A reading would hold the copy itself.
+        return [x.value for x in layout_guards(self.weight)]  # A guard would hold the copy.
 
     def is_edited(self) -> bool:
         if self.weight.requires_grad or self.weight.dtype is not torch.float32:

@@ -9,8 +9,18 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as aot_config
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.descriptors import (
+    BackwardTokenAOTInput,
+    ForwardTokenAOTInput,
+    InputMutationAOTOutput,
+    PlainAOTOutput,
+    TangentAOTInput,
+)
+from torch._functorch.partitioners import (
+    default_partition,
+    is_sym_node,
+    min_cut_rematerialization_partition,
+)
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._prims_common import (

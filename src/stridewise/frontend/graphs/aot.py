@@ -26,7 +26,11 @@ from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
-from stridewise.torch_private.compile import descriptors, is_non_overlapping_and_dense_or_false
+from stridewise.torch_private.compile import (
+    BackwardTokenAOTInput,
+    ForwardTokenAOTInput,
+    is_non_overlapping_and_dense_or_false,
+)
 
 Run = Callable[[list[Any]], list[Any]]
 """AOTAutograd's boxed calling convention: a list of arguments in, a list of results out."""
@@ -239,9 +243,7 @@ class _Graph:
 
 
 def _is_token(node: Node) -> bool:
-    return isinstance(
-        node.meta.get("desc"), descriptors.ForwardTokenAOTInput | descriptors.BackwardTokenAOTInput
-    )
+    return isinstance(node.meta.get("desc"), ForwardTokenAOTInput | BackwardTokenAOTInput)
 
 
 def _outputs(graph: Graph) -> list[Any]:

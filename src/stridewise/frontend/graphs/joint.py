@@ -11,7 +11,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from stridewise.frontend.eager_layout import lineage, storages
-from stridewise.torch_private.compile import descriptors, partitioners
+from stridewise.torch_private.compile import (
+    InputMutationAOTOutput,
+    default_partition,
+    is_sym_node,
+    min_cut_rematerialization_partition,
+)
 
 aten = torch.ops.aten
 
@@ -28,7 +33,7 @@ def partition(
         for each in (node, *(x for x in node.users if x.target is operator.getitem)):
             each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     # With a memory budget of zero, only the default partitioner respects MUST_SAVE.
-    for cut in (partitioners.min_cut_rematerialization_partition, partitioners.default_partition):
+    for cut in (min_cut_rematerialization_partition, default_partition):
         forward, backward = cut(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
         backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
         if not any(map(_is_forward_draw, backward.graph.nodes)):
@@ -55,18 +60,14 @@ def _storages(nodes: Iterable[Node]) -> set[int]:
 def _saved_by_eager(joint: Graph) -> set[int]:
     """The storages that the backward ops read, and those that a checkpoint keeps."""
     readers = (x for x in joint.nodes if _is_backward(x) or "recompute" in x.meta)
-    sources = (
-        x for node in readers if not partitioners.is_sym_node(node) for x in node.all_input_nodes
-    )
+    sources = (x for node in readers if not is_sym_node(node) for x in node.all_input_nodes)
     return _storages(sources)
 
 
 def _overwritten(joint: Graph) -> set[int]:
     """The storages of the arguments that the forward pass itself writes to."""
     outputs = joint.output_node().meta["desc"]
-    written = [
-        x.mutated_input for x in outputs if isinstance(x, descriptors.InputMutationAOTOutput)
-    ]
+    written = [x.mutated_input for x in outputs if isinstance(x, InputMutationAOTOutput)]
     arguments = (x for x in joint.find_nodes(op="placeholder") if x.meta["desc"] in written)
     return _storages(arguments)
 

@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.graphs.aot import Run
 from stridewise.torch_private import backward_hooks, pytree
-from stridewise.torch_private.compile import descriptors
+from stridewise.torch_private.compile import PlainAOTOutput, TangentAOTInput
 
 aten = torch.ops.aten
 
@@ -27,12 +27,8 @@ aten = torch.ops.aten
 def differentiable_results(graph: Graph) -> dict[Node, int]:
     """Maps each tangent of a result that the user sees to the position of that result."""
     described = ((x, x.meta.get("desc")) for x in graph.find_nodes(op="placeholder"))
-    outputs = (
-        (x, what.output) for x, what in described if isinstance(what, descriptors.TangentAOTInput)
-    )
-    return {
-        x: output.idx for x, output in outputs if isinstance(output, descriptors.PlainAOTOutput)
-    }
+    outputs = ((x, what.output) for x, what in described if isinstance(what, TangentAOTInput))
+    return {x: output.idx for x, output in outputs if isinstance(output, PlainAOTOutput)}
 
 
 def inner_results(module: GraphModule, differentiable: Collection[int]) -> dict[int, set[int]]:
@@ -100,9 +96,7 @@ def _without(backward: GraphModule, unused: Collection[int]) -> GraphModule:
     graph = Graph()
     graph.output(graph.graph_copy(backward.graph, {}))
     placeholders = graph.find_nodes(op="placeholder")
-    flowing = {
-        x for x in placeholders if isinstance(x.meta.get("desc"), descriptors.TangentAOTInput)
-    }
+    flowing = {x for x in placeholders if isinstance(x.meta.get("desc"), TangentAOTInput)}
     missing = {x for x, position in differentiable_results(graph).items() if position in unused}
     for node in graph.nodes:
         sources = flowing.intersection(node.all_input_nodes)

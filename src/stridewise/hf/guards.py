@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 Probe = Callable[[Any], Any]
 
 
-class Reading(NamedTuple):
+class Guard(NamedTuple):
     """Holds for as long as a cheap function, `probe`, returns `value` for `subject`."""
 
     probe: Probe
@@ -16,19 +16,19 @@ class Reading(NamedTuple):
     value: Any
 
     @staticmethod
-    def of(probe: Probe, subject: Any) -> Reading:
-        return Reading(probe, subject, probe(subject))
+    def of(probe: Probe, subject: Any) -> Guard:
+        return Guard(probe, subject, probe(subject))
 
     def holds(self) -> bool:
         return bool(self.probe(self.subject) == self.value)
 
 
-class Readings:
+class GuardSet:
     """Guards grouped by probe, so that `map` applies a probe written in C with no bytecode."""
 
-    def __init__(self, readings: Iterable[Reading]) -> None:
+    def __init__(self, guards: Iterable[Guard]) -> None:
         self._groups: dict[Probe, tuple[list[Any], list[Any]]] = {}
-        for probe, subject, value in readings:
+        for probe, subject, value in guards:
             subjects, values = self._groups.setdefault(probe, ([], []))
             subjects.append(subject)
             values.append(value)

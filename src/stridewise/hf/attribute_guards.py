@@ -28,7 +28,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise.frontend.state.reach import is_record, nested
-from stridewise.hf.readings import Probe, Reading, Readings
+from stridewise.hf.guards import Guard, GuardSet, Probe
 from stridewise.torch_private import (
     DYNAMO_PACKAGE,
     PARAMETERS,
@@ -88,7 +88,7 @@ def home(holder: Mapping[str, Any], name: str) -> Hashable:
     return id(holder), name
 
 
-class Attributes:
+class AttributeGuard:
     """A snapshot of the attributes in `names` of every reachable module, config and class.
 
     Setting an attribute that the model never reads therefore invalidates nothing. `names` gains the
@@ -108,10 +108,10 @@ class Attributes:
         self._gather()
 
     def are_current(self) -> bool:
-        if self._readings.hold() and not any(self._empty):
+        if self._guards.hold() and not any(self._empty):
             return True
         for position, old in enumerate(self._records):
-            if any(old.empty) or not all(reading.holds() for reading in old.readings):
+            if any(old.empty) or not all(guard.holds() for guard in old.guards):
                 new = _Record(old.subject, self._names, old.is_root)
                 if new.value != old.value:
                     return False
@@ -129,8 +129,8 @@ class Attributes:
         return [*records.values()]
 
     def _gather(self) -> None:
-        readings = {(x.probe, id(x.subject)): x for r in self._records for x in r.readings}
-        self._readings = Readings(readings.values())
+        guards = {(x.probe, id(x.subject)): x for r in self._records for x in r.guards}
+        self._guards = GuardSet(guards.values())
         self._empty = [x for record in self._records for x in record.empty]
         tensors = {key: x for record in self._records for key, x in record.buffers.items()}
         buffers = {*map(id, tensors.values())}
@@ -145,7 +145,7 @@ class _Record:
 
     def __init__(self, subject: Any, names: Collection[str], is_root: bool) -> None:
         self.subject, self.is_root, self._names = subject, is_root, names
-        self.readings: list[Reading] = []
+        self.guards: list[Guard] = []
         self.empty: list[Any] = []
         """Containers that must stay empty. Most of a module's are, and this test is cheap."""
         self.references: list[Any] = []
@@ -267,7 +267,7 @@ class _Record:
         return None
 
     def _probe(self, probe: Probe, subject: Any) -> None:
-        self.readings.append(Reading.of(probe, subject))
+        self.guards.append(Guard.of(probe, subject))
 
     def _watch(self, container: Collection[Any], probe: Probe) -> None:
         if container:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.hf.readings import Probe, Reading, Readings
+from stridewise.hf.guards import Guard, GuardSet, Probe
 from stridewise.torch_private import (
     has_storage,
     is_autograd_view,
@@ -44,12 +44,12 @@ def mark(tensor: Tensor) -> bool:
     return True
 
 
-def placement(tensor: Tensor) -> list[Reading]:
+def layout_guards(tensor: Tensor) -> list[Guard]:
     """Guards on the storage, sizes and strides of `tensor`, which assigning to `.data` changes."""
     probes: list[Probe] = [Tensor.untyped_storage, Tensor.size, Tensor.stride]
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         probes.append(Tensor.storage_offset)
-    return [Reading.of(probe, tensor) for probe in probes]
+    return [Guard.of(probe, tensor) for probe in probes]
 
 
 def aliases(tensor: Tensor, owners: int = 1) -> int:
@@ -74,14 +74,14 @@ def mark_weights(model: torch.nn.Module) -> None:
     """Mark the weights early: only an alias that is made after the mark is known to clear it."""
     tensors = [*model.parameters(), *model.buffers()]
     for tensor in filter(_is_dense, tensors):
-        memory = _Memory.of(tensor)
-        if memory.checksum is None:
-            memory.may_move = getattr(tensor, "_is_hf_initialized", False)
-    Contents(dict(enumerate(tensors)))
+        state = _StorageState.of(tensor)
+        if state.checksum is None:
+            state.may_move = getattr(tensor, "_is_hf_initialized", False)
+    WeightGuard(dict(enumerate(tensors)))
 
 
 @dataclass
-class _Memory:
+class _StorageState:
     """What is known of a storage. All models that use it share this, as they do its mark."""
 
     checksum: int | None = None
@@ -91,11 +91,11 @@ class _Memory:
     """Whether `transformers` mapped it from a checkpoint, so a markable copy may replace it."""
 
     @staticmethod
-    def of(tensor: Tensor) -> _Memory:
-        return _memories.setdefault(tensor.untyped_storage(), _Memory())
+    def of(tensor: Tensor) -> _StorageState:
+        return _states.setdefault(tensor.untyped_storage(), _StorageState())
 
 
-_memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[Any, _StorageState] = weakref.WeakKeyDictionary()
 _writes = 0
 """Counts the writes found. A check of one model restores marks that other models then rely on."""
 
@@ -103,21 +103,21 @@ _writes = 0
 def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
     """The checksum of the storage, which is marked again unless a write could then go unnoticed."""
     global _writes
-    memory, storage = _Memory.of(tensor), tensor.untyped_storage()
-    if memory.checksum is not None and is_marked(tensor):
-        return memory.checksum
+    state, storage = _StorageState.of(tensor), tensor.untyped_storage()
+    if state.checksum is not None and is_marked(tensor):
+        return state.checksum
     checksum = zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage_address(tensor)))
     if not (holders := aliases(tensor, owners)):
-        memory.is_exposed = False
-    elif memory.checksum is None:  # A storage that NumPy has seen is not resizable.
-        memory.is_exposed = holders > _autograd_views(tensor) or not storage.resizable()
+        state.is_exposed = False
+    elif state.checksum is None:  # A storage that NumPy has seen is not resizable.
+        state.is_exposed = holders > _autograd_views(tensor) or not storage.resizable()
     elif not is_trusted:
-        memory.is_exposed = True
-    _writes += memory.checksum not in (None, checksum)
-    memory.checksum = checksum
-    if memory.is_exposed or storage.is_shared() or mark(tensor):
+        state.is_exposed = True
+    _writes += state.checksum not in (None, checksum)
+    state.checksum = checksum
+    if state.is_exposed or storage.is_shared() or mark(tensor):
         return checksum
-    if memory.may_move and not aliases(tensor):
+    if state.may_move and not aliases(tensor):
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.data.clone()
         return _checksum(tensor, 1, is_trusted)
@@ -141,12 +141,12 @@ def _value(tensor: Tensor, owners: Counter[Any], is_trusted: bool) -> tuple[Any,
     return checksum, tensor.dtype, tensor.storage_offset(), tensor.size(), tensor.stride()
 
 
-class Contents:
+class WeightGuard:
     """Tells which of some tensors have changed their values since the last check."""
 
     def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
         self._values: dict[Hashable, Any] = {}
-        self._look_at_all(tensors, is_trusted=False)
+        self._check_all(tensors, is_trusted=False)
 
     @property
     def unmarked_bytes(self) -> int:
@@ -160,27 +160,27 @@ class Contents:
             tensors: The same mapping as before, unless a tensor has been replaced.
             is_trusted: Only the compiler has used them since, and it keeps no pointer.
         """
-        if tensors is not self._tensors or self._writes != _writes or not self._placements.hold():
-            return self._look_at_all(tensors, is_trusted)
+        if tensors is not self._tensors or self._writes != _writes or not self._layouts.hold():
+            return self._check_all(tensors, is_trusted)
         cleared = [*filterfalse(is_marked, self._marked)]
         if not cleared and not self._unmarked:
             return set()
-        written = self._look(cleared + self._unmarked, is_trusted)
+        written = self._check(cleared + self._unmarked, is_trusted)
         if not all(map(is_marked, cleared)) or any(map(_has_mark, self._unmarked)):
             self._arm()
         return written
 
-    def _look_at_all(self, tensors: Mapping[Any, Tensor], is_trusted: bool) -> set[Hashable]:
+    def _check_all(self, tensors: Mapping[Any, Tensor], is_trusted: bool) -> set[Hashable]:
         self._tensors = tensors
         self._keys: dict[Tensor, list[Hashable]] = {}
         for key, tensor in tensors.items():
             self._keys.setdefault(tensor, []).append(key)
         self._owners = Counter(x.untyped_storage() for x in self._keys if _is_dense(x))
-        written = self._look(self._keys, is_trusted)
+        written = self._check(self._keys, is_trusted)
         self._arm()
         return written
 
-    def _look(self, tensors: Iterable[Tensor], is_trusted: bool) -> set[Hashable]:
+    def _check(self, tensors: Iterable[Tensor], is_trusted: bool) -> set[Hashable]:
         values: dict[Hashable, Any] = {}
         for tensor in tensors:
             values |= dict.fromkeys(self._keys[tensor], _value(tensor, self._owners, is_trusted))
@@ -193,4 +193,4 @@ class Contents:
         self._marked = [*filter(_has_mark, self._keys)]
         self._unmarked = [*filterfalse(_has_mark, self._keys)]
         dense = filter(_is_dense, self._keys)
-        self._placements = Readings(chain.from_iterable(map(placement, dense)))
+        self._layouts = GuardSet(chain.from_iterable(map(layout_guards, dense)))

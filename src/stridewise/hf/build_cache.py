@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from stridewise.frontend.state.python_objects import records_refused
-from stridewise.hf.attributes import Attributes, foreign_hooks, home, recording_reads
-from stridewise.hf.contents import Contents
+from stridewise.hf.attribute_guards import AttributeGuard, foreign_hooks, home, recording_reads
 from stridewise.hf.stored import settle_loans
+from stridewise.hf.weight_guards import WeightGuard
 from stridewise.saving import Compiled
 
 _MOST_BUILDS = 8
@@ -46,12 +46,12 @@ class Build:
 
 
 @dataclass(eq=False)
-class Version:
+class ModelVersion:
     """One setting of a model's attributes, with the builds for it and for the current weights."""
 
-    attributes: Attributes
+    attributes: AttributeGuard
     obstacle: str | None
-    contents: Contents | None = None
+    weights: WeightGuard | None = None
     builds: list[Build] = field(default_factory=list)
     failures: dict[Hashable, str] = field(default_factory=dict)
     """Why compiling failed, by kind. A write to the weights keeps these: it would fail again."""
@@ -60,15 +60,15 @@ class Version:
 
     @property
     def unmarked_bytes(self) -> int:
-        return self.contents.unmarked_bytes if self.contents else 0
+        return self.weights.unmarked_bytes if self.weights else 0
 
 
-class Watch:
+class BuildCache:
     """The builds of one model, by the state of its attributes. Callers hold the lock `tracing`."""
 
     def __init__(self, model: nn.Module, forward: Any, is_strict: bool) -> None:
         self._model, self._forward, self._is_strict = model, forward, is_strict
-        self._versions: list[Version] = []
+        self._versions: list[ModelVersion] = []
         """The current version is first. An older one may match again, as when adapters switch."""
         self._names: set[str] = set()
         self._short_lives = 0
@@ -79,23 +79,23 @@ class Watch:
         """The builds for the model's state at its last call."""
         return self._versions[0].builds if self._versions else []
 
-    def current(self) -> Version:
+    def current(self) -> ModelVersion:
         """The version for a call that is about to be made."""
         settle_loans()
         version = self._matching()
         if not version.obstacle:
             self._drop_outdated(version)
             if not self._has_warned and version.unmarked_bytes > _SLOW_BYTES:
-                self._look_into_slowness(version)
+                self._warn_if_slow(version)
         self.count_call(version)
         return version
 
-    def count_call(self, version: Version) -> None:
+    def count_call(self, version: ModelVersion) -> None:
         version.calls += 1
         if version.calls == _LONG_LIFE and version.builds:
             self._short_lives = 0
 
-    def build(self, version: Version, make: Callable[[], Build]) -> Build:
+    def build(self, version: ModelVersion, make: Callable[[], Build]) -> Build:
         """Add to the current version's builds, or raise `Declined`."""
         if version is not self._matching():
             raise Declined("another thread changed it during the call.")
@@ -117,15 +117,15 @@ class Watch:
             self._renew(version)
         return build
 
-    def keep_failures(self, version: Version) -> None:
+    def keep_failures(self, version: ModelVersion) -> None:
         """Carry failures over an eager call, so that changes by `forward` cause no retry."""
         if version.failures:
             self._matching().failures |= version.failures
 
-    def _matching(self) -> Version:
+    def _matching(self) -> ModelVersion:
         version = next((x for x in self._versions if x.attributes.are_current()), None)
         if version is None:
-            version = Version(self._attributes(), _obstacle(self._model))
+            version = ModelVersion(self._attributes(), _obstacle(self._model))
         elif version is self._versions[0]:
             return version
         # A version must not keep alive the weights that the model has dropped.
@@ -137,25 +137,25 @@ class Watch:
         ]
         return version
 
-    def _attributes(self) -> Attributes:
-        return Attributes(self._model, self._forward, self._names)
+    def _attributes(self) -> AttributeGuard:
+        return AttributeGuard(self._model, self._forward, self._names)
 
-    def _drop_outdated(self, version: Version, is_trusted: bool = False) -> None:
-        if version.contents is None:
-            version.contents = Contents(version.attributes.tensors)
-        elif written := version.contents.written(version.attributes.tensors, is_trusted):
+    def _drop_outdated(self, version: ModelVersion, is_trusted: bool = False) -> None:
+        if version.weights is None:
+            version.weights = WeightGuard(version.attributes.tensors)
+        elif written := version.weights.written(version.attributes.tensors, is_trusted):
             version.builds = [x for x in version.builds if written <= x.state]
             if not version.builds:
                 self._versions, version.calls, version.was_traced = [version], 0, False
 
-    def _renew(self, version: Version) -> None:
+    def _renew(self, version: ModelVersion) -> None:
         """Snapshot again after a trace, which shows what is read, and may set lazy attributes."""
         settle_loans()
         self._drop_outdated(version, is_trusted=True)
         version.attributes = self._attributes()
-        version.contents = Contents(version.attributes.tensors)
+        version.weights = WeightGuard(version.attributes.tensors)
 
-    def _look_into_slowness(self, version: Version) -> None:
+    def _warn_if_slow(self, version: ModelVersion) -> None:
         gc.collect()  # What holds the weights may be garbage, even the compiler's own.
         self._drop_outdated(version)
         if (size := version.unmarked_bytes) > _SLOW_BYTES:
