@@ -153,7 +153,6 @@ def test_there_is_a_file_of_every_version() -> None:
     [
         ("Types", dtypes.BY_NAME),
         ("Transforms", expressions.TRANSFORMS.values()),
-        ("Scalar ops", expressions.SCALAR_OPS),
     ],
 )
 def test_the_words_are_those_of_the_specification(kind: str, words) -> None:
@@ -161,6 +160,14 @@ def test_the_words_are_those_of_the_specification(kind: str, words) -> None:
     page = (HERE.parents[1] / "docs/reference/file-format.md").read_text("utf-8")
     (row,) = re.findall(rf"(?m)^\| {kind} \| `(.*)` \|$", page)
     assert sorted(row.split()) == sorted(words)
+
+
+def test_every_released_scalar_op_keeps_its_word() -> None:
+    """A new row of `Op` adds a word. Renaming or removing a row would orphan old files."""
+    released = """neg abs floor ceil trunc round roundeven sqrt rsqrt exp exp2 expm1 log log2 log10
+        log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc add sub mul div
+        rem pow atan2 copysign max min and or xor shl shr eq ne lt le fma select cast bitcast"""
+    assert set(released.split()) <= expressions.SCALAR_OPS.keys()
 
 
 def test_no_option_is_forgotten() -> None:

@@ -13,7 +13,7 @@ from stridewise.errors import ParseError, VerificationError
 from stridewise.ir.program import Program, Value
 from stridewise.mlir.sizes import Implied
 from stridewise.mlir.syntax import affine
-from stridewise.mlir.syntax import parser as syntax
+from stridewise.mlir.syntax.parser import as_integer
 from stridewise.mlir.syntax.scanner import Scanner, quoted
 from stridewise.mlir.syntax.types import Type
 from stridewise.signature import Branch, Leaf, Size, Tree
@@ -44,7 +44,7 @@ def _port(stated: Type, given: Any) -> Port:
     if not isinstance(given, dict) or not isinstance(name := given.get("stridewise.name", ""), str):
         raise VerificationError("the attributes of an argument or a result are malformed")
     is_unsigned = "stridewise.unsigned" in given or stated.element.startswith("ui")
-    writes = syntax.integer(given.get("stridewise.writes"))
+    writes = as_integer(given.get("stridewise.writes"))
     if writes is None and "stridewise.writes" in given:
         raise VerificationError("stridewise.writes must be the position of an argument")
     sign = Kind.UINT if is_unsigned else Kind.INT
@@ -54,7 +54,7 @@ def _port(stated: Type, given: Any) -> Port:
 def read_sizes(attributes: Mapping[str, Any]) -> dict[str, Var]:
     declared, sizes = attributes.get("stridewise.sizes", {}), {}
     for name, limits in declared.items() if isinstance(declared, dict) else [("", None)]:
-        match [*map(syntax.integer, limits)] if isinstance(limits, list) else None:
+        match [*map(as_integer, limits)] if isinstance(limits, list) else None:
             case [int(low), int(high)] if low <= high:
                 sizes[name] = Symbol(name, low, high)
             case _:

@@ -16,7 +16,7 @@ from stridewise.ir.scalar import COMBINERS, Arg, Node, apply, const, select
 from stridewise.ir.verifier import verify_operation
 from stridewise.mlir.read.importer import Importer
 from stridewise.mlir.read.site import Site
-from stridewise.mlir.syntax import parser as syntax
+from stridewise.mlir.syntax.parser import Parser, Region, as_integer
 from stridewise.mlir.syntax.types import Literal, element_name
 from stridewise.mlir.write.emitter import Emitter, listed, type_of
 
@@ -153,11 +153,14 @@ def definition(op: Looped) -> str:
     if not isinstance(op, Scatter):
         entries.append(f"stridewise.dim = {op.dim}")
     if isinstance(op, Sort):
-        entries += ["stridewise.descending"] * op.descending
-        entries += ["stridewise.narrow"] * (op.results[0].dtype == i32)
+        if op.descending:
+            entries.append("stridewise.descending")
+        if op.results[0].dtype == i32:
+            entries.append("stridewise.narrow")
     elif op.combiner:
         entries.append(f'stridewise.combiner = "{op.combiner.name.lower()}"')
-    entries += ["stridewise.unsigned"] * (op.operands[0].dtype.kind is Kind.UINT)
+    if op.operands[0].dtype.kind is Kind.UINT:
+        entries.append("stridewise.unsigned")
     arguments = listed([f"%arg{i}: {type_of(x)}" for i, x in enumerate(op.operands)])
     header = f"({arguments}) -> {f.type} attributes {{{listed(entries)}}}"
     return "\n".join([header + " {", *f.lines, "  }"])
@@ -185,14 +188,14 @@ def recognise(im: Importer, callee: Site) -> Operation | None:
         case _:
             return None
     verify_operation(op)
-    (expected,) = syntax.Parser(f"func.func @f{definition(op)}", im.parser.known).file()
+    (expected,) = Parser(f"func.func @f{definition(op)}", im.parser.known).file()
     numbers: dict[Any, int] = {}
     dataflows = {_number(function.regions[0], {}, numbers) for function in (expected, callee.op)}
     return op if len(dataflows) == 1 else None
 
 
 def _number(
-    region: syntax.Region, outer: MutableMapping[str, int], numbers: dict[Any, int], depth: int = 0
+    region: Region, outer: MutableMapping[str, int], numbers: dict[Any, int], depth: int = 0
 ) -> int:
     """A number that two regions share if they compute alike, whatever their values' names and
     wherever their constants are."""
@@ -206,12 +209,13 @@ def _number(
         value = op.attributes.get("value")
         details = (
             (value.type, str(value.data)) if isinstance(value, Literal) else value is True,
-            syntax.integer(op.attributes.get("predicate")),
+            as_integer(op.attributes.get("predicate")),
             tuple(op.result_types) if op.name.startswith("arith.") and "cast" in op.name else (),
         )
         operands = tuple(names.get(use.name) for use in op.operands)
         regions = tuple(_number(inner, names, numbers, depth + 1) for inner in op.regions)
         number = numbered(op.name, details, operands, regions)
         names.update({name: numbered("result", number, i) for i, name in enumerate(op.results)})
-        effects += [number] * (not op.results)
+        if not op.results:
+            effects.append(number)
     return numbered("region", *effects)

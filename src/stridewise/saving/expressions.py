@@ -25,7 +25,7 @@ TRANSFORMS = {
     "ConstDim": "const_dim",
 }
 SCALAR_OPS = {op.name.lower(): op for op in Op}
-"""The tests hold these words to the list in the format's specification."""
+"""A scalar op's word is its row's name. The tests check that no released word is lost."""
 
 _TRANSFORM_NAMES = {word: name for name, word in TRANSFORMS.items()}
 

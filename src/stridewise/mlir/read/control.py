@@ -14,12 +14,11 @@ from stridewise.mlir import interface, loops
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant
 from stridewise.mlir.read.site import Datum, Site
-from stridewise.mlir.syntax import parser as syntax
-from stridewise.mlir.syntax.parser import Region
+from stridewise.mlir.syntax.parser import ParsedOp, Region
 from stridewise.signature import Signature
 
 
-def _symbol(im: Importer, site: Site, attribute: str, kind: str) -> syntax.Op:
+def _symbol(im: Importer, site: Site, attribute: str, kind: str) -> ParsedOp:
     name = site.attribute(attribute, str)
     if name not in im.symbols or im.symbols[name].name != kind:
         raise VerificationError(f"there is no {kind} named @{name[:80]}")

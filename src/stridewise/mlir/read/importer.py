@@ -1,4 +1,4 @@
-"""Runs through ops in order, building a program. The `read_*` modules say what each op builds.
+"""Runs through ops in order, building a program. The modules beside it hold each op's reader.
 
 A tensor is a `Value` and a scalar is a `Node`, inside a body or out. Scalars cost nothing until a
 tensor op uses them. A reader refuses an op by raising a `VerificationError`, and the importer
@@ -41,9 +41,8 @@ from stridewise.mlir.read.promotion import promotion_in
 from stridewise.mlir.read.site import Datum, Site
 from stridewise.mlir.sizes import Demands, Evaluator
 from stridewise.mlir.spelling import unclamped
-from stridewise.mlir.syntax import parser as syntax
 from stridewise.mlir.syntax.affine import limited
-from stridewise.mlir.syntax.parser import DYNAMIC, Parser, Region
+from stridewise.mlir.syntax.parser import DYNAMIC, ParsedOp, Parser, Region
 from stridewise.mlir.syntax.scanner import MAX_NESTING
 from stridewise.mlir.syntax.types import MAX_RANK, Type
 
@@ -89,7 +88,7 @@ class _VerifyingBuilder(Builder):
 
 class Importer:
     def __init__(
-        self, parser: Parser, readers: Mapping[str, Reader], symbols: Mapping[str, syntax.Op]
+        self, parser: Parser, readers: Mapping[str, Reader], symbols: Mapping[str, ParsedOp]
     ) -> None:
         self.parser, self.symbols = parser, symbols
         self.b = _VerifyingBuilder()
@@ -136,7 +135,7 @@ class Importer:
                 yielded = results if op.name.endswith((".yield", ".return")) else ()
         return list(yielded)
 
-    def _run(self, op: syntax.Op) -> Sequence[Datum]:
+    def _run(self, op: ParsedOp) -> Sequence[Datum]:
         for use in op.operands:
             if use.name not in self._scope:
                 raise self.parser.error(f"{use.name} is not defined", use.position)
@@ -160,7 +159,7 @@ class Importer:
         self.b.origin = outer
         return results
 
-    def _define(self, op: syntax.Op, results: Sequence[Datum]) -> None:
+    def _define(self, op: ParsedOp, results: Sequence[Datum]) -> None:
         if (op.results and len(op.results) != len(results)) or len(op.result_types) > len(results):
             raise VerificationError(f"it has {len(results)} results")
         for result, stated in zip(results, op.result_types):
@@ -267,7 +266,8 @@ class Importer:
                 return Arg(node.dtype, node.position + len(tables))
             return None
 
-        operands = [*inputs, *((table, None) for table in tables), *[*outputs] * accumulates]
+        operands = [*inputs, *((table, None) for table in tables)]
+        operands += outputs if accumulates else []
         op = Structured(
             tuple(x for x, _ in operands),
             tuple(Value(node.dtype, x.shape) for node, (x, _) in zip(roots, outputs)),
@@ -345,8 +345,8 @@ class Importer:
     def _assert(self, check: _Check, body: Body) -> None:
         value, low, high, message, error = check
         match value:
-            case Apply(_, Op.CAST, (Arg() as narrow,)) if not narrow.dtype.is_float:
-                value = narrow
+            case Apply(_, Op.CAST, (Arg() as source,)) if not source.dtype.is_float:
+                value = source
         tensor = self.tabulate(value, body)
         if error is BadIndexError and tensor.name and not message:
             message = f"Argument '{tensor.name}' holds an index that is out of range"
@@ -354,7 +354,7 @@ class Importer:
         self.b.add(Assert((tensor,), (), low, high, message, error))
 
     def bound(self, coordinate: Node, size: Index) -> Node:
-        """`coordinate`, once something makes sure that it is less than `size`, and not negative."""
+        """`coordinate`, held to `[0, size)` by a proof, a condition on sizes or an assertion."""
         if coordinate.dtype != i64:
             raise VerificationError("a coordinate must be an index")
         index = self.evaluate(coordinate)

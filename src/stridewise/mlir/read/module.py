@@ -26,8 +26,7 @@ from stridewise.mlir.read import (
 )
 from stridewise.mlir.read.importer import Importer
 from stridewise.mlir.read.site import Datum, Site
-from stridewise.mlir.syntax import parser as syntax
-from stridewise.mlir.syntax.parser import Parser
+from stridewise.mlir.syntax.parser import ParsedOp, Parser
 from stridewise.mlir.syntax.scanner import decode
 from stridewise.mlir.syntax.types import FunctionType
 from stridewise.signature import Branch, Leaf, Signature, Size, Tree
@@ -45,7 +44,7 @@ _READERS = {
 
 _HIDDEN = "private", "nested"
 _ROUNDS = 6
-"""How often to read a function in search of what its sizes are. Each call checks the rest."""
+"""The most times that a function is read to infer its sizes. Calls check what is still open."""
 
 
 def parse(text: str | bytes) -> Program:
@@ -54,7 +53,7 @@ def parse(text: str | bytes) -> Program:
     The entry point is `@main`, or else the only public function. Raises a `ParseError`.
     """
     parser = Parser(decode(text), _READERS)
-    symbols: dict[str, syntax.Op] = {}
+    symbols: dict[str, ParsedOp] = {}
     for op in _members(parser.file()):
         name = op.attributes.get("sym_name")
         if op.name not in ("func.func", "ml_program.global") or not isinstance(name, str):
@@ -68,7 +67,7 @@ def parse(text: str | bytes) -> Program:
         raise parser.error(f"func.func: {error}", entry.position) from None
 
 
-def _members(ops: Sequence[syntax.Op]) -> Iterator[syntax.Op]:
+def _members(ops: Sequence[ParsedOp]) -> Iterator[ParsedOp]:
     for op in ops:
         if op.name == "builtin.module":
             yield from _members([member for region in op.regions for member in region.ops])
@@ -76,7 +75,7 @@ def _members(ops: Sequence[syntax.Op]) -> Iterator[syntax.Op]:
             yield op
 
 
-def _entry(parser: Parser, symbols: dict[str, syntax.Op]) -> syntax.Op:
+def _entry(parser: Parser, symbols: dict[str, ParsedOp]) -> ParsedOp:
     defined = {name: op for name, op in symbols.items() if any(r.ops for r in op.regions)}
     public = [op for op in defined.values() if op.attributes.get("sym_visibility") not in _HIDDEN]
     candidates = [defined["main"]] if "main" in defined else public or list(defined.values())
@@ -88,7 +87,7 @@ def _entry(parser: Parser, symbols: dict[str, syntax.Op]) -> syntax.Op:
     return candidates[0]
 
 
-def _import(parser: Parser, symbols: dict[str, syntax.Op], function: Site) -> Program:
+def _import(parser: Parser, symbols: dict[str, ParsedOp], function: Site) -> Program:
     types = function.attribute("function_type", FunctionType)
     sizes = interface.read_sizes(function.op.attributes)
     arguments = interface.read_ports(types.inputs, function.op.attributes.get("arg_attrs"))

@@ -18,9 +18,9 @@ from stridewise.mlir.read import arith
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.site import Datum, Site
 from stridewise.mlir.syntax import affine
-from stridewise.mlir.syntax import parser as syntax
 from stridewise.mlir.syntax.affine import AffineMap
 from stridewise.mlir.syntax.attributes import UnreadableError
+from stridewise.mlir.syntax.parser import as_integer
 from stridewise.mlir.syntax.types import Literal, from_bytes
 
 ERRORS: dict[str, type[InputError]] = {"index": BadIndexError, "division": DivisionError}
@@ -62,12 +62,12 @@ def constant(im: Importer, literal: Any) -> Datum:
 
 def _arithmetic(im: Importer, site: Site) -> Sequence[Datum]:
     op = site.op
-    if syntax.integer(op.attributes.get("roundingmode")):
+    if as_integer(op.attributes.get("roundingmode")):
         raise VerificationError("only rounding to the nearest even number is supported")
     compute = functools.partial(
         arith.compute,
         op.name,
-        predicate=syntax.integer(op.attributes.get("predicate")),
+        predicate=as_integer(op.attributes.get("predicate")),
         target=op.result_types[0].dtype if op.result_types else None,
     )
     if tensors := [x for x in site.operands if isinstance(x, Value)]:

@@ -11,9 +11,8 @@ import numpy as np
 from stridewise.errors import VerificationError
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node
-from stridewise.mlir.syntax import parser as syntax
 from stridewise.mlir.syntax.attributes import UnreadableError
-from stridewise.mlir.syntax.parser import Region
+from stridewise.mlir.syntax.parser import ParsedOp, Region, as_integer
 from stridewise.mlir.syntax.types import MAX_RANK, Literal, Type
 
 T = TypeVar("T")
@@ -23,7 +22,7 @@ Datum: TypeAlias = Value | Node
 
 @dataclass(frozen=True)
 class Site:
-    op: syntax.Op
+    op: ParsedOp
     operands: Sequence[Datum]
 
     def take(self, kind: type[T], start: int, stop: int | None = None) -> list[T]:
@@ -50,7 +49,7 @@ class Site:
 
     def integer(self, name: str, limit: int) -> int:
         """An attribute from zero up to `limit`, such as a dimension."""
-        value = syntax.integer(self.op.attributes.get(name))
+        value = as_integer(self.op.attributes.get(name))
         if value is None or not 0 <= value < limit:
             raise VerificationError(f"its attribute '{name}' must be from 0 to {limit - 1}")
         return value
@@ -85,7 +84,7 @@ def integers(attribute: Any, name: str) -> tuple[int, ...]:
     match attribute:
         case Literal(Type(_, (int(count),)), np.ndarray() as data) if count <= MAX_RANK:
             attribute = np.broadcast_to(data, count).tolist()
-    values = [syntax.integer(x) for x in attribute] if isinstance(attribute, list) else [None]
+    values = [as_integer(x) for x in attribute] if isinstance(attribute, list) else [None]
     if None in values:
         raise VerificationError(f"its attribute '{name}' must be a list of integers")
     return tuple(value or 0 for value in values)

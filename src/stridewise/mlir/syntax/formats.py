@@ -9,7 +9,7 @@
                                              #name     an attribute that is a bare integer
 
 Any other word stands for itself. Arithmetic, structured ops, functions and loops have too regular
-or too odd a syntax for this table, and a method each in `syntax`.
+or too odd a syntax for this table, and a method each in `parser`.
 """
 
 _TERMINATOR = "{} (? %* : T* ?)"
@@ -78,4 +78,4 @@ PREDICATES = {
         "ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true",
     ],
 }  # fmt: skip
-"""In the order of their numbers in generic syntax."""
+"""Each comparison's predicates, in the order of their numbers in generic syntax."""

@@ -15,7 +15,7 @@ from stridewise.mlir.syntax.scanner import WORD
 from stridewise.mlir.syntax.types import FunctionType, Literal, Type
 
 DYNAMIC = -(1 << 63)
-"""In a list of static sizes, stands for the next operand."""
+"""In a list of static sizes, this stands for the next operand."""
 
 _VALUE = re.compile(r"%[\w$.-]+(?:\s*#\d+)?", re.ASCII)
 _RESULTS = re.compile(r"(%[\w$.-]+)(?:\s*:\s*(\d{1,3}))?", re.ASCII)
@@ -36,11 +36,13 @@ class Use(NamedTuple):
 class Region:
     arguments: list[str]
     types: list[Type]
-    ops: list[Op]
+    ops: list[ParsedOp]
 
 
 @dataclass(slots=True)
-class Op:
+class ParsedOp:
+    """An op as the text states it. Nothing about it has been checked but its syntax."""
+
     name: str
     position: int
     line: int
@@ -62,7 +64,7 @@ class Parser(AttributeParser):
         self.known = known
         self.op_count = 0
 
-    def file(self) -> list[Op]:
+    def file(self) -> list[ParsedOp]:
         ops = []
         while not self.at_end:
             if self.accept("{-#"):
@@ -86,7 +88,7 @@ class Parser(AttributeParser):
         else:
             self.attribute()
 
-    def _op(self) -> Op:
+    def _op(self) -> ParsedOp:
         results: list[str] = []
         if self.sees("%"):
             for group in self.separated(self._result_group):
@@ -98,7 +100,7 @@ class Parser(AttributeParser):
         if name not in self.known:
             raise self.error(_unknown(name, self.known), start)
         self.op_count += 1
-        op = Op(name, start, line, results)
+        op = ParsedOp(name, start, line, results)
         if is_generic:
             self._generic(op)
         elif name in FORMATS:
@@ -153,10 +155,10 @@ class Parser(AttributeParser):
                 ops.append(self._op())
         return Region([a[0] for a in arguments], [a[1] for a in arguments], ops)
 
-    def _signature(self, op: Op) -> None:
+    def _signature(self, op: ParsedOp) -> None:
         op.operand_types, op.result_types = map(list, self.function_type())
 
-    def _generic(self, op: Op) -> None:
+    def _generic(self, op: ParsedOp) -> None:
         op.operands = self.enclosed("()", self._use)
         if self.accept("<"):
             op.attributes |= self.aliased(dict) or self.dictionary()
@@ -167,7 +169,7 @@ class Parser(AttributeParser):
         self.expect(":")
         self._signature(op)
 
-    def _formatted(self, op: Op, items: Sequence[Any]) -> None:
+    def _formatted(self, op: ParsedOp, items: Sequence[Any]) -> None:
         """Follow one of `FORMATS`."""
         for item in items:
             match item:
@@ -206,13 +208,13 @@ class Parser(AttributeParser):
                 case _:
                     self.expect(item)
 
-    def _static_or_operand(self, op: Op) -> int:
+    def _static_or_operand(self, op: ParsedOp) -> int:
         if not self.sees("%"):
             return self.integer()
         op.operands.append(self._use())
         return DYNAMIC
 
-    def _arithmetic(self, op: Op) -> None:
+    def _arithmetic(self, op: ParsedOp) -> None:
         if predicates := PREDICATES.get(op.name):
             start, name = self.position, self.name()
             if name not in predicates:
@@ -234,13 +236,13 @@ class Parser(AttributeParser):
             op.operand_types = types[:1]
             op.result_types = [self.type()] if self.accept("to") else []
 
-    def _structured(self, op: Op) -> None:
+    def _structured(self, op: ParsedOp) -> None:
         """The ops of linalg and tm_tensor are all made of the same few clauses."""
         payload = None
         op.attributes |= self.aliased(dict) or {}
         if self.peek(_PAYLOAD):
             self.expect("{")
-            payload = Op("", self.position, op.line)
+            payload = ParsedOp("", self.position, op.line)
             payload.name, payload.attributes = self.token(WORD, "an op"), self.dictionary()
             self.expect("}")
         elif self.sees("<{"):
@@ -264,7 +266,7 @@ class Parser(AttributeParser):
         if payload:
             op.regions = [_payload_region(op, payload)]
 
-    def _clause(self, op: Op, keyword: str) -> None:
+    def _clause(self, op: ParsedOp, keyword: str) -> None:
         if keyword in ("ins", "outs"):
             self._formatted(op, _items("( (? %* : T* ?) )"))
         elif self.accept("="):
@@ -273,7 +275,7 @@ class Parser(AttributeParser):
         else:
             self._formatted(op, ["(", f"${keyword}", ")"])
 
-    def _tosa(self, op: Op) -> None:
+    def _tosa(self, op: ParsedOp) -> None:
         """Up to LLVM 22 attributes are in a dictionary. Since then each is a clause."""
         op.operands = self._uses()
         while name := self.match(WORD):
@@ -283,7 +285,7 @@ class Parser(AttributeParser):
                 self._clause(op, name[0])
         self._formatted(op, _items("{} : T->R"))
 
-    def _tosa_if(self, op: Op) -> None:
+    def _tosa_if(self, op: ParsedOp) -> None:
         def passed() -> None:
             self._use()  # Each branch names its arguments again.
             self._formatted(op, ["=", "%"])
@@ -293,7 +295,7 @@ class Parser(AttributeParser):
             self.enclosed("()", passed)
         self._formatted(op, _items(": T (? ( T* ) ?) (? -> R* ?) REGION else REGION {}"))
 
-    def _function(self, op: Op) -> None:
+    def _function(self, op: ParsedOp) -> None:
         if not self.sees("@"):
             op.attributes["sym_visibility"] = self.token(WORD, "the function's name")
         self.expect("@")
@@ -313,7 +315,7 @@ class Parser(AttributeParser):
             op.attributes |= self.dictionary()
         op.regions = [self._region(arguments) if self.sees("{") else Region([], [], [])]
 
-    def _loop(self, op: Op) -> None:
+    def _loop(self, op: ParsedOp) -> None:
         if self.accept("unsigned"):
             op.attributes["unsignedCmp"] = True
         names = [self._use().name]
@@ -347,7 +349,7 @@ def _items(text: str) -> list[Any]:
     return stack[0]
 
 
-def _payload_region(op: Op, payload: Op) -> Region:
+def _payload_region(op: ParsedOp, payload: ParsedOp) -> Region:
     """The region that `linalg.map { arith.addf }` is short for."""
     types = [Type(stated.element) for stated in op.operand_types]
     names = [f"%<{i}>" for i in range(len(types))]
@@ -355,7 +357,8 @@ def _payload_region(op: Op, payload: Op) -> Region:
     payload.operands = [Use(name, payload.position) for name in order]
     payload.results, payload.result_types = ["%<result>"], types[-1:]
     result = Use("%<result>", payload.position)
-    return Region(names, types, [payload, Op("linalg.yield", op.position, op.line, [], [result])])
+    terminator = ParsedOp("linalg.yield", op.position, op.line, [], [result])
+    return Region(names, types, [payload, terminator])
 
 
 def _unknown(name: str, known: Collection[str]) -> str:
@@ -370,7 +373,7 @@ def _unknown(name: str, known: Collection[str]) -> str:
     return f"{message}: did you mean {close[0]}?" if close else message
 
 
-def integer(value: Any) -> int | None:
+def as_integer(value: Any) -> int | None:
     """The integer that an attribute is, if it is one."""
     if isinstance(value, Literal) and value.type.shape is None and value.type.dtype.is_integer:
         return int(value.data)
