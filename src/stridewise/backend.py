@@ -14,18 +14,22 @@ from stridewise import api
 from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.devices import target_for, without_vendor_ops
-from stridewise.frontend.graphs.aot import Run, activations, import_graph
-from stridewise.frontend.graphs.dynamo import lost_backward, ranges_by_node, rebound_arguments
-from stridewise.frontend.graphs.freezing import Frozen, note_writes
-from stridewise.frontend.graphs.joint import partition
-from stridewise.frontend.graphs.overlap import apart, assumed_offsets, overlaps
-from stridewise.frontend.graphs.tangents import (
+from stridewise.frontend.interpolation import decompose_interpolations
+from stridewise.frontend.torch_compile.aot import Run, activations, import_graph
+from stridewise.frontend.torch_compile.dynamo import (
+    lost_backward,
+    ranges_by_node,
+    rebound_arguments,
+)
+from stridewise.frontend.torch_compile.freezing import Frozen, note_writes
+from stridewise.frontend.torch_compile.joint import partition
+from stridewise.frontend.torch_compile.overlap import apart, assumed_offsets, overlaps
+from stridewise.frontend.torch_compile.tangents import (
     UnusedResults,
     differentiable_results,
     inner_results,
     refuse_partial_gradients,
 )
-from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.torch_private.compile import (
     SkipFrame,
     TracingContext,

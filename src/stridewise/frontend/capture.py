@@ -13,10 +13,10 @@ import torch
 from torch.export import ExportedProgram
 
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.assumptions import traced_sizes
 from stridewise.frontend.eager_layout import check_strides, sight_of
 from stridewise.frontend.exported import Interface, import_exported, user_tensors, weights_read
 from stridewise.frontend.modes import Modes
+from stridewise.frontend.size_guards import traced_sizes
 from stridewise.frontend.state.arguments import examples, tensors_in
 from stridewise.frontend.state.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace

@@ -53,7 +53,7 @@ class Decompositions:
                 f"Torch {torch.__version__} traces an LSTM's final states with the wrong shape. "
                 "Upgrade to 2.13 or newer."
             )
-        key = op, repr(torch.fx.node.map_arg((node.args, node.kwargs), _likeness))
+        key = op, repr(torch.fx.node.map_arg((node.args, node.kwargs), _cache_key))
         if key not in self._traced:
             attempts = (_trace(op, function, node) for function in _candidates(op))
             self._traced[key] = next(filter(None, attempts), None)
@@ -62,7 +62,7 @@ class Decompositions:
         return module
 
 
-def _likeness(node: torch.fx.Node) -> Any:
+def _cache_key(node: torch.fx.Node) -> Any:
     x = node.meta.get("val")
     if not isinstance(x, torch.Tensor):
         return "number", x

@@ -48,7 +48,7 @@ def storages(node: torch.fx.Node) -> set[int]:
     return {storage_id(x) for x in dense if not is_functorch_wrapped(x)}
 
 
-def lineage(node: torch.fx.Node) -> list[torch.fx.Node]:
+def view_chain(node: torch.fx.Node) -> list[torch.fx.Node]:
     """The node that owns the memory of `node`, then each view that leads from there to it."""
     path = [node]
     while parents := [x for x in path[-1].all_input_nodes if storages(x) & storages(node)]:
@@ -66,7 +66,7 @@ def memory_order(example: torch.Tensor) -> list[int]:
 
 def is_reinterpreted(node: torch.fx.Node) -> bool:
     """Whether `node` is a view under another dtype than that of the memory's owner."""
-    dtypes = {getattr(x.meta["val"], "dtype", None) for x in lineage(node)}
+    dtypes = {getattr(x.meta["val"], "dtype", None) for x in view_chain(node)}
     return len(dtypes - {None}) > 1
 
 
@@ -81,7 +81,7 @@ def sight_of(
         if not isinstance(op, OpOverload):
             continue
         if op_name(op).removesuffix("_") in READS_STRIDES:
-            if lineage(node.all_input_nodes[0])[0].op == "placeholder":
+            if view_chain(node.all_input_nodes[0])[0].op == "placeholder":
                 return Sight.STORAGE
             sight = Sight.STRIDES  # An intermediate's strides follow those of the arguments.
         elif op_name(op) in VIEW_OR_COPY and _is_seen_elsewhere(node.all_input_nodes[0]):
@@ -98,12 +98,12 @@ def _may_alias_an_argument(
     result: torch.fx.Node, arguments: Collection[Any], made_contiguous: Collection[int]
 ) -> bool:
     """Whether an argument's strides decide if `result` is a view of it, or which view."""
-    owner = lineage(result)[0]
+    owner = view_chain(result)[0]
     while op_name(owner.target) in VIEW_OR_COPY:
-        owner = lineage(owner.all_input_nodes[0])[0]
+        owner = view_chain(owner.all_input_nodes[0])[0]
     if owner.name not in arguments:
         return False
-    steps = {op_name(x.target) for x in lineage(result)}
+    steps = {op_name(x.target) for x in view_chain(result)}
     is_undecided = steps & VIEW_OR_COPY or not storages(result).isdisjoint(made_contiguous)
     return bool(is_undecided) or is_reinterpreted(result)
 
@@ -115,7 +115,8 @@ def check_strides(graph: torch.fx.Graph, asked: Collection[int]) -> None:
     pending += [x for x in graph.nodes if not storages(x).isdisjoint(asked)] if asked else []
     seen = set()
     while pending:
-        if (owner := lineage(pending.pop())[0]) in seen or not isinstance(owner.target, OpOverload):
+        owner = view_chain(pending.pop())[0]
+        if owner in seen or not isinstance(owner.target, OpOverload):
             continue
         seen.add(owner)
         if torch.Tag.pointwise in owner.target.tags:
@@ -169,11 +170,11 @@ def _layout(example: torch.Tensor) -> tuple[list[int], list[int]]:
 
 
 def _is_seen_elsewhere(node: torch.fx.Node) -> bool:
-    return any(x.op == "placeholder" or len(x.users) > 1 for x in lineage(node))
+    return any(x.op == "placeholder" or len(x.users) > 1 for x in view_chain(node))
 
 
 def storage_of(b: Context, sizes: Sizes, node: Any, known: Mapping[torch.fx.Node, Any]) -> Storage:
-    owner = next(x for x in lineage(node) if isinstance(known[x], Value))
+    owner = next(x for x in view_chain(node) if isinstance(known[x], Value))
     value, base, tensor = known[owner], owner.meta["val"], node.meta["val"]
     order = memory_order(base)
     chain = Chain(value.shape).pass_through(order)

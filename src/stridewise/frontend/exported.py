@@ -14,27 +14,28 @@ from torch.export.graph_signature import InputKind, OutputKind
 from stridewise.coords import Chain, Expr, Map, product
 from stridewise.errors import UnsupportedError
 from stridewise.frontend import modes, trees
-from stridewise.frontend.assumptions import check_before_the_call
-from stridewise.frontend.eager_layout import is_reinterpreted, lineage
+from stridewise.frontend.eager_layout import is_reinterpreted, view_chain
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.mutation import functionalized
 from stridewise.frontend.origins import origin_of
+from stridewise.frontend.size_guards import check_before_the_call
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value, View
 from stridewise.ir.scalar import Node
 from stridewise.runtime.tensors import footprint
 from stridewise.signature import Edit, Fixed, Item, Leaf, Signature, Size, State, Tree
+from stridewise.torch_private import is_mutating
 
 
 class Interface(NamedTuple):
-    """What a flat graph does not say about a call."""
+    """What the flat graph does not record about the model's arguments, results and state."""
 
     names: Sequence[str]
-    """Those of the positional arguments."""
+    """The names of the positional arguments."""
     returns: Tree | None = None
     edits: Sequence[Edit] = ()
     storages: Sequence[str] = ()
-    """The buffers that stand for the memory of arguments."""
+    """The names of the buffers that stand for the storages of aliased or strided arguments."""
     assigned: Sequence[str] = ()
     """The buffers whose new values are the graph's first outputs."""
     state: Mapping[str, State] = {}
@@ -168,7 +169,7 @@ def _bind_weights(
     copy: bool,
     bound: dict[str, Any],
 ) -> list[State]:
-    """Make constants of the weights, and inputs of those that are written, which are returned."""
+    """Make constants of the weights. Those that are written become inputs, and are returned."""
     tensors = {**exported.constants, **exported.state_dict}
     written = {spec.target for spec in exported.graph_signature.output_specs}
     targets = [footprint(tensor) for name, tensor in tensors.items() if name in written]
@@ -206,6 +207,7 @@ def _bind_weights(
 
 
 def _returned(output: Any, importer: Importer, results: list[Value]) -> Tree:
+    """The tree for one output of the graph. A value that kernels compute is added to `results`."""
     if isinstance(output, Node):
         results.append(importer.builder.tensor(output, output.dtype))
         return Item(len(results) - 1)
@@ -217,7 +219,7 @@ def _returned(output: Any, importer: Importer, results: list[Value]) -> Tree:
 
 def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Chain] | None:
     """The placeholder that `node` is a view of, if it is one, and the chain that leads there."""
-    root, *steps = lineage(node)
+    root, *steps = view_chain(node)
     if root.op != "placeholder":
         return None
     key = _key(_placeholders(exported)[root])
@@ -231,7 +233,7 @@ def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Cha
             example = other.meta["val"]
             is_tensor = isinstance(example, torch.Tensor)
             known[other] = importer.type_of(example) if is_tensor else sizes.size(example)
-        is_write = getattr(getattr(step.target, "_schema", None), "is_mutable", False)
+        is_write = is_mutating(step.target)
         known[step] = known[parent] if is_write else importer.call(step, known)
     views = {op.results[0]: op for op in importer.builder.operations if isinstance(op, View)}
     value = known[node]

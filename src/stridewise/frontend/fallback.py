@@ -59,7 +59,7 @@ def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any)
     modes = Modes.of_capture()
     if name.startswith("aten."):  # The graph has autocast's casts, but not those in a custom op.
         modes = modes.without_autocast
-    function = _InTorch(name, call, leaves, spec, pytree.tree_leaves(results), modes)
+    function = _EagerCall(name, call, leaves, spec, pytree.tree_leaves(results), modes)
     operands, made = (
         tuple(x for x in xs if isinstance(x, Value)) for xs in (leaves, function.results)
     )
@@ -109,7 +109,7 @@ def name_of(op: Any, args: Sequence[Any]) -> str:
 
 
 @dataclass(frozen=True)
-class _InTorch:
+class _EagerCall:
     name: str
     op: Any
     arguments: list[Any]

@@ -1,7 +1,7 @@
 """From a graph of ATen ops to the operations of a program.
 
-Each op is lowered by its rule; failing that, replaced by PyTorch's own decomposition of it, if all
-of that compiles; failing that, left to PyTorch as a fallback.
+Each op is lowered by its rule if it has one. Otherwise it is replaced by PyTorch's decomposition,
+if all of that compiles. Otherwise it is left to PyTorch as a fallback.
 """
 
 from __future__ import annotations
@@ -13,41 +13,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from stridewise.coords import Expr, Index, at_most, maximum
 from stridewise.dtypes import Kind, boolean, f64, i64
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.assumptions import branches_taken
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
-from stridewise.frontend.demands import DEMANDS, fits_a_word, well_formed
 from stridewise.frontend.eager_layout import READS_STRIDES, storage_of
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
 from stridewise.frontend.mutation import out_of_place
-from stridewise.frontend.numbers import refuse_overflow
 from stridewise.frontend.ops import RULES
 from stridewise.frontend.origins import origin_of
+from stridewise.frontend.overflow import refuse_overflow
+from stridewise.frontend.preconditions import PRECONDITIONS, fits_a_word, well_formed
 from stridewise.frontend.promotion import MAY_MIX_TYPES
+from stridewise.frontend.size_guards import branches_taken
 from stridewise.frontend.sizes import Condition, Sizes
 from stridewise.ir.program import Assert, Cond, Constant, Operation, Program, Value
 from stridewise.ir.scalar import index_value
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import Signature
 from stridewise.support.debug_hooks import record
+from stridewise.torch_private import OpOverload, op_name, pytree, schema_of, unset_fake_temporarily
+from stridewise.torch_private.export import ValueRanges
 from stridewise.weights.store import WeightStore, free_name
 
 _MOST_NESTED_DECOMPOSITIONS = 8
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
-"""Arguments that do not affect values."""
+"""The names of keyword arguments that do not affect an op's values."""
 _SYMBOLIC = {torch.SymInt: i64, torch.SymFloat: f64, torch.SymBool: boolean}
 _ANY_INTEGER = ValueRanges.unknown_int()
 
 
-class _Use(NamedTuple):
+class _OpCall(NamedTuple):
     """One call in a graph, with its arguments imported."""
 
     op: Any
@@ -61,12 +60,12 @@ class _Use(NamedTuple):
 
     @property
     def taken(self) -> set[Any]:
-        """Which of several results the graph goes on to use."""
+        """The indices of the op's results that the graph uses."""
         return {x.args[1] for x in self.node.users if x.target is operator.getitem and x.users}
 
     @property
     def name(self) -> str:
-        """What tables of rules know the op by."""
+        """The op's key in the tables of rules, such as "add.Tensor"."""
         return str(self.op).removeprefix("aten.").removesuffix(".default")
 
     @property
@@ -75,20 +74,20 @@ class _Use(NamedTuple):
 
     def bound(self) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments, with their defaults filled in."""
-        parameters = self.op._schema.arguments
+        parameters = schema_of(self.op).arguments
         named = dict(zip((a.name for a in parameters), self.args)) | dict(self.kwargs)
         values = [(a, named.get(a.name, a.default_value)) for a in parameters]
         keywords = {a.name: value for a, value in values if a.kwarg_only}
         return [value for a, value in values if not a.kwarg_only], keywords
 
 
-class Correspondence(NamedTuple):
-    """A graph, and what each of its nodes became."""
+class ImportedGraph(NamedTuple):
+    """An imported graph, and what each of its nodes became."""
 
     module: torch.fx.GraphModule
     known: Mapping[torch.fx.Node, Any]
     operations: Sequence[Operation]
-    """With those that the program will drop as unused."""
+    """All operations, including those that the program will drop as dead code."""
     weights: WeightStore
 
 
@@ -101,7 +100,7 @@ class Importer:
         self._branches: dict[torch.fx.GraphModule, list[Any]] = {}
         """The facts about sizes that each decomposition branched on."""
         self._learned: dict[Any, Any] = {}
-        """The numbers that fallbacks give, by PyTorch's expressions for them."""
+        """The numbers that fallbacks return, keyed by PyTorch's symbolic expressions for them."""
 
     def input(self, example: torch.Tensor, name: str) -> Value:
         self.inputs.append(self.type_of(example, name))
@@ -109,7 +108,7 @@ class Importer:
 
     def weight(self, tensor: torch.Tensor, name: str, copy: bool) -> Value:
         self.type_of(tensor, name or "a constant")
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        with unset_fake_temporarily():
             data = to_host(tensor, name or "a constant")
         data = np.array(data, order="C") if copy else data
         return self.builder.constant(data, free_name(data, name, self.builder.weights))
@@ -132,7 +131,7 @@ class Importer:
                 if not depth:
                     self.builder.origin = origin_of(node)
                 known[node] = self.call(node, known, depth)
-        record(Correspondence(module, known, self.builder.operations, self.builder.weights))
+        record(ImportedGraph(module, known, self.builder.operations, self.builder.weights))
         outputs = torch.fx.node.map_arg(module.graph.output_node().args, known.__getitem__)
         return pytree.tree_leaves(outputs)
 
@@ -145,8 +144,8 @@ class Importer:
         op = out_of_place(node.target) or node.target
         symbols = len(self.sizes.symbols)
         types = pytree.tree_map_only(torch.Tensor, self.type_of, example)
-        has_new_sizes = len(self.sizes.symbols) > symbols  # Only data can have decided them.
-        use = _Use(op, node, args, kwargs, types, known, depth)
+        has_new_sizes = len(self.sizes.symbols) > symbols  # New symbols are data-dependent.
+        use = _OpCall(op, node, args, kwargs, types, known, depth)
         tensors = [x for x in pytree.tree_leaves((args, kwargs, types)) if isinstance(x, Value)]
         if isinstance(example, (*_SYMBOLIC, int, float)):
             attempts = [self._from_sizes]
@@ -156,14 +155,16 @@ class Importer:
             if not depth:
                 refuse_overflow(self.builder, op, node, args, kwargs)
             attempts = [self._by_rule, self._by_decomposition]
+        elif op is torch.ops.higher_order.cond:
+            attempts = [self._by_branches]
         else:
-            attempts = [self._by_branches] * (op is torch.ops.higher_order.cond)
+            attempts = []
         start, assumed = len(self.builder.operations), len(self.sizes.assumed)
         for attempt in attempts:
             try:
                 result = self._conformed(attempt(use), types)
                 if self.sizes.symbols:
-                    self._assume(self._demands(use, result, start))
+                    self._assume(self._preconditions(use, result, start))
                 return result
             except Declined:
                 del self.builder.operations[start:], self.sizes.assumed[assumed:]
@@ -177,14 +178,14 @@ class Importer:
             raise UnsupportedError(f"{what} must be a dense tensor on the CPU or a GPU.")
         return Value(to_dtype(example.dtype), self.sizes.shape(example), name)
 
-    def _from_sizes(self, use: _Use) -> Any:
-        """A Python number that follows from the sizes, and from what earlier fallbacks gave."""
+    def _from_sizes(self, use: _OpCall) -> Any:
+        """Lower a Python number that is computed from sizes and from the results of fallbacks."""
         number = use.types
         if type(number) not in _SYMBOLIC:
             return number
         reads_data = torch.Tag.data_dependent_output in getattr(use.op, "tags", ())
         if reads_data or use.node.meta.get("unbacked_bindings"):
-            raise Declined  # Even where the model claims to know the number: that is checked.
+            raise Declined  # Even if a guard fixes the number, since the fallback checks that.
         if number.node.expr in self._learned:
             return self._learned[number.node.expr]
         if not number.node.expr.free_symbols <= self.sizes.symbols.keys():
@@ -195,20 +196,22 @@ class Importer:
         except UnsupportedError:
             raise Declined from None
 
-    def _demands(self, use: _Use, result: Any, start: int) -> list[Condition]:
-        """What an op needs of sizes, given where the operations that it became start."""
+    def _preconditions(self, use: _OpCall, result: Any, start: int) -> list[Condition]:
+        """The preconditions of an op, which was lowered to the operations from `start` on."""
         conditions: list[Condition] = []
-        is_tidying = use.depth and use.name.startswith("squeeze")  # Its result has a traced shape.
-        if (demand := DEMANDS.get(use.name)) and not is_tidying:
-            conditions += demand([x.shape for x in use.results], *use.bound()[0])
+        # In a decomposition, `squeeze` drops exactly the dimensions that it was traced with.
+        is_exempt = use.depth and use.name.startswith("squeeze")
+        if (precondition := PRECONDITIONS.get(use.name)) and not is_exempt:
+            conditions += precondition([x.shape for x in use.results], *use.bound()[0])
         if isinstance(result, Expr) and not self.sizes.depends_on_data(result):
             conditions += fits_a_word(result)
-        for operation in self.builder.operations[start:] if not use.depth else ():
-            conditions += well_formed(operation)
+        if not use.depth:
+            for operation in self.builder.operations[start:]:
+                conditions += well_formed(operation)
         return conditions
 
     def _assume(self, conditions: Iterable[Condition]) -> None:
-        """Have each call check `conditions`: at its start, or once the sizes are known."""
+        """Make each call check `conditions`: on entry, or once a data-dependent size is known."""
         b = self.builder
         for margin, meaning in conditions:
             if at_most(0, margin):
@@ -220,14 +223,14 @@ class Importer:
             else:
                 self.sizes.assumed.append((margin, f"{meaning} (for {b.origin.op})"))
 
-    def _by_rule(self, use: _Use) -> Any:
+    def _by_rule(self, use: _OpCall) -> Any:
         if not (rule := RULES.get(use.name)):
             raise Declined
         args, kwargs = use.bound()
-        if use.op._opname not in MAY_MIX_TYPES:
+        if op_name(use.op) not in MAY_MIX_TYPES:
             tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value))
             self.builder.refuse_promotion([x for x in tensors if x.dtype.is_float])
-        if use.op._opname in READS_STRIDES:
+        if op_name(use.op) in READS_STRIDES:
             args[0] = storage_of(self.builder, self.sizes, use.node.args[0], use.known)
         else:
             kwargs = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
@@ -238,13 +241,13 @@ class Importer:
             raise Declined
         return result
 
-    def _by_decomposition(self, use: _Use) -> Any:
+    def _by_decomposition(self, use: _OpCall) -> Any:
         if use.depth == _MOST_NESTED_DECOMPOSITIONS:
             raise Declined
         with contextlib.ExitStack() as stack:
             facts = stack.enter_context(branches_taken()) if self.sizes.is_checked_by_calls else []
             module = self._decompositions.expand(use.op, use.node)
-        try:  # Only the first use of an expansion traces it.
+        try:  # A cached decomposition is not traced again, so reuse the facts of its first trace.
             self._assume(self.sizes.translated(self._branches.setdefault(module, facts)))
         except UnsupportedError:
             raise Declined from None
@@ -253,7 +256,7 @@ class Importer:
         results = self.run(module, operands, use.depth + 1)
         return results if isinstance(use.types, tuple | list) else results[0]
 
-    def _by_branches(self, use: _Use) -> Any:
+    def _by_branches(self, use: _OpCall) -> Any:
         condition, *modules, operands = use.args
         b, expected = self.builder, pytree.tree_leaves(use.types)
         weights = {op.results[0]: op.name for op in b.operations if isinstance(op, Constant)}
@@ -277,7 +280,7 @@ class Importer:
         b.add(Cond((flag, *passed), tuple(expected), (branches[0], branches[1])))
         return use.types
 
-    def _skipping(self, use: _Use) -> tuple[Index, Index]:
+    def _skipping(self, use: _OpCall) -> tuple[Index, Index]:
         """For each branch of a `cond`, an index that is nonnegative where sizes rule it out."""
         fact = getattr(use.node.args[0], "meta", {}).get("val")
         if isinstance(fact, torch.SymBool) and not free_unbacked_symbols(fact):
@@ -286,7 +289,7 @@ class Importer:
                 return -1 - margin, margin
         return -1, -1
 
-    def _by_fallback(self, use: _Use) -> Any:
+    def _by_fallback(self, use: _OpCall) -> Any:
         if reason := obstacle(use.op, use.args):
             raise UnsupportedError(f"{self.builder.origin} {reason}")
         results = pytree.tree_map_only(tuple(_SYMBOLIC), self._unknown, use.types)
@@ -299,7 +302,7 @@ class Importer:
         return results
 
     def _unknown(self, number: Any) -> Any:
-        """What stands for a number that a fallback gives."""
+        """The symbol or expression for a number that a fallback returns."""
         expr, dtype = number.node.expr, _SYMBOLIC[type(number)]
         if dtype == i64 and number.node.shape_env.var_to_range.get(expr) == _ANY_INTEGER:
             self.sizes.symbols.setdefault(expr, unknown_symbol())  # It may need all 64 bits.
@@ -310,7 +313,7 @@ class Importer:
         return self._learned[expr]
 
     def _conformed(self, result: Any, types: Any) -> Any:
-        """Rules may compute in a wider type than their results have."""
+        """Cast `result` to the traced `types`, since a rule may compute in a wider type."""
         if isinstance(types, tuple | list):
             return [self._conformed(*pair) for pair in zip(result, types, strict=True)]
         if not isinstance(types, Value) or result is None:

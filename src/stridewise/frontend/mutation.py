@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.eager_layout import lineage, storages
+from stridewise.frontend.eager_layout import storages, view_chain
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import origin_of
 from stridewise.torch_private import (
@@ -77,7 +77,7 @@ def _untraceable_write(node: torch.fx.Node) -> str | None:
     if reshapes and not out_of_place(node.target) and _is_placeholder(node.args[0]):
         return "changes the shape or strides of an input. Use the form that returns a new tensor."
     targets = [] if reshapes else written_by(node)
-    if any(map(_is_not_invertible, (step for x in targets for step in lineage(x)[1:]))):
+    if any(map(_is_not_invertible, (step for x in targets for step in view_chain(x)[1:]))):
         return (
             "writes through a view whose elements overlap or leave gaps, as unfold and expand "
             "make. Write to a slice or a reshape of the tensor instead."
@@ -156,7 +156,7 @@ def _writes_statistics(node: Any) -> bool:
 
 def _is_placeholder(node: Any) -> bool:
     """Whether `node` is an input itself, rather than a view of one."""
-    root, *steps = lineage(node)
+    root, *steps = view_chain(node)
     return root.op == "placeholder" and all(is_mutating(step.target) for step in steps)
 
 

@@ -24,7 +24,7 @@ ADVICE = "Cast the FP8 tensor first, as in x.to(torch.float32)."
 TORCH_FLOAT8: tuple[torch.dtype, ...] = tuple(getattr(torch, x.name) for x in FLOAT8_FORMATS)
 
 
-class ExplainedRefusals(TorchFunctionMode):
+class PromotionErrorMode(TorchFunctionMode):
     """Raises a `PromotionError` that names both types, where PyTorch's may name neither."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

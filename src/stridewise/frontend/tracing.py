@@ -1,8 +1,9 @@
-"""One export of a model, which leaves it as it was, and learns what the graph would not show.
+"""Exports a model without changing it, and finds out what the graph alone would not show.
 
-`torch.export` would swap a module's weights for fakes, under the eyes of every other thread. So it
-gets an empty module that holds the same tensors, and `StandIns` hands their fakes to the ops. Where
-the first call raises a question, more calls in the same graph answer it. The export then restarts.
+`torch.export` would swap a module's weights for fakes, and other threads would see that. So it gets
+an empty module that holds the same tensors, and `FakeWeightMode` hands their fakes to the ops. If
+the first call may depend on Python state or on its arguments' layout, more calls are traced in the
+same graph and compared with it. The export then restarts, to get a clean graph.
 """
 
 from __future__ import annotations
@@ -18,17 +19,16 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stridewise.dtypes import Array
 from stridewise.errors import PromotionError, UnsupportedError
 from stridewise.frontend import trees
-from stridewise.frontend.assumptions import branches_taken, layouts_stay, traced_sizes
 from stridewise.frontend.eager_layout import check_strides, sight_of
 from stridewise.frontend.exported import Interface, import_exported
 from stridewise.frontend.origins import record_innermost_lines
-from stridewise.frontend.promotion import ExplainedRefusals
+from stridewise.frontend.promotion import PromotionErrorMode
+from stridewise.frontend.size_guards import branches_taken, layouts_stay, traced_sizes
 from stridewise.frontend.state import python_objects, runs
 from stridewise.frontend.state.arguments import (
     check_dimensions,
@@ -39,27 +39,29 @@ from stridewise.frontend.state.arguments import (
     with_tensors,
 )
 from stridewise.frontend.state.buffers import Buffers
-from stridewise.frontend.state.edits import Containers
-from stridewise.frontend.state.runs import Meanings, Run
+from stridewise.frontend.state.edits import ArgumentContainers
+from stridewise.frontend.state.fake_weights import SIGHTS, FakeWeightMode, seeding_refused
+from stridewise.frontend.state.runs import Run, ValueNumbering
 from stridewise.frontend.state.snapshot import Snapshot, is_traced
-from stridewise.frontend.state.stand_ins import SIGHTS, StandIns, seeding_refused
 from stridewise.frontend.threads import tracing, tracing_alone
 from stridewise.ir.program import Program
 from stridewise.runtime.tensors import torch_framework
 from stridewise.signature import Placements, Sight, Twins
+from stridewise.torch_private import FAKE_TENSOR_LOGGER
+from stridewise.torch_private.export import DataDependentOutputException, dynamo_config
 
 
 class Layout(NamedTuple):
-    """How the arguments relate in memory, for a model that can tell."""
+    """How the arguments alias each other, for a model that depends on it."""
 
     placements: Placements = ()
-    """Each of these arguments is that view of a storage."""
+    """The arguments to trace as views of `storages`."""
     storages: Sequence[Array] = ()
     twins: Twins = ()
 
 
-class _Again(BaseException):
-    """The graph has served its purpose, and the export must start anew."""
+class _Retrace(BaseException):
+    """Abandons the graph that is being traced, and restarts the export."""
 
 
 class Trace:
@@ -68,12 +70,12 @@ class Trace:
     def __init__(
         self, model: Any, arguments: Any, dynamic_shapes: Any, layout: Layout | None = None
     ) -> None:
-        """With a `layout`, it is known already what the model can tell about its arguments."""
+        """A `layout` is given when an earlier trace has found out what the model depends on."""
         self._model, self._layout = model, layout or Layout()
         self._is_studied, self._probes_arguments = False, layout is None
         self.sees_order = self.sees_identity = False
         self._idle: set[str] = set()
-        """Questions about layouts whose answers make no difference."""
+        """The layout queries whose answers do not affect the graph."""
         function = model.forward if isinstance(model, torch.nn.Module) else model
         self._signature = _signature_of(function)
         self._names = _positional_names(self._signature, len(arguments[0]))
@@ -85,20 +87,20 @@ class Trace:
             check_dimensions(dynamic_shapes, dict(zip(self._names, args)) | kwargs)
             while not self._export(args, kwargs, dynamic_shapes):
                 continue
-        questions = {k: x for k, x in self._stand_ins.questions.items() if k not in self._idle}
-        asked = {x for storages in questions.values() for x in storages}
+        queries = {k: x for k, x in self._mode.queries.items() if k not in self._idle}
+        asked = {x for storages in queries.values() for x in storages}
         check_strides(self.exported.graph, asked)
         branches = [*self._branches, *layouts_stay(self.exported.graph, asked)]
         self._sizes = traced_sizes(self.exported, dynamic_shapes, branches)
-        sight = sight_of(self.exported, self._stand_ins.made_contiguous)
-        self.sight: Sight = max([sight, *(SIGHTS[x] for x in questions)])
+        sight = sight_of(self.exported, self._mode.made_contiguous)
+        self.sight: Sight = max([sight, *(SIGHTS[x] for x in queries)])
 
     def program(self, copy_weights: bool) -> Program:
         program = import_exported(self.exported, self._interface, self._sizes, copy_weights)
         return replace(program, signature=replace(program.signature, classes=self._classes))
 
     def _export(self, args: Any, kwargs: Any, dynamic_shapes: Any) -> bool:
-        """Whether the export is the final one."""
+        """Try to export, and return False if the attempt must be repeated."""
 
         def forward(*args: Any, **kwargs: Any) -> list[Any]:
             return self._forward(args, kwargs)
@@ -110,8 +112,8 @@ class Trace:
         self._storages = [f"storage{i}" for i in range(len(self._layout.storages))]
         for name, array in zip(self._storages, self._layout.storages):
             self._shell.register_buffer(name, torch.empty_like(torch_framework().from_array(array)))
-        # With symbolic sizes, PyTorch's cache of shapes costs more to fill than it saves.
-        caching = torch._dynamo.config.patch(fake_tensor_cache_enabled=not dynamic_shapes)
+        # With symbolic sizes, the fake tensor cache costs more to fill than it saves.
+        caching = dynamo_config.patch(fake_tensor_cache_enabled=not dynamic_shapes)
         is_accepted = False
         try:
             with (
@@ -133,7 +135,7 @@ class Trace:
                     prefer_deferred_runtime_asserts_over_guards=True,
                 )
             is_accepted = True
-        except _Again:
+        except _Retrace:
             pass
         finally:
             if is_accepted:
@@ -154,14 +156,14 @@ class Trace:
         pristine = with_tensors((args, kwargs), given)
         try:
             first, outputs = self._run(*with_tensors(pristine, given))
-        finally:  # Even a failure may only come from reading a real tensor after its write.
+        finally:  # Also after an error, which may come from reading a real tensor that was written.
             if self._buffers.note_writes(self._shell, [*runs.tracer().graph.nodes]):
-                raise _Again
+                raise _Retrace
         if not self._is_studied:
             self._is_studied = True
             self._study(first, pristine)
             if self._has_run_again:
-                raise _Again
+                raise _Retrace
         return outputs
 
     def _name_modules(self) -> None:
@@ -173,16 +175,16 @@ class Trace:
     def _run(self, args: Any, kwargs: Any, lies: bool = False) -> tuple[Run, list[Any]]:
         graph, given = runs.tracer().graph, tensors_in((args, kwargs))
         start, inputs = len(graph.nodes), [*map(runs.node_of, given)]
-        containers = Containers(dict(zip(self._names, args)) | kwargs)
-        pairs = self._buffers.stand_ins(self._shell)
-        self._stand_ins = StandIns(pairs, given, self._snapshot.reach.name_of, lies)
-        with ExplainedRefusals(), self._stand_ins:
+        containers = ArgumentContainers(dict(zip(self._names, args)) | kwargs)
+        pairs = self._buffers.fakes(self._shell)
+        self._mode = FakeWeightMode(pairs, given, self._snapshot.reach.name_of, lies)
+        with PromotionErrorMode(), self._mode:
             result = self._model(*args, **kwargs)
-        assigned = self._buffers.take_assignments(self._shell, self._stand_ins.replaced)
+        assigned = self._buffers.take_assignments(self._shell, self._mode.replaced)
         traced = [*assigned.values()]
         edits = tuple(containers.edits(traced))
         returns = trees.from_value(result, traced)
-        outputs = self._stand_ins.replaced(traced)
+        outputs = self._mode.replaced(traced)
         self._interface = Interface(
             self._names,
             returns,
@@ -198,8 +200,8 @@ class Trace:
         return Run(nodes, inputs, [*map(runs.node_of, outputs)], structure), outputs
 
     def _study(self, first: Run, arguments: Any) -> None:
-        """Refuse state in Python, and find out whether order and identity matter."""
-        self._has_run_again, asks_contiguous = False, "is_contiguous" in self._stand_ins.questions
+        """Refuse Python state, and find out whether the arguments' order and identity matter."""
+        self._has_run_again, asks_contiguous = False, "is_contiguous" in self._mode.queries
 
         def run(rearrange: Callable[[Any], Any] = lambda x: x, lies: bool = False) -> Run:
             self._has_run_again = True
@@ -221,8 +223,8 @@ class Trace:
                 other = run(rearrange, lies)
             except Exception:
                 return True
-            meanings = Meanings()
-            return bool(meanings.of(first, before) != meanings.of(other, after))
+            numbering = ValueNumbering()
+            return bool(numbering.of(first, before) != numbering.of(other, after))
 
         positions = range(len(first.inputs))
         if asks_contiguous and not differs(lambda x: x, positions, positions, lies=True):
@@ -255,12 +257,12 @@ def _explained_failures(code: Collection[CodeType]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _refusals_unlogged() -> Iterator[None]:
-    """PyTorch logs a page of traceback for an op that it refuses, and then raises the error too."""
+    """Drop the traceback that PyTorch logs for a failing fake op, since it raises the error too."""
 
     def has_no_traceback(entry: logging.LogRecord) -> bool:
         return not entry.exc_info
 
-    logger = logging.getLogger(torch._subclasses.fake_tensor.__name__)
+    logger = logging.getLogger(FAKE_TENSOR_LOGGER)
     logger.addFilter(has_no_traceback)
     try:
         yield

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.state import reach, snapshot
+from stridewise.frontend.state import reachable, snapshot
 from stridewise.signature import Branch, Fixed, Leaf, Tree
 from stridewise.torch_private import pytree, pytree_node_type
 
@@ -51,7 +51,7 @@ def from_value(value: Any, traced: list[Any], enclosing: tuple[int, ...] = ()) -
     is_wanted = is_plain or snapshot.holds(value, snapshot.is_traced)
     if is_code or not (is_wanted and _can_be_rebuilt(type(value))):
         return _fixed(value, enclosing)
-    attributes = reach.attributes(value)
+    attributes = reachable.attributes(value)
     restore = functools.partial(_restore, type(value), tuple(attributes))
     return Branch(type(value), tuple(attributes), subtrees(attributes.values()), join=restore)
 
@@ -77,7 +77,7 @@ def _fixed(value: Any, enclosing: tuple[int, ...]) -> Fixed:
 
 def _restore(kind: type, names: tuple[str, ...], items: list[Any]) -> Any:
     value: Any = kind() if kind is types.SimpleNamespace else object.__new__(kind)
-    slots = reach.slots(value)
+    slots = reachable.slots(value)
     for name, item in zip(names, items):
         if name in slots:
             slots[name].__set__(value, item)

@@ -27,7 +27,7 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from stridewise.frontend.state.reach import is_record, nested
+from stridewise.frontend.state.reachable import is_record, nested
 from stridewise.hf.guards import Guard, GuardSet, Probe
 from stridewise.torch_private import (
     DYNAMO_PACKAGE,

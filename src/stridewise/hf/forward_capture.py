@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise import api
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.assumptions import equivalent_routes
+from stridewise.frontend.size_guards import branches_ignored
 from stridewise.saving import Compiled
 from stridewise.torch_private import pytree
 
@@ -141,7 +141,7 @@ def attention_for_any_length() -> Iterator[None]:
             is_causal = getattr(module, "is_causal", True)
         if is_causal and attention_mask is None:  # Only here does the length change the mask.
             return original(module, query, key, value, attention_mask, *rest, **how)
-        with equivalent_routes():
+        with branches_ignored():
             return original(module, query, key, value, attention_mask, *rest, **how)
 
     was_overridden = "sdpa" in ALL_ATTENTION_FUNCTIONS._local_mapping

@@ -11,17 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stridewise.coords import Expr, Var, evaluate
 from stridewise.dtypes import Array
 from stridewise.frontend.capture import trace
-from stridewise.frontend.importer import Correspondence
+from stridewise.frontend.importer import ImportedGraph
 from stridewise.frontend.origins import origin_of
 from stridewise.ir.program import Constant, Value
 from stridewise.runtime.tensors import to_array, torch_framework
 from stridewise.support.debug_hooks import recording
+from stridewise.torch_private import (
+    TorchDispatchMode,
+    buffer_dict,
+    is_alias_of,
+    is_mutating,
+    pytree,
+)
 from stridewise.verification.reference import Step
 
 _DIVISION = re.compile("div|mod|remainder")
@@ -32,7 +37,7 @@ class Eager:
         with recording() as records:
             self.program = trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
         # Branches and decompositions are graphs too, but finish before the one that holds them.
-        self._graph = [x for x in records if isinstance(x, Correspondence)][-1]
+        self._graph = [x for x in records if isinstance(x, ImportedGraph)][-1]
         self._model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         self._steps = {
             node: Step(origin_of(node), self._values(*node.all_input_nodes), self._values(node))
@@ -47,7 +52,7 @@ class Eager:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(np.ndarray, _tensor, (args, kwargs))
-        with torch.no_grad(), Supervised(), _buffers_kept_bound(self._model):
+        with torch.no_grad(), NoTrapMode(), _buffers_kept_bound(self._model):
             return self._model(*args, **kwargs)
 
     def replay(
@@ -79,13 +84,13 @@ class Eager:
                 del interpreter.env[unread]
 
     def watch(self, args: Any, kwargs: Any) -> list[Array]:
-        with _Watcher() as watcher:
+        with _RecordingMode() as watcher:
             self(*args, **kwargs)
         return [to_array(tensor) for tensor in watcher.tensors]
 
 
-class Supervised(TorchFunctionMode):
-    """Raises where a division would trap, and take the process with it.
+class NoTrapMode(TorchFunctionMode):
+    """Raises where an integer division would trap in eager, which would kill the process.
 
     Like any mode, and like gradients, it also turns off the fused path of PyTorch's transformer
     layers. That path gives other results for padding, and tracing never takes it.
@@ -107,7 +112,7 @@ def _may_trap(function: Any, operands: Sequence[Any]) -> bool:
     return has_least and any(torch.as_tensor(x == -1).any() for x in numbers)
 
 
-class _Watcher(TorchDispatchMode):
+class _RecordingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -129,10 +134,9 @@ def _tensors(structure: Any) -> list[torch.Tensor]:
 
 
 def _owns_its_values(node: torch.fx.Node, result: torch.Tensor, operands: Any) -> bool:
-    """Whether `result` is no view of an operand. The graph writes only to its own tensors."""
-    writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return writes or not any(is_alias(result, x) for x in _tensors(operands))
+    """Whether `result` may be overwritten: it aliases no operand, or the op is in-place."""
+    writes = is_mutating(node.target)
+    return writes or not any(is_alias_of(result, x) for x in _tensors(operands))
 
 
 @contextlib.contextmanager
@@ -140,7 +144,7 @@ def _buffers_kept_bound(model: Any) -> Iterator[None]:
     """Make `self.buffer = value` a write to the old tensor, as it is once compiled."""
     owner = getattr(model, "__self__", model)
     modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-    bound = [(module._buffers, dict(module._buffers)) for module in modules]
+    bound = [(buffer_dict(module), dict(buffer_dict(module))) for module in modules]
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from stridewise.compiler.settings import Settings
 from stridewise.errors import MismatchError
-from stridewise.frontend.graphs.aot import Run
+from stridewise.frontend.torch_compile.aot import Run
 from stridewise.ir.program import Origin
 from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled

@@ -1,4 +1,4 @@
-"""What a compiled model is held to: something that can run the same ops one at a time."""
+"""The reference that a compiled model is compared with, which runs the same ops one at a time."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ class Reference(Protocol):
         """The results of each step. Later steps read a value from `forced`, if it is there."""
 
     def watch(self, args: Any, kwargs: Any) -> list[Array] | None:
-        """Every tensor that the whole model makes, if it is not simply its steps."""
+        """Every tensor that the whole model computes, or None if the model is just its steps."""
 
 
 class Interpreted:
-    """For a program that did not come from PyTorch: the NumPy interpreter."""
+    """The NumPy interpreter as the reference, for a program that did not come from PyTorch."""
 
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -14,7 +14,7 @@ from stridewise.frontend.state.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
 from stridewise.verification import examples
 from stridewise.verification.arrays import named_arrays
-from stridewise.verification.eager import Supervised
+from stridewise.verification.eager import NoTrapMode
 from stridewise.verification.examples import Call
 
 _LARGEST_BUFFER = 1 << 20
@@ -57,7 +57,7 @@ class Sandbox:
     ) -> tuple[list[Outcome], Exception | None]:
         """The outcomes of calls in a row, up to the first that fails, and that call's error."""
         outcomes = []
-        with self.undone(), torch.no_grad(), Supervised():
+        with self.undone(), torch.no_grad(), NoTrapMode():
             try:
                 for call in map(examples.copied, calls):
                     with manner or contextlib.nullcontext():

@@ -14,23 +14,26 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.state import runs
-from stridewise.frontend.state.reach import Member, Reach
+from stridewise.frontend.state.reachable import Member, Reachable
 from stridewise.runtime.tensors import own_behaviour
 from stridewise.signature import State
+from stridewise.torch_private import storage_id
 
 _SMALL = 64
-"""Up to this many elements, a tensor that is only read stays real, so that Python may read it."""
+"""A read-only tensor of up to this many elements is not faked, so that Python can read its data."""
 
 
 class Buffers:
-    def __init__(self, reach: Reach) -> None:
+    """Tracks the members, a model's parameters and buffers, across the attempts to export it."""
+
+    def __init__(self, reach: Reachable) -> None:
         self._reach, self._members = reach, [*reach.members()]
         ordinary = [x for x in self._members if _is_ordinary(x.tensor)]
         self._names = {_place(x.tensor): x.name for x in reversed(ordinary)}
         self._live: set[int] = set()
-        """The tensors that the model writes or assigns."""
+        """The ids of the tensors that the model writes or assigns."""
         self._assigned: set[int] = set()
-        """The positions of the members that it assigns."""
+        """The indices of the members that the model assigns to."""
         self._is_outdated = False
 
     @property
@@ -38,7 +41,7 @@ class Buffers:
         return [x.tensor for x in self._members if _is_ordinary(x.tensor)]
 
     def shell(self) -> torch.nn.Module:
-        """An empty module with the tensors that are to be inputs of the graph."""
+        """The shell: an empty module for export, holding the tensors that become graph inputs."""
         shell = torch.nn.Module()
         self._homes: dict[str, list[Member]] = {}
         self._stood_for: dict[str, torch.Tensor] = {}
@@ -50,7 +53,7 @@ class Buffers:
             ):
                 continue
             if i in self._assigned and self._is_shared(member):
-                # An assignment parts this member from those that it has shared its tensor with.
+                # An assignment unties this member from the others that hold the same tensor.
                 tensor = member.holder[member.key] = tensor.detach()
             name = names.setdefault(id(tensor), f"weight{i}")
             self._homes.setdefault(name, []).append(member)
@@ -64,7 +67,7 @@ class Buffers:
 
     @property
     def state(self) -> dict[str, State]:
-        """What each tensor of the shell would be as a compiled model's state."""
+        """The `State` for each tensor of the shell, in case the model turns out to write it."""
         return {
             name: State(members[0].name, tuple((x.holder, x.key) for x in members))
             for name, members in self._homes.items()
@@ -74,19 +77,19 @@ class Buffers:
         """The name of the parameter or buffer that `tensor` is an alias of, or an empty string."""
         return self._names.get(_place(tensor), "")
 
-    def stand_ins(self, shell: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def fakes(self, shell: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         return ((tensor, getattr(shell, name)) for name, tensor in self._stood_for.items())
 
     def live_storages(self, shell: torch.nn.Module) -> set[int]:
         names = (name for name, homes in self._homes.items() if id(homes[0].tensor) in self._live)
-        return {_storage(getattr(shell, name)) for name in names}
+        return {storage_id(getattr(shell, name)) for name in names}
 
     def take_assignments(
         self, shell: torch.nn.Module, replaced: Callable[[Any], Any]
     ) -> dict[str, torch.Tensor]:
-        """The new value of each member that a run has assigned, which gets its old one back.
+        """Undo the model's assignments to members, and return the values that it assigned.
 
-        One that changes its shape or its dtype is left, as state in Python.
+        An assignment that changes the shape or the dtype is not undone: it counts as Python state.
         """
         names = {id(x): name for name, members in self._homes.items() for x in members}
         assigned = {}
@@ -98,7 +101,7 @@ class Buffers:
                 continue
             member.holder[member.key] = old
             if name and replaced(new) is getattr(shell, name):
-                continue  # As after `+=`.
+                continue  # The same tensor was assigned back, as `+=` does.
             self._is_outdated |= i not in self._assigned and (not name or self._is_shared(member))
             self._assigned.add(i)
             self._live.add(id(member.tensor))
@@ -107,10 +110,10 @@ class Buffers:
         return assigned
 
     def note_writes(self, shell: torch.nn.Module, nodes: Sequence[Node]) -> bool:
-        """Whether the trace must be repeated, since it has changed a tensor that was left real."""
+        """Record the members that `nodes` write. True, to trace again, if one was not faked."""
         writers = {x: node for node in nodes for x in runs.written_storages([node])}
         for name, members in self._homes.items():
-            if _storage(getattr(shell, name)) in writers:
+            if storage_id(getattr(shell, name)) in writers:
                 self._live.add(id(members[0].tensor))
         registered = {id(x.tensor) for members in self._homes.values() for x in members}
         unregistered = {*map(id, self.tensors)} - registered
@@ -130,19 +133,19 @@ class Buffers:
     def check_apart(
         self, shell: torch.nn.Module, assigned: Mapping[str, Any], nodes: Sequence[Node]
     ) -> None:
-        """Compiled, each member has memory of its own, so a write to one cannot reach another."""
+        """Refuse a write to a member that aliases another, since compiled ones never do."""
         written = runs.written_storages(nodes)
         fakes = {name: getattr(shell, name) for name in self._homes}
-        after = {name: _storage(assigned.get(name, x)) for name, x in fakes.items()}
-        owners = collections.Counter(map(_storage, fakes.values()))
-        for name in (x for x in fakes if _storage(fakes[x]) in written):
-            if owners[_storage(fakes[name])] > 1:
+        after = {name: storage_id(assigned.get(name, x)) for name, x in fakes.items()}
+        owners = collections.Counter(map(storage_id, fakes.values()))
+        for name in (x for x in fakes if storage_id(fakes[x]) in written):
+            if owners[storage_id(fakes[name])] > 1:
                 raise UnsupportedError(
                     f"'{self._homes[name][0].name}' shares memory with a buffer that the model "
                     "writes to. Keep one of them, and take the other as a view of it in forward."
                 )
         for name, other in itertools.product(assigned, fakes):
-            is_written = {_storage(fakes[name]), _storage(fakes[other])} & written
+            is_written = {storage_id(fakes[name]), storage_id(fakes[other])} & written
             if name != other and after[name] == after[other] and is_written:
                 first, second = (self._homes[x][0].name for x in (name, other))
                 raise UnsupportedError(
@@ -154,12 +157,8 @@ class Buffers:
         return sum(x.tensor is member.tensor for x in self._members) > 1
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return _storage(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+    return storage_id(tensor), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

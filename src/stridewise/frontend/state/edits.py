@@ -13,7 +13,7 @@ from stridewise.signature import Edit
 from stridewise.torch_private import pytree, pytree_node_type
 
 
-class Containers:
+class ArgumentContainers:
     """A snapshot of the containers in the arguments, taken before the model runs."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.state import lines, reach, runs
-from stridewise.frontend.state.runs import Meanings, Run
+from stridewise.frontend.state import line_tracing, reachable, runs
+from stridewise.frontend.state.runs import Run, ValueNumbering
 from stridewise.frontend.state.snapshot import (
     ABSENT,
     Change,
@@ -56,11 +56,11 @@ def refuse_state(
                 raise UnsupportedError(f"it records tensors in '{change.name}'.")
     changes = [x for x in changes if not x.is_growth or snapshot.reach.reads(_variable(x))]
     for draw in (x for x in changes if x.is_draw):
-        if not lines.are_draws_unused(draw, code, run_again):
+        if not line_tracing.are_draws_unused(draw, code, run_again):
             raise UnsupportedError(
                 f"The model draws random numbers in Python, from '{draw.name}'"
-                f"{lines.line_of(draw, code, run_again)}. A compiled model would repeat the first "
-                "draw. Use torch.rand, or pass them in as an argument."
+                f"{line_tracing.line_of(draw, code, run_again)}. A compiled model would "
+                "repeat the first draw. Use torch.rand, or pass them in as an argument."
             )
     changes = [x for x in changes if not x.is_draw]
     if not (changes or entropy):
@@ -76,9 +76,9 @@ def refuse_state(
     change = suspects[0]
     snapshot.undo()
     if change.cell.write:
-        line = lines.line_of(change, code, run_again)
+        line = line_tracing.line_of(change, code, run_again)
     else:  # An iterator cannot be rewound, so we cannot watch it advance again.
-        line = reach.line_naming(_variable(change), code)
+        line = reachable.line_naming(_variable(change), code)
     verb = "assigns to" if change.cell.has_attributes or holds(change.old, is_tensor) else "changes"
     raise UnsupportedError(
         f"The model reads '{change.name}' and {verb} it{line}, "
@@ -116,8 +116,8 @@ def _suspects(
         is_log = change.is_growth and not snapshot.reach.measures(_variable(change))
         if not (is_note or is_log or _alike(change.old, change.new)):
             return [x for x in changes if change.name.startswith(x.name)]
-    meanings, positions = Meanings(), range(len(first.inputs))
-    if meanings.of(first, positions, caches=kept) != meanings.of(second, positions):
+    numbering, positions = ValueNumbering(), range(len(first.inputs))
+    if numbering.of(first, positions, caches=kept) != numbering.of(second, positions):
         return [x for x in changes if not holds(x.new, is_tensor)]
     return None
 
@@ -133,7 +133,7 @@ def _storages_in(value: Any) -> set[int]:
 
 
 def _alike(old: Any, new: Any, depth: int = 0) -> bool:
-    """Whether `old` and `new` differ at most in their tensors, which `Meanings` compares."""
+    """Whether `old` and `new` differ at most in their tensors, which `ValueNumbering` compares."""
     if old is new or (is_tensor(old) and is_tensor(new)) or depth == _DEEPEST:
         return True
     if type(old) is not type(new) or ABSENT is old:

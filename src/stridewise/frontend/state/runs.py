@@ -120,7 +120,7 @@ def _values_read(node: Node) -> list[Node]:
     return node.all_input_nodes[:1] if name in _READ_ONLY_THE_FIRST else node.all_input_nodes
 
 
-class Meanings:
+class ValueNumbering:
     """Gives nodes the same number if they apply the same op to the same operands."""
 
     def __init__(self) -> None:

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stridewise.frontend.state import reach
-from stridewise.frontend.state.reach import Found, Reach, is_a
+from stridewise.frontend.state import reachable
+from stridewise.frontend.state.reachable import Found, Reachable, is_a
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.torch_private import MEMBER_DICTS, FakeTensor
 
@@ -64,7 +64,7 @@ class Change(NamedTuple):
 
     @property
     def is_draw(self) -> bool:
-        return is_a(self.cell.found.value, reach.GENERATORS)
+        return is_a(self.cell.found.value, reachable.GENERATORS)
 
     def from_now(self) -> Change:
         """A change of the same part from its present value, to detect when it changes again."""
@@ -80,7 +80,7 @@ class Change(NamedTuple):
 
 class Snapshot:
     def __init__(self, model: Any) -> None:
-        self.reach = Reach(model)
+        self.reach = Reachable(model)
         cells = [cell for found in self.reach.objects.values() for cell in _cells(found)]
         variables = self.reach.variables.values()
         cells += (_variable(*x) for x in variables if x.key in self.reach.words)
@@ -95,7 +95,7 @@ class Snapshot:
                 if _same(old, new):
                     continue
                 # An attribute that the model's code never names was set by another thread.
-                is_named = key in self.reach.words or is_a(cell.found.value, reach.SCHEDULES)
+                is_named = key in self.reach.words or is_a(cell.found.value, reachable.SCHEDULES)
                 if not cell.has_attributes or is_named or holds(new, is_tensor):
                     changes.append(Change(cell, key, old, new))
         return changes
@@ -140,13 +140,13 @@ def contents(value: Any) -> Iterator[Any]:
 
 
 def parts(value: Any) -> dict[Any, Any]:
-    found: dict[Any, Any] = reach.attributes(value) if _has_data(value) else {}
+    found: dict[Any, Any] = reachable.attributes(value) if _has_data(value) else {}
     if is_a(value, dict):
         found |= dict.items(value)
     elif is_a(value, list | tuple | set | frozenset | collections.deque):
         found |= enumerate([*value])
     elif is_a(value, types.FunctionType):
-        found |= enumerate(reach.attributes(cell) for cell in value.__closure__ or ())
+        found |= enumerate(reachable.attributes(cell) for cell in value.__closure__ or ())
     elif is_a(value, types.GeneratorType) and value.gi_frame:
         found |= value.gi_frame.f_locals
     elif is_a(value, functools.partial):
@@ -156,7 +156,7 @@ def parts(value: Any) -> dict[Any, Any]:
 
 def _has_data(value: Any) -> bool:
     """Whether the attributes of `value` may hold tensors. Torch's objects lead to the tracer."""
-    return reach.is_record(value) or is_a(value, torch.distributions.Distribution)
+    return reachable.is_record(value) or is_a(value, torch.distributions.Distribution)
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -178,7 +178,7 @@ def _cells(found: Found) -> Iterator[Cell]:
         yield _entries(found)
     elif is_a(value, list | set | collections.deque):
         yield whole(lambda: tuple(value), functools.partial(_refill, value))
-    elif is_a(value, reach.GENERATORS) and not is_a(value, random.SystemRandom):
+    elif is_a(value, reachable.GENERATORS) and not is_a(value, random.SystemRandom):
         found = found._replace(is_owned=True)
         yield whole(
             functools.partial(_generator_state, value),
@@ -191,11 +191,11 @@ def _cells(found: Found) -> Iterator[Cell]:
         yield whole(lambda: tuple(value), functools.partial(_refill, value))
     elif is_a(value, queue.Queue | queue.SimpleQueue):
         yield whole(value.qsize, None)
-    elif is_a(value, reach.MEMOIZED):
+    elif is_a(value, reachable.MEMOIZED):
         yield whole(functools.partial(_memoized, value), lambda _: value.cache_clear())
-    elif is_a(value, Iterator) and not reach.is_record(value):
+    elif is_a(value, Iterator) and not reachable.is_record(value):
         yield whole(functools.partial(_position, value), None)
-    if is_a(value, types.CellType) or reach.is_record(value):
+    if is_a(value, types.CellType) or reachable.is_record(value):
         yield _attributes(found)
 
 
@@ -205,7 +205,7 @@ def _entries(found: Found) -> Cell:
     owner, _, last = name.rpartition(".")
 
     def label(key: Any) -> str:
-        return reach.joined(owner, key) if last in MEMBER_DICTS else reach.item(name, key)
+        return reachable.joined(owner, key) if last in MEMBER_DICTS else reachable.item(name, key)
 
     def write(key: Any, old: Any) -> None:
         base.__delitem__(value, key) if old is ABSENT else base.__setitem__(value, key, old)
@@ -217,15 +217,15 @@ def _attributes(found: Found) -> Cell:
     value, name, _ = found
 
     def write(key: str, old: Any) -> None:
-        if slot := reach.slots(value).get(key):
+        if slot := reachable.slots(value).get(key):
             slot.__delete__(value) if old is ABSENT else slot.__set__(value, old)
         else:
-            _put(reach.own_dict(value), key, old)
+            _put(reachable.own_dict(value), key, old)
 
-    read = functools.partial(reach.attributes, value)
+    read = functools.partial(reachable.attributes, value)
     if is_a(value, types.CellType):
         return Cell(found, lambda _: name, read, write)
-    return Cell(found, functools.partial(reach.joined, name), read, write, has_attributes=True)
+    return Cell(found, functools.partial(reachable.joined, name), read, write, has_attributes=True)
 
 
 def _variable(namespace: Any, key: str) -> Cell:

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from stridewise.coords import MAX_SIZE, Expr, Index, Shape, Symbol, product
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.eager_layout import lineage, memory_order
+from stridewise.frontend.eager_layout import memory_order, view_chain
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Program, Value
@@ -259,7 +259,7 @@ def _example(node: Any) -> torch.Tensor | None:
 def _owner(node: Node) -> Node:
     """The base of the view `node`, or the first view of that base which has the dtype of `node`."""
     dtype = node.meta["val"].dtype
-    return next(x for x in lineage(node) if getattr(_example(x), "dtype", None) == dtype)
+    return next(x for x in view_chain(node) if getattr(_example(x), "dtype", None) == dtype)
 
 
 def _number(value: Any) -> Tree:

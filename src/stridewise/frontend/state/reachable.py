@@ -33,7 +33,7 @@ from stridewise.torch_private import (
     is_alias_of,
 )
 
-_MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "sympy", "stridewise"}
+_STATELESS_PACKAGES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "stridewise"}
 """Packages that keep no state on a model's behalf, apart from random generators."""
 _DRAW_RANDOM_NUMBERS = {"random", "numpy", "numpy.random"}
 SCHEDULES = torch.optim.lr_scheduler.LRScheduler
@@ -93,7 +93,7 @@ class Variable(NamedTuple):
     key: str
 
 
-class Reach:
+class Reachable:
     def __init__(self, model: Any) -> None:
         self.objects: dict[int, Found] = {}
         self.variables: dict[tuple[int, str], Variable] = {}
@@ -129,7 +129,7 @@ class Reach:
         kinds = (
             x for x, _, _ in self.objects.values() if is_a(x, type) and torch.Tensor in x.__mro__
         )
-        return tuple(sorted(x.__name__ for x in kinds if not _is_machinery(x.__module__)))
+        return tuple(sorted(x.__name__ for x in kinds if not _is_stateless(x.__module__)))
 
     def name_of(self, tensor: torch.Tensor) -> str:
         found = self.objects.get(id(tensor))
@@ -219,7 +219,7 @@ class Reach:
     def _used_by(self, function: types.FunctionType) -> Iterator[Found]:
         code, namespace = function.__code__, function.__globals__
         cells = zip(function.__closure__ or (), code.co_freevars)
-        if _is_machinery(namespace.get("__name__")):  # Skip all but a function that it decorates.
+        if _is_stateless(namespace.get("__name__")):  # Skip all but a function that it decorates.
             for cell, name in cells:
                 held = attributes(cell).values()
                 yield from (Found(x, name, False) for x in held if callable(x))
@@ -247,7 +247,7 @@ class Reach:
     def _open(self, namespace: Any) -> Iterator[Found]:
         is_class = is_a(namespace, type)
         package = namespace.__module__ if is_class else vars(namespace).get("__name__")
-        if _is_machinery(package) and (is_class or package not in _DRAW_RANDOM_NUMBERS):
+        if _is_stateless(package) and (is_class or package not in _DRAW_RANDOM_NUMBERS):
             return
         yield from (Found(base, "", False) for base in (namespace.__bases__ if is_class else ()))
         for key, x in [*vars(namespace).items()]:
@@ -279,7 +279,7 @@ def is_record(value: Any) -> bool:
     """Whether the attributes of `value` may hold the model's state, and so must be searched."""
     if is_a(value, type | types.ModuleType | torch.Tensor):
         return False
-    return is_a(value, _RECORDS) or not _is_machinery(type(value).__module__)
+    return is_a(value, _RECORDS) or not _is_stateless(type(value).__module__)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -317,8 +317,8 @@ def item(name: str, key: Any) -> str:
     return f"{name}[{key!r}]" if type(key) in _ATOMS else f"{name}[...]"
 
 
-def _is_machinery(package: Any) -> bool:
-    return str(package).partition(".")[0] in _MACHINERY
+def _is_stateless(package: Any) -> bool:
+    return str(package).partition(".")[0] in _STATELESS_PACKAGES
 
 
 def _is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:

@@ -27,7 +27,7 @@ from stridewise.ir.program import Operation, Structured, Value, View
 
 Conditions: TypeAlias = Iterator[Condition]
 _GREATEST = (1 << 63) - 1
-DEMANDS = Rules()
+PRECONDITIONS = Rules()
 """Each rule takes the shapes of the op's results, and then the op's positional arguments."""
 
 
@@ -66,17 +66,17 @@ def well_formed(operation: Operation) -> Conditions:
 # Views
 
 
-@DEMANDS("select.int")
+@PRECONDITIONS("select.int")
 def _select(_: Any, x: Value, dim: int, index: Index) -> Conditions:
     yield _at_least(x.shape[dim], maximum(index + 1, -index))
 
 
-@DEMANDS("select_scatter")
+@PRECONDITIONS("select_scatter")
 def _select_scatter(shapes: Any, x: Value, _: Value, dim: int, index: Index) -> Conditions:
     return _select(shapes, x, dim, index)
 
 
-@DEMANDS("slice.Tensor")
+@PRECONDITIONS("slice.Tensor")
 def _slice(shapes: Any, x: Value, dim: int, start: Any, end: Any, step: Index) -> Conditions:
     size, count = x.shape[dim], shapes[0][dim]
 
@@ -88,48 +88,48 @@ def _slice(shapes: Any, x: Value, dim: int, start: Any, end: Any, step: Index) -
         yield _equal(count, ceil_div(maximum(span, 0), step), f"{count} elements are taken")
 
 
-@DEMANDS("slice_scatter")
+@PRECONDITIONS("slice_scatter")
 def _slice_scatter(_: Any, x: Value, source: Value, *args: Any) -> Conditions:
     return _slice([source.shape], x, *args)
 
 
-@DEMANDS("diagonal")
+@PRECONDITIONS("diagonal")
 def _diagonal(shapes: Any, x: Value, offset: int, first: int, second: int) -> Conditions:
     rows, columns = x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0)
     count = shapes[0][-1]
     yield _equal(count, maximum(minimum(rows, columns), 0), f"{count} elements are taken")
 
 
-@DEMANDS("diagonal_scatter")
+@PRECONDITIONS("diagonal_scatter")
 def _diagonal_scatter(_: Any, x: Value, source: Value, *args: Any) -> Conditions:
     return _diagonal([source.shape], x, *args)
 
 
-@DEMANDS("squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims")
+@PRECONDITIONS("squeeze squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim squeeze_copy.dims")
 def _squeeze(_: Any, x: Value, dims: Dims = None) -> Conditions:
     for size in (x.shape[dim] for dim in reduced_dims(x, dims) if dims != []):
         if isinstance(size, Expr):
             yield maximum(size - 2, -size), f"{size} != 1"
 
 
-@DEMANDS("split.Tensor unsafe_split.Tensor chunk unsafe_chunk")
+@PRECONDITIONS("split.Tensor unsafe_split.Tensor chunk unsafe_chunk")
 def _split(shapes: Any, x: Value, _: Any, dim: int) -> Conditions:
     """Eager leaves out a last piece that would be empty."""
     return _nonempty(shape[dim] for shape in shapes[1:] if x.shape[dim] != 0)
 
 
-@DEMANDS("view _unsafe_view reshape")
+@PRECONDITIONS("view _unsafe_view reshape")
 def _reshape(_: Any, x: Value, shape: Shape) -> Conditions:
     """The size that -1 stands for is ambiguous if another size is zero."""
     return _nonempty(size for size in shape if size != -1 and -1 in shape)
 
 
-@DEMANDS("unflatten.int")
+@PRECONDITIONS("unflatten.int")
 def _unflatten(shapes: Any, x: Value, _: int, sizes: Shape) -> Conditions:
     return _reshape(shapes, x, sizes)
 
 
-@DEMANDS("unfold")
+@PRECONDITIONS("unfold")
 def _unfold(_: Any, x: Value, dim: int, size: Index, step: Index) -> Conditions:
     yield _at_least((x.shape or (1,))[dim], size)
 
@@ -137,24 +137,24 @@ def _unfold(_: Any, x: Value, dim: int, size: Index, step: Index) -> Conditions:
 # Choosing elements
 
 
-@DEMANDS("amax amin max min max.dim min.dim argmax argmin")
-@DEMANDS("median median.dim nanmedian nanmedian.dim")
+@PRECONDITIONS("amax amin max min max.dim min.dim argmax argmin")
+@PRECONDITIONS("median median.dim nanmedian nanmedian.dim")
 def _extremum(_: Any, x: Value, dims: Dims = None, *__: Any) -> Conditions:
     return _nonempty(x.shape[dim] for dim in reduced_dims(x, dims))
 
 
-@DEMANDS("topk kthvalue")
+@PRECONDITIONS("topk kthvalue")
 def _ranked(_: Any, x: Value, k: Index, dim: int, *__: Any) -> Conditions:
     yield _at_least((x.shape or (1,))[dim], k)
 
 
-@DEMANDS("gather scatter.value scatter.value_reduce")
+@PRECONDITIONS("gather scatter.value scatter.value_reduce")
 def _gather(_: Any, x: Value, dim: int, index: Value, *__: Any) -> Conditions:
     sizes = enumerate(zip(x.shape, index.shape))
     return _unless_empty(index, (_at_least(a, b) for i, (a, b) in sizes if i != wrap(dim, x)))
 
 
-@DEMANDS("scatter.src scatter.reduce scatter_add scatter_reduce.two")
+@PRECONDITIONS("scatter.src scatter.reduce scatter_add scatter_reduce.two")
 def _scatter(shapes: Any, x: Value, dim: int, index: Value, source: Value, *_: Any) -> Conditions:
     yield from _gather(shapes, x, dim, index)
     yield from _unless_empty(index, map(_at_least, source.shape, index.shape))
@@ -164,13 +164,13 @@ def _unless_empty(x: Value, conditions: Iterable[Condition]) -> Conditions:
     return ((maximum(margin, -x.size), meaning) for margin, meaning in conditions)
 
 
-@DEMANDS("arange.start arange.start_step")
+@PRECONDITIONS("arange.start arange.start_step")
 def _arange(_: Any, start: Any, end: Any, step: Any = 1) -> Conditions:
     if all(isinstance(x, int | Expr) for x in (start, end)) and isinstance(step, int | float):
         yield _at_least(end, start) if step > 0 else _at_least(start, end)
 
 
-@DEMANDS("linalg_multi_dot")
+@PRECONDITIONS("linalg_multi_dot")
 def _multi_dot(shapes: Any, factors: Sequence[Value]) -> Conditions:
     """Tracing can fix the sizes of an empty result without a guard."""
     return map(_equal, shapes[0], (*factors[0].shape[:-1], *factors[-1].shape[1:]))
@@ -179,24 +179,24 @@ def _multi_dot(shapes: Any, factors: Sequence[Value]) -> Conditions:
 # Windows
 
 
-@DEMANDS("convolution conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
-@DEMANDS("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+@PRECONDITIONS("convolution conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+@PRECONDITIONS("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def _convolution(shapes: Any, x: Value, weight: Value, *_: Any) -> Conditions:
     count = len(weight.shape) - 2
     return _nonempty((*weight.shape, *x.shape[-count:], *shapes[0][-count:]))
 
 
 def _register_windows(count: int) -> None:
-    @DEMANDS(f"max_pool{count}d max_pool{count}d_with_indices avg_pool{count}d")
-    @DEMANDS(f"adaptive_max_pool{count}d max_unpool{count}d replication_pad{count}d")
+    @PRECONDITIONS(f"max_pool{count}d max_pool{count}d_with_indices avg_pool{count}d")
+    @PRECONDITIONS(f"adaptive_max_pool{count}d max_unpool{count}d replication_pad{count}d")
     def channels_and_positions(shapes: Any, x: Value, *_: Any) -> Conditions:
         return _nonempty((*x.shape[-count - 1 :], *shapes[0][-count:]))
 
-    @DEMANDS(f"adaptive_avg_pool{count}d _adaptive_avg_pool{count}d")
+    @PRECONDITIONS(f"adaptive_avg_pool{count}d _adaptive_avg_pool{count}d")
     def positions(_: Any, x: Value, *__: Any) -> Conditions:
         return _nonempty(x.shape[-4 if count == 3 else -count :])
 
-    @DEMANDS(f"reflection_pad{count}d")
+    @PRECONDITIONS(f"reflection_pad{count}d")
     def reflection(shapes: Any, x: Value, widths: Sequence[Index]) -> Conditions:
         return _pad(shapes, x, widths, "reflect")
 
@@ -205,14 +205,14 @@ for _count in (1, 2, 3):
     _register_windows(_count)
 
 
-@DEMANDS("avg_pool3d")
+@PRECONDITIONS("avg_pool3d")
 def _avg_pool3d(shapes: Any, x: Value, size: Any, *_: Any) -> Conditions:
     """Unlike the other pools, this one needs its window to fit the input without the padding."""
     yield from _nonempty((x.shape[-4], *shapes[0][-3:]))
     yield from map(_at_least, x.shape[-3:], per_dim(size, 3))
 
 
-@DEMANDS("pad constant_pad_nd")
+@PRECONDITIONS("pad constant_pad_nd")
 def _pad(shapes: Any, x: Value, widths: Sequence[Index], mode: Any, *_: Any) -> Conditions:
     for size, left, right in zip(reversed(x.shape), widths[::2], widths[1::2]):
         if mode in ("reflect", "circular"):
@@ -229,23 +229,23 @@ _RESAMPLINGS += [f"upsample_nearest{count}d" for count in (1, 2, 3)]
 _RESAMPLINGS += [f"_upsample_nearest_exact{count}d" for count in (1, 2, 3)]
 
 
-@DEMANDS(" ".join(f"{name} {name}.vec" for name in _RESAMPLINGS))
+@PRECONDITIONS(" ".join(f"{name} {name}.vec" for name in _RESAMPLINGS))
 def _resampling(shapes: Any, x: Value, *_: Any) -> Conditions:
     return _nonempty((*x.shape[1:], *shapes[0][2:]))
 
 
-@DEMANDS("grid_sampler grid_sampler_2d grid_sampler_3d")
+@PRECONDITIONS("grid_sampler grid_sampler_2d grid_sampler_3d")
 def _grid_sampling(_: Any, x: Value, *__: Any) -> Conditions:
     return _nonempty(x.shape[2:])
 
 
-@DEMANDS("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional")
-@DEMANDS("_batch_norm_with_update _batch_norm_with_update_functional")
+@PRECONDITIONS("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional")
+@PRECONDITIONS("_batch_norm_with_update _batch_norm_with_update_functional")
 def _batch_norm(_: Any, x: Value, *__: Any) -> Conditions:
     return _nonempty(x.shape)
 
 
-@DEMANDS("scaled_dot_product_attention")
+@PRECONDITIONS("scaled_dot_product_attention")
 def _attention(_: Any, query: Value, *__: Any) -> Conditions:
     """With no features the default scale is infinite, and eager does not apply it."""
     return _nonempty(query.shape[-1:])

@@ -28,11 +28,11 @@ from torch.types import py_sym_types
 
 from stridewise.coords import variables
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.copies import stays_a_copy, written_copies
 from stridewise.frontend.eager_layout import is_row_major, storages
+from stridewise.frontend.size_branches import small_size_test
 from stridewise.frontend.sizes import Sizes, is_about_indices
-from stridewise.frontend.sources import small_size_test
 from stridewise.frontend.threads import tracing
+from stridewise.frontend.view_or_copy import stays_a_copy, written_copies
 from stridewise.torch_private import HigherOrderOperator, op_name, pytree
 from stridewise.torch_private.export import SymNodeVariable, guards_function, guards_source
 
@@ -42,7 +42,7 @@ _Implication: TypeAlias = Callable[..., Iterator[Any]]
 _facts: ContextVar[list[Any] | None] = ContextVar("facts", default=None)
 _CHOSEN_IN_A_SUBGRAPH = sympy.Symbol("chosen_in_a_subgraph")
 """Marks a branch inside a `cond`. Dynamo traces those with its own symbols, which name no input."""
-_EQUIVALENT_ROUTES = {torch.nn.functional.multi_head_attention_forward.__code__}
+_SAFE_FAST_PATHS = {torch.nn.functional.multi_head_attention_forward.__code__}
 """Functions of PyTorch whose fast paths for a size of 1 agree with the general path."""
 
 
@@ -64,7 +64,7 @@ def traced_sizes(
     facts = [fact for node in copies for fact in stays_a_copy(node)]
     if branches is None:
         return _sizes_traced_elsewhere(exported, environment, facts)
-    points = _turning_points(exported.graph, sizes)
+    points = _stride_boundaries(exported.graph, sizes)
     guards = [*_guards(environment), *_take_assertions(exported)]
     environment.deferred_runtime_asserts.pop(None, None)  # A second trace would put them back.
     if not copies:
@@ -161,7 +161,7 @@ def _is_idle(node: torch.fx.Node) -> bool:
     return not node.users and not node.meta.get("unbacked_bindings")
 
 
-def _turning_points(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set[Any]:
+def _stride_boundaries(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set[Any]:
     """Expressions that are zero where strides change: at a size of 1, or at a full slice."""
     points = {n.node.expr - 1 for n in sizes}
     for node in graph.nodes:
@@ -172,8 +172,8 @@ def _turning_points(graph: torch.fx.Graph, sizes: Sequence[torch.SymInt]) -> set
     return points
 
 
-def _only_chooses_strides(fact: Any, turning_points: Collection[Any]) -> bool:
-    return isinstance(fact, sympy.Ne) and (fact.rhs == 1 or fact.lhs - fact.rhs in turning_points)
+def _only_chooses_strides(fact: Any, boundaries: Collection[Any]) -> bool:
+    return isinstance(fact, sympy.Ne) and (fact.rhs == 1 or fact.lhs - fact.rhs in boundaries)
 
 
 @contextmanager
@@ -195,7 +195,7 @@ def branches_taken() -> Iterator[list[Any]]:
         yield facts
 
 
-def equivalent_routes() -> AbstractContextManager[None]:
+def branches_ignored() -> AbstractContextManager[None]:
     """In this context no facts are recorded: the caller knows that all branches on sizes agree."""
     return _collecting(None)
 
@@ -216,7 +216,7 @@ def _recording(method: Any, implied: _Implication) -> Any:
         # The tracer is off inside an op, where tests of sizes only choose between strides.
         if facts is None or result is NotImplemented or not get_proxy_mode():
             return result
-        if sys._getframe(1).f_code not in _EQUIVALENT_ROUTES:
+        if sys._getframe(1).f_code not in _SAFE_FAST_PATHS:
             found = implied(*map(_expression, (result, *args[:2])))
             facts.extend(found if implied in _GUARDED else itertools.chain(*map(_exact, found)))
         return result

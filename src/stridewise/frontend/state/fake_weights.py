@@ -43,7 +43,7 @@ SIGHTS = {
 """The methods that query a tensor's layout, with the dependence that calling each implies."""
 
 
-class StandIns(TorchFunctionMode):
+class FakeWeightMode(TorchFunctionMode):
     """Swaps in fakes for this thread only, and records the layout queries that the graph omits."""
 
     def __init__(
@@ -55,11 +55,11 @@ class StandIns(TorchFunctionMode):
     ) -> None:
         """With `lies`, `is_contiguous` gives the wrong answer, to test whether that matters."""
         self._lies = lies
-        self._pairs = {id(tensor): (tensor, stand_in) for tensor, stand_in in pairs}
+        self._pairs = {id(tensor): (tensor, fake) for tensor, fake in pairs}
         self._arguments, self._name_of = {*map(id, arguments)}, name_of
         self.made_contiguous: set[int] = set()
         """The storages that `contiguous()` was called on. The graph omits it if it is a no-op."""
-        self.questions: dict[str, set[int]] = {}
+        self.queries: dict[str, set[int]] = {}
         """The layout queries that the model made, each with the storages that it was made on."""
 
     def replaced(self, value: Any) -> Any:
@@ -95,7 +95,7 @@ class StandIns(TorchFunctionMode):
         if name in _DROPOUTS and _drops_nothing(args, kwargs):
             return args[0]  # Eager returns the argument itself, but tracing would make a copy.
         if name in SIGHTS and _is_called_by_the_model():
-            self.questions.setdefault(name, set()).add(storage_id(args[0]))
+            self.queries.setdefault(name, set()).add(storage_id(args[0]))
             if self._lies and name == "is_contiguous":
                 return not func(*args, **kwargs)
         is_contiguous = name == "contiguous" or kwargs.get("memory_format") is not None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stridewise.frontend.eager_layout import lineage
+from stridewise.frontend.eager_layout import view_chain
 from stridewise.runtime.placement import find_clash
 from stridewise.runtime.tensors import footprint
 from stridewise.torch_private.compile import TracingContext, compute_required_storage_length
@@ -56,7 +56,7 @@ def overlaps(arguments: Sequence[Any], written: Collection[int]) -> bool:
 def assumed_offsets(graph: Graph) -> dict[int, int]:
     """The storage offsets of the arguments that `as_strided` reads at an absolute offset."""
     views = graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
-    owners = {lineage(x)[0] for x in views if len(x.args) > 3 and x.args[3] is not None}
+    owners = {view_chain(x)[0] for x in views if len(x.args) > 3 and x.args[3] is not None}
     arguments = enumerate(graph.find_nodes(op="placeholder"))
     offsets = {i: x.meta["val"].storage_offset() for i, x in arguments if x in owners}
     return {i: offset for i, offset in offsets.items() if isinstance(offset, int)}

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from stridewise.frontend.eager_layout import lineage, storages
+from stridewise.frontend.eager_layout import storages, view_chain
 from stridewise.torch_private.compile import (
     InputMutationAOTOutput,
     default_partition,
@@ -82,7 +82,7 @@ def _save_copies(forward: Graph, first_saved: int, needed: set[int]) -> None:
     outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     arguments = forward.find_nodes(op="placeholder")
     results = [x for x in outputs[:first_saved] if isinstance(x, Node)]
-    owners = [*arguments, *(x for x in results if lineage(x)[0] is x)]
+    owners = [*arguments, *(x for x in results if view_chain(x)[0] is x)]
     unguarded = _storages(arguments + results) - (_storages(owners) & needed)
     for i, node in enumerate(outputs[first_saved:], first_saved):
         if storages(node) & unguarded:

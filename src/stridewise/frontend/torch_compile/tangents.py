@@ -17,7 +17,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.graphs.aot import Run
+from stridewise.frontend.torch_compile.aot import Run
 from stridewise.torch_private import backward_hooks, pytree
 from stridewise.torch_private.compile import PlainAOTOutput, TangentAOTInput
 

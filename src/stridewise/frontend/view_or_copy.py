@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from stridewise.frontend.eager_layout import VIEW_OR_COPY, lineage, storages
+from stridewise.frontend.eager_layout import VIEW_OR_COPY, storages, view_chain
 from stridewise.torch_private import is_mutating, op_name, unset_fake_temporarily, view_base
 from stridewise.torch_private.export import example_value
 
@@ -24,7 +24,7 @@ def written_copies(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
         """Whether `written` is mutated after node `start`, and `other` is observed after that."""
         first = next((i for i in writes if i > start and storages(nodes[i]) & storages(written)), 0)
         readers = (x for node in nodes[first + 1 :] for x in node.all_input_nodes)
-        is_argument = lineage(other)[0].op == "placeholder"
+        is_argument = view_chain(other)[0].op == "placeholder"
         return first > 0 and (is_argument or any(storages(x) & storages(other) for x in readers))
 
     for i, node in enumerate(nodes if writes else ()):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stridewise.frontend.graphs.aot import Run
+from stridewise.frontend.torch_compile.aot import Run
 from stridewise.torch_private import version_of
 
 _readers: Any = WeakIdKeyDictionary()
