@@ -21,7 +21,7 @@ def stored(dtype: DType) -> DType:
 
 
 def fits_32_bits(index: Index) -> bool:
-    """Whether every step of computing `index` does."""
+    """Whether every intermediate value of `index` fits 32 bits."""
     parts = [index, *(x for atom in atoms(index) for x in (atom, *atom.operands))]
     reach = (sum(max(map(abs, bounds(product(m) * c))) for m, c in terms(x).items()) for x in parts)
     return max(reach) < 1 << 31
@@ -48,9 +48,8 @@ class Printer(Instructions):
     def _statement(self, statement: ir.Statement) -> Typed | None:
         match statement:
             case ir.Compute(result, op, operands):
-                return self.compute(
-                    op, result.dtype, [self._operand(x, result.lanes) for x in operands]
-                )
+                values = [self._operand(x, result.lanes) for x in operands]
+                return self.compute(op, result.dtype, values)
             case ir.Shuffle(result, first, second, picks):
                 a, b = self._registers[first], self._registers[second]
                 if len(picks) == 1:
@@ -62,8 +61,8 @@ class Printer(Instructions):
             case ir.IndexToInt(index, result):
                 return self.splat(self._index(index, result.dtype), result.lanes)
             case ir.InBounds(index, size, result):
-                narrow = result.lanes > 1 and fits_32_bits(index) and fits_32_bits(size)
-                word = i32 if narrow else self._word(index, size)
+                is_small = result.lanes > 1 and fits_32_bits(index) and fits_32_bits(size)
+                word = i32 if is_small else self._word(index, size)
                 sides = (self.splat(self._index(x, word), result.lanes) for x in (index, size))
                 return self.instruction("icmp ult", *sides)
             case ir.Bind(variable, value):
@@ -165,12 +164,10 @@ class Printer(Instructions):
             return self.intrinsic("smin", a, b)
         if operation.opcode in ("floordiv", "floormod"):
             remainder = self.instruction("srem", a, b)
-            sign = self.instruction(
-                "ashr", remainder, literal(const(dtype.bits - 1, dtype), a.lanes)
-            )
+            top_bit = literal(const(dtype.bits - 1, dtype), a.lanes)
+            sign = self.instruction("ashr", remainder, top_bit)
             if operation.opcode == "floordiv":
                 return self.instruction("add", self.instruction("sdiv", a, b), sign)
             return self.instruction("add", remainder, self.instruction("and", sign, b))
-        return self.instruction(
-            operation.opcode + " nuw" * operation.nuw + " nsw" * operation.nsw, a, b
-        )
+        flags = (" nuw" if operation.nuw else "") + (" nsw" if operation.nsw else "")
+        return self.instruction(operation.opcode + flags, a, b)
