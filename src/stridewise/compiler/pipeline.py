@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from stridewise.compiler.compilation import Compilation
+from stridewise.compiler.instrumentation import instrumented
 from stridewise.compiler.parts import compile_in_parts
 from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import BY_NAME, i32, i64
@@ -32,6 +33,7 @@ from stridewise.targets.options import PassOptions
 from stridewise.targets.tosa.build import Tosa, build_for_tosa
 
 
+@instrumented()
 def compile_program(program: Program, target: str, options: PassOptions) -> Compilation:
     log.info("folding constants")
     program = fold_constants(copies_to_views(verify(program)))
@@ -41,6 +43,7 @@ def compile_program(program: Program, target: str, options: PassOptions) -> Comp
     return compile_folded(program, target, options)
 
 
+@instrumented()
 def compile_folded(program: Program, target: str, options: PassOptions) -> Compilation:
     """The stages that depend on the target. A saved model holds the program as it is here."""
     narrowed, report = narrow(program, narrowing_for(target, options.narrow), options.ranges)

@@ -1,4 +1,7 @@
-"""The nest form: a loop nest for each kernel, over flat buffers, and the launches that run them."""
+"""The nest form: a loop nest for each kernel, over flat buffers, and the launches that run them.
+
+A nest may hold what a stage may, with `Load` in the place of `Element`: see `NEST_NODES`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from stridewise.coords.loops import extents, step_length
 from stridewise.dtypes import DType
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Node, const
-from stridewise.ir.stages import Aggregate, Lookup, Stage, find
+from stridewise.ir.stages import STAGE_NODES, Aggregate, Element, Lookup, Stage, find
 from stridewise.support.forking import cached_property
 
 
@@ -23,7 +26,7 @@ class Buffer:
     dtype: DType
     is_constant: bool = False
     fits_f16: bool = False
-    """As for a `Weight`. Such FP8 is quicker to widen."""
+    """Whether it is FP8 that `Weight.fits_f16`, which is quicker to convert."""
 
 
 class Load(Node):
@@ -40,6 +43,9 @@ class Load(Node):
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         offset = coords.substitute(self.offset, values)
         return load(self.buffer, offset, unproved(self.checks, values))
+
+
+NEST_NODES = (*(kind for kind in STAGE_NODES if kind is not Element), Load)
 
 
 def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
@@ -59,7 +65,7 @@ class Nest:
 
     @cached_property
     def gathered(self) -> frozenset[Buffer]:
-        """The buffers that are read at positions that are data."""
+        """The buffers that are read at data-dependent positions."""
         return frozenset(x.buffer for at in find(Lookup, self.value) for x in find(Load, at.body))
 
     def in_stored_order(self, axes: Iterable[Var]) -> list[Var]:
@@ -73,9 +79,11 @@ class Nest:
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of a nest, on particular tensors."""
+
     nest: Nest
     tensors: tuple[Value, ...]
-    """One for each of the nest's buffers."""
+    """There is one for each of the nest's buffers."""
     origins: tuple[Origin, ...]
     starts: Mapping[Buffer, Index] = field(default_factory=dict)
     """The buffers that begin some way into their tensors, and how many elements."""
@@ -87,7 +95,7 @@ class Launch:
 
     @property
     def amounts(self) -> tuple[Index, Index]:
-        """Roughly its operations, and the bytes that it touches."""
+        """Estimates of how many operations it does, and of how many bytes it touches."""
 
         def points(loops: Iterable[Var]) -> Index:
             return product(extents(v for v in loops if not isinstance(v, Symbol)))

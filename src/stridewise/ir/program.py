@@ -1,4 +1,4 @@
-"""Programs: immutable SSA over tensors."""
+"""The program form: immutable SSA over tensors. It may hold every `Operation` of this module."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from typing import Any, NamedTuple, Self
 from stridewise.coords import Chain, Index, Shape, Var, product
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
-from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Node, Op, walk
+from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Extract, IndexValue, Node, Op, walk
 from stridewise.signature import Input, Signature
 from stridewise.weights.store import NO_WEIGHTS, WeightStore
+
+BODY_NODES = (Const, IndexValue, Apply, Arg, Extract)
+"""The nodes that the body of a `Structured` op may hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +26,7 @@ class Value:
     dtype: DType
     shape: Shape
     name: str = ""
-    """For an input, what its caller knows it by."""
+    """An input has the name of the caller's argument."""
 
     @property
     def size(self) -> Index:
@@ -39,14 +42,14 @@ class Origin(NamedTuple):
     op: str = ""
     line: str = ""
     module: str = ""
-    """As in `layers.3.mlp`. It tells apart the layers that share a line."""
+    """The module's path, such as `layers.3.mlp`. It tells apart layers that share a line."""
 
     def __str__(self) -> str:
         return " at ".join(filter(None, (self.op, self.line)))
 
 
 def source_text(line: str) -> str:
-    """What stands at an origin's line, if its file is on this machine."""
+    """The source code at an origin's line, if its file is on this machine."""
     path, _, number = line.rpartition(":")
     return linecache.getline(path, int(number)).strip() if number.isdecimal() else ""
 
@@ -57,7 +60,7 @@ class Operation:
     results: tuple[Value, ...]
     origin: Origin = field(default=Origin(), kw_only=True)
     on_host: bool = field(default=False, kw_only=True)
-    """Set by narrowing on what stays 64-bit, which the target may be unable to run."""
+    """Narrowing sets this on the ops that stay 64-bit, which the target may be unable to run."""
 
     @property
     def has_effects(self) -> bool:
@@ -80,7 +83,7 @@ class Constant(Operation):
 
 @dataclass(frozen=True, eq=False)
 class View(Operation):
-    """The operand seen through a chain, with `fill` at the invalid points. Never a copy."""
+    """The operand seen through a chain, with `fill` at the invalid points. It never copies."""
 
     chain: Chain
     fill: Const
@@ -94,7 +97,7 @@ class Structured(Operation):
     """
 
     loops: tuple[Var, ...]
-    """Always `coords.dims` of the extents."""
+    """These are always `coords.dims` of their extents."""
     reduced: frozenset[Var]
     maps: tuple[tuple[Index, ...] | None, ...]
     """The coordinates of each operand, or None for one that only `Extract` nodes read."""
@@ -109,7 +112,9 @@ class Structured(Operation):
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        return self.operands[: len(self.operands) - len(self.results) * self.accumulates]
+        """The operands that are not initial values."""
+        initial_count = len(self.results) if self.accumulates else 0
+        return self.operands[: len(self.operands) - initial_count]
 
     def reduction(self, result: int) -> tuple[Op, Node] | None:
         """The combiner and the term, if `result` is updated as `combiner(so_far, term)`."""
@@ -200,7 +205,7 @@ class Program:
         return tuple(Input(x.name, x.dtype, x.shape) for x in self.inputs)
 
     def every_operation(self) -> Iterator[Operation]:
-        """With those inside branches."""
+        """The operations, with those inside branches."""
         for op in self.operations:
             yield op
             for branch in op.branches if isinstance(op, Cond) else ():
@@ -213,7 +218,7 @@ class Program:
 
     @property
     def constants(self) -> list[Constant]:
-        """With those inside branches."""
+        """The constants, with those inside branches."""
         return [op for op in self.every_operation() if isinstance(op, Constant)]
 
     def with_weights(self, weights: WeightStore) -> Program:

@@ -1,7 +1,7 @@
-"""The fused form: each tensor is one scalar expression, in which reads and reductions are nodes.
+"""The stage form: each tensor is one scalar expression, in which reads and reductions are nodes.
 
 Here fusing is substitution. A norm is an expression with reductions that only depend on the row;
-a convolution is a sum over a product of two reads.
+a convolution is a sum over a product of two reads. `STAGE_NODES` lists what a stage may hold.
 """
 
 from __future__ import annotations
@@ -17,7 +17,18 @@ from stridewise.coords import Check, Index, Var, unproved
 from stridewise.coords.loops import estimate, extents, loop_variables
 from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, boolean
 from stridewise.ir.program import Assert, Origin, Value
-from stridewise.ir.scalar import Const, Node, Op, as_index, const, identity, substitute, walk
+from stridewise.ir.scalar import (
+    Apply,
+    Const,
+    IndexValue,
+    Node,
+    Op,
+    as_index,
+    const,
+    identity,
+    substitute,
+    walk,
+)
 from stridewise.support.forking import cached_property
 
 N = TypeVar("N", bound=Node)
@@ -43,7 +54,7 @@ class Weight(Value):
 
 
 class Element(Node):
-    """An element of a tensor. Outside the tensor it is zero, so no expression can read wildly."""
+    """An element of a tensor. Outside the tensor it is zero, so no read is out of bounds."""
 
     tensor: Value
     at: tuple[Index, ...]
@@ -73,16 +84,42 @@ class Inside(Node):
         return inside(unproved(self.checks, values))
 
 
-class Lookup(Node):
+class Compound(Node):
+    """A node whose `children` and `rebuilt` follow from its fields.
+
+    A field that holds nodes holds children. A field that holds variables holds loops.
+    """
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        parts = (part for x in self.fields for part in (x if isinstance(x, tuple) else [x]))
+        return tuple(part for part in parts if isinstance(part, Node))
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        remaining = iter(children)
+
+        def updated(field: Any) -> Any:
+            match field:
+                case Node():
+                    return next(remaining)
+                case [Node(), *_]:
+                    return tuple(map(updated, field))
+                case Var():
+                    (loop,) = rebound((field,), values)
+                    return loop
+                case [Var(), *_]:
+                    return rebound(field, values)
+            return field
+
+        return type(self)(*map(updated, self.fields))
+
+
+class Lookup(Compound):
     """`body`, with `variable` set to `position` clamped into its range: a data-dependent index."""
 
     variable: Var
     position: Node
     body: Node
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.position, self.body
 
     @property
     def binds(self) -> tuple[Var, ...]:
@@ -93,7 +130,7 @@ class Lookup(Node):
         return lookup(variable, *children)
 
 
-class Aggregate(Node):
+class Aggregate(Compound):
     """A node that loops over `axes`."""
 
     axes: tuple[Var, ...]
@@ -109,10 +146,6 @@ class Reduce(Aggregate):
     combiner: Op
     term: Node
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.term,)
-
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         return reduce(rebound(self.axes, values), self.combiner, children[0])
 
@@ -125,59 +158,47 @@ class Attend(Aggregate):
     masked_is_zero: bool
     """Whether scores that are all -inf give zero, rather than softmax's NaN."""
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.score, self.value
 
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        score, value = children
-        return Attend(self.dtype, rebound(self.axes, values), score, value, self.masked_is_zero)
-
-
-class Ordered(Node):
+class Ordered(Compound):
     """A node whose values along its `indices`, axes of the stage, are computed together.
 
     It is only ever a root, holds no aggregate, and those axes are never split or merged.
     """
 
 
-class InclusiveScan(Ordered):
-    """`term` combined from the start of `along` up to its current value."""
+class OrderedAlong(Ordered):
+    """An ordered node that runs along one axis."""
 
     along: Var
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.along,)
+
+
+class InclusiveScan(OrderedAlong):
+    """`term` combined from the start of `along` up to its current value."""
+
     combiner: Op
     term: Node
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.term,)
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.along,)
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        (along,) = rebound((self.along,), values)
-        return InclusiveScan(self.dtype, along, self.combiner, children[0])
-
-
-class ArgSort(Ordered):
+class ArgSort(OrderedAlong):
     """The values of `along`, stably sorted by an integer `key`."""
 
-    along: Var
     key: Node
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.key,)
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.along,)
+class Merging(OrderedAlong):
+    """The `item`s along a loop, after a stable merge of each `count` sorted runs of `length`.
 
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        (along,) = rebound((self.along,), values)
-        return ArgSort(self.dtype, along, children[0])
+    On a GPU, an `ArgSort` is split into several of these.
+    """
+
+    length: int
+    count: int
+    key: Node
+    item: Node
 
 
 class Scattered(Ordered):
@@ -192,21 +213,12 @@ class Scattered(Ordered):
     positions: tuple[Node, ...]
 
     @property
-    def children(self) -> tuple[Node, ...]:
-        return self.base, self.update, self.lands, *self.positions
-
-    @property
     def indices(self) -> tuple[Index, ...]:
         return self.along
 
     @property
     def binds(self) -> tuple[Var, ...]:
         return self.steps
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        along, steps = rebound(self.along, values), rebound(self.steps, values)
-        base, update, lands, *at = children
-        return Scattered(self.dtype, along, steps, self.combiner, base, update, lands, tuple(at))
 
 
 class Carried(Node):
@@ -223,16 +235,11 @@ class Fold(Ordered):
     updates: tuple[Node, ...]
 
     @property
-    def children(self) -> tuple[Node, ...]:
-        return *self.initial, *self.updates
-
-    @property
     def binds(self) -> tuple[Var, ...]:
         return self.steps
 
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        initial, updates = children[: len(self.initial)], children[len(self.initial) :]
-        return Fold(self.dtype, rebound(self.steps, values), tuple(initial), tuple(updates))
+
+STAGE_NODES = (Const, IndexValue, Apply, Element, Inside, Lookup, Aggregate, Ordered, Carried)
 
 
 def _substituted(indices: Iterable[Index], values: Mapping[Var, Index]) -> tuple[Index, ...]:
@@ -321,7 +328,7 @@ class Stage:
 
 
 def no_failure(dtype: DType) -> Const:
-    """The verdict of an assertion that holds."""
+    """The value of an error slot whose assertion holds."""
     return identity(Op.MAX, dtype)
 
 
@@ -333,21 +340,17 @@ class Graph:
     stages: tuple[Stage, ...]
     outputs: tuple[Value, ...]
     error_slots: Mapping[Value, Assert]
-    """For each assertion, a scalar tensor that holds an offending value, or `no_failure`."""
+    """For each assertion, a scalar tensor that holds an out-of-range value, or `no_failure`."""
 
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         """This graph with other stages, less those that nothing needs."""
         live, kept = {*self.outputs, *self.error_slots}, []
         for stage in reversed(list(stages)):
-            passes = stage.tensor in self.error_slots and stage.value is no_failure(
-                stage.tensor.dtype
-            )
-            if stage.tensor in live and stage.tensor.size != 0 and not passes:
+            x = stage.tensor
+            cannot_fail = x in self.error_slots and stage.value is no_failure(x.dtype)
+            if x in live and x.size != 0 and not cannot_fail:
                 live.update(stage.reads)
                 kept.append(stage)
-        error_slots = {
-            s.tensor: self.error_slots[s.tensor]
-            for s in reversed(kept)
-            if s.tensor in self.error_slots
-        }
-        return replace(self, stages=tuple(reversed(kept)), error_slots=error_slots)
+        kept.reverse()
+        slots = {s.tensor: self.error_slots[s.tensor] for s in kept if s.tensor in self.error_slots}
+        return replace(self, stages=tuple(kept), error_slots=slots)

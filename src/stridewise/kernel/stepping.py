@@ -12,8 +12,10 @@ from stridewise.dtypes import DType, boolean, i32, i64
 from stridewise.ir.scalar import Op
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Register, Statement
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def step_indices(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=_stepped(kernel.body, i32 if kernel.grid else i64))
 

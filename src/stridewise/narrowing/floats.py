@@ -29,6 +29,7 @@ from stridewise.narrowing.bodies import Output, closed, outputs
 from stridewise.narrowing.policies import Narrow
 from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, Case, NarrowingReport
+from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.store import without_repeats
 
 T = TypeVar("T", covariant=True)
@@ -60,6 +61,7 @@ _ROUNDING_ONCE = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT])
 _GREATEST = float(np.finfo(np.float32).max)
 
 
+@compiler_pass
 def narrow_floats(program: Program, policy: Narrow) -> tuple[Program, list[NarrowingReport]]:
     floats = _Floats(program, policy)
     return floats.run(), floats.entries

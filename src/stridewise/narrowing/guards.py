@@ -23,10 +23,12 @@ from stridewise.narrowing.analysis import Analysis
 from stridewise.narrowing.expressions import WORD
 from stridewise.narrowing.policies import Promises
 from stridewise.narrowing.rewriter import is_opaque
+from stridewise.support.debug_hooks import compiler_pass
 
 _REARRANGING = frozenset(["PassThrough", "Merge", "Unmerge", "AddDim", "ConstDim"])
 
 
+@compiler_pass
 def with_promises(program: Program, promises: Promises) -> tuple[Program, dict[Value, Range]]:
     """`program` with a check of each promise ahead of it, and the ranges that were promised."""
     integers = {x.name: x for x in program.inputs if x.dtype.is_integer}

@@ -49,6 +49,7 @@ from stridewise.narrowing.limbs import GREATEST, Limbs
 from stridewise.narrowing.policies import Narrow
 from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, Case, NarrowingReport
+from stridewise.support.debug_hooks import compiler_pass
 
 _LEAST_DIGIT_BITS = 8
 """A sum that would need smaller digits than this is quicker done in order, with a carry."""
@@ -56,6 +57,7 @@ _EXTREMA = (Op.MIN, Op.MAX)
 _CASE: Case = "int_tensors"
 
 
+@compiler_pass
 def narrow_integers(
     program: Program, policy: Narrow, given: Mapping[Value, Range]
 ) -> tuple[Program, list[NarrowingReport]]:

@@ -20,6 +20,7 @@ from stridewise.narrowing.integers import narrow_integers
 from stridewise.narrowing.policies import KEEP, Narrow, Promises
 from stridewise.narrowing.sizes import narrow_sizes
 from stridewise.runtime.report import NarrowingReport
+from stridewise.support.debug_hooks import compiler_pass
 
 
 class Narrowed(NamedTuple):
@@ -27,6 +28,7 @@ class Narrowed(NamedTuple):
     report: tuple[NarrowingReport, ...]
 
 
+@compiler_pass
 def narrow(program: Program, policy: Narrow, promises: Promises = ()) -> Narrowed:
     """Narrow `program`. Its constants should be folded first, so that they are rounded once."""
     program, promised = with_promises(program, promises)

@@ -17,11 +17,13 @@ from stridewise.narrowing.bodies import closed, outputs, picked
 from stridewise.narrowing.limbs import GREATEST
 from stridewise.narrowing.rewriter import Rewriter
 from stridewise.runtime.report import Action, NarrowingReport
+from stridewise.support.debug_hooks import compiler_pass
 
 _SLACK = 1 << 16
 """An index is checked as a size if it is at most twice the sum of all sizes and this slack."""
 
 
+@compiler_pass
 def narrow_sizes(
     program: Program, settled: frozenset[Var]
 ) -> tuple[Program, dict[Index, str], list[NarrowingReport]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -43,6 +44,11 @@ def compiler_pass(function: F) -> F:
         return result
 
     return cast(F, run)
+
+
+def debug_words() -> frozenset[str]:
+    """The words in `STRIDEWISE_DEBUG`. `compiler.instrumentation` says what they mean."""
+    return frozenset(os.environ.get("STRIDEWISE_DEBUG", "").replace(",", " ").split())
 
 
 def record(*events: object) -> None:

@@ -9,8 +9,10 @@ from stridewise.coords.expr import Atom, Div, Mod
 from stridewise.dtypes import i32
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.renaming import renamed
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def hoist_divisions(kernel: ir.Kernel) -> ir.Kernel:
     assert kernel.grid
     ids = {kernel.grid.group, kernel.grid.thread}

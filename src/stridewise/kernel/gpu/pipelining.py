@@ -21,8 +21,10 @@ from stridewise.kernel.gpu.buffering import multi_buffer
 from stridewise.kernel.gpu.phases import Phase, Pipeline
 from stridewise.kernel.gpu.renaming import copied, registers, renamed
 from stridewise.kernel.ir import Cell, Register, Statement
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def pipeline_loops(kernel: ir.Kernel) -> ir.Kernel:
     assert kernel.grid
     sizes = dict(kernel.grid.shared)

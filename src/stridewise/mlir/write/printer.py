@@ -39,15 +39,16 @@ _LONGEST_LIST = 16
 """A constant with more elements goes into a resource at the end, out of the way of the ops."""
 
 
-def to_text(program: Program) -> str:
+def to_text(program: Program, elide_weights: bool = False) -> str:
+    """With `elide_weights`, large constants have no data, so the text cannot be read back."""
     program = unfold(program)
-    return _Printer(program.weights).module(program)
+    return _Printer(program.weights, elide_weights).module(program)
 
 
 class _Printer(Emitter):
-    def __init__(self, weights: WeightStore) -> None:
+    def __init__(self, weights: WeightStore, elide_weights: bool) -> None:
         super().__init__()
-        self._weights = weights
+        self._weights, self._elide_weights = weights, elide_weights
         self._names: dict[Value, str | Const] = {}
         """A constant of rank 0 is written where it is used, as a scalar or as a tensor."""
         self._maps: dict[str, str] = {}
@@ -186,6 +187,8 @@ class _Printer(Emitter):
         is_real = x.dtype.kind is not Kind.COMPLEX
         if is_real and not x.shape:
             return const(data, x.dtype)
+        if self._elide_weights and data.size > _LONGEST_LIST:
+            return self.op(f"arith.constant dense_resource<__elided__> : {type_of(x)}")[0]
         # Releases differ on how to pack bools into bytes.
         if is_real and (data.size <= _LONGEST_LIST or x.dtype == boolean):
             words = [word(const(element, x.dtype)) for element in data.flat]

@@ -18,11 +18,11 @@ class Arena:
     size: Index
     """Both are expressions in the size symbols, so memory follows the sizes of each call."""
     waits: list[bool]
-    """For each launch, whether it touches what one since the last barrier wrote, or the reverse."""
+    """For each launch, whether it needs a barrier first, because of a RAW, WAR or WAW hazard."""
 
 
 def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment: int) -> Arena:
-    """Tensors take turns in slots, each as large as its largest tenant."""
+    """Tensors whose lifetimes do not overlap share a slot, which fits the largest of them."""
     last_use = {tensor: launch for launch in launches for tensor in launch.tensors}
     slots: dict[Value, int] = {}
     sizes: list[Index] = []

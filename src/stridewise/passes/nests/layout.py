@@ -1,6 +1,6 @@
 """Choosing the order of each intermediate tensor's dimensions in memory, for the whole graph.
 
-A matrix product puts its columns innermost, since that is where its vectors run. Everything else
+A contraction puts its N axes innermost, since that is where its vectors run. Everything else
 follows what it reads. So a convolutional network turns channels-last at its first layer and stays
 that way, and attention hands its heads on in the order they arrived, with no transposes.
 """
@@ -29,7 +29,7 @@ class Layouts:
     def __init__(self, graph: Graph) -> None:
         self._orders: dict[Value, list[int]] = {}
         self.stages: list[Stage] = []
-        """The graph's stages, and the copies that they are better off reading."""
+        """The graph's stages, and the transposed copies that some of them read."""
         for stage in map(split_axes, graph.stages):
             if stage.tensor not in graph.outputs:
                 self._orders[stage.tensor] = self._choose(stage)
@@ -40,7 +40,7 @@ class Layouts:
         return flatten([at[dim] for dim in order], tuple(tensor.shape[dim] for dim in order))
 
     def _with_copies(self, stage: Stage) -> list[Stage]:
-        """Reorder what is read often and across the grain, such as a depthwise layer's filters."""
+        """Transpose what is read often and with a stride, such as a depthwise layer's filters."""
         offset, copies = self.offset(stage.tensor, stage.at), []
         if not stage.axes or find_contraction(stage) or find(Attend, stage.value):
             return [stage]
@@ -61,22 +61,23 @@ class Layouts:
         return [*copies, stage]
 
     def _choose(self, stage: Stage) -> list[int]:
+        """The dimensions of the stage's tensor, from the outermost to the innermost."""
         leader: Node = stage.value
         columns: set[Var] = set()
-        if product := find_contraction(stage):
-            leader, columns = product.left, set(product.n_axes)
+        if contraction := find_contraction(stage):
+            leader, columns = contraction.left, set(contraction.n_axes)
         for attend in find(Attend, stage.value):
             if scores := score_product(attend):
                 leader, columns = scores[1], set(stage.axes) - attend.score.variables
         dimensions = [loop_variables(index) for index in stage.at]
         steps = self._steps(leader, set(stage.axes) - columns)
 
-        def depth(dim: int) -> tuple[bool, int]:
+        def nesting(dim: int) -> tuple[bool, int]:
             if not dimensions[dim].isdisjoint(columns):
                 return True, 0
             return False, -min((steps.get(v, 0) for v in dimensions[dim]), default=0)
 
-        return sorted(range(len(dimensions)), key=depth)
+        return sorted(range(len(dimensions)), key=nesting)
 
     def _steps(self, leader: Node, axes: set[Var]) -> dict[Var, int]:
         """How far each axis moves in the main tensor that `leader` reads, if one spans them all."""

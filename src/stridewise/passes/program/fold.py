@@ -25,6 +25,7 @@ from stridewise.ir.program import (
     View,
 )
 from stridewise.passes.program.trim import trim_weights
+from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.store import generated_name
 
 _SMALL_BYTES = 1 << 18
@@ -33,6 +34,7 @@ _MOST_STEPS = 1 << 26
 """Longer loop nests run faster as kernels on every call than once in the interpreter."""
 
 
+@compiler_pass
 def fold_constants(program: Program) -> Program:
     operations, computed, folded = _plan(program)
     rest = program.with_operations(op for op in operations if op not in folded).operations

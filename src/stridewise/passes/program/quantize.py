@@ -14,11 +14,13 @@ from stridewise.ir.builder import Builder
 from stridewise.ir.program import Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Apply, Arg, Extract, Node, Op, rewrite, walk
+from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.formats import Quantized, quantize_all
 
 Depths = dict[Value, frozenset[int]]
 
 
+@compiler_pass
 def quantize_weights(program: Program, dtype: DType) -> Program:
     makers = {x: op for op in program.every_operation() for x in op.results}
     # Each branch has a constant of its own for a matrix that they share.

@@ -9,8 +9,10 @@ from stridewise.ir.builder import Builder
 from stridewise.ir.program import Operation, Program, Structured, Value
 from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Arg
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def copies_to_views(program: Program) -> Program:
     return rebuild(program, _as_view)
 

@@ -22,8 +22,10 @@ from stridewise.ir.stages import (
 )
 from stridewise.passes.stages.contraction import factors
 from stridewise.passes.stages.fuse import Dataflow, inlined
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def fuse_attention(graph: Graph) -> Graph:
     flow = Dataflow(graph)
     for tensor in list(flow.stages):

@@ -52,7 +52,7 @@ def merge_axes(stage: Stage) -> Stage:
     return stage
 
 
-def is_tangled(stage: Stage) -> bool:
+def is_too_complex(stage: Stage) -> bool:
     """Whether an index is too long to work with. Each reshape of a transpose can double it."""
     return any(_divisions(index) > _MOST_DIVISIONS for index in stage.indices)
 

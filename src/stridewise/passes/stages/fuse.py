@@ -16,8 +16,9 @@ from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
 from stridewise.ir.stages import Aggregate, Element, Graph, Lookup, Ordered, Stage, find, outermost
-from stridewise.passes.stages.axes import is_tangled, split_axes
+from stridewise.passes.stages.axes import is_too_complex, split_axes
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
+from stridewise.support.debug_hooks import compiler_pass
 
 _FEW_NODES, _MOST_NODES = 16, 300
 _CHEAP_OPS = {
@@ -78,6 +79,7 @@ class Dataflow:
         return self._graph.with_stages(self.stages.values())
 
 
+@compiler_pass
 def fuse_widenings(graph: Graph) -> Graph:
     """Move the widening of FP8, and of any weights, into every reader: no wide copy is made.
 
@@ -105,10 +107,11 @@ def _only_widens(stage: Stage) -> bool:
     )
 
 
+@compiler_pass
 def fuse_epilogues(graph: Graph) -> Graph:
     """Let each stage absorb the producers that only it reads, once for each of its elements.
 
-    This runs early, so that an activation joins the product before it and not the one after.
+    This runs early, so that an activation joins the contraction before it and not the one after.
     """
     flow = Dataflow(graph)
     for tensor in list(flow.stages):
@@ -125,9 +128,8 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
             continue
         if _size(producer) + _size(consumer) > _MOST_NODES:
             continue
-        if trip_count(consumer.axes) > trip_count(producer.axes) or _is_also_looped_over(
-            consumer, read
-        ):
+        would_repeat = trip_count(consumer.axes) > trip_count(producer.axes)
+        if would_repeat or _is_also_looped_over(consumer, read):
             continue
         has_loops = bool(find(Aggregate, producer.value))
         if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Ordered)):
@@ -151,25 +153,27 @@ def _is_also_looped_over(consumer: Stage, read: Element) -> bool:
 
 
 def _tiles_well(stage: Stage) -> bool:
-    """Whether `stage` is still a matrix product, with no dimension mixing rows and columns."""
+    """Whether `stage` is still a contraction, with no dimension that mixes M and N."""
     split = split_axes(stage)
-    product = find_contraction(split)
-    if product is None:
+    contraction = find_contraction(split)
+    if contraction is None:
         return False
-    dimensions = map(loop_variables, split.at)
-    return all(d.isdisjoint(product.m_axes) or d.isdisjoint(product.n_axes) for d in dimensions)
+    m, n = contraction.m_axes, contraction.n_axes
+    return all(x.isdisjoint(m) or x.isdisjoint(n) for x in map(loop_variables, split.at))
 
 
+@compiler_pass
 def fuse_producers(graph: Graph) -> Graph:
     """Recompute maps inside their readers, and move reductions into the rows that use them."""
     flow = Dataflow(graph)
-    # Products get their turn last, so that a norm or a softmax is whole before one looks at it.
-    for into_products, tensor in itertools.product((False, True), reversed(list(flow.stages))):
+    # Contractions come last, so that a norm or a softmax is complete before it is offered to one.
+    for into_contractions, tensor in itertools.product((False, True), reversed(list(flow.stages))):
         producer = flow.stages.get(tensor)
         if not producer or isinstance(producer.value, Ordered) or flow.contraction(producer):
             continue
         readers = [flow.stages[reader] for reader in flow.readers[tensor]]
-        if not into_products and any(_is_a_factor(flow.contraction(x), tensor) for x in readers):
+        contractions = map(flow.contraction, readers)
+        if not into_contractions and any(_is_a_factor(x, tensor) for x in contractions):
             continue
         rule = _joins_rows if find(Aggregate, producer.value) else _is_worth_recomputing
         if readers and rule(flow, producer, readers):
@@ -201,9 +205,9 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
     repeats = sum(counts) / max(trip_count(producer.axes), 1)
     is_packed = any(_is_a_factor(flow.contraction(reader), producer.tensor) for reader in readers)
     if is_packed and producer.tensor.dtype in FLOAT8_FORMATS and find(Apply, producer.value):
-        return False  # Rounding is dear, and a product packs its factors more than once.
+        return False  # Rounding is costly, and a contraction packs each factor several times.
     if is_packed and (len(readers) > 1 or repeats > 2 or find(Lookup, producer.value)):
-        return False  # A product reads plain memory in place, but must pack anything else.
+        return False  # A contraction reads plain memory in place, but must pack anything else.
     if repeats <= 1:
         return True
     if len(readers) == 1 and repeats <= _MOST_ROW_PASSES and _has_row_passes(readers[0]):
@@ -212,7 +216,7 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
     is_cheap = len(ops) <= _MOST_CHEAP_OPS and _CHEAP_OPS.issuperset(ops)
     traffic = sum(_bytes(read.tensor) for read in find(Element, producer.value))
     if traffic <= _bytes(producer.tensor) / 2:
-        return is_cheap  # Such as a mask, which may be far larger than what it is made from.
+        return is_cheap  # A mask, for one, may be far larger than what it is made from.
     is_affordable = len(ops) * (repeats - 1) <= 2 * _MOST_CHEAP_OPS
     return is_cheap and is_affordable and traffic <= _MOST_TRAFFIC_GROWTH * _bytes(producer.tensor)
 
@@ -221,21 +225,22 @@ def _has_row_passes(stage: Stage) -> bool:
     return any(not node.variables >= set(stage.axes) for node in find(Aggregate, stage.value))
 
 
-def _is_a_factor(product: Contraction | None, tensor: Value) -> bool:
-    return product is not None and any(x.tensor is tensor for x in find(Element, product.total))
+def _is_a_factor(contraction: Contraction | None, tensor: Value) -> bool:
+    reads = find(Element, contraction.total) if contraction else []
+    return any(read.tensor is tensor for read in reads)
 
 
 def _evaluations(stage: Stage, tensor: Value) -> int:
     """How many elements of `tensor` the stage's kernel would compute if it were substituted."""
     stage = split_axes(stage)
-    product = find_contraction(stage)
+    contraction = find_contraction(stage)
 
     @functools.cache  # Lookups whose positions are lookups share most of their nodes.
     def count(root: Node, loops: frozenset[Var]) -> int:
         total = 0
         for node in outermost((Element, Aggregate, Lookup), root):
-            if product and node is product.total:  # Each factor is packed once.
-                total += sum(count(x, x.variables) for x in (product.left, product.right))
+            if contraction and node is contraction.total:  # Each factor is packed once.
+                total += sum(count(x, x.variables) for x in (contraction.left, contraction.right))
             elif isinstance(node, Element):
                 total += trip_count(loops) if node.tensor is tensor else 0
             else:
@@ -251,7 +256,7 @@ def _bytes(tensor: Value) -> int:
 
 
 def _is_manageable(stage: Stage) -> bool:
-    return _size(stage) <= _MOST_NODES and not is_tangled(stage)
+    return _size(stage) <= _MOST_NODES and not is_too_complex(stage)
 
 
 def _size(stage: Stage) -> int:

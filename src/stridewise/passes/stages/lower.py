@@ -1,4 +1,4 @@
-"""From a program to its fused form: a stage for each op, with views folded into the reads."""
+"""From a program to stages: one for each op, with views folded into the reads."""
 
 from __future__ import annotations
 
@@ -52,14 +52,16 @@ from stridewise.ir.stages import (
     no_failure,
     reduce,
 )
-from stridewise.passes.stages.axes import is_tangled
+from stridewise.passes.stages.axes import is_too_complex
+from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.store import is_splat
 
 Reader = Callable[[Sequence[Index]], Node]
 
 
+@compiler_pass
 def lower(program: Program, word: DType = i64) -> Graph:
-    """`word` is the type of the verdicts. It may be i32 once the program has been narrowed."""
+    """`word` is the type of the error slots. It may be i32 once the program has been narrowed."""
     lowering = _Lowering(program, word)
     for operation in program.operations:
         lowering.add(operation)
@@ -102,7 +104,7 @@ class _Lowering:
             case View(results=(result,)):
                 self._views[result] = operation
                 if any(step.transform == "Merge" for step in operation.chain.maps):
-                    self._copy_if_tangled(operation)
+                    self._copy_if_too_complex(operation)
             case Constant(_, (result,), name):
                 data = self._weights[name]
                 if data.size == 1 or is_splat(data):
@@ -137,23 +139,23 @@ class _Lowering:
                 value, passed = self.read(source, at).to(self._word), no_failure(self._word)
                 ends = operation.low, operation.high - 1
                 low, last = (index_value(end, self._word) for end in ends)
-                fine = (value >= low) & (value <= last)
-                offender = select(fine, passed, apply(Op.MAX, value, passed + 1))
+                is_valid = (value >= low) & (value <= last)
+                failure = select(is_valid, passed, apply(Op.MAX, value, passed + 1))
                 slot = Value(self._word, ())
                 self.error_slots[slot] = operation
-                worst = reduce(axes, Op.MAX, offender)
+                worst = reduce(axes, Op.MAX, failure)
                 self.stages.append(Stage(slot, (), (), worst, (operation.origin,)))
             case _:
                 raise UnsupportedError(
                     f"{type(operation).__name__} ({operation.origin}) has no kernel."
                 )
 
-    def _copy_if_tangled(self, view: View) -> None:
+    def _copy_if_too_complex(self, view: View) -> None:
         (source,), (result,) = view.operands, view.results
         if source in self._views:
             axes, at = Stage.over(result)
             copy = Stage(result, axes, at, self.read(result, at), (view.origin,))
-            if is_tangled(copy):
+            if is_too_complex(copy):
                 del self._views[result]
                 self.stages.append(copy)
 

@@ -1,4 +1,4 @@
-"""Stacking products that differ only in their weights, such as Q, K and V, into one."""
+"""Stacks contractions that differ only in their weights, such as Q, K and V, into one."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ from stridewise.ir.scalar import Node, rewrite, substitute, walk
 from stridewise.ir.stages import Element, Graph, Stage, Weight, find
 from stridewise.passes.stages.axes import split_axes
 from stridewise.passes.stages.contraction import find_contraction, is_constant
+from stridewise.support.debug_hooks import compiler_pass
 
 
+@compiler_pass
 def stack_siblings(graph: Graph) -> Graph:
     families: defaultdict[Hashable, list[Stage]] = defaultdict(list)
     placeholders: dict[Hashable, Value] = {}
     for stage in graph.stages:
-        product = find_contraction(split_axes(stage))
-        fits = product and is_constant(product.right) and not _weights(product.left)
-        if fits and stage.tensor not in graph.outputs:
-            families[_likeness(stage, placeholders)].append(stage)
+        contraction = find_contraction(split_axes(stage))
+        if not contraction or stage.tensor in graph.outputs:
+            continue
+        if is_constant(contraction.right) and not _weights(contraction.left):
+            families[_structural_key(stage, placeholders)].append(stage)
     stacks = {family[0]: _stacked(family) for family in families.values() if len(family) > 1}
     homes = {
         member.tensor: (stacks[family[0]].tensor, i)
@@ -46,8 +49,8 @@ def _weights(node: Node) -> list[Element]:
     return [read for read in find(Element, node) if isinstance(read.tensor, Weight)]
 
 
-def _likeness(stage: Stage, placeholders: dict[Hashable, Value]) -> Hashable:
-    """What is left of a stage when its loops are numbered and its weights made anonymous."""
+def _structural_key(stage: Stage, placeholders: dict[Hashable, Value]) -> Hashable:
+    """A key that is equal for stages that differ only in their weights and their loops' names."""
     loops = (*stage.axes, *(v for node in walk(stage.value) for v in node.binds))
     stage = stage.reindexed({v: axis(v.extent, f"a{i}") for i, v in enumerate(loops)})
     anonymous = {}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stridewise.coords import Index, Var, axis, product, unflatten
+from stridewise.coords import Var, axis, product, unflatten
 from stridewise.coords.loops import extents, loop_variables
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, index_value, rewrite, substitute
@@ -15,42 +15,21 @@ from stridewise.ir.stages import (
     Attend,
     Element,
     Graph,
-    Ordered,
+    Merging,
     Reduce,
     Scattered,
     Stage,
     find,
     lookup,
-    rebound,
 )
 from stridewise.passes.stages.axes import split_axes
+from stridewise.support.debug_hooks import compiler_pass
 
 _FAN_IN = 32
 _MOST_ELEMENTS = 1 << 31
 
 
-class Merging(Ordered):
-    """The `item`s along a loop, after a stable merge of each `count` sorted runs of `length`."""
-
-    along: Var
-    length: int
-    count: int
-    key: Node
-    item: Node
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.key, self.item
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.along,)
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        (along,), (key, item) = rebound((self.along,), values), children
-        return Merging(self.dtype, along, self.length, self.count, key, item)
-
-
+@compiler_pass
 def split_phases(graph: Graph, most_steps: int | None) -> Graph:
     """Split sorts, nested reductions, and scatters with over `most_steps` updates to a row."""
 

@@ -23,6 +23,7 @@ from stridewise.ir.stages import (
     outermost,
     reduce,
 )
+from stridewise.support.debug_hooks import compiler_pass
 
 _PARTS = 64
 _FEW_RESULTS = 4
@@ -30,6 +31,7 @@ _LONG = 1 << 16
 _WIDEST_VECTOR = 64
 
 
+@compiler_pass
 def split_reductions(graph: Graph) -> Graph:
     return graph.with_stages(part for stage in graph.stages for part in _split(stage))
 

@@ -13,25 +13,28 @@ from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter, sc
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.cpu.winograd import as_winograd, schedule_winograd
+from stridewise.support.debug_hooks import compiler_pass
 
 
 def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
+    return step_indices(apply_schedule(nest, chip, fast_algorithms, variant))
+
+
+@compiler_pass
+def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
     if find(Attend, nest.value):
-        kernel = schedule_attention(nest, chip)
-    elif isinstance(nest.value, ArgSort):
-        kernel = schedule_sort(nest, nest.value)
-    elif isinstance(nest.value, Scattered):
-        kernel = schedule_scatter(nest, nest.value, chip)
-    elif isinstance(nest.value, Fold):
-        kernel = schedule_fold(nest, nest.value, chip)
-    elif contraction := as_gemm(nest):
+        return schedule_attention(nest, chip)
+    if isinstance(nest.value, ArgSort):
+        return schedule_sort(nest, nest.value)
+    if isinstance(nest.value, Scattered):
+        return schedule_scatter(nest, nest.value, chip)
+    if isinstance(nest.value, Fold):
+        return schedule_fold(nest, nest.value, chip)
+    if contraction := as_gemm(nest):
         if fast_algorithms and (winograd := as_winograd(nest, contraction, chip, variant)):
-            kernel = schedule_winograd(winograd)
-        else:
-            config = configure_gemm(nest, contraction, chip, fast_algorithms, variant)
-            kernel = schedule_gemm(nest, config, chip)
-    elif axes := as_transpose(nest, chip):
-        kernel = schedule_transpose(nest, *axes, chip)
-    else:
-        kernel = schedule_loops(nest, chip)
-    return step_indices(kernel)
+            return schedule_winograd(winograd)
+        config = configure_gemm(nest, contraction, chip, fast_algorithms, variant)
+        return schedule_gemm(nest, config, chip)
+    if axes := as_transpose(nest, chip):
+        return schedule_transpose(nest, *axes, chip)
+    return schedule_loops(nest, chip)

@@ -1,11 +1,10 @@
 """GPU schedules: each turns a nest into a kernel, with sizes taken from the chip's description."""
 
 from stridewise.ir.nests import Nest
-from stridewise.ir.stages import Attend, Fold, InclusiveScan, Scattered, find
+from stridewise.ir.stages import Attend, Fold, InclusiveScan, Merging, Scattered, find
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
-from stridewise.passes.stages.split_kernels import Merging
 from stridewise.schedules.gpu.attention import schedule_attention
 from stridewise.schedules.gpu.gemm import as_gpu_gemm, schedule_gemm
 from stridewise.schedules.gpu.loops import schedule_loops

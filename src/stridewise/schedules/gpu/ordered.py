@@ -23,11 +23,10 @@ from stridewise.coords.loops import estimate, extents
 from stridewise.dtypes import i32
 from stridewise.ir.nests import Nest, load
 from stridewise.ir.scalar import Node, Op, apply, const, identity, index_value, select, substitute
-from stridewise.ir.stages import Carried, Fold, InclusiveScan, Scattered, inside
+from stridewise.ir.stages import Carried, Fold, InclusiveScan, Merging, Scattered, inside
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
-from stridewise.passes.stages.split_kernels import Merging
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team
 
 _RUN = 4

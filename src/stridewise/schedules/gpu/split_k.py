@@ -25,12 +25,14 @@ from stridewise.schedules.gpu.gemm import Sizes, cycles, suits_tiles, with_usage
 from stridewise.schedules.gpu.instructions import best_instruction, codes_and_scale
 from stridewise.schedules.gpu.staging import Feed
 from stridewise.schedules.gpu.tiling import SIZES, tilings
+from stridewise.support.debug_hooks import compiler_pass
 
 _PARTS = (2, 3, 4, 6, 7, 8, 9, 12, 16, 24, 32, 64)
 _GRAIN = 64
 """A part is a multiple of this long, which keeps vectors and blocks of scales whole."""
 
 
+@compiler_pass
 def split_products(graph: Graph, gpu: Gpu) -> Graph:
     return graph.with_stages(part for stage in graph.stages for part in _split(stage, gpu))
 
