@@ -7,21 +7,8 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from stridewise.coords import (
-    Chain,
-    Index,
-    Symbol,
-    Var,
-    at_most,
-    bounds,
-    ceil_div,
-    maximum,
-    product,
-    stride,
-    substitute,
-    unflatten,
-)
-from stridewise.coords import variables as variables_of
+from stridewise import coords
+from stridewise.coords import Chain, Index, Shape, Symbol, Var, at_most, bounds, ceil_div, maximum
 from stridewise.coords.loops import extents
 from stridewise.dtypes import DType, boolean
 from stridewise.ir import scalar
@@ -82,10 +69,9 @@ class KernelBuilder:
     def reinterpreted(self, buffer: Buffer, dtype: DType) -> Buffer:
         """A parameter's bytes, read as another type."""
         same = next(p for p in self._parameters if p.buffer == buffer)
-        self._parameters.append(
-            same._replace(buffer=Buffer(next(self._names), dtype, buffer.is_constant))
-        )
-        return self._parameters[-1].buffer
+        alias = Buffer(next(self._names), dtype, buffer.is_constant)
+        self._parameters.append(same._replace(buffer=alias))
+        return alias
 
     def placeholder(self, extent: Index) -> Var:
         """A variable for a template, to be substituted before anything is emitted."""
@@ -93,19 +79,22 @@ class KernelBuilder:
 
     def merged(self, axes: Sequence[Var]) -> tuple[Var, dict[Var, Index]]:
         """A placeholder that walks all of `axes`, and each one's value in terms of it."""
-        flat = self.placeholder(product(extents(axes)))
-        return flat, dict(zip(axes, unflatten(flat, extents(axes))))
+        flat = self.placeholder(coords.product(extents(axes)))
+        return flat, dict(zip(axes, coords.unflatten(flat, extents(axes))))
 
     def bind(self, index: Index, low: Index | None = None, high: Index | None = None) -> Index:
-        """Compute `index` here, once. Bounds that its form does not show may be promised."""
+        """Compute `index` here, once. The caller may promise tighter bounds."""
         if isinstance(index, int | Var):
             return index
         least, most = bounds(index)
-        variable = Var(
-            next(self._names), least if low is None else low, most if high is None else high
-        )
+        low, high = (least if low is None else low), (most if high is None else high)
+        variable = Var(next(self._names), low, high)
         self._define(variable, index_value(index))
         return variable
+
+    def unflattened(self, index: Index, shape: Shape) -> list[Index]:
+        """The coordinates at a row-major offset, each computed here and known to be in range."""
+        return [self.bind(i, 0, n - 1) for i, n in zip(coords.unflatten(index, shape), shape)]
 
     def locate(self, position: Node, low: Index, high: Index) -> Var:
         """A computed integer as an index, clamped so that no data can take it out of range."""
@@ -150,7 +139,8 @@ class KernelBuilder:
         if isinstance(held, Const):
             body = self._body if held.bits else []
         else:
-            self._body.append(ir.If(held, body=(body := [])))
+            body = []
+            self._body.append(ir.If(held, body=body))
         with self._inside(body):
             yield
 
@@ -163,11 +153,11 @@ class KernelBuilder:
             yield lane.position if width > 1 else start
 
     def vectors(
-        self, extent: Index, width: int, unroll: int = 0, narrow_tail: bool = False
+        self, extent: Index, width: int, unroll: int = 0, short_tail: bool = False
     ) -> Iterator[Index]:
         """Walk `extent` in vectors: the caller's loop body runs for the whole ones and the tail.
 
-        Up to `unroll` whole ones need no loop. A narrow tail has no more lanes than it may need.
+        Up to `unroll` whole ones need no loop. A short tail has only the lanes it may need.
         """
         whole, rest = extent // width, extent % width
         if isinstance(whole, int) and whole <= unroll:
@@ -178,7 +168,7 @@ class KernelBuilder:
             with self.loop(whole) as i, self.vector(i * width, width, i * width + width) as at:
                 yield at
         if rest != 0:
-            lanes = 1 << (bounds(rest)[1] - 1).bit_length() if narrow_tail else width
+            lanes = 1 << (bounds(rest)[1] - 1).bit_length() if short_tail else width
             with self.vector(whole * width, lanes, extent) as at:
                 yield at
 
@@ -223,7 +213,7 @@ class KernelBuilder:
         """The cell's value, whose lanes stand for the positions `at`."""
         register = Register(cell.dtype, cell.lanes)
         self._body.append(ir.Get(register, cell))
-        return Held(cell.dtype, register, lane_of(variables_of(at)))
+        return Held(cell.dtype, register, lane_of(coords.variables(at)))
 
     def shuffle(self, first: Node, second: Node, picks: Sequence[int]) -> Node:
         a, b = self._emit(first), self._emit(second)
@@ -235,7 +225,7 @@ class KernelBuilder:
     def join(self, parts: Sequence[Node], at: Index = 0) -> Node:
         """One vector of all the parts' lanes, which stand for the positions `at`."""
         held = self._joined([self._emit(part) for part in parts])
-        return Held(held.dtype, held, lane_of(variables_of(at)))
+        return Held(held.dtype, held, lane_of(coords.variables(at)))
 
     def multiply_add(self, instruction: MatrixInstruction, a: Node, b: Node, c: Node) -> Node:
         """`a @ b.T + c`, for operands that are laid out as the instruction takes them."""
@@ -257,14 +247,13 @@ class KernelBuilder:
 
     def store(self, buffer: Buffer, offset: Index, value: Node) -> None:
         held = self._emit(value)
-        lane = lane_of(variables_of(offset))
+        lane = lane_of(coords.variables(offset))
         tail = inside(lane.tail if lane else ())
         varies = lane in tail.variables
         with self.when(inside(()) if varies else tail):
             mask = self._register(tail) if varies else None
-            self._body.append(
-                ir.Write(_first(offset), buffer, mask, held, lane.count if lane else 1)
-            )
+            lanes = lane.count if lane else 1
+            self._body.append(ir.Write(_first(offset), buffer, mask, held, lanes))
 
     def store_whole(self, buffer: Buffer, offset: Index, value: Node, lanes: int) -> None:
         """Store a vector at consecutive addresses, with no regard for a tail."""
@@ -274,10 +263,10 @@ class KernelBuilder:
         """Load a vector here and now. Its lanes stand for the positions `at`."""
         register = Register(buffer.dtype, lanes)
         self._body.append(ir.Read(offset, buffer, None, register))
-        return Held(buffer.dtype, register, lane_of(variables_of(at)))
+        return Held(buffer.dtype, register, lane_of(coords.variables(at)))
 
     def window(self, read: Load, span: int) -> Buffer:
-        """`span` elements from `read` on, all under its checks."""
+        """A buffer of the `span` elements from `read` on, or of zeros if its checks fail."""
         result = Buffer(next(self._names), read.dtype)
         valid = self._register(inside(read.checks))
         self._body.append(ir.Window(read.offset, read.buffer, valid, span, result))
@@ -300,7 +289,7 @@ class KernelBuilder:
         return result
 
     def _emit(self, root: Node) -> Operand:
-        """Vectorize `root`: whatever depends on a lane gets that many, and the rest stays scalar.
+        """Vectorize `root`: whatever depends on a lane is a vector, and the rest stays scalar.
 
         Results are reused for as long as their block lasts, loads included. So a schedule that
         reads a buffer, writes it and reads it again does so in separate blocks.
@@ -339,9 +328,10 @@ class KernelBuilder:
             case Inside(_, (first, *rest)):
                 return self._emit(Inside(boolean, (first,)) & Inside(boolean, tuple(rest)))
             case Load(_, buffer, offset, checks):
-                if lane and not lane_of(variables_of(offset)):
+                if lane and not lane_of(coords.variables(offset)):
                     return self._broadcast_load(node, lane)
-                checks += lane.tail if lane and lane in variables_of(offset) else ()
+                if lane and lane in coords.variables(offset):
+                    checks += lane.tail
                 valid = self._emit(inside(checks))
                 if isinstance(valid, Const) and not valid.bits:
                     return scalar.const(0, node.dtype)
@@ -366,7 +356,7 @@ class KernelBuilder:
         return expand(node)
 
     def _broadcast_load(self, read: Load, lane: Lane) -> Operand:
-        """One address that is valid for only some lanes: it is read if any of them wants it."""
+        """Read one address that is valid for only some lanes, if any of those lanes counts."""
         valid = inside(read.checks + lane.tail)
         value = self.cell(scalar.const(0, read.dtype))
         with self.when(self.across_lanes(Node.__or__, self.cell(valid, lane.count))):
@@ -376,8 +366,8 @@ class KernelBuilder:
 
 def _first(offset: Index) -> Index:
     """The first lane's offset if the lanes are consecutive, else the offsets of all."""
-    lane = lane_of(variables_of(offset))
-    is_computed = any(isinstance(v, PerLane) for v in variables_of(offset))
-    if lane and not is_computed and stride(offset, lane) == 1:
-        return substitute(offset, {lane: 0})
+    lane = lane_of(coords.variables(offset))
+    is_computed = any(isinstance(v, PerLane) for v in coords.variables(offset))
+    if lane and not is_computed and coords.stride(offset, lane) == 1:
+        return coords.substitute(offset, {lane: 0})
     return offset

@@ -4,7 +4,7 @@ Control flow is structured, values are SSA registers of one or more lanes, and a
 symbolic, so that rewrites and printers can go on reasoning about their ranges.
 
 A kernel with a `Grid` is for a GPU, where each thread runs the body once. Its indices mention no
-`Lane`, and only a `IndexToInt` computes one in more than 32 bits. Its reads and writes have scalar
+`Lane`, and only an `IndexToInt` computes one in more than 32 bits. Its reads and writes have scalar
 masks, span at most 16 bytes, and are aligned to what they span, given that every buffer starts at a
 multiple of 16 bytes.
 """
@@ -290,7 +290,7 @@ class If(Block):
 
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
-    """Every statement, each before those nested in it."""
+    """Every statement, each one before those nested in it."""
     for statement in body:
         yield statement
         if isinstance(statement, Block):
@@ -309,7 +309,7 @@ class Work(NamedTuple):
 
     units: Index
     grain: Index
-    """Runs do best if they begin and end at multiples of this."""
+    """A run is fastest if it begins and ends at multiples of this."""
     least: Index
     """Fewer units than this are not worth a run of their own."""
 

@@ -23,15 +23,15 @@ def plain_load(node: Node) -> Load | None:
 
 def weights_chain(read: Load, axes: Sequence[Var]) -> Chain | None:
     """The view with a dimension for each of `axes`, if `read` walks a constant by fixed strides."""
-    steps = [stride(read.offset, v) for v in axes]
+    strides = [stride(read.offset, v) for v in axes]
     sizes = tuple(v.extent for v in axes)
-    is_static = all(isinstance(x, int) and x >= 0 for x in (*steps, *sizes))
+    is_static = all(isinstance(x, int) and x >= 0 for x in (*strides, *sizes))
     if not (read.buffer.is_constant and is_static and read.variables <= set(axes)) or read.checks:
         return None
     first, last = coords.bounds(read.offset)
     if trip_count(axes) > last + 1 - first:
         return None  # Overlapping windows: packing them would multiply the weights.
-    return Chain((last + 1,)).slice(0, first, last + 1).embed(0, sizes, [s or 0 for s in steps])
+    return Chain((last + 1,)).slice(0, first, last + 1).embed(0, sizes, [s or 0 for s in strides])
 
 
 def is_contiguous(read: Load, along: Var, lanes: int) -> bool:
@@ -56,7 +56,7 @@ def with_weights_along(b: KernelBuilder, value: Node, along: Var) -> Node:
 
 
 def memory_order(node: Node, axes: Sequence[Var]) -> list[Var]:
-    """`axes` from the one with the longest steps in what `node` reads to that with the shortest."""
+    """`axes` by falling stride in what `node` reads."""
     reads = find(Load, node)
     return sorted(axes, key=lambda v: -max((step_length(x.offset, v) for x in reads), default=0))
 
@@ -82,32 +82,32 @@ def pack_rows(
 def pack_panel(
     b: KernelBuilder,
     value: Node,
-    depth: Var,
-    column: Var,
+    k_axis: Var,
+    n_axis: Var,
     first: Index,
-    width: int,
+    nr: int,
     into: Buffer,
     base: Index,
     lanes: int,
 ) -> None:
-    """Evaluate `value` into `[depth][width]` at `base`, for the columns from `first` on.
+    """Evaluate `value` into `[K][nr]` at `base`, for the columns from `first` on.
 
     Columns past the last hold junk, which only reaches results that are never stored.
     """
     reads = find(Load, value)
-    by_column, by_depth = (sum(is_contiguous(x, v, lanes) for x in reads) for v in (column, depth))
-    if by_column >= by_depth:
-        with b.loop(depth.extent) as d:
-            for j in range(0, width, lanes):
+    along_n, along_k = (sum(is_contiguous(x, v, lanes) for x in reads) for v in (n_axis, k_axis))
+    if along_n >= along_k:
+        with b.loop(k_axis.extent) as k:
+            for j in range(0, nr, lanes):
                 cell = b.cell(const(0, value.dtype), lanes)
-                with b.vector(first + j, lanes, column.extent) as at:
-                    b.set(cell, substitute(value, {depth: d, column: at}))
-                b.store_whole(into, base + d * width + j, b.get(cell), lanes)
+                with b.vector(first + j, lanes, n_axis.extent) as at:
+                    b.set(cell, substitute(value, {k_axis: k, n_axis: at}))
+                b.store_whole(into, base + k * nr + j, b.get(cell), lanes)
         return
-    with b.loop(width // lanes) as group:
-        start = first + group * lanes
-        for d, vector in transposed_vectors(b, value, depth, 0, depth.extent, column, start, lanes):
-            b.store_whole(into, base + d * width + group * lanes, vector, lanes)
+    with b.loop(nr // lanes) as i:
+        start, count = first + i * lanes, k_axis.extent
+        for k, vector in transposed_vectors(b, value, k_axis, 0, count, n_axis, start, lanes):
+            b.store_whole(into, base + k * nr + i * lanes, vector, lanes)
 
 
 def transposed_vectors(
@@ -120,21 +120,21 @@ def transposed_vectors(
     first: Index,
     lanes: int,
 ) -> Iterator[tuple[Index, Node]]:
-    """Each of `count` steps of `loop`, with a vector of `value` along `across` from `first` on.
+    """Each of `count` positions of `loop`, with a vector of `value` along `across` from `first`.
 
     It is evaluated in vectors along `loop`, a square at a time. Lanes past the end repeat the last.
     """
     positions = [minimum(first + j, across.extent - 1) for j in range(lanes)]
-    for step in b.vectors(count, lanes):
-        (lane,) = (v for v in coords.variables(step) if isinstance(v, Lane))
-        square = [substitute(value, {loop: begin + step, across: j}) for j in positions]
+    for at in b.vectors(count, lanes):
+        (lane,) = (v for v in coords.variables(at) if isinstance(v, Lane))
+        square = [substitute(value, {loop: begin + at, across: j}) for j in positions]
         for i, vector in enumerate(_transposed(b, square)):
             with b.when(inside(unproved(lane.tail, {lane: i}))):
                 yield begin + lane.start + i, vector
 
 
 def sums_of_lanes(b: KernelBuilder, vectors: list[Node]) -> Node:
-    """For a square of vectors, the one whose lanes are their sums."""
+    """Given a square of vectors, the vector whose lane `i` is the sum of the `i`th."""
     n, block = len(vectors), 1
     while block < n:
         halves = _exchanges(n, block)

@@ -18,11 +18,11 @@ from stridewise.kernel.ir import Cell, lane_of
 from stridewise.schedules.operands import is_contiguous, memory_order
 
 ACCUMULATORS = 4
-"""Registers that a reduction runs side by side, to hide the latency of each step."""
+"""How many registers a reduction runs side by side, to hide the latency of each step."""
 _RUN = 64
-"""Floats are summed in runs of this length, and the runs likewise: error grows with the depth."""
+"""Floats are summed in runs of this length, and so are the runs' sums, to keep the error small."""
 _MOST_LEVELS = 4
-_UNROLLED = 9  # Taps of a window. Unrolled, their padding checks leave the loop over channels.
+_UNROLLED = 9  # Unrolling a window's taps lets their checks leave the loop over channels.
 _ACROSS_LANES_COST = 8
 
 
@@ -87,7 +87,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
 
     @contextmanager
     def partial_sum(cell: Cell, is_long: bool) -> Iterator[Cell]:
-        """Where to accumulate for `cell`: a fresh one, added to it at the end, for many terms."""
+        """Yield the cell to accumulate in. A long sum gets a new one, which is added to `cell`."""
         inner = b.cell(neutral, width) if rounds and is_long else cell
         yield inner
         if inner is not cell:
@@ -98,9 +98,9 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
     ) -> None:
         """Accumulate `count` steps of the first loop from `start` on, in `level` levels of runs."""
         loop, *rest = loops
-        step = width if loop is along else 1
+        stride = width if loop is along else 1
         if level > 1:
-            length = step * _RUN ** (level - 1)
+            length = stride * _RUN ** (level - 1)
             with b.loop(ceil_div(count, length)) as i:
                 is_even = count % length == 0
                 part = length if is_even else b.bind(minimum(length, count - i * length), 1)
@@ -108,7 +108,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
                     run(inner, term, loops, start + i * length, part, level - 1)
             return
         is_window = not along and trip_count(loops) <= _UNROLLED and not find(Reduce, term)
-        for i in b.vectors(count, step, _UNROLLED * is_window):
+        for i in b.vectors(count, stride, _UNROLLED if is_window else 0):
             here = with_reductions_done(b, substitute(term, {loop: start + i}), lanes_of)
             if rest:
                 is_long = not coords.at_most(coords.product(v.extent for v in total.axes), _RUN)

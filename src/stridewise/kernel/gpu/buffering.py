@@ -26,7 +26,7 @@ class _Use(NamedTuple):
     reads: set[Buffer]
     writes: set[Buffer]
     copies: set[Buffer]
-    """Those of the writes that are asynchronous."""
+    """The writes that are asynchronous."""
 
 
 def multi_buffer(loop: Pipeline, sizes: Mapping[Buffer, int]) -> tuple[Pipeline, dict[Buffer, int]]:
@@ -43,7 +43,8 @@ def multi_buffer(loop: Pipeline, sizes: Mapping[Buffer, int]) -> tuple[Pipeline,
             following = min((j for j in barriers if j > i), default=len(uses))
             body += [*_wait(uses, i, following), ir.Barrier()]
         body.append(_moved(phase, starts))
-        body += [ir.Commit()] if use.copies else []
+        if use.copies:
+            body.append(ir.Commit())
     return replace(loop, body=body), {x: count * sizes[x] for x, count in counts.items()}
 
 
@@ -51,7 +52,7 @@ def copies_needed(buffer: Buffer, uses: list[_Use], barriers: list[int]) -> int:
     times = [(use.delay, i) for i, use in enumerate(uses) if buffer in use.reads | use.writes]
     (first_round, first), (last_round, last) = min(times), max(times)
     is_freed_in_time = any(last < barrier <= first for barrier in barriers)
-    return last_round - first_round + 1 - is_freed_in_time
+    return last_round - first_round + (0 if is_freed_in_time else 1)
 
 
 def _use(delay: int, phase: Phase, shared: Mapping[Buffer, int]) -> _Use:
@@ -82,7 +83,7 @@ def _wait(uses: list[_Use], barrier: int, following: int) -> list[ir.Statement]:
     """The wait that lands what the phases between two barriers read, and no later batch."""
 
     def batches(rounds: int, position: int) -> int:
-        """How many have been committed by then."""
+        """How many batches have been committed by that position of that round."""
         return sum(bool(x.copies) for x in uses * rounds + uses[:position])
 
     later = [

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise import coords
-from stridewise.coords import Check, Index, Shape, Var, axis, stride, unproved
+from stridewise.coords import Check, Index, Var, axis, stride, unproved
 from stridewise.coords.arithmetic import unwrapped_parts
 from stridewise.dtypes import DType, boolean, i32, i64
 from stridewise.ir.nests import Buffer, Load, load
@@ -127,10 +127,6 @@ class GpuBuilder(KernelBuilder):
             yield
         if phase.body:
             self._body.append(phase)
-
-    def unflattened(self, index: Index, shape: Shape) -> list[Index]:
-        """The coordinates at a row-major offset, each computed here and known to be in range."""
-        return [self.bind(i, 0, n - 1) for i, n in zip(coords.unflatten(index, shape), shape)]
 
     def lanes(self, start: Index, width: int) -> Index:
         """`width` positions from `start` on. Unlike `vector`, it checks none of them."""

@@ -12,7 +12,7 @@ from stridewise.kernel.ir import Register, Statement
 
 
 def registers(statement: Statement) -> Iterator[Register]:
-    """Those that the statement itself reads or defines."""
+    """The registers that the statement itself reads or defines."""
     for field in vars(statement).values():
         parts = field if isinstance(field, tuple) else (field,)
         yield from (part for part in parts if isinstance(part, Register))

@@ -21,7 +21,7 @@ class Traffic:
     bytes_read: int = 0
     bytes_written: int = 0
     distinct_bytes: int = 0
-    """Of global memory, where a wave's threads that ask for the same bytes count once."""
+    """The bytes of global memory asked for. Those that a wave's threads share count once."""
     sectors: int = 0
     bank_passes: int = 0
     bank_conflicts: int = 0
@@ -34,8 +34,8 @@ class Traffic:
 
     def count_global(self, addresses: Array, span: int, is_write: bool) -> None:
         moved = int((addresses >= 0).sum()) * span
-        self.bytes_written += moved * is_write
-        self.bytes_read += moved * (not is_write)
+        self.bytes_written += moved if is_write else 0
+        self.bytes_read += 0 if is_write else moved
         self.distinct_bytes += int((_distinct(addresses, _WAVE) >= 0).sum()) * span
         self.sectors += int((_distinct(addresses // SECTOR_BYTES, _WAVE) >= 0).sum())
 

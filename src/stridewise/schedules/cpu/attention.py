@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, maximum, minimum, product, round_up, unflatten
+from stridewise.coords import Index, Var, ceil_div, maximum, minimum, product, round_up
 from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import boolean, f32
 from stridewise.ir.nests import Load, Nest, load
@@ -63,28 +63,27 @@ class _Attention(Heads):
         self.scoring, self.summing = min(pairs, key=cost)
         self.lanes = self.scoring.lanes
         row_tiles = ceil_div(self.row.extent, self.scoring.mr)
-        plenty = max(
-            trip_count(self.heads + self.repeats) * estimate(row_tiles) // _FEWEST_TASKS, 1
-        )
+        all_tiles = trip_count(self.heads + self.repeats) * estimate(row_tiles)
+        plenty = max(all_tiles // _FEWEST_TASKS, 1)  # Larger blocks would leave too few tasks.
         self.block_rows = min(_BLOCK_TILES, coords.bounds(row_tiles)[1], plenty) * self.scoring.mr
         most_keys = min(_BLOCK_KEYS, coords.bounds(self.position.extent)[1])
         self.block_keys = math.ceil(most_keys / self.scoring.nr) * self.scoring.nr
         self.features = round_up(self.feature.extent, self.summing.nr)
 
-        self.keys = b.scratch(
-            f32, round_up(self.position.extent, self.scoring.nr) * self.depth.extent
-        )
+        padded_keys = round_up(self.position.extent, self.scoring.nr)
+        self.keys = b.scratch(f32, padded_keys * self.depth.extent)
         self.values = b.scratch(f32, self.position.extent * self.features)
         self.queries = b.scratch(f32, self.block_rows * self.depth.extent)
         self.weights = b.scratch(f32, self.block_rows * self.block_keys)
         self.sums = b.scratch(f32, self.block_rows * self.features)
-        self.peaks, self.new_peaks, self.totals = (
-            b.scratch(f32, self.block_rows) for _ in range(3)
-        )
-
+        self.peaks = b.scratch(f32, self.block_rows)
+        self.new_peaks = b.scratch(f32, self.block_rows)
+        self.totals = b.scratch(f32, self.block_rows)
         self.is_short = self._is_short()
 
     def _is_short(self) -> Node:
+        """Whether there are so few queries that they read keys and values in place."""
+
         def is_in_whole_vectors(value: Node, along: Var) -> bool:
             fits = isinstance(along.extent, int) and along.extent % self.lanes == 0
             return fits and all(is_contiguous(x, along, self.lanes) for x in find(Load, value))
@@ -107,7 +106,7 @@ class _Attention(Heads):
         steps = self.block_rows * self.position.extent * self.depth.extent // self.lanes
         # Every thread that has a part of a head packs all of it, so heads are best kept whole.
         with b.parallel(product(tasks), steps, grain=product(per_head)) as task:
-            *place, block = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+            *place, block = b.unflattened(task, tasks)
             at = dict(zip(self.heads + self.repeats, place))
             with b.when(~self.is_short), b.once_for(task // product(per_head)):
                 self._pack_head(at)
@@ -116,23 +115,14 @@ class _Attention(Heads):
         return b.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
 
     def _pack_head(self, at: Mapping[Var, Index]) -> None:
-        for value, depth, column, width, into in (
+        b = self.b
+        for value, k_axis, n_axis, nr, into in (
             (self.key, self.depth, self.position, self.scoring.nr, self.keys),
             (self.value, self.position, self.feature, self.summing.nr, self.values),
         ):
-            with self.b.loop(ceil_div(column.extent, width)) as panel:
-                first, base = panel * width, panel * width * depth.extent
-                pack_panel(
-                    self.b,
-                    substitute(value, at),
-                    depth,
-                    column,
-                    first,
-                    width,
-                    into,
-                    base,
-                    self.lanes,
-                )
+            with b.loop(ceil_div(n_axis.extent, nr)) as panel:
+                first, base, own = panel * nr, panel * nr * k_axis.extent, substitute(value, at)
+                pack_panel(b, own, k_axis, n_axis, first, nr, into, base, self.lanes)
 
     def _task(self, at: Mapping[Var, Index], top: Index) -> None:
         b, tile_rows = self.b, self.scoring.mr
@@ -143,9 +133,8 @@ class _Attention(Heads):
         pack_rows(b, query, [row, self.depth], self.queries, self.lanes)
         # One key is always visited, so that the sums are written even if all are hidden.
         visible = b.bind(self.visible_keys(at, top + rows - 1), high=self.position.extent)
-        with b.loop(
-            maximum(ceil_div(visible, self.block_keys), 1) if self._has_blocks else 1
-        ) as block:
+        is_one_block = coords.at_most(self.position.extent, self.block_keys)
+        with b.loop(1 if is_one_block else maximum(ceil_div(visible, self.block_keys), 1)) as block:
             first = block * self.block_keys
             count = b.bind(minimum(self.block_keys, visible - first), 0)
             self._either(
@@ -166,48 +155,34 @@ class _Attention(Heads):
                 result = b.hold(load(self.sums, i * self.features + feature) * scale)
                 store_result(b, self.nest, {self.attend: result}, place)
 
-    @property
-    def _has_blocks(self) -> bool:
-        return not coords.at_most(self.position.extent, self.block_keys)
-
     def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
-        b, tile, depth = self.b, self.scoring, self.depth
+        b, tile, k = self.b, self.scoring, self.depth
         column = b.placeholder(tile.nr)
         with b.loop(ceil_div(count, tile.nr)) as panel, b.loop(row_tiles) as t:
-            rows = [
-                load(self.queries, (t * tile.mr + i) * depth.extent + depth) for i in range(tile.mr)
-            ]
-            keys = load(
-                self.keys,
-                (first + panel * tile.nr) * depth.extent + depth * tile.nr + column,
-            )
+            rows = [load(self.queries, (t * tile.mr + i) * k.extent + k) for i in range(tile.mr)]
+            keys = load(self.keys, (first + panel * tile.nr) * k.extent + k * tile.nr + column)
+            scores = microkernel(b, tile, rows, keys, column, [k])
             offset = t * tile.mr * self.block_keys + panel * tile.nr
-            store_accumulators(
-                b,
-                microkernel(b, tile, rows, keys, column, [depth]),
-                self.weights,
-                offset,
-                self.block_keys,
-            )
+            store_accumulators(b, scores, self.weights, offset, self.block_keys)
 
     def _scores_in_place(
         self, at: Mapping[Var, Index], first: Index, count: Index, rows: Index
     ) -> None:
-        """A vector's worth of keys at a time, each with a vector of partial sums."""
-        b, lanes, depth = self.b, self.lanes, self.depth
+        """Score `lanes` keys at a time. Each key has a vector of partial sums."""
+        b, lanes, k = self.b, self.lanes, self.depth
         with b.loop(rows) as i, b.loop(ceil_div(count, lanes)) as group:
-            with b.loop(lanes) as j:  # A cache is too large to stay in the processor's.
+            with b.loop(lanes) as j:  # A key-value cache does not fit in the processor's caches.
                 key = first + group * lanes + j
-                self._prefetch(self.key, {**at, self.position: key + 2 * lanes}, depth)
+                self._prefetch(self.key, {**at, self.position: key + 2 * lanes}, k)
                 self._prefetch(self.value, {**at, self.position: key}, self.feature)
             sums = [b.cell(const(0, f32), lanes) for _ in range(lanes)]
             last = self.position.extent - 1
             keys = [minimum(first + group * lanes + j, last) for j in range(lanes)]
-            for d in b.vectors(depth.extent, lanes):
-                query = b.hold(load(self.queries, i * depth.extent + d))
+            for d in b.vectors(k.extent, lanes):
+                query = b.hold(load(self.queries, i * k.extent + d))
                 for key, cell in zip(keys, sums):
-                    factor = substitute(self.key, {**at, self.position: key, depth: d})
-                    b.set(cell, fma(query, factor, b.get(cell)))
+                    part = substitute(self.key, {**at, self.position: key, k: d})
+                    b.set(cell, fma(query, part, b.get(cell)))
             scores = sums_of_lanes(b, [*map(b.get, sums)])
             b.store_whole(self.weights, i * self.block_keys + group * lanes, scores, lanes)
 
@@ -219,7 +194,7 @@ class _Attention(Heads):
     def _softmax(
         self, at: Mapping[Var, Index], top: Index, rows: Index, block: Index, count: Index
     ) -> None:
-        """Turn a block of products into weights: in two loops, so that rows overlap in time."""
+        """Turn a block of scores into weights. Two loops let successive rows overlap in time."""
         b, is_later = self.b, index_value(block) > 0
         hidden = const(-math.inf, f32)
 
@@ -237,9 +212,8 @@ class _Attention(Heads):
             for key in b.vectors(count, self.lanes):
                 offset = i * self.block_keys + key
                 place = {**at, self.row: top + i, self.position: block * self.block_keys + key}
-                score = b.hold(
-                    substitute(self.score, {**place, self.dot: load(self.weights, offset)})
-                )
+                dot = load(self.weights, offset)
+                score = b.hold(substitute(self.score, {**place, self.dot: dot}))
                 b.store(self.weights, offset, score)
                 b.set(peak, greater(counted(score, key, -math.inf), b.get(peak)))
             b.store(self.new_peaks, i, b.across_lanes(greater, peak))
@@ -267,14 +241,11 @@ class _Attention(Heads):
         b, tile = self.b, self.summing
         key, column = b.placeholder(count), b.placeholder(tile.nr)
         with b.loop(self.features // tile.nr) as panel, b.loop(row_tiles) as t:
-            rows = [
-                load(self.weights, (t * tile.mr + i) * self.block_keys + key)
-                for i in range(tile.mr)
-            ]
+            top = t * tile.mr * self.block_keys
+            rows = [load(self.weights, top + i * self.block_keys + key) for i in range(tile.mr)]
             place = panel * self.position.extent + block * self.block_keys + key
-            sums = microkernel(
-                b, tile, rows, load(self.values, place * tile.nr + column), column, [key]
-            )
+            values = load(self.values, place * tile.nr + column)
+            sums = microkernel(b, tile, rows, values, column, [key])
             offset = t * tile.mr * self.features + panel * tile.nr
             store_accumulators(b, sums, self.sums, offset, self.features, block)
 
@@ -289,7 +260,6 @@ class _Attention(Heads):
             first = panel * tile.nr
             place = {self.position: block * self.block_keys + key, self.feature: first + column}
             weight = load(self.weights, i * self.block_keys + key)
-            sums = microkernel(
-                b, tile, [weight], substitute(self.value, {**at, **place}), column, [key]
-            )
+            values = substitute(self.value, {**at, **place})
+            sums = microkernel(b, tile, [weight], values, column, [key])
             store_accumulators(b, sums, self.sums, i * self.features + first, self.features, block)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from stridewise.coords import Index, Shape, ceil_div, maximum, minimum, product, unflatten
+from stridewise.coords import Index, Shape, ceil_div, maximum, minimum, product
 from stridewise.ir.nests import Buffer
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.schedules.cpu.chip import CACHE_LINE
@@ -52,7 +52,7 @@ def tasks(
     tiles, blocks, grain = b.bind(tiles), b.bind(blocks), b.bind(grain, 1, most_tiles)
     shape = (*batch, blocks, *repeats, panels)
     with b.loop(b.bind(ceil_div(end, grain), 0, product(shape)), b.bind(begin // grain)) as task:
-        *outer, panel = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, shape), shape))
+        *outer, panel = b.unflattened(task, shape)
         first_tile = outer.pop(len(batch)) * grain
         first = b.bind(maximum(begin - task * grain, 0))
         last = b.bind(minimum(end - task * grain, minimum(grain, tiles - first_tile)), high=grain)

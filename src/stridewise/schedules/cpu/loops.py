@@ -27,9 +27,9 @@ from stridewise.schedules.reductions import (
 )
 
 _CHUNK = 2048
-"""Elements of the vector loop in one task."""
+"""How many elements of the vector loop one task takes."""
 _STRIDED_CHUNK = 64
-"""The same for a transpose, which comes back to each cache line that it gathers from."""
+"""A transpose takes fewer, because it comes back to each cache line that it gathers from."""
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
@@ -38,7 +38,8 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     value = scan.term if scan else nest.value
     totals = find(Reduce, value)
     row_sets = [set(nest.axes) & total.variables for total in totals]
-    row_sets += [set(nest.axes) - {scan.along}] if scan else []
+    if scan:
+        row_sets.append(set(nest.axes) - {scan.along})
     axes = sorted(
         nest.axes,
         key=lambda v: (-sum(v in rows for rows in row_sets), -step_length(nest.offset, v)),
@@ -58,14 +59,12 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         value = with_weights_along(b, value, along)
         accesses = find(Load, value, store)
         spanning = [total for total in totals if along in total.variables]
-        width = vector_width(
-            (x.offset for x in accesses), along, lanes * (ACCUMULATORS if spanning else 1)
-        )
+        most_lanes = lanes * ACCUMULATORS if spanning else lanes
+        width = vector_width((x.offset for x in accesses), along, most_lanes)
         is_strided = not all(is_contiguous(x, along, min(width, 4)) for x in accesses)
         work = trip_count(serial) * max((trip_count(total.axes) for total in spanning), default=1)
-        chunk = (
-            max(_STRIDED_CHUNK if is_strided else _CHUNK // max(work, 1), width) // width * width
-        )
+        elements = _STRIDED_CHUNK if is_strided else _CHUNK // max(work, 1)
+        chunk = max(elements // width, 1) * width
         if is_strided and along in shared:
             shared.sort(key=lambda v: v is not along)
 
@@ -81,7 +80,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             # Eager keeps the running total of floats in f64.
             wide = f64 if value.dtype.is_float else value.dtype
             running = b.cell(identity(scan.combiner, wide), lane.count if lane else 1)
-        for i in b.vectors(count, width if loop is along else 1, narrow_tail=True):
+        for i in b.vectors(count, width if loop is along else 1, short_tail=True):
             here = substitute(value, {loop: start + i})
             if scan and loop is scan.along:
                 term = with_reductions_done(b, here, chip.lanes).to(wide)
@@ -97,19 +96,17 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         loops: list[tuple[Var, Index, Index]] = [(v, 0, v.extent) for v in serial]
         if along in shared and along:
             start = at.pop(along) * chunk
-            is_even = along.extent % chunk == 0
-            loops.insert(
-                0,
-                (along, start, chunk if is_even else _ragged(b, along.extent, start, chunk, width)),
-            )
+            loops.insert(0, (along, start, _chunk_length(b, along.extent, start, chunk, width)))
         descend(loops, substitute(value, at), coords.substitute(nest.offset, at))
     kind = "scan" if scan else "reduce" if totals else "map"
     shape = " x ".join(str(v.extent) for v in axes) or "scalar"
     return b.finish(kind, f"{shape}, vectors of {width}" if along else shape)
 
 
-def _ragged(b: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:
+def _chunk_length(b: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:
     """The length of a chunk that may be the last, in a form that shows when it has no tail."""
+    if extent % chunk == 0:
+        return chunk
     if extent % width == 0:
         return b.bind(minimum(chunk // width, (extent - start) // width), 1) * width
     return b.bind(minimum(chunk, extent - start), 1)

@@ -18,23 +18,23 @@ from stridewise.schedules.operands import is_contiguous
 from stridewise.schedules.reductions import vector_width
 
 _CHUNK = 256
-"""Elements of a scatter's vector loop in one task."""
+"""How many elements of a scatter's vector loop one task takes."""
 
 
-def schedule_sort(nest: Nest, ranking: ArgSort) -> Kernel:
+def schedule_sort(nest: Nest, sort: ArgSort) -> Kernel:
     """A bottom-up merge sort, which is stable, and does not branch on its keys."""
-    b, length = KernelBuilder(nest.buffers), ranking.along.extent
-    rows = [v for v in nest.axes if v is not ranking.along]
+    b, length = KernelBuilder(nest.buffers), sort.along.extent
+    rows = [v for v in nest.axes if v is not sort.along]
     # Each pass merges from one half of these into the other.
-    keys, positions = b.scratch(ranking.key.dtype, 2 * length), b.scratch(i64, 2 * length)
+    keys, positions = b.scratch(sort.key.dtype, 2 * length), b.scratch(i64, 2 * length)
     with b.parallel(product(extents(rows)), 16 * length) as task:
         row = dict(zip(rows, unflatten(task, extents(rows))))
         with b.loop(length) as i:
-            b.store(keys, i, substitute(ranking.key, row | {ranking.along: i}))
+            b.store(keys, i, substitute(sort.key, row | {sort.along: i}))
             b.store(positions, i, index_value(i))
         half = b.cell(const(0, i64))
         # A product of sizes has a bound past 64 bits, but a row is no longer than memory.
-        with b.loop(min(ranking.along.bounds[1], MAX_SIZE).bit_length()) as level:
+        with b.loop(min(sort.along.bounds[1], MAX_SIZE).bit_length()) as level:
             run = b.hold(const(1, i64) << index_value(level))
             with b.when(run < index_value(length)):
                 source = b.locate(b.get(half), 0, length)
@@ -42,8 +42,8 @@ def schedule_sort(nest: Nest, ranking: ArgSort) -> Kernel:
                 b.set(half, index_value(length - source))
         source = b.locate(b.get(half), 0, length)
         with b.loop(length) as i:
-            offset = coords.substitute(nest.offset, row | {ranking.along: i})
-            b.store(nest.buffers[0], offset, load(positions, source + i).to(ranking.dtype))
+            offset = coords.substitute(nest.offset, row | {sort.along: i})
+            b.store(nest.buffers[0], offset, load(positions, source + i).to(sort.dtype))
     return b.finish("sort", f"{product(extents(rows))} rows of {length}, by merging")
 
 
@@ -68,7 +68,7 @@ def _merge_runs(
 
 
 def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
-    """Copy the base, then apply the updates in order. Vectors never run along those."""
+    """Copy the base, then apply the updates in order. Vectors never run along the updates."""
     b, output = KernelBuilder(nest.buffers), nest.buffers[0]
     axes = nest.in_stored_order(nest.axes)
     targets = [v for v in axes if v in scatter.along]
@@ -90,7 +90,9 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
     is_in_place = scatter.base is load(output, nest.offset)
-    phases = [(targets, copy_base)] * (not is_in_place) + [(list(scatter.steps), update)]
+    passes = [(list(scatter.steps), update)]
+    if not is_in_place:
+        passes.insert(0, (targets, copy_base))
     cost = steps if is_in_place else size + steps
     with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
         row = dict(zip(rows, unflatten(task, tasks)))
@@ -98,7 +100,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
         if inner and inner in rows:
             start = row.pop(inner) * _CHUNK
             chunk = [(inner, start, b.bind(minimum(_CHUNK, inner.extent - start), 1))]
-        for loops, body in phases:
+        for loops, body in passes:
             ranges = [*((v, 0, v.extent) for v in loops), *chunk]
             _for_each(b, ranges, {inner: width}, row, body)
     how = "in place" if is_in_place else "into a copy"

@@ -1,9 +1,9 @@
-"""Maps that read along one loop and store along another: squares are turned in registers."""
+"""Maps that read along one loop and store along another: squares are transposed in registers."""
 
 from __future__ import annotations
 
 from stridewise import coords
-from stridewise.coords import Var, ceil_div, minimum, product, stride, unflatten
+from stridewise.coords import Var, ceil_div, minimum, product, stride
 from stridewise.coords.loops import estimate, extents
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import substitute, walk
@@ -14,7 +14,7 @@ from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, memory_order, transposed_vectors
 
 _SIDE = 64
-"""Of a task's patch, which is small enough that both sides' pages stay mapped."""
+"""The side of a task's square, which is small enough that its pages all stay in the TLB."""
 _MOST_NODES = 16  # The expression is printed once for each lane.
 
 
@@ -38,14 +38,13 @@ def schedule_transpose(nest: Nest, source: Var, target: Var, chip: Chip) -> Kern
     outer = memory_order(nest.value, [v for v in nest.axes if v not in (source, target)])
     tasks = (*extents(outer), *(ceil_div(v.extent, _SIDE) for v in (source, target)))
     with b.parallel(product(tasks), _SIDE**2) as task:
-        *place, down, across = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(task, tasks), tasks))
+        *place, down, across = b.unflattened(task, tasks)
         at, top, left = dict(zip(outer, place)), down * _SIDE, across * _SIDE
         value, height = substitute(nest.value, at), minimum(_SIDE, source.extent - top)
         with b.loop(ceil_div(minimum(_SIDE, target.extent - left), lanes)) as group:
             first = left + group * lanes
-            for row, vector in transposed_vectors(
-                b, value, source, top, height, target, first, lanes
-            ):
+            vectors = transposed_vectors(b, value, source, top, height, target, first, lanes)
+            for row, vector in vectors:
                 with b.vector(first, lanes, target.extent) as column:
                     offset = coords.substitute(nest.offset, at | {source: row, target: column})
                     b.store(nest.buffers[0], offset, vector)

@@ -1,12 +1,12 @@
 """Winograd's minimal filtering for 3x3 convolutions of stride one, as a single kernel.
 
 A patch of `m + 2` by `m + 2` pixels is evaluated at that many points in each direction. At each of
-the points the convolution is a plain product over channels, and the `m` by `m` results follow by
+the points the convolution is a plain GEMM over channels, and the `m` by `m` results follow by
 interpolation. That takes 4 multiplies a result for `m = 2`, and 2.25 for `m = 4`, in place of 9.
 
     for task in this run:                # a block of patches, and a panel of filters
         transform the patches, unless the last task did
-        for point: multiply              # the same tiles as any GEMM
+        for point: micro-kernel          # the same as in any GEMM
         for patch:
             interpolate
             if that rounded too much: convolve directly
@@ -28,18 +28,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stridewise import coords
-from stridewise.coords import (
-    Chain,
-    Check,
-    Index,
-    Shape,
-    Var,
-    ceil_div,
-    product,
-    stride,
-    unflatten,
-    unproved,
-)
+from stridewise.coords import Chain, Check, Index, Shape, Var, ceil_div, product, stride, unproved
 from stridewise.coords.loops import estimate, extents
 from stridewise.dtypes import Array, f32
 from stridewise.ir.nests import Buffer, Load, Nest, load
@@ -61,9 +50,9 @@ from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.operands import memory_order, weights_chain
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-"""With infinity. Near-reciprocal pairs round several times less than the usual 1 and 2."""
+"""The finite points for each `m`. Near-reciprocal pairs round several times less than 1 and 2."""
 _MOST_CANCELLATION = 64.0
-"""How many times the norm of a pixel's results that of its patch's products may be."""
+"""The greatest ratio of the norm of a patch's products to the norm of one pixel's results."""
 _FEWEST_CHANNELS = 32
 
 _Place = dict[Var, Index]
@@ -112,19 +101,15 @@ class Winograd:
 
     @property
     def block_tiles(self) -> int:
-        """As many as keep the transformed patches and the products in the second-level cache."""
+        """How many tiles keep their transformed patches and their products in the L2 cache."""
         row_bytes = self.points * (estimate(self.channel.extent) + self.tile.nr) * f32.itemsize
-        return (
-            max(int(self.chip.l2_bytes * 2 / 3 * self.variant.m_block_scale) // row_bytes, 16)
-            // self.tile.mr
-            or 1
-        )
+        room = int(self.chip.l2_bytes * 2 / 3 * self.variant.m_block_scale)
+        return max(max(room // row_bytes, 16) // self.tile.mr, 1)
 
     @property
     def cost(self) -> float:
-        patches, channels, filters = map(
-            estimate, (product(self.patches), *extents([self.channel, self.filter]))
-        )
+        patches = estimate(product(self.patches))
+        channels, filters = estimate(self.channel.extent), estimate(self.filter.extent)
         transforms = patches * self.points * (channels + filters) / self.tile.lanes * (self.m + 3)
         blocks = math.ceil(patches / self.tile.mr / self.block_tiles)
         # After the first block, the weights come from the last cache, which is quicker.
@@ -141,18 +126,18 @@ def _overlapped(chip: Chip, slots: float, weights: float) -> float:
 def as_winograd(
     nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
 ) -> Winograd | None:
-    """The best plan, if the product is such a convolution of constant weights, and gains by it."""
-    image, weights, depth = contraction.left, contraction.right, contraction.k_axes
+    """The best plan, if the contraction is such a convolution of constant weights, and gains."""
+    image, weights, k_axes = contraction.left, contraction.right, contraction.k_axes
     if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
         return None
-    if len(depth) != 3 or len(contraction.n_axes) != 1 or contraction.batch:
+    if len(k_axes) != 3 or len(contraction.n_axes) != 1 or contraction.batch:
         return None
-    *taps, channel = memory_order(image, depth)
+    *taps, channel = memory_order(image, k_axes)
     (filter_,) = contraction.n_axes
 
     def slides(position: Var, tap: Var) -> bool:
-        steps = [(stride(index, position), stride(index, tap)) for index in image.indices]
-        return tap.extent == 3 and all(a is not None and a == b for a, b in steps)
+        strides = [(stride(index, position), stride(index, tap)) for index in image.indices]
+        return tap.extent == 3 and all(x is not None and x == y for x, y in strides)
 
     windows = tuple((v, tap) for tap in taps for v in contraction.m_axes if slides(v, tap))
     filters = weights_chain(weights, [filter_, *taps, channel])
@@ -181,11 +166,10 @@ def _matrices(m: int) -> tuple[Array, Array, Array]:
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    # Row i is the monic polynomial that vanishes at every other point; the last, at all of them.
+    # Row i is the monic polynomial that vanishes at every other point. The last is for infinity.
     others = [np.delete(points, i) for i in range(len(points))]
-    patch = np.array(
-        [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
-    )
+    finite = [np.append(np.poly(roots)[::-1], 0) for roots in others]
+    patch = np.array([*finite, np.poly(points)[::-1]])
     scales = [np.prod(point - roots) for point, roots in zip(points, others)] + [1]
     return patch, evaluation(3) / np.array(scales)[:, None], evaluation(m).T
 
@@ -194,10 +178,13 @@ def _transformed(matrix: Array, square: Sequence[Sequence[Node]]) -> list[list[N
     """`matrix @ square @ matrix.T`."""
 
     def combination(weights: Array, values: Sequence[Node]) -> Node:
-        (unit, total), *rest = sorted(
-            ((float(w), x) for w, x in zip(weights, values) if w), key=lambda p: p[0] != 1
-        )
-        return functools.reduce(lambda sum_, term: fma(term[1], term[0], sum_), rest, total * unit)
+        terms = [(x, float(w)) for w, x in zip(weights, values) if w]
+        # A term of weight one goes first, where it needs no multiply.
+        (first, weight), *rest = sorted(terms, key=lambda term: term[1] != 1)
+        total = first * weight
+        for x, weight in rest:
+            total = fma(x, weight, total)
+        return total
 
     halfway = [[combination(weights, row) for weights in matrix] for row in square]
     return [[combination(weights, column) for column in zip(*halfway)] for weights in matrix]
@@ -215,9 +202,8 @@ def schedule_winograd(plan: Winograd) -> Kernel:
 
     # Each point has a plane. An extra line keeps the planes from sharing cache sets.
     rows = min(plan.block_tiles, coords.bounds(ceil_div(height, tile.mr))[1]) * tile.mr
-    patch_plane, sum_plane = (
-        rows * n + CACHE_LINE // f32.itemsize for n in (channel.extent, tile.nr)
-    )
+    line = CACHE_LINE // f32.itemsize
+    patch_plane, sum_plane = rows * channel.extent + line, rows * tile.nr + line
     patches, sums = (b.scratch(f32, plan.points * plane) for plane in (patch_plane, sum_plane))
     results = b.scratch(f32, plan.m**2 * tile.nr)
 
@@ -259,16 +245,16 @@ def schedule_winograd(plan: Winograd) -> Kernel:
 
 def _corner(b: KernelBuilder, plan: Winograd, patch: Index) -> _Place:
     """The place of a patch's first result."""
-    at = (b.bind(i, 0, n - 1) for i, n in zip(unflatten(patch, plan.patches), plan.patches))
+    at = b.unflattened(patch, plan.patches)
     tiled = dict(plan.windows)
     return {v: i * plan.m if v in tiled else i for v, i in zip(plan.axes, at)}
 
 
 def _pixel(
-    plan: Winograd, corner: _Place, steps: Sequence[Index], margin: int = 0
+    plan: Winograd, corner: _Place, shift: Sequence[Index], margin: int = 0
 ) -> tuple[_Place, tuple[Check, ...]]:
-    """The place `steps` from `corner`, and whether it is within `margin` of the last result."""
-    moved = {v: corner[v] + step for (v, _), step in zip(plan.windows, steps)}
+    """`corner` moved by `shift`, and the checks that it is at most `margin` past the results."""
+    moved = {v: corner[v] + by for (v, _), by in zip(plan.windows, shift)}
     return corner | moved, unproved(Check(i, v.extent + margin) for v, i in moved.items())
 
 
@@ -328,26 +314,26 @@ def _is_accurate(
     """Whether each pixel's results stand well above the rounding errors of the products."""
     tile = plan.tile
     floor = b.hold(energy * _MOST_CANCELLATION**-2)
-    verdict = b.cell(energy < math.inf)
+    is_accurate = b.cell(energy < math.inf)
     for _, offset in _each_result(b, plan, corner):
         starts = range(0, tile.nr, tile.lanes)
         squares = _sum_of_squares([b.load_whole(results, offset + j, tile.lanes) for j in starts])
         own = b.across_lanes(Node.__add__, b.cell(squares, tile.lanes))
-        b.set(verdict, b.get(verdict) & (own >= floor))
-    return b.get(verdict)
+        b.set(is_accurate, b.get(is_accurate) & (own >= floor))
+    return b.get(is_accurate)
 
 
 def _convolve_directly(
     b: KernelBuilder, plan: Winograd, corner: _Place, taps: Buffer, panel: Index, results: Buffer
 ) -> None:
     """Fill `results` with plain sums, a row of the patch at a time."""
-    tile, depth = replace(plan.tile, mr=plan.m), [*plan.taps, plan.channel]
+    tile, k_axes = replace(plan.tile, mr=plan.m), [*plan.taps, plan.channel]
     column = b.placeholder(tile.nr)
-    position = coords.flatten([*depth, column], extents([*depth, column]))
+    position = coords.flatten([*k_axes, column], extents([*k_axes, column]))
     right = load(taps, panel * 9 * plan.channel.extent * tile.nr + position)
     with b.loop(plan.m) as y:
         left = [_read(plan, *_pixel(plan, corner, (y, x))) for x in range(plan.m)]
-        totals = microkernel(b, tile, left, right, column, depth)
+        totals = microkernel(b, tile, left, right, column, k_axes)
         store_accumulators(b, totals, results, y * plan.m * tile.nr, tile.nr)
 
 
