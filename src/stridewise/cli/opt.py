@@ -131,8 +131,8 @@ def run(arguments: argparse.Namespace) -> None:
         program = _narrowed(program, arguments)
     for options in morphs:
         program = morphed = morph(program, **options, only=arguments.only, strict=arguments.strict)
-        for entry in morphed.stayed if arguments.verbose else ():
-            print(entry, file=sys.stderr)
+        if arguments.verbose:
+            sys.stderr.writelines(f"{entry}\n" for entry in morphed.stayed)
     if arguments.output == "-":
         sys.stdout.write(str(program))
     else:

@@ -58,9 +58,9 @@ def well_formed(operation: Operation) -> Conditions:
             pairs = zip(coordinates or (), operand.shape)
             loops = ((loop, size) for loop, size in pairs if loop in operation.loops)
             yield from (_equal(loop.extent, size) for loop, size in loops if isinstance(loop, Var))
-    for step in operation.chain.maps if isinstance(operation, View) else ():
-        if step.transform == "Unmerge":
-            yield _equal(product(step.lower), product(step.upper))
+    if isinstance(operation, View):
+        unmerges = (step for step in operation.chain.maps if step.transform == "Unmerge")
+        yield from (_equal(product(step.lower), product(step.upper)) for step in unmerges)
 
 
 # Views
@@ -216,7 +216,8 @@ def _avg_pool3d(shapes: Any, x: Value, size: Any, *_: Any) -> Conditions:
 def _pad(shapes: Any, x: Value, widths: Sequence[Index], mode: Any, *_: Any) -> Conditions:
     for size, left, right in zip(reversed(x.shape), widths[::2], widths[1::2]):
         if mode in ("reflect", "circular"):
-            yield _at_least(size, maximum(left, right) + (mode == "reflect"))
+            least = maximum(left, right) + 1 if mode == "reflect" else maximum(left, right)
+            yield _at_least(size, least)
         elif mode != "replicate":
             yield _at_least(size, maximum(-left, 0) + maximum(-right, 0))
     if mode in ("reflect", "replicate"):

@@ -121,8 +121,9 @@ def _sizes_traced_elsewhere(exported: ExportedProgram, environment: Any, facts: 
     sizes = Sizes(_ranges(exported, in_place_of_two), [*_guards(environment), *facts])
     least, dropped = (2, test) if test else (1, "any test for an empty tensor")
     why = f"export dropped {dropped}: compile the module itself for smaller sizes"
-    for x in (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")):
-        for size in sizes.shape(x) if isinstance(x, torch.Tensor) else ():
+    inputs = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
+    for x in filter(torch.is_tensor, inputs):
+        for size in sizes.shape(x):
             sizes.assumed += [(v - least, f"{v} >= {least} ({why})") for v in variables(size)]
     return sizes
 

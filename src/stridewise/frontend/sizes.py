@@ -81,7 +81,9 @@ class Sizes:
     def margin(self, fact: torch.SymBool) -> Index:
         """An index that is nonnegative exactly where `fact` holds."""
         self._environment, expr = fact.node.shape_env, fact.node.expr
-        return self._margin(expr) if expr.free_symbols else bool(expr) - 1
+        if not expr.free_symbols:
+            return 0 if expr else -1
+        return self._margin(expr)
 
     def conditions(self) -> tuple[Condition, ...]:
         """The guards that each call checks on its arguments' sizes."""

@@ -27,7 +27,9 @@ def written_copies(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
         is_argument = view_chain(other)[0].op == "placeholder"
         return first > 0 and (is_argument or any(storages(x) & storages(other) for x in readers))
 
-    for i, node in enumerate(nodes if writes else ()):
+    if not writes:
+        return
+    for i, node in enumerate(nodes):
         if op_name(node.target) in VIEW_OR_COPY:
             source = node.all_input_nodes[0]
             is_copy = storages(node).isdisjoint(storages(source))

@@ -79,7 +79,8 @@ def at_other_sizes(call: Call, signature: Signature, inputs: Sequence[Input]) ->
 
 def _nearby(sizes: Mapping[Var, int]) -> Iterator[dict[Var, int]]:
     """Sizes near `sizes`: first with all symbols changed, and then with one at a time."""
-    for symbols in (sizes, *([x] for x in sizes)) if sizes else ():
+    groups = [list(sizes), *([x] for x in sizes)] if sizes else []
+    for symbols in groups:
         for step in _STEPS:
             yield {**sizes, **{x: sizes[x] + step for x in symbols}}
         yield {**sizes, **{x: sizes[x] * 2 for x in symbols}}

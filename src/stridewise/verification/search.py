@@ -178,7 +178,10 @@ def _visible(program: Program) -> set[Value]:
     for op in program.operations:
         is_weight = isinstance(op, Constant) and program.weights[op.name].size > 1
         is_view_of_one = isinstance(op, View) and op.operands[0] in weights
-        (weights if is_weight or is_view_of_one else values).update(op.results)
+        if is_weight or is_view_of_one:
+            weights.update(op.results)
+        else:
+            values.update(op.results)
     return values
 
 

@@ -133,8 +133,10 @@ def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
 
 @rule("roll")
 def roll(b: Context, x: Value, shifts: Sequence[Index], dims: Sequence[int]) -> Value:
+    if x.size == 0:
+        return x
     chain = Chain(x.shape) if dims and x.shape else Chain(x.shape).reshape((x.size,))
-    for shift, dim in zip(shifts, dims or [0]) if x.size != 0 else ():
+    for shift, dim in zip(shifts, dims or [0]):
         dim = wrap(dim, chain.shape)
         size = chain.shape[dim]
         start = size - shift % size

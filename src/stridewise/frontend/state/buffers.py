@@ -29,7 +29,7 @@ class Buffers:
     def __init__(self, reach: Reachable) -> None:
         self._reach, self._members = reach, [*reach.members()]
         ordinary = [x for x in self._members if _is_ordinary(x.tensor)]
-        self._names = {_place(x.tensor): x.name for x in reversed(ordinary)}
+        self._names: dict[Any, str] = {_place(x.tensor): x.name for x in reversed(ordinary)}
         self._live: set[int] = set()
         """The ids of the tensors that the model writes or assigns."""
         self._assigned: set[int] = set()
@@ -117,7 +117,9 @@ class Buffers:
                 self._live.add(id(members[0].tensor))
         registered = {id(x.tensor) for members in self._homes.values() for x in members}
         unregistered = {*map(id, self.tensors)} - registered
-        for tensor, storage in runs.constants(nodes) if writers else ():
+        if not writers:
+            return self._is_outdated
+        for tensor, storage in runs.constants(nodes):
             if not (writer := writers.get(storage)):
                 continue
             if id(tensor) not in unregistered:

@@ -139,7 +139,9 @@ class Reachable:
         for module, prefix in self.modules.items():
             for kind in (PARAMETERS, BUFFERS):
                 holder: Any = own_dict(module).get(kind)
-                for key, tensor in holder.items() if is_a(holder, dict) else ():
+                if not is_a(holder, dict):
+                    continue
+                for key, tensor in holder.items():
                     if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                         yield Member(joined(prefix, key), holder, key, tensor, kind == BUFFERS)
 

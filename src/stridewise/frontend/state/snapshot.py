@@ -208,7 +208,10 @@ def _entries(found: Found) -> Cell:
         return reachable.joined(owner, key) if last in MEMBER_DICTS else reachable.item(name, key)
 
     def write(key: Any, old: Any) -> None:
-        base.__delitem__(value, key) if old is ABSENT else base.__setitem__(value, key, old)
+        if old is ABSENT:
+            base.__delitem__(value, key)
+        else:
+            base.__setitem__(value, key, old)
 
     return Cell(found, label, lambda: dict(dict.items(value)), write)
 
@@ -217,10 +220,12 @@ def _attributes(found: Found) -> Cell:
     value, name, _ = found
 
     def write(key: str, old: Any) -> None:
-        if slot := reachable.slots(value).get(key):
-            slot.__delete__(value) if old is ABSENT else slot.__set__(value, old)
-        else:
+        if not (slot := reachable.slots(value).get(key)):
             _put(reachable.own_dict(value), key, old)
+        elif old is ABSENT:
+            slot.__delete__(value)
+        else:
+            slot.__set__(value, old)
 
     read = functools.partial(reachable.attributes, value)
     if is_a(value, types.CellType):
@@ -251,11 +256,15 @@ def _put(entries: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _refill(container: Any, items: Sequence[Any]) -> None:
-    if is_a(container, set | collections.deque):
+    if is_a(container, set):
         container.clear()
-    else:
+        container.update(items)
+    elif is_a(container, collections.deque):
+        container.clear()
+        container.extend(items)
+    else:  # An `array.array` has no `clear`.
         del container[:]
-    (container.update if is_a(container, set) else container.extend)(items)
+        container.extend(items)
 
 
 def _overwrite(target: Any, content: bytes) -> None:

@@ -29,8 +29,8 @@ def ranges_by_node(ranges: Mapping[str, Any], placeholders: Sequence[Node]) -> d
     found = {node.name: names[str(node.target)] for node in placeholders if node.target in names}
     # A range for a variable that this graph does not take may be for one across a graph break.
     unknown = ranges.keys() - found.values()
-    for caller in (frame, *_callers()) if unknown else ():
-        unknown -= _variables(caller)
+    if unknown:
+        unknown.difference_update(*map(_variables, (frame, *_callers())))
     for name in sorted(unknown):
         warnings.warn(
             f"ranges names {name!r}, but the code being compiled has no variable of that name, "

@@ -23,7 +23,9 @@ _readers: Any = WeakIdKeyDictionary()
 
 def note_writes(tensors: Iterable[torch.Tensor]) -> None:
     """Thaw `tensors` in every graph that has frozen them, since they are about to be written."""
-    for tensor in tensors if _readers else ():
+    if not _readers:  # This runs at every call, and usually nothing is frozen.
+        return
+    for tensor in tensors:
         for graph, positions in _readers.pop(tensor.untyped_storage(), {}).items():
             graph.thaw(positions)
 
