@@ -11,7 +11,7 @@ from torch import randn
 import stridewise as sw
 from stridewise.testing import instantiate
 
-# Either side of a vector, of a register tile, of a slab of depth and of a block of rows.
+# Either side of a vector, of a register tile, of a K block and of an M block.
 SHAPES = [
     (1, 1, 1),
     (1, 100, 33),

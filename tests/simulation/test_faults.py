@@ -20,7 +20,7 @@ from stridewise.ir.scalar import const
 from stridewise.ir.stages import inside
 from stridewise.kernel import ir
 from stridewise.kernel.gpu import buffering
-from stridewise.kernel.gpu.builder import GpuBuilder, Piece
+from stridewise.kernel.gpu.builder import GpuBuilder, Segment
 from stridewise.targets.gpu.chips import find_gpu
 
 DATA, ONE = Buffer("data", f32), const(1, f32)
@@ -61,7 +61,7 @@ def two_workgroups_write(k: GpuBuilder, thread: Var, tile: Buffer) -> None:
 
 @faulty("race")
 def copy_with_no_wait(k: GpuBuilder, thread: Var, tile: Buffer) -> None:
-    k.copy(DATA, Piece(0, 1, thread, ()), tile, thread)
+    k.copy(DATA, Segment(0, 1, thread, ()), tile, thread)
     k.barrier()
     k.hold(load(tile, thread))
 

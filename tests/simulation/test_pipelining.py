@@ -12,7 +12,7 @@ from stridewise.dtypes import i32
 from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
-from stridewise.kernel.gpu.builder import GpuBuilder, Piece
+from stridewise.kernel.gpu.builder import GpuBuilder, Segment
 from stridewise.kernel.stepping import step_indices
 from stridewise.targets.gpu.chips import find_gpu
 
@@ -40,7 +40,7 @@ class Relay(NamedTuple):
         with k.loop(self.runs), k.pipeline(count, self.interval) as i:
             with k.phase(next(times)):
                 if self.is_asynchronous:
-                    k.copy(INPUT, Piece(0, 1, i * THREADS + thread, ()), first, thread)
+                    k.copy(INPUT, Segment(0, 1, i * THREADS + thread, ()), first, thread)
                 else:
                     own = k.hold(load(INPUT, i * THREADS + thread))
             with k.phase(next(times)):

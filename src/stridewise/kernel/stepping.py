@@ -25,9 +25,10 @@ def _stepped(body: list[Statement], dtype: DType) -> list[Statement]:
     for statement in body:
         if isinstance(statement, ir.Block):
             statement = replace(statement, body=_stepped(statement.body, dtype))
-        result += (
-            _with_counters(statement, dtype) if isinstance(statement, ir.Loop) else [statement]
-        )
+        if isinstance(statement, ir.Loop):
+            result += _with_counters(statement, dtype)
+        else:
+            result.append(statement)
     return result
 
 
@@ -49,9 +50,8 @@ def _with_counters(loop: ir.Loop, dtype: DType) -> list[Statement]:
     for counter in counters:
         quotient, remainder = Cell(dtype), Cell(dtype)
         start = substitute(counter.dividend, {loop.variable: loop.variable.low})
-        before += _set(quotient, start // counter.divisor) + _set(
-            remainder, start % counter.divisor
-        )
+        before += _set(quotient, start // counter.divisor)
+        before += _set(remainder, start % counter.divisor)
         head += _bind(counter.quotient, quotient) + _bind(counter.remainder, remainder)
         foot += _advance(counter, quotient, remainder)
 

@@ -18,13 +18,13 @@ from stridewise.schedules.operands import memory_order
 
 
 class Heads:
-    """One variable each for the query, the key, the depth of a score and that of a value."""
+    """Has one variable each for the query, the key, the K of a score and the feature of a value."""
 
     def __init__(self, b: KernelBuilder, nest: Nest) -> None:
         self.nest = nest
         (self.attend,) = find(Attend, nest.value)
         found = score_product(self.attend)
-        assert found, "attention is only fused around a product"
+        assert found, "attention is only fused around a contraction"
         dot, query, key = found
 
         def longest(axes: list[Var]) -> Var:
@@ -37,11 +37,11 @@ class Heads:
         self.heads = [v for v in outer if v in shared]
         self.repeats = [v for v in outer if v not in shared]  # Query heads that share keys.
         self.position, keys = b.merged(self.attend.axes)
-        self.depth, depths = b.merged(memory_order(query, dot.axes))
+        self.head_dim, head_dims = b.merged(memory_order(query, dot.axes))
         self.query, self.key, self.value = (
-            substitute(x, keys | depths) for x in (query, key, self.attend.value)
+            substitute(x, keys | head_dims) for x in (query, key, self.attend.value)
         )
-        self.dot = load(Buffer("dot", f32), 0)  # Stands for the product within `score`.
+        self.dot = load(Buffer("dot", f32), 0)  # Stands for the contraction within `score`.
         self.score = substitute(substitute(self.attend.score, {dot: self.dot}), keys)
 
     def visible_keys(self, at: Mapping[Var, Index], last_row: Index) -> Index:
@@ -52,10 +52,9 @@ class Heads:
                 Op.SELECT,
                 (Apply(_, Op.LE, (IndexValue(_, key), IndexValue(_, limit))), _, Const() as hidden),
             ):
-                grows = coords.stride(
-                    limit, self.row
-                ) == 1 and self.position not in coords.variables(limit)
-                if key is self.position and hidden.value == -math.inf and grows:
+                is_mask = key is self.position and hidden.value == -math.inf
+                grows = coords.stride(limit, self.row) == 1
+                if is_mask and grows and self.position not in coords.variables(limit):
                     seen = coords.substitute(limit, {**at, self.row: last_row}) + 1
                     return minimum(maximum(seen, 1), self.position.extent)
         return self.position.extent

@@ -35,7 +35,7 @@ from stridewise.kernel.gpu.pipelining import pipeline_loops
 from stridewise.kernel.ir import Lane, Operand, Register, lane_of
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """Lanes from `first` on that are consecutive, aligned, and valid or invalid together."""
 
     first: int
@@ -44,14 +44,16 @@ class Piece(NamedTuple):
     checks: tuple[Check, ...]
 
 
-def pieces(dtype: DType, offset: Index, checks: Sequence[Check], lane: Lane | None) -> list[Piece]:
-    """A vector access as the fewest plain ones."""
+def segments(
+    dtype: DType, offset: Index, checks: Sequence[Check], lane: Lane | None
+) -> list[Segment]:
+    """Cut a vector access into the fewest segments."""
     if not lane:
-        return [Piece(0, 1, offset, unproved(checks))]
+        return [Segment(0, 1, offset, unproved(checks))]
     checks = (*checks, *lane.tail)
     width = min(lane.count & -lane.count, VECTOR_BYTES // dtype.itemsize)
 
-    def cut(width: int) -> Iterator[Piece]:
+    def cut(width: int) -> Iterator[Segment]:
         part = axis(width, "part")
         for first in range(0, lane.count, width):
             values = {lane: first + part if width > 1 else first}
@@ -60,7 +62,7 @@ def pieces(dtype: DType, offset: Index, checks: Sequence[Check], lane: Lane | No
             is_plain = stride(here, part) == 1 and start % width == 0
             if width > 1 and (not is_plain or any(part in check.variables for check in needs)):
                 return
-            yield Piece(first, width, start, needs)
+            yield Segment(first, width, start, needs)
 
     while len(found := list(cut(width))) * width < lane.count:
         width //= 2
@@ -68,7 +70,7 @@ def pieces(dtype: DType, offset: Index, checks: Sequence[Check], lane: Lane | No
 
 
 def guarded(node: Node, checks: Sequence[Check]) -> Node:
-    """`node`, reading nothing that a failed check's variables could have taken out of bounds."""
+    """`node` with `checks` on each of its reads, so that none is made where a check fails."""
 
     def guard(read: Node) -> Node | None:
         if isinstance(read, Load):
@@ -102,7 +104,7 @@ class GpuBuilder(KernelBuilder):
         return self._shared[-1][0]
 
     def barrier(self) -> None:
-        """What was loaded from workgroup buffers before it is loaded anew."""
+        """Emit a barrier. Earlier loads from workgroup buffers are not reused after it."""
         self._body.append(ir.Barrier())
         shared = {buffer for buffer, _ in self._shared}
         for known in self._known.maps:
@@ -172,18 +174,18 @@ class GpuBuilder(KernelBuilder):
     def store(
         self, buffer: Buffer, offset: Index, value: Node, checks: Sequence[Check] = ()
     ) -> None:
-        """Store where all the checks hold. They do not guard what `value` reads."""
+        """Store where all the checks hold. The checks do not guard what `value` reads."""
         value = self.hold(value)
-        for piece in pieces(buffer.dtype, offset, checks, lane_of(coords.variables(offset))):
-            if not any(check.never_holds for check in piece.checks):
-                part, mask = self.pick(value, piece.first, piece.lanes), self._mask(piece.checks)
-                self._body.append(
-                    ir.Write(piece.offset, buffer, mask, self._emit(part), piece.lanes)
-                )
+        for segment in segments(buffer.dtype, offset, checks, lane_of(coords.variables(offset))):
+            if not any(check.never_holds for check in segment.checks):
+                part = self.pick(value, segment.first, segment.lanes)
+                mask = self._mask(segment.checks)
+                write = ir.Write(segment.offset, buffer, mask, self._emit(part), segment.lanes)
+                self._body.append(write)
 
-    def copy(self, source: Buffer, piece: Piece, into: Buffer, place: Index) -> None:
-        mask = self._mask(piece.checks)
-        self._body.append(ir.Copy(piece.offset, source, mask, into, place, piece.lanes))
+    def copy(self, source: Buffer, segment: Segment, into: Buffer, place: Index) -> None:
+        mask = self._mask(segment.checks)
+        self._body.append(ir.Copy(segment.offset, source, mask, into, place, segment.lanes))
 
     def _mask(self, checks: tuple[Check, ...]) -> Register | None:
         return self._joined([self._emit(inside(checks))]) if checks else None
@@ -198,20 +200,19 @@ class GpuBuilder(KernelBuilder):
         lane = lane_of(node.variables)
         match node:
             case Load(dtype, buffer, offset, checks) if lane:
-                return self._joined(
-                    [self._read(buffer, x) for x in pieces(dtype, offset, checks, lane)]
-                )
+                parts = segments(dtype, offset, checks, lane)
+                return self._joined([self._read(buffer, x) for x in parts])
             case IndexValue() | Inside() if lane:
                 return self._lane_by_lane(node, lane)
             case Lookup(_, _, position) if lane and lane in position.variables:
                 return self._lane_by_lane(guarded(node, lane.tail), lane)
         return super()._instruction(node)
 
-    def _read(self, buffer: Buffer, piece: Piece) -> Operand:
-        if piece.lanes == 1:
-            return self._emit(load(buffer, piece.offset, piece.checks))
-        result = Register(buffer.dtype, piece.lanes)
-        self._body.append(ir.Read(piece.offset, buffer, self._mask(piece.checks), result))
+    def _read(self, buffer: Buffer, segment: Segment) -> Operand:
+        if segment.lanes == 1:
+            return self._emit(load(buffer, segment.offset, segment.checks))
+        result = Register(buffer.dtype, segment.lanes)
+        self._body.append(ir.Read(segment.offset, buffer, self._mask(segment.checks), result))
         return result
 
     def _lane_by_lane(self, node: Node, lane: Lane) -> Register:
@@ -228,11 +229,9 @@ class GpuBuilder(KernelBuilder):
 def below(a: Index, b: Index) -> Node:
     """Whether `a < b`, for positions and sizes: those fit 32 bits, whatever their bounds say."""
     known = index_value(a) < index_value(b)
-    return (
-        known
-        if isinstance(known, Const)
-        else Apply(boolean, Op.LT, (index_value(a, i32), index_value(b, i32)))
-    )
+    if isinstance(known, Const):
+        return known
+    return Apply(boolean, Op.LT, (index_value(a, i32), index_value(b, i32)))
 
 
 def _in_32_bits(node: Apply) -> Node | None:
@@ -241,7 +240,9 @@ def _in_32_bits(node: Apply) -> Node | None:
         return None
     indices = [index for x in node.operands if (index := as_index(x)) is not None]
     wraps_anyway = node.dtype.is_integer and node.dtype.bits <= 32
-    exact = [x for index in indices for x in unwrapped_parts(index)] + indices * (not wraps_anyway)
+    exact = [x for index in indices for x in unwrapped_parts(index)]
+    if not wraps_anyway:
+        exact += indices
     fit = all(abs(bound) < 1 << 31 for index in exact for bound in coords.bounds(index))
     if len(indices) < len(node.operands) or not fit:
         return None

@@ -82,10 +82,10 @@ def _round(loop: Pipeline, number: Index, name: str, shared: dict[Buffer, int]) 
         exists = Check(number - loop.delay(statement), loop.variable.extent)
         if not exists.never_holds:
             own = renamed(statement.body, {}, {loop.variable: exists.value})
-            guard = Register(boolean)
-            body += (
-                [ir.InBounds(*exists, guard), ir.If(guard, body=own)] if unproved([exists]) else own
-            )
+            if unproved([exists]):
+                guard = Register(boolean)
+                own = [ir.InBounds(*exists, guard), ir.If(guard, body=own)]
+            body += own
     # Rounds that only fill buffers have nothing to wait for.
     if any(isinstance(s, ir.Read) and s.buffer in shared for s in ir.statements(body)):
         return body
@@ -93,7 +93,7 @@ def _round(loop: Pipeline, number: Index, name: str, shared: dict[Buffer, int]) 
 
 
 def _merged(loop: Pipeline) -> Pipeline:
-    """Neighbouring phases of one iteration as one, so that they share their registers."""
+    """Merge neighbouring phases of one iteration, so that they share their registers."""
     body: list[Statement] = []
     for statement in loop.body:
         match body[-1:], statement:

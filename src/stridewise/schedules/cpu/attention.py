@@ -55,7 +55,7 @@ class _Attention(Heads):
 
         def cost(pair: tuple[Tile, Tile]) -> float:
             rows, keys = self.row.extent, self.position.extent
-            scoring = pair[0].cost(chip, rows, keys) * estimate(self.depth.extent)
+            scoring = pair[0].cost(chip, rows, keys) * estimate(self.head_dim.extent)
             return scoring + pair[1].cost(chip, rows, self.feature.extent) * estimate(keys)
 
         shapes = list(tiles(chip, chip.multiply_add(f32)))
@@ -71,9 +71,9 @@ class _Attention(Heads):
         self.features = round_up(self.feature.extent, self.summing.nr)
 
         padded_keys = round_up(self.position.extent, self.scoring.nr)
-        self.keys = b.scratch(f32, padded_keys * self.depth.extent)
+        self.keys = b.scratch(f32, padded_keys * self.head_dim.extent)
         self.values = b.scratch(f32, self.position.extent * self.features)
-        self.queries = b.scratch(f32, self.block_rows * self.depth.extent)
+        self.queries = b.scratch(f32, self.block_rows * self.head_dim.extent)
         self.weights = b.scratch(f32, self.block_rows * self.block_keys)
         self.sums = b.scratch(f32, self.block_rows * self.features)
         self.peaks = b.scratch(f32, self.block_rows)
@@ -88,7 +88,7 @@ class _Attention(Heads):
             fits = isinstance(along.extent, int) and along.extent % self.lanes == 0
             return fits and all(is_contiguous(x, along, self.lanes) for x in find(Load, value))
 
-        pairs = (self.key, self.depth), (self.value, self.feature)
+        pairs = (self.key, self.head_dim), (self.value, self.feature)
         if all(is_in_whole_vectors(*pair) for pair in pairs):
             return index_value(self.row.extent) <= _FEW_QUERIES
         return const(False, boolean)
@@ -103,7 +103,7 @@ class _Attention(Heads):
         b = self.b
         per_head = (*extents(self.repeats), ceil_div(self.row.extent, self.block_rows))
         tasks = (*extents(self.heads), *per_head)
-        steps = self.block_rows * self.position.extent * self.depth.extent // self.lanes
+        steps = self.block_rows * self.position.extent * self.head_dim.extent // self.lanes
         # Every thread that has a part of a head packs all of it, so heads are best kept whole.
         with b.parallel(product(tasks), steps, grain=product(per_head)) as task:
             *place, block = b.unflattened(task, tasks)
@@ -111,13 +111,13 @@ class _Attention(Heads):
             with b.when(~self.is_short), b.once_for(task // product(per_head)):
                 self._pack_head(at)
             self._task(at, block * self.block_rows)
-        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
+        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.head_dim))
         return b.finish("attention", f"{sizes}, {self.scoring} and {self.summing} tiles")
 
     def _pack_head(self, at: Mapping[Var, Index]) -> None:
         b = self.b
         for value, k_axis, n_axis, nr, into in (
-            (self.key, self.depth, self.position, self.scoring.nr, self.keys),
+            (self.key, self.head_dim, self.position, self.scoring.nr, self.keys),
             (self.value, self.position, self.feature, self.summing.nr, self.values),
         ):
             with b.loop(ceil_div(n_axis.extent, nr)) as panel:
@@ -130,7 +130,7 @@ class _Attention(Heads):
         row_tiles = b.bind(ceil_div(rows, tile_rows))
         row = b.placeholder(row_tiles * tile_rows)
         query = substitute(self.query, {**at, self.row: minimum(top + row, self.row.extent - 1)})
-        pack_rows(b, query, [row, self.depth], self.queries, self.lanes)
+        pack_rows(b, query, [row, self.head_dim], self.queries, self.lanes)
         # One key is always visited, so that the sums are written even if all are hidden.
         visible = b.bind(self.visible_keys(at, top + rows - 1), high=self.position.extent)
         is_one_block = coords.at_most(self.position.extent, self.block_keys)
@@ -156,7 +156,7 @@ class _Attention(Heads):
                 store_result(b, self.nest, {self.attend: result}, place)
 
     def _scores(self, first: Index, count: Index, row_tiles: Index) -> None:
-        b, tile, k = self.b, self.scoring, self.depth
+        b, tile, k = self.b, self.scoring, self.head_dim
         column = b.placeholder(tile.nr)
         with b.loop(ceil_div(count, tile.nr)) as panel, b.loop(row_tiles) as t:
             rows = [load(self.queries, (t * tile.mr + i) * k.extent + k) for i in range(tile.mr)]
@@ -169,7 +169,7 @@ class _Attention(Heads):
         self, at: Mapping[Var, Index], first: Index, count: Index, rows: Index
     ) -> None:
         """Score `lanes` keys at a time. Each key has a vector of partial sums."""
-        b, lanes, k = self.b, self.lanes, self.depth
+        b, lanes, k = self.b, self.lanes, self.head_dim
         with b.loop(rows) as i, b.loop(ceil_div(count, lanes)) as group:
             with b.loop(lanes) as j:  # A key-value cache does not fit in the processor's caches.
                 key = first + group * lanes + j

@@ -27,8 +27,8 @@ def schedule(nest: Nest, gpu: Gpu) -> Kernel:
         kernel = schedule_scatter(nest, nest.value, gpu)
     elif isinstance(nest.value, Fold):
         kernel = schedule_fold(nest, nest.value, gpu)
-    elif product := as_gpu_gemm(nest, gpu):
-        kernel = schedule_gemm(nest, product, gpu)
+    elif contraction := as_gpu_gemm(nest, gpu):
+        kernel = schedule_gemm(nest, contraction, gpu)
     else:
         kernel = schedule_loops(nest, gpu)
     return step_indices(kernel)

@@ -1,4 +1,4 @@
-"""A tile of a product's result, as each thread holds its part in registers."""
+"""A tile of a contraction's result, as each thread holds its part in registers."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return Place({**self.values, axis: value}, {**self.checks, axis: checks})
 
     def of(self, node: Node) -> Node:
-        """`node` here. A read gets only its own axes' checks, so that rows can share it."""
+        """`node` at this place. A read gets only its own axes' checks, so rows can share it."""
 
         def guard(read: Node) -> Node | None:
             own = (x for axis, x in self.checks.items() if axis in read.variables)
@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
 
 class Sums:
-    """A thread's accumulators: a few rows by a few columns, laid out as the unit wants them."""
+    """A thread's accumulators: a few rows by a few columns, in the layout of the instruction."""
 
     def __init__(self, b: GpuBuilder, tiling: Tiling, left_run: int, right_run: int) -> None:
         self.b, self.tiling, self.runs = b, tiling, (left_run, right_run)
@@ -62,7 +62,7 @@ class Sums:
 
     @property
     def rows(self) -> list[Index]:
-        """Which of the tile's rows the thread has."""
+        """The tile's rows that the thread holds."""
         tiling, thread = self.tiling, self.b.thread
         c, member = tiling.instruction.c, tiling.member(thread)
         return [
@@ -72,7 +72,7 @@ class Sums:
         ]
 
     def column(self, number: Index) -> Index:
-        """Which of the tile's columns one of the thread's is. They are numbered in rising order."""
+        """The tile's column for the thread's column `number`. The two rise together."""
         tiling, thread = self.tiling, self.b.thread
         repeat, element = self._split(number)
         column = tiling.instruction.c.at(tiling.member(thread), element)[1]
@@ -98,25 +98,25 @@ class Sums:
             yield assembled(self.b, [(held(cell), lane) for *_, cell, lane in places], self.lane)
 
     def _by_cell(self, vectors: Sequence[Node]) -> dict[Cell, Node]:
-        """The opposite of `vectors`. A scalar stands for a whole row."""
+        """The inverse of `vectors`. A scalar stands for a whole row."""
         lanes: dict[Cell, list[Node]] = {}
         pick = functools.cache(self.b.pick)
         for row, column, cell, _ in sorted(self._places(), key=lambda place: place[3]):
             lanes.setdefault(cell, []).append(pick(vectors[row], column))
         return {cell: self.b.join(own) for cell, own in lanes.items()}
 
-    def scale(self, factors: Sequence[Node]) -> None:
-        """Multiply each row by its factor."""
-        for cell, factor in self._by_cell(factors).items():
-            self.b.set(cell, self.b.get(cell) * factor)
+    def scale(self, scales: Sequence[Node]) -> None:
+        """Multiply each row by its scale."""
+        for cell, scale in self._by_cell(scales).items():
+            self.b.set(cell, self.b.get(cell) * scale)
 
     def add_products(self, left: Fragments, right: Fragments, scales: Sequence[Node] = ()) -> None:
         """With `scales` for the rows, the products are summed apart, and then scaled and added.
 
-        They are also summed apart on a unit that truncates, whose losses would pile up.
+        They are also summed apart for an instruction that truncates, whose losses would pile up.
         """
         b, instruction = self.b, self.tiling.instruction
-        factors = self._by_cell(scales) if scales else {}
+        by_cell = self._by_cell(scales) if scales else {}
         is_apart = bool(scales) or instruction.truncates_sums
         zero = b.join([const(0, f32)] * instruction.c.count) if is_apart else None
         totals = {cell: zero or b.get(cell) for cells in self.cells for cell in cells}
@@ -130,11 +130,11 @@ class Sums:
                     totals[cell] = b.hold(b.multiply_add(instruction, x, y, totals[cell]))
         for cell, total in totals.items():
             if is_apart:
-                total = fma(total, factors[cell], b.get(cell)) if scales else total + b.get(cell)
+                total = fma(total, by_cell[cell], b.get(cell)) if scales else total + b.get(cell)
             b.set(cell, total)
 
-    def as_factor(self, vectors: Sequence[Node], tiling: Tiling, strip: int) -> Fragments:
-        """Vectors laid out like these sums, as a strip of the left factor of `tiling`.
+    def as_operand(self, vectors: Sequence[Node], tiling: Tiling, strip: int) -> Fragments:
+        """Vectors laid out like these sums, as a strip of the left operand of `tiling`.
 
         The instruction must feed itself, and each thread must have the columns that it takes.
         """
@@ -145,7 +145,7 @@ class Sums:
         return [
             [
                 [
-                    (vectors[start + rows.index(row)], lanes[tiling.depth(strip, step, k)])
+                    (vectors[start + rows.index(row)], lanes[tiling.k_position(strip, step, k)])
                     for row, k in places
                 ]
                 for start in range(0, len(vectors), self.tall)

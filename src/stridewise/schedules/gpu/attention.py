@@ -1,4 +1,4 @@
-"""Attention with online softmax: two tiled products, with no scores in global memory.
+"""Attention with online softmax: two tiled contractions, with no scores in global memory.
 
     for workgroup:                    # a tile of one head's queries, and of its features
         for block of keys:
@@ -8,7 +8,7 @@
         store sums / total weight
 
 Where there is room, the queries stay in workgroup memory, and the loop over blocks is pipelined.
-Otherwise each product is a pipelined loop over slabs, so heads of any size fit in the same memory.
+Otherwise each contraction is a pipelined loop over K blocks, so that heads of any size fit.
 """
 
 from __future__ import annotations
@@ -32,19 +32,19 @@ from stridewise.kernel.matrix import MatrixInstruction, multiply_add
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
-from stridewise.schedules.gpu.instructions import best_instruction, narrowest, widened
+from stridewise.schedules.gpu.instructions import best_instruction, unwidened, widened
 from stridewise.schedules.gpu.mainloop import INTERVAL, Staged, Times, bring, multiply
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
-from stridewise.schedules.gpu.staging import Factor, Stager
+from stridewise.schedules.gpu.staging import GemmOperand, Stager
 from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
 from stridewise.schedules.heads import Heads
 from stridewise.support.forking import cached_property
 
 _INSTRUCTIONS_A_WEIGHT, _INSTRUCTIONS_AN_EXP, _INSTRUCTIONS_AN_EXCHANGE = 8, 16, 4
-_ANY_SLAB_BYTES = 64
-"""Every unit has tilings with such slabs. A resident plan takes all else from those."""
+_ANY_K_BLOCK_BYTES = 64
+"""Every instruction has tilings with this K block. Resident plans are derived from those."""
 _SOFTMAX_REGISTERS = 3
-"""For each of a thread's rows."""
+"""The registers that softmax holds for each of a thread's rows."""
 
 
 def schedule_attention(nest: Nest, gpu: Gpu) -> Kernel:
@@ -52,28 +52,28 @@ def schedule_attention(nest: Nest, gpu: Gpu) -> Kernel:
 
 
 class _Plan(NamedTuple):
-    """Tilings of the two products under which a thread has the same rows in both."""
+    """Tilings of the two contractions under which a thread has the same rows in both."""
 
     scoring: Tiling
     summing: Tiling
     is_resident: bool
-    """Whether each product is a single slab."""
+    """Whether each contraction is a single K block."""
 
     @staticmethod
-    def resident(scoring: Tiling, summing: Tiling, depth: int) -> _Plan:
-        scoring = replace(scoring, slab=estimate(round_up(depth, scoring.strip)))
+    def resident(scoring: Tiling, summing: Tiling, head_dim: int) -> _Plan:
+        scoring = replace(scoring, kc=estimate(round_up(head_dim, scoring.strip)))
         # Weights in registers set the order of the keys, and reading matrices would need another.
-        return _Plan(scoring, replace(summing, slab=scoring.right.size, reads_matrices=False), True)
+        return _Plan(scoring, replace(summing, kc=scoring.right.size, reads_matrices=False), True)
 
     @property
     def peers(self) -> int:
         """How many threads share a row. Their numbers are consecutive."""
-        unit = self.scoring.instruction
-        return self.scoring.right.waves * unit.n // unit.c.shape[1]
+        instruction = self.scoring.instruction
+        return self.scoring.right.waves * instruction.n // instruction.c.shape[1]
 
     @property
     def keeps_weights(self) -> bool:
-        """Whether the weights go from one product to the other in registers."""
+        """Whether the weights go from one contraction to the other in registers."""
         return self.is_resident and self.summing.instruction.feeds_itself
 
 
@@ -82,13 +82,13 @@ class _Attention(Heads):
         self.b = GpuBuilder(nest.buffers, gpu)
         super().__init__(self.b, nest)
         self.outer = self.heads + self.repeats
-        scoring, summing = self._units()
-        self.factors = (
-            Factor(widened(self.query, scoring.a.dtype), self.row, self.depth),
-            Factor(widened(self.key, scoring.b.dtype), self.position, self.depth),
-            Factor(widened(self.value, summing.b.dtype), self.feature, self.position),
+        scoring, summing = self._instructions()
+        self.operands = (
+            GemmOperand(widened(self.query, scoring.a.dtype), self.row, self.head_dim),
+            GemmOperand(widened(self.key, scoring.b.dtype), self.position, self.head_dim),
+            GemmOperand(widened(self.value, summing.b.dtype), self.feature, self.position),
         )
-        self.feeds = [factor.feed() for factor in self.factors]
+        self.feeds = [operand.feed() for operand in self.operands]
         self.sizes = [estimate(v.extent) for v in (self.row, self.position, self.feature)]
         usages = ((plan, self._usage(plan)) for plan in self._plans(scoring, summing))
         self.plan, _ = min((x for x in usages if x[1].fits(gpu)), key=lambda x: self._cycles(*x))
@@ -96,9 +96,9 @@ class _Attention(Heads):
 
     # The plan
 
-    def _units(self) -> tuple[MatrixInstruction, MatrixInstruction]:
+    def _instructions(self) -> tuple[MatrixInstruction, MatrixInstruction]:
         # Weights are rounded to the values' 16 bits only if the result will be, as in eager.
-        stored = narrowest(self.value).dtype
+        stored = unwidened(self.value).dtype
         is_rounded = stored.is_float and stored.bits == 16 and self.nest.value.dtype == stored
         weight = load(Buffer("weights", stored if is_rounded else f32), 0).to(f32)
         scoring = best_instruction(self.query, self.key, self.b.gpu)
@@ -108,23 +108,23 @@ class _Attention(Heads):
         return scoring, summing
 
     def _plans(self, first: MatrixInstruction, second: MatrixInstruction) -> Iterator[_Plan]:
-        """With a matrix unit, a row stays within one wave."""
-        (rows, keys, features), depth = self.sizes, self.depth.extent
+        """The pairs of tilings that agree. With a matrix unit, a row stays within one wave."""
+        (rows, keys, features), head_dim = self.sizes, self.head_dim.extent
         summings: dict[tuple[int, ...], list[Tiling]] = {}
 
         def shape(x: Tiling) -> tuple[int, ...]:
-            return x.left.size, x.left.waves, x.right.waves, x.slab_bytes
+            return x.left.size, x.left.waves, x.right.waves, x.kc_bytes
 
         for x in tilings(second, self.b.gpu):
             if x.suits(rows, features) and (x.is_scalar or x.right.waves == 1):
                 summings.setdefault(shape(x), []).append(x)
         for scoring in (x for x in tilings(first, self.b.gpu) if x.suits(rows, keys)):
             for summing in summings.get(shape(scoring), ()):
-                if summing.slab > scoring.right.size:
+                if summing.kc > scoring.right.size:
                     continue
                 yield _Plan(scoring, summing, is_resident=False)
-                if isinstance(depth, int) and scoring.slab_bytes == _ANY_SLAB_BYTES:
-                    yield _Plan.resident(scoring, summing, depth)
+                if isinstance(head_dim, int) and scoring.kc_bytes == _ANY_K_BLOCK_BYTES:
+                    yield _Plan.resident(scoring, summing, head_dim)
 
     def _cycles(self, plan: _Plan, usage: Usage) -> float:
         gpu, (rows, keys, features) = self.b.gpu, self.sizes
@@ -134,7 +134,7 @@ class _Attention(Heads):
         return costs.cycles(usage, plan.summing, groups, blocks, gpu)
 
     def _usage(self, plan: _Plan) -> Usage:
-        """For one block of keys."""
+        """The resources that one block of keys uses."""
         (scoring, summing, is_resident), gpu, peers = plan, self.b.gpu, plan.peers
         rows, keys, barrier = scoring.left.size, scoring.right.size, costs.barrier(scoring)
         queries = costs.staging(scoring, scoring.left, self.feeds[0], gpu)
@@ -143,20 +143,20 @@ class _Attention(Heads):
             for x, feed in zip((scoring, summing), self.feeds[1:])
         )
         if is_resident:
-            kept = Usage(shared_bytes=rows * scoring.slab * scoring.instruction.a.dtype.itemsize)
+            kept = Usage(shared_bytes=rows * scoring.kc * scoring.instruction.a.dtype.itemsize)
             parts = [kept, scores, sums, barrier]
         else:
-            slabs = math.ceil(estimate(self.depth.extent) / scoring.slab)
+            k_blocks = math.ceil(estimate(self.head_dim.extent) / scoring.kc)
             parts = [
-                costs.total(queries, scores, barrier).repeated(slabs),
-                costs.total(sums, barrier).repeated(keys // summing.slab),
+                costs.total(queries, scores, barrier).repeated(k_blocks),
+                costs.total(sums, barrier).repeated(keys // summing.kc),
                 costs.GLOBAL_WAIT.repeated(2),
             ]
         if not plan.keeps_weights:
             parts += [Usage(rows * keys * summing.instruction.a.dtype.itemsize), barrier]
         if peers > gpu.wave:
             parts += [Usage(rows * peers * f32.itemsize), barrier]
-        each = _INSTRUCTIONS_A_WEIGHT + _INSTRUCTIONS_AN_EXP * (not gpu.has_exp2)
+        each = _INSTRUCTIONS_A_WEIGHT + (0 if gpu.has_exp2 else _INSTRUCTIONS_AN_EXP)
         exchanges = peers * peers.bit_length() * _INSTRUCTIONS_AN_EXCHANGE
         softmax = Usage(
             held=rows * peers // scoring.threads * _SOFTMAX_REGISTERS,
@@ -174,62 +174,63 @@ class _Attention(Heads):
         group, _ = b.grid(product(groups), scoring.threads)
         *outer, top, first = b.unflattened(group, groups)
         self.at = dict(zip(self.outer, outer))
-        # Weights that stay in registers lie in runs of as many keys as the second product takes.
+        # Weights that stay in registers lie in runs of as many keys as a strip of `summing` has.
         run = summing.strip // scoring.instruction.n if self.plan.keeps_weights else 0
-        self.queries = Stager(b, scoring, scoring.left, self.factors[0], self.at)
-        self.keys = Stager(b, scoring, scoring.right, self.factors[1], self.at, run)
-        self.values = Stager(b, summing, summing.right, self.factors[2], self.at)
+        self.queries = Stager(b, scoring, scoring.left, self.operands[0], self.at)
+        self.keys = Stager(b, scoring, scoring.right, self.operands[1], self.at, run)
+        self.values = Stager(b, summing, summing.right, self.operands[2], self.at)
         self.rows = in_tiles(self.row.extent, height).const_dim(0, top)
         self.features = in_tiles(self.feature.extent, summing.right.size).const_dim(0, first)
         self.blocks = in_tiles(self.position.extent, width)
 
         self.sums = sums = Sums(b, summing, self.queries.tile.run, self.values.tile.run)
         self.peaks = [b.cell(const(-math.inf, f32)) for _ in sums.rows]
-        self.totals = [b.cell(const(0, f32)) for _ in sums.rows]  # Of the thread's own columns.
+        self.totals = [b.cell(const(0, f32)) for _ in sums.rows]  # Over the thread's own columns.
         visible = self.visible_keys(self.at, top * height + height - 1)
         count = b.bind(ceil_div(visible, width), high=self.blocks.shape[0])
-        (self._by_blocks if self.plan.is_resident else self._by_slabs)(count)
+        emit_loop = self._by_key_blocks if self.plan.is_resident else self._by_k_blocks
+        emit_loop(count)
 
         totals = self._across_peers(Node.__add__, [*map(b.get, self.totals)])
         hidden = 0 if self.attend.masked_is_zero else math.nan
         sums.scale([select(total.eq(0), hidden, 1 / total) for total in totals])
         tile = {self.row: self.rows, self.feature: self.features}
         sums.store(self.nest, self.attend, self.at, tile)
-        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.depth))
-        loop = "blocks" if self.plan.is_resident else "slabs"
-        words = f"{sizes}, {scoring} and {summing}, depth {b.gpu.depth} over {loop}"
+        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.head_dim))
+        loop = "blocks" if self.plan.is_resident else "K blocks"
+        words = f"{sizes}, {scoring} and {summing}, depth {b.gpu.pipeline_stages} over {loop}"
         return b.finish("attention", words)
 
-    def _by_blocks(self, count: Index) -> None:
+    def _by_key_blocks(self, count: Index) -> None:
         b, time = self.b, Times.of(self.b.gpu).shared_read
-        depth = in_tiles(self.depth.extent, self.scoring.slab).const_dim(0, 0)
-        self.queries.store(self.queries.fetch(self.rows, depth))
+        k = in_tiles(self.head_dim.extent, self.scoring.kc).const_dim(0, 0)
+        self.queries.store(self.queries.fetch(self.rows, k))
         with b.pipeline(count, INTERVAL) as i:
             block = self.blocks.const_dim(0, i)
-            bring(b, Staged(self.keys, block, depth), Staged(self.values, self.features, block))
+            bring(b, Staged(self.keys, block, k), Staged(self.values, self.features, block))
             with b.phase(time):
                 dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
                 for strip in range(self.scoring.strips):
                     dots.add_products(self.queries.tile.read(strip), self.keys.tile.read(strip))
                 weights = self._weights(dots, block)
                 if self.plan.keeps_weights:
-                    read = functools.partial(dots.as_factor, weights, self.summing)
+                    read = functools.partial(dots.as_operand, weights, self.summing)
                 else:
                     read = functools.partial(self._shared(dots, weights).read)
             with b.phase(time):
                 for strip in range(self.summing.strips):
                     self.sums.add_products(read(strip), self.values.tile.read(strip))
 
-    def _by_slabs(self, count: Index) -> None:
-        b, slab = self.b, self.summing.slab
-        depth = in_tiles(self.depth.extent, self.scoring.slab)
+    def _by_k_blocks(self, count: Index) -> None:
+        b, kc = self.b, self.summing.kc
+        k = in_tiles(self.head_dim.extent, self.scoring.kc)
         with b.loop(count) as i:
             block = self.blocks.const_dim(0, i)
             dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
-            multiply(dots, Staged(self.queries, self.rows, depth), Staged(self.keys, block, depth))
+            multiply(dots, Staged(self.queries, self.rows, k), Staged(self.keys, block, k))
             weights = self._shared(dots, self._weights(dots, block))
-            slabs = block.unmerge(0, (block.shape[0] // slab, slab))
-            multiply(self.sums, weights, Staged(self.values, self.features, slabs))
+            k_blocks = block.unmerge(0, (block.shape[0] // kc, kc))
+            multiply(self.sums, weights, Staged(self.values, self.features, k_blocks))
 
     def _scores(self, dots: Sums, block: Chain) -> Iterator[Node]:
         """A vector for each of the thread's rows. Keys past the last score -inf."""
@@ -239,7 +240,7 @@ class _Attention(Heads):
             yield self.b.hold(select(inside(place.checks[self.position]), score, -math.inf))
 
     def _weights(self, dots: Sums, block: Chain) -> list[Node]:
-        """A block's, for each of the thread's rows. Maxima, totals and sums are brought in step."""
+        """A block's weights for each of the thread's rows. This updates the running softmax."""
         b, scores = self.b, list(self._scores(dots, block))
 
         def over_columns(combine: Callable[[Node, Node], Node], vector: Node) -> Node:

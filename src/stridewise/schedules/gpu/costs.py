@@ -29,15 +29,15 @@ class Usage(NamedTuple):
 
     shared_bytes: int = 0
     held: int = 0
-    """Registers of each thread that are in use throughout."""
+    """The registers of each thread that are in use throughout."""
     passing: int = 0
-    """Those that the next piece of work can use again."""
+    """The registers that are in use for a moment, which other work can use again."""
     issue: float = 0
     matrix: float = 0
     banks: float = 0
     memory: float = 0
     stalls: float = 0
-    """Cycles in which it only waits. Other workgroups can fill them."""
+    """The cycles in which the workgroup only waits. Other workgroups can fill them."""
 
     def repeated(self, count: int) -> Usage:
         return Usage._make((*self[:3], *(cycles * count for cycles in self[3:])))
@@ -54,47 +54,50 @@ GLOBAL_WAIT = Usage(stalls=_GLOBAL_LATENCY)
 
 
 def issuing(instructions: float) -> float:
-    """The cycles for so many instructions of single threads."""
+    """The cycles to issue a number of instructions, counted thread by thread."""
     return instructions / _UNITS / _LANES
 
 
 def barrier(tiling: Tiling) -> Usage:
-    """With the counting and addressing that a round starts with."""
+    """The cost of a barrier, with the counting and addressing that a round starts with."""
     return Usage(issue=issuing(tiling.threads * _INSTRUCTIONS_A_ROUND), stalls=_BARRIER_LATENCY)
 
 
 def multiplying(tiling: Tiling, gpu: Gpu) -> Usage:
-    """One slab, from workgroup memory."""
-    unit = tiling.instruction
-    count = tiling.left.size * tiling.right.size * tiling.slab // (unit.m * unit.n * unit.k)
+    """The cost of multiplying one K block from workgroup memory."""
+    instruction = tiling.instruction
+    multiplies = tiling.left.size * tiling.right.size * tiling.kc
+    count = multiplies // (instruction.m * instruction.n * instruction.k)
     elements = sum(side.repeats * side.fragment.count for side in tiling.sides) * tiling.steps
-    strip_bytes = elements * unit.a.dtype.itemsize
+    strip_bytes = elements * instruction.a.dtype.itemsize
     read = strip_bytes * tiling.strips * tiling.threads
-    strips_held = tiling.strips + 1 if gpu.depth == 4 and not gpu.copies_asynchronously else 1
+    reads_ahead = gpu.pipeline_stages == 4 and not gpu.copies_asynchronously
+    strips_held = tiling.strips + 1 if reads_ahead else 1
     # For sm_90 the assembler makes f16 of FP8, and holds both for a while.
-    widening = 3 if unit.a.dtype.bits == 8 else 1
+    widening = 3 if instruction.a.dtype.bits == 8 else 1
     passing = strip_bytes * strips_held * widening // 4
-    if unit.truncates_sums:  # Strips that are summed apart are independent, and so run all at once.
+    if instruction.truncates_sums:  # Strips that are summed apart all run at once.
         passing = (strip_bytes // 4 + tiling.sums) * tiling.strips
     return Usage(
-        held=tiling.sums * unit.c.dtype.itemsize // 4,
+        held=tiling.sums * instruction.c.dtype.itemsize // 4,
         passing=passing,
-        issue=issuing(count * unit.wave + read / VECTOR_BYTES),
+        issue=issuing(count * instruction.wave + read / VECTOR_BYTES),
         matrix=0 if tiling.is_scalar else count * gpu.matrix_cycles / _UNITS,
-        # With no matrix unit, neighbouring threads read the same rows of the left factor.
+        # With no matrix unit, neighbouring threads read the same rows of the left operand.
         banks=read / (BANKS * BANK_BYTES) / (2 if tiling.is_scalar else 1),
     )
 
 
 def staging(tiling: Tiling, side: Side, feed: Feed, gpu: Gpu) -> Usage:
-    """One slab of one factor, to workgroup memory."""
+    """The cost of bringing one K block of one operand to workgroup memory."""
     itemsize, width = side.fragment.dtype.itemsize, feed.width(tiling, side)
-    size, vectors = side.size * tiling.slab * itemsize, side.size * tiling.slab // width
+    size, vectors = side.size * tiling.kc * itemsize, side.size * tiling.kc // width
     is_copied = feed.is_copied(tiling, side, gpu)
-    words = 0 if is_copied else math.ceil(width * itemsize / 4) * (2 if gpu.depth > 2 else 1)
-    lines = side.size if feed.runs_along_depth else tiling.slab
+    in_flight = 2 if gpu.pipeline_stages > 2 else 1
+    words = 0 if is_copied else math.ceil(width * itemsize / 4) * in_flight
+    lines = side.size if feed.is_k_major else tiling.kc
     return Usage(
-        shared_bytes=size * (gpu.depth if is_copied else min(gpu.depth, 2)),
+        shared_bytes=size * (gpu.pipeline_stages if is_copied else min(gpu.pipeline_stages, 2)),
         held=math.ceil(vectors / tiling.threads) * (1 + words),
         issue=issuing(vectors * _INSTRUCTIONS_A_LOAD),
         banks=size / (BANKS * BANK_BYTES),
@@ -103,12 +106,12 @@ def staging(tiling: Tiling, side: Side, feed: Feed, gpu: Gpu) -> Usage:
 
 
 def streaming(size: int, gpu: Gpu) -> float:
-    """The cycles of a further kernel, which reads so many bytes."""
+    """The cycles of a further kernel, which reads `size` bytes."""
     return _LAUNCH_LATENCY + size / _GLOBAL_BYTES_A_CYCLE / gpu.processors
 
 
 def cycles(usage: Usage, tiling: Tiling, groups: int, rounds: int, gpu: Gpu) -> float:
-    """Of a kernel whose workgroups pipeline `rounds` of `usage`, and store a tile of `tiling`."""
+    """The cycles of a kernel whose workgroups each run `rounds` of `usage`, and store a tile."""
     registers = usage.held + usage.passing
     share = max(math.ceil(groups / gpu.processors), 1)
     resident = min(
@@ -121,8 +124,8 @@ def cycles(usage: Usage, tiling: Tiling, groups: int, rounds: int, gpu: Gpu) -> 
     busy = max(parts) + _IMPERFECT_OVERLAP * (sum(parts) - max(parts))
     idle = max(_UNITS * max(gpu.wave, _LANES) / tiling.threads, 1)  # A wave stays on one unit.
     alone = (usage.issue + usage.matrix) * idle + usage.banks + usage.stalls
-    ahead = gpu.depth - 1 if gpu.copies_asynchronously else min(gpu.depth - 1, 1)
-    loaded = _GLOBAL_LATENCY / ahead if ahead else _GLOBAL_LATENCY + alone
+    stages = gpu.pipeline_stages if gpu.copies_asynchronously else min(gpu.pipeline_stages, 2)
+    loaded = _GLOBAL_LATENCY / (stages - 1) if stages > 1 else _GLOBAL_LATENCY + alone
     stored = resident * tiling.sums * tiling.threads * 4 / _GLOBAL_BYTES_A_CYCLE
     one_round = max(resident * busy, alone, loaded)
     return share / resident * (_GLOBAL_LATENCY + rounds * one_round + stored)

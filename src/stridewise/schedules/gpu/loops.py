@@ -10,22 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stridewise import coords
-from stridewise.coords import (
-    Check,
-    Index,
-    Shape,
-    Var,
-    ceil_div,
-    minimum,
-    product,
-    unflatten,
-    unproved,
-)
+from stridewise.coords import Check, Index, Shape, Var, ceil_div, minimum, product, unflatten
 from stridewise.coords.loops import estimate, extents, step_length
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Node, identity, rewrite, select, substitute
 from stridewise.ir.stages import Reduce, find, inside, reduce
-from stridewise.kernel.gpu.builder import GpuBuilder, pieces
+from stridewise.kernel.gpu.builder import GpuBuilder, segments
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team, combined
@@ -41,11 +31,11 @@ class _Walk(NamedTuple):
 
     @staticmethod
     def over(loops: Sequence[Var], accesses: Sequence[Load]) -> _Walk:
-        """With the widest vectors that leave no tail, and that some access takes in one piece."""
+        """A walk in the widest vectors that leave no tail, and are one segment in some access."""
         moving = [x for x in accesses if loops and loops[-1] in x.variables]
         widest = max((x.dtype.itemsize for x in moving), default=VECTOR_BYTES)
         width = max(VECTOR_BYTES // max(widest, 2), 2) if moving else 1
-        while width > 1 and not any(_is_one_piece(x, loops[-1], width) for x in moving):
+        while width > 1 and not any(_is_one_segment(x, loops[-1], width) for x in moving):
             width //= 2
         return _Walk(loops, width)
 
@@ -58,14 +48,13 @@ class _Walk(NamedTuple):
         return dict(zip(self.loops, (*place[:-1], *last)))
 
 
-def _is_one_piece(access: Load, along: Var, width: int) -> bool:
+def _is_one_segment(access: Load, along: Var, width: int) -> bool:
     if along.extent % width != 0:
         return False
     lane = Lane("lane", 0, width - 1, 0, width)
-    offset = coords.substitute(
-        access.offset, {along: coords.axis(along.extent // width) * width + lane}
-    )
-    return len(pieces(access.dtype, offset, (), lane)) == 1
+    start = coords.axis(along.extent // width) * width
+    offset = coords.substitute(access.offset, {along: start + lane})
+    return len(segments(access.dtype, offset, (), lane)) == 1
 
 
 def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
@@ -96,14 +85,17 @@ def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
     count = product(elements.shape)
     with b.loop(ceil_div(count, team.size)) as i:
         number = i * team.size + team.member
-        with b.when(inside(team.checks + unproved([Check(number, count)]))):
+        with b.when(inside(team.checks + coords.unproved([Check(number, count)]))):
             at = elements.at(b, unflatten(b.bind(number, 0, count - 1), elements.shape))
             here = with_reductions_done(b, substitute(value, at))
             b.store(output, coords.substitute(nest.offset, row | at), here)
 
-    words = [" x ".join(str(v.extent) for v in axes) or "scalar", *[str(formation)] * bool(totals)]
+    words = [" x ".join(str(v.extent) for v in axes) or "scalar"]
+    if totals:
+        words.append(str(formation))
     width = max(walk.width for walk in (across, *(walks if team.size > 1 else [elements])))
-    words += [f"vectors of {width}"] * (width > 1)
+    if width > 1:
+        words.append(f"vectors of {width}")
     return b.finish("reduce" if totals else "map", ", ".join(words))
 
 
@@ -115,8 +107,8 @@ def _rows_are_adjacent(rows: Sequence[Var], totals: Sequence[Reduce]) -> bool:
     """Whether the next row is nearer in memory than the next term of a reduction."""
 
     def nearest(read: Load, loops: Sequence[Var]) -> float:
-        steps = (step_length(read.offset, v) for v in loops if v in read.variables)
-        return min(steps, default=float("inf"))
+        strides = (step_length(read.offset, v) for v in loops if v in read.variables)
+        return min(strides, default=float("inf"))
 
     reads = [(x, total.axes) for total in totals for x in find(Load, total.term)]
     if not reads:
@@ -134,7 +126,8 @@ def _shared_out(b: GpuBuilder, team: Team, total: Reduce) -> Node:
     step = b.placeholder(ceil_div(count, team.size))
     number = step * team.size + team.member
     term = substitute(total.term, walk.at(b, unflatten(minimum(number, count - 1), walk.shape)))
-    term = select(inside(unproved([Check(number, count)])), term, identity(combiner, total.dtype))
+    exists = inside(coords.unproved([Check(number, count)]))
+    term = select(exists, term, identity(combiner, total.dtype))
     share = substitute(term, {step: 0}) if step.extent == 1 else reduce((step,), combiner, term)
     share = with_reductions_done(b, share)
     return team.total(combiner, combined(combiner, [b.pick(share, i) for i in range(walk.width)]))

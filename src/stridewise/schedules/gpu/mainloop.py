@@ -14,11 +14,11 @@ from stridewise.schedules.gpu.shared_tiles import SharedTile
 from stridewise.schedules.gpu.staging import Stager
 
 INTERVAL = 3
-"""The units of time in a round."""
+"""How many units of time one round of the pipeline lasts."""
 
 
 class Times(NamedTuple):
-    """When an iteration does what."""
+    """When each phase of an iteration runs, counted from the start of that iteration."""
 
     global_read: int
     shared_write: int
@@ -27,40 +27,41 @@ class Times(NamedTuple):
 
     @staticmethod
     def of(gpu: Gpu) -> Times:
-        return (_BESIDE_COPIES if gpu.copies_asynchronously else _THROUGH_REGISTERS)[gpu.depth]
+        by_stages = _BESIDE_COPIES if gpu.copies_asynchronously else _THROUGH_REGISTERS
+        return by_stages[gpu.pipeline_stages]
 
 
 _THROUGH_REGISTERS = {
     1: Times(0, 0, 0, 0),
-    2: Times(0, 2, 4, 4),  # The next slab is read before the multiply, and written after it.
-    3: Times(0, 3, 7, 7),  # The read has a whole round to arrive.
-    4: Times(0, 3, 7, 10),  # So have the fragments.
+    2: Times(0, 2, 4, 4),  # The next K block is read before the multiply, and written after it.
+    3: Times(0, 3, 7, 7),  # The global read has a whole round to arrive.
+    4: Times(0, 3, 7, 10),  # The reads of workgroup memory also have a round to arrive.
 }
 _BESIDE_COPIES = _THROUGH_REGISTERS | {4: Times(3, 6, 10, 10)}
 """Asynchronous copies start at time 0, and so have all rounds but the last to arrive."""
 
 
 class Staged(NamedTuple):
-    """A part of a factor. The chains say where its rows and its steps of the depth lie."""
+    """A part of an operand. The chains say where its rows and its positions along K lie."""
 
     stager: Stager
     rows: Chain
-    steps: Chain
+    k: Chain
 
 
-def bring(b: GpuBuilder, *slabs: Staged) -> None:
-    """The phases of a pipelined loop that take `slabs` to workgroup memory."""
+def bring(b: GpuBuilder, *parts: Staged) -> None:
+    """Emit the phases of a pipelined loop that take `parts` to workgroup memory."""
     times = Times.of(b.gpu)
-    copied = [x for x in slabs if x.stager.is_asynchronous]
-    fetched = [x for x in slabs if not x.stager.is_asynchronous]
+    copied = [x for x in parts if x.stager.is_asynchronous]
+    fetched = [x for x in parts if not x.stager.is_asynchronous]
     with b.phase(0):
-        for stager, rows, steps in copied:
-            stager.copy(rows, steps)
+        for stager, rows, k in copied:
+            stager.copy(rows, k)
     with b.phase(times.global_read):
-        vectors = [stager.fetch(rows, steps) for stager, rows, steps in fetched]
+        vectors = [stager.fetch(rows, k) for stager, rows, k in fetched]
     with b.phase(times.shared_write):
-        for slab, own in zip(fetched, vectors):
-            slab.stager.store(own)
+        for part, own in zip(fetched, vectors):
+            part.stager.store(own)
 
 
 def multiply(
@@ -69,24 +70,24 @@ def multiply(
     right: Staged,
     scales: Callable[[Index], Iterable[Node]] = lambda start: (),
 ) -> None:
-    """Add the product to `sums`. The factors' steps are [slab][step].
+    """Add `left @ right.T` to `sums`. The operands' `k` chains are [K block][position].
 
-    A plain tile on the left already holds all of the depth. `scales` may give each of the thread's
-    rows a factor for the slab that begins at `start`.
+    A plain tile on the left already holds all of K. `scales` may give each of the thread's
+    rows a scale for the K block that begins at `start`.
     """
     b, tiling, times = sums.b, sums.tiling, Times.of(sums.b.gpu)
     staged = [x for x in (left, right) if isinstance(x, Staged)]
-    with b.pipeline(right.steps.shape[0], INTERVAL) as slab:
-        bring(b, *(x._replace(steps=x.steps.const_dim(0, slab)) for x in staged))
+    with b.pipeline(right.k.shape[0], INTERVAL) as k_block:
+        bring(b, *(x._replace(k=x.k.const_dim(0, k_block)) for x in staged))
         with b.phase(max(times.multiply - INTERVAL, 0)):
-            factors = [b.hold(x) for x in scales(slab * tiling.slab)]
+            row_scales = [b.hold(x) for x in scales(k_block * tiling.kc)]
         for strip in range(tiling.strips):
             with b.phase(times.shared_read):
                 left_fragments, right_fragments = (
                     x.stager.tile.read(strip)
                     if isinstance(x, Staged)
-                    else x.read(strip, slab * tiling.slab)
+                    else x.read(strip, k_block * tiling.kc)
                     for x in (left, right)
                 )
             with b.phase(times.multiply):
-                sums.add_products(left_fragments, right_fragments, factors)
+                sums.add_products(left_fragments, right_fragments, row_scales)

@@ -8,17 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stridewise import coords
-from stridewise.coords import (
-    Check,
-    Index,
-    Shape,
-    ceil_div,
-    flatten,
-    minimum,
-    product,
-    unflatten,
-    unproved,
-)
+from stridewise.coords import Check, Index, Shape, ceil_div, minimum, product, unflatten, unproved
 from stridewise.coords.loops import estimate, extents
 from stridewise.dtypes import i32
 from stridewise.ir.nests import Nest, load
@@ -30,9 +20,9 @@ from stridewise.kernel.ir import Kernel
 from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team
 
 _RUN = 4
-"""Consecutive elements of a scan that a thread takes at a time."""
+"""How many consecutive elements of a scan a thread takes at a time."""
 _LEAST_SHARE, _MOST_SHARE = 8, 1024
-"""Elements of a scatter's row that one thread owns."""
+"""How many elements of a scatter's row one thread may own."""
 _SCATTER_THREADS = 256
 _UNROLLED = 16
 _LONG_FOLD = 1 << 12
@@ -47,17 +37,14 @@ def _thread_for_each(b: GpuBuilder, shape: Shape) -> Iterator[Sequence[Index]]:
 
 def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
     """A team goes along its row a tile at a time, and carries the total from one to the next."""
-    b, axes, length = (
-        GpuBuilder(nest.buffers, gpu),
-        nest.in_stored_order(nest.axes),
-        scan.along.extent,
-    )
+    b = GpuBuilder(nest.buffers, gpu)
+    axes, length = nest.in_stored_order(nest.axes), scan.along.extent
     rows, combiner = [v for v in axes if v is not scan.along], scan.combiner
     wide = scan.dtype.arithmetic
     neutral, rounds = identity(combiner, wide), wide.is_float and combiner is Op.ADD
     steps = estimate(length, LONG_SIZE) // _RUN
     if wide.is_float and combiner is Op.MUL:
-        steps //= 1 << 10  # Regrouped, a product may meet zero times infinity: only long ones are.
+        steps //= 1 << 10  # Regrouping may give zero times infinity, so only long rows are shared.
     formation = Formation.choose(product(extents(rows)), steps, axes[-1] is not scan.along)
     team = Team(b, extents(rows), formation)
     row = dict(zip(rows, team.row))
@@ -87,12 +74,9 @@ def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
 
 
 def schedule_merge(nest: Nest, merge: Merging, gpu: Gpu) -> Kernel:
-    """Each item finds its place: by a binary search, it counts those before it in every run."""
-    b, axes, size = (
-        GpuBuilder(nest.buffers, gpu),
-        nest.in_stored_order(nest.axes),
-        merge.along.extent,
-    )
+    """Each item finds its place: a binary search in every run counts the items before it."""
+    b = GpuBuilder(nest.buffers, gpu)
+    axes, size = nest.in_stored_order(nest.axes), merge.along.extent
     span = merge.length * merge.count
     with _thread_for_each(b, extents(axes)) as place:
         at = dict(zip(axes, place))
@@ -120,12 +104,9 @@ def _position(index: Index) -> Node:
 
 
 def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
-    """A thread owns a share of a row. It copies that, and applies in order the updates to it."""
-    b, output, axes = (
-        GpuBuilder(nest.buffers, gpu),
-        nest.buffers[0],
-        nest.in_stored_order(nest.axes),
-    )
+    """A thread owns a share of a row. It copies that share, and applies its updates in order."""
+    b = GpuBuilder(nest.buffers, gpu)
+    output, axes = nest.buffers[0], nest.in_stored_order(nest.axes)
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
@@ -145,7 +126,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
             at = row | dict(zip(scatter.steps, unflatten(i, extents(scatter.steps))))
             for v, position in zip(scatter.along, scatter.positions):
                 at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
-            element = flatten([at[v] for v in targets], extents(targets))
+            element = coords.flatten([at[v] for v in targets], extents(targets))
             is_mine = inside(unproved([Check(element % owners - me, 1)]))
             with b.when(is_mine), b.when(substitute(scatter.lands, at)):
                 offset, new = coords.substitute(nest.offset, at), substitute(scatter.update, at)
@@ -157,11 +138,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
 
 def schedule_fold(nest: Nest, fold: Fold, gpu: Gpu) -> Kernel:
     """The steps run in order, so a result has one thread."""
-    b, axes, shape = (
-        GpuBuilder(nest.buffers, gpu),
-        nest.in_stored_order(nest.axes),
-        extents(fold.steps),
-    )
+    b = GpuBuilder(nest.buffers, gpu)
+    axes, shape = nest.in_stored_order(nest.axes), extents(fold.steps)
     steps = product(shape)
     unrolled = _UNROLLED if coords.bounds(steps)[1] > _LONG_FOLD else 1
     with _thread_for_each(b, extents(axes)) as place:

@@ -50,14 +50,14 @@ def _split(whole: Stage, gpu: Gpu) -> Sequence[Stage]:
 def _best_cut(found: Contraction, gpu: Gpu) -> tuple[Var, int] | None:
     """An axis of the depth, and the number of parts. It must pay also at the largest sizes."""
     sizes = Sizes.of(found, guess=math.inf)
-    sums = sizes.batch * sizes.rows * sizes.columns
+    sums = sizes.batch * sizes.m * sizes.n
     is_static = all(isinstance(x, int) for x in extents(found.k_axes))
     if not is_static or sums >= gpu.processors * max(SIZES) ** 2:
         return None
     cuts: dict[int, tuple[Var, int]] = {}
     for loop in sorted(found.k_axes, key=lambda v: -estimate(v.extent)):
         for count in _PARTS:
-            if loop.extent % count == 0 == sizes.depth % (count * _GRAIN):
+            if loop.extent % count == 0 and sizes.k % (count * _GRAIN) == 0:
                 cuts.setdefault(count, (loop, count))
     left, right = (codes_and_scale(x)[0] for x in (found.left, found.right))
     unit = best_instruction(left, right, gpu)
@@ -70,8 +70,8 @@ def _best_count(sizes: Sizes, unit: MatrixInstruction, counts: tuple[int, ...], 
     options = with_usage(tilings(unit, gpu), [feed, feed], gpu)
 
     def in_all(count: int) -> float:
-        each = sizes._replace(batch=sizes.batch * count, depth=sizes.depth // count)
-        adding = costs.streaming(each.batch * each.rows * each.columns * unit.c.dtype.itemsize, gpu)
+        each = sizes._replace(batch=sizes.batch * count, k=sizes.k // count)
+        adding = costs.streaming(each.batch * each.m * each.n * unit.c.dtype.itemsize, gpu)
         return min(cycles(*x, each, gpu) for x in options) + adding * (count > 1)
 
     return min((1, *counts), key=in_all)

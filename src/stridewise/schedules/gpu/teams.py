@@ -13,13 +13,13 @@ from stridewise.ir.scalar import Node, Op, apply, identity, select
 from stridewise.kernel.gpu.builder import GpuBuilder, below
 
 LONG_SIZE = 2048
-"""What a dynamic length is taken to be: a team that is too small costs more than one too large."""
+"""A dynamic length is taken to be this: a team that is too small costs more than one too large."""
 _THREADS = 256
 _RADIX = 16
 """How many values a thread combines after each barrier."""
 _FEW_STEPS, _WINDOW, _MANY_STEPS = 8, 64, 4096
 _BUSY_THREADS = 1 << 15
-"""About as many as keep a large GPU busy."""
+"""About this many threads keep a large GPU busy."""
 _COALESCED = 16
 
 
@@ -37,11 +37,12 @@ class Formation(NamedTuple):
 
     @staticmethod
     def choose(rows: Index, steps: int, is_interleaved: bool) -> Formation:
-        """For rows that would take one thread `steps`."""
+        """The formation for rows that would each take one thread `steps` steps."""
         count = _power_of_two(estimate(rows)) if isinstance(rows, int) else _THREADS
         size = min(_power_of_two(steps // _FEW_STEPS), _THREADS)
         if is_interleaved:
-            wanted = _power_of_two(_BUSY_THREADS // max(estimate(rows), 1)) * (steps > _WINDOW)
+            threads_a_row = _BUSY_THREADS // max(estimate(rows), 1)
+            wanted = _power_of_two(threads_a_row) if steps > _WINDOW else 0
             needed = _power_of_two(steps // _MANY_STEPS)
             size = min(size, max(min(wanted, _THREADS // min(count, _COALESCED)), needed))
         return Formation(size, min(_THREADS // size, count), is_interleaved)
@@ -64,7 +65,7 @@ class Team:
         self.checks = unproved([Check(number, count)])
         """Whether the row is this team's own to store."""
         self.row = unflatten(b.bind(minimum(number, count - 1), 0, count - 1), rows)
-        self._boards: dict[DType, list[Buffer]] = {}
+        self._buffers: dict[DType, list[Buffer]] = {}
 
     def total(self, combiner: Op, value: Node) -> Node:
         """All the members' values combined, with the same bits in each."""
@@ -73,8 +74,8 @@ class Team:
         while done < min(self.size, in_a_wave):
             total = apply(combiner, total, self._b.exchange(total, done * self._spacing))
             done *= 2
-        for step, count in self._rounds(done):
-            total = combined(combiner, self._gather(total, step, count))
+        for place, count in self._rounds(done):
+            total = combined(combiner, self._gather(total, place, count))
         return total.to(value.dtype)
 
     def prefix(self, combiner: Op, value: Node) -> tuple[Node, Node]:
@@ -82,35 +83,37 @@ class Team:
         total = value.to(_shared_type(value.dtype))
         neutral = identity(combiner, value.dtype).to(total.dtype)
         before, rounds = neutral, list(self._rounds(1))
-        for step, count in rounds:
-            values, digit = self._gather(total, step, count), self.member // step % count
+        for place, count in rounds:
+            values, digit = self._gather(total, place, count), self.member // place % count
             earlier = [select(below(i, digit), x, neutral) for i, x in enumerate(values[:-1])]
             before, total = combined(combiner, [*earlier, before]), combined(combiner, values)
-        if len(rounds) % 2:  # The next time round starts on the board that was read last.
+        if len(rounds) % 2:  # The next time round starts on the buffer that was read last.
             self._b.barrier()
         return before.to(value.dtype), total.to(value.dtype)
 
-    def _rounds(self, step: int) -> Iterator[tuple[int, int]]:
-        while step < self.size:
-            yield step, min(_RADIX, self.size // step)
-            step *= _RADIX
+    def _rounds(self, place: int) -> Iterator[tuple[int, int]]:
+        """The digits of a member's number from `place` up: each one's place value and radix."""
+        while place < self.size:
+            yield place, min(_RADIX, self.size // place)
+            place *= _RADIX
 
-    def _gather(self, value: Node, step: int, count: int) -> list[Node]:
-        """The values of the `count` members whose numbers differ only in the digit of `step`."""
-        b, thread, distance = self._b, self._thread, step * self._spacing
-        if value.dtype not in self._boards:
-            self._boards[value.dtype] = [b.shared(value.dtype, thread.bounds[1] + 1) for _ in "ab"]
-        # With two boards in turn, each barrier also ends the reading of the other board.
-        boards = self._boards[value.dtype]
-        boards.reverse()
-        b.store(boards[0], thread, value)
+    def _gather(self, value: Node, place: int, count: int) -> list[Node]:
+        """The values of the `count` members whose numbers differ only in the digit at `place`."""
+        b, thread, distance = self._b, self._thread, place * self._spacing
+        if value.dtype not in self._buffers:
+            threads = thread.bounds[1] + 1
+            self._buffers[value.dtype] = [b.shared(value.dtype, threads) for _ in range(2)]
+        # With two buffers in turn, each barrier also ends the reading of the other.
+        buffers = self._buffers[value.dtype]
+        buffers.reverse()
+        b.store(buffers[0], thread, value)
         b.barrier()
         first = thread // (distance * count) * (distance * count) + thread % distance
-        return [b.hold(load(boards[0], first + i * distance)) for i in range(count)]
+        return [b.hold(load(buffers[0], first + i * distance)) for i in range(count)]
 
 
 def combined(combiner: Op, values: Sequence[Node]) -> Node:
-    """Pairwise, which keeps a sum's error small."""
+    """Combine the values pairwise, which keeps a sum's error small."""
     if len(values) == 1:
         return values[0]
     half = len(values) // 2

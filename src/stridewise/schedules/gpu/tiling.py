@@ -1,4 +1,4 @@
-"""How a workgroup shares out a tile of a product: over waves, threads and registers.
+"""How a workgroup shares out a tile of a contraction: over waves, threads and registers.
 
 Each level is a transform chain, from the coordinates that the hardware has to those of the tile.
 A chip with no matrix unit is the limiting case: a 1 x 1 x 1 instruction, in waves of one thread.
@@ -19,8 +19,8 @@ from stridewise.support.forking import cached_property
 
 SIZES = (16, 32, 64, 128)
 """How many rows or columns a tile may have."""
-_SLAB_BYTES = (32, 64, 128, 256)
-"""How much of each row may be staged at a time."""
+_K_BLOCK_BYTES = (32, 64, 128, 256)
+"""How many bytes of each row one K block may hold."""
 _SCALAR_WAVES = ((16, 16), (8, 16), (8, 8))
 _MATRIX_WAVES = ((2, 2), (1, 4), (4, 1), (2, 4), (8, 1), (1, 2), (2, 1), (1, 1))
 _MOST_THREADS = 256
@@ -34,11 +34,11 @@ def in_tiles(extent: Index, size: int) -> Chain:
 
 @dataclass(frozen=True)
 class Side:
-    """The rows of one factor's tile: each wave repeats the instruction along them."""
+    """The rows of one operand's tile: each wave repeats the instruction along them."""
 
     fragment: Fragment
     span: int
-    """The rows of one instruction."""
+    """How many rows one instruction covers."""
     waves: int
     repeats: int
     stride: int
@@ -49,7 +49,7 @@ class Side:
         return self.waves * self.repeats * self.span
 
     def row(self, thread: Index, repeat: Index, row: Index, run: int) -> Index:
-        """The tile's row for an instruction's. Each `run` repeats have neighbouring ones."""
+        """The tile's row for an instruction's `row`. Each `run` repeats take neighbouring rows."""
         wave = thread // self.stride % self.waves
         chain = Chain((self.size,)).unmerge(0, (self.repeats // run, self.waves, self.span, run))
         return chain.pass_through((1, 0, 3, 2)).merge(1, 2).apply((wave, repeat, row))[0][0]
@@ -60,10 +60,10 @@ class Tiling:
     instruction: MatrixInstruction
     left: Side
     right: Side
-    slab: int
-    """How many steps of the depth are staged at a time."""
+    kc: int
+    """How much of K is staged in workgroup memory at a time."""
     reads_matrices: bool
-    """Whether waves read whole fragments at once, from tiles that run along the depth."""
+    """Whether waves read whole fragments at once, from tiles that are K-major."""
 
     @property
     def is_scalar(self) -> bool:
@@ -75,7 +75,7 @@ class Tiling:
 
     @property
     def sums(self) -> int:
-        """How many each thread holds."""
+        """How many accumulators each thread holds."""
         return self.left.size * self.right.size // self.threads
 
     @property
@@ -88,22 +88,22 @@ class Tiling:
 
     @property
     def steps(self) -> int:
-        """How many instructions along the depth one wide read feeds."""
+        """How many instructions along K one wide read feeds."""
         b = self.instruction.b
         return VECTOR_BYTES // b.dtype.itemsize // b.count
 
     @property
     def strip(self) -> int:
-        """How much of the depth that is."""
+        """How much of K one wide read covers."""
         return self.steps * self.instruction.k
 
     @property
-    def slab_bytes(self) -> int:
-        return self.slab * self.instruction.a.dtype.itemsize
+    def kc_bytes(self) -> int:
+        return self.kc * self.instruction.a.dtype.itemsize
 
     @property
     def strips(self) -> int:
-        return self.slab // self.strip
+        return self.kc // self.strip
 
     def run_for(self, stored: DType) -> int:
         """The run on the right at which a thread's sums are stored in whole vectors."""
@@ -111,41 +111,40 @@ class Tiling:
         return min(self.right.repeats, max(wanted, 1))
 
     def suits(self, rows: int, columns: int) -> bool:
-        """Whether a tile of half the size would not cover these as well. Some always do."""
+        """Whether the tile is not needlessly large for a result of this size. Small ones pass."""
         return all(x.size < 2 * max(n, SIZES[1]) for x, n in zip(self.sides, (rows, columns)))
 
-    def depth(self, strip: Index, step: Index, k: Index) -> Index:
-        """The position in the slab of an instruction's `k`."""
-        return self._depths.apply((strip, step, k))[0][0]
+    def k_position(self, strip: Index, step: Index, k: Index) -> Index:
+        """The position in the K block of an instruction's `k`."""
+        return self._k_positions.apply((strip, step, k))[0][0]
 
     @cached_property
-    def _depths(self) -> Chain:
+    def _k_positions(self) -> Chain:
         if self.reads_matrices:
-            return Chain((self.slab,)).unmerge(0, (self.strips, self.steps, self.instruction.k))
-        # A sum's order is free, so it is one in which all that a thread holds lies together.
+            return Chain((self.kc,)).unmerge(0, (self.strips, self.steps, self.instruction.k))
+        # A sum may take any order, so K is ordered such that each thread's elements are adjacent.
         b = self.instruction.b
         starts = sorted({estimate(b.at(thread, 0)[1]) for thread in range(self.instruction.wave)})
-        run = starts[1] if starts[1:] else 1
+        run = starts[1] if len(starts) > 1 else 1
         digits = (self.strips, len(starts), self.steps, b.count // run, run)
-        return Chain((self.slab,)).unmerge(0, digits).pass_through((0, 2, 3, 1, 4)).merge(2, 3)
+        return Chain((self.kc,)).unmerge(0, digits).pass_through((0, 2, 3, 1, 4)).merge(2, 3)
 
     def __str__(self) -> str:
-        unit = "" if self.is_scalar else f" of {self.instruction}"
-        return f"{self.left.size} x {self.right.size} x {self.slab} tiles{unit}"
+        suffix = "" if self.is_scalar else f" of {self.instruction}"
+        return f"{self.left.size} x {self.right.size} x {self.kc} tiles{suffix}"
 
 
 @cache
 def tilings(instruction: MatrixInstruction, gpu: Gpu) -> list[Tiling]:
-    """All that there are. Whether one fits a chip is for `costs` to say."""
+    """Every tiling for the instruction. Whether one fits the chip is for `costs` to say."""
     wave, found = instruction.wave, []
     formations = _SCALAR_WAVES if wave == 1 else _MATRIX_WAVES
-    for rows, columns, (tall, wide), slab in itertools.product(
-        SIZES, SIZES, formations, _SLAB_BYTES
-    ):
+    choices = itertools.product(SIZES, SIZES, formations, _K_BLOCK_BYTES)
+    for rows, columns, (tall, wide), kc_bytes in choices:
         left = Side(instruction.a, instruction.m, tall, rows // tall // instruction.m, wide * wave)
         right = Side(instruction.b, instruction.n, wide, columns // wide // instruction.n, wave)
-        depth = slab // instruction.a.dtype.itemsize
-        tiling = Tiling(instruction, left, right, depth, gpu.reads_matrices and wave > 1)
+        kc = kc_bytes // instruction.a.dtype.itemsize
+        tiling = Tiling(instruction, left, right, kc, gpu.reads_matrices and wave > 1)
         if left.repeats and right.repeats and tiling.strips and tiling.threads <= _MOST_THREADS:
             found.append(tiling)
     return found

@@ -11,12 +11,12 @@ from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.matrix import mfma, mma
 from stridewise.targets.gpu.installed import best_chip
 
-_DEPTHS = (1, 2, 3, 4)
+_PIPELINE_STAGES = (1, 2, 3, 4)
 
 
 def _nvidia(name: str, processors: int, *float8: DType, truncates_sums: bool = False) -> Gpu:
     pairs = itertools.product(float8, repeat=2)
-    narrow = (replace(mma(*pair), truncates_sums=truncates_sums) for pair in pairs)
+    low_precision = (replace(mma(*pair), truncates_sums=truncates_sums) for pair in pairs)
     return Gpu(
         family="cuda",
         name=name,
@@ -25,8 +25,8 @@ def _nvidia(name: str, processors: int, *float8: DType, truncates_sums: bool = F
         shared_bytes=96 << 10,  # What every chip from sm_80 on grants: PTX also runs on later ones.
         registers=208,
         processors=processors,
-        depth=3,
-        matrices=(mma(f16, f16), mma(bf16, bf16), *narrow),
+        pipeline_stages=3,
+        matrices=(mma(f16, f16), mma(bf16, bf16), *low_precision),
         matrix_cycles=8,
         copies_asynchronously=True,
         reads_matrices=True,
@@ -44,7 +44,7 @@ def _amd(name: str, processors: int, matrix_cycles: int, *float8: DType) -> Gpu:
         shared_bytes=64 << 10,
         registers=176,
         processors=processors,
-        depth=2,
+        pipeline_stages=2,
         matrices=tuple(itertools.starmap(mfma, pairs)),
         matrix_cycles=matrix_cycles,
         has_exp2=True,
@@ -59,7 +59,7 @@ _WEBGPU = Gpu(  # The standard's default limits, and the loop budget of Mesa's l
     shared_bytes=16 << 10,
     registers=80,
     processors=16,
-    depth=2,
+    pipeline_stages=2,
     loop_budget=65_535,
 )
 
@@ -89,14 +89,14 @@ def find_gpu(target: str) -> Gpu:
     words = rest.split("+") if colon else []
     name = words.pop(0) if words and words[0] in chips else best_chip(family, chips)
     gpu = chips[name or next(iter(chips))]
-    depths = {f"depth{depth}": depth for depth in _DEPTHS}
+    stages = {f"depth{count}": count for count in _PIPELINE_STAGES}
     for word in words:
-        if word in depths:
-            gpu = replace(gpu, depth=depths[word])
+        if word in stages:
+            gpu = replace(gpu, pipeline_stages=stages[word])
         elif word == "tf32" and family == "cuda":
             gpu = replace(gpu, matrices=(*gpu.matrices, mma(f32, f32)))
         else:
-            options = ", ".join(["tf32"] * (family == "cuda") + list(depths))
+            options = ", ".join(["tf32"] * (family == "cuda") + list(stages))
             raise UnsupportedError(
                 f"There is no chip or option {word!r} in the target {target!r}. After the colon "
                 f'comes a chip ({", ".join(chips)}), options ({options}), or both, joined by "+".'
