@@ -105,10 +105,10 @@ def tunable() -> tuple[nn.Module, torch.Tensor]:
 
 @pytest.mark.parametrize("variant", list(Variant().neighbours()), ids=str)
 def test_every_variant_is_right(variant: Variant) -> None:
-    def everywhere(graph, launches, cpu, options):
-        return {launch.nest: variant for launch in launches}
+    def everywhere(nests, cpu, options):
+        return {launch.nest: variant for launch in nests.launches}
 
-    with mock.patch("stridewise.compiler.pipeline.tuned_variants", everywhere):
+    with mock.patch("stridewise.targets.cpu.target.tuned_variants", everywhere):
         check(*tunable(), tune=True)
 
 

@@ -62,7 +62,7 @@ def test_ctrl_c_anywhere_in_a_call_leaves_the_pool_usable(monkeypatch) -> None:
     x = randn(1 << 18)
     compiled = sw.compile(torch.neg, (x,), threads=2)
     monkeypatch.setattr(runner, "quota_cores", lambda: 2)
-    compiled.executable.parts[0].run._sized.clear()
+    compiled.executable.parts[0].run._prepared.clear()
     compiled(x)
     for after in itertools.count():
         team = pool.Pool()

@@ -75,7 +75,7 @@ def test_between_avx2_and_avx512(model, path, writer, reader) -> None:
     is_real = not reader.missing_here()
     with host_with(reader.features):
         loaded = sw.load(path)
-        assert loaded.executable.parts[0].run.plan.machine == reader
+        assert loaded.executable.parts[0].run.plan.code.machine == reader
         assert ("<16 x float>" in loaded.source()) == (reader == AVX512)
         if is_real:
             agrees(loaded, model, X)
@@ -97,7 +97,7 @@ def test_a_file_built_for_a_named_chip_runs_here(model, path, chip: str) -> None
 def test_loading_for_another_target(model, path) -> None:
     sw.compile(model, (X,)).save(path)
     (part,) = sw.load(path, target="cpu:cortex-a72").executable.parts
-    assert part.run.plan.machine.features == ("neon",)
+    assert part.run.plan.code.machine.features == ("neon",)
     with pytest.raises(sw.UnsupportedError, match="no target 'abacus'"):
         sw.load(path, target="abacus")
 

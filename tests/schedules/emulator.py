@@ -37,8 +37,11 @@ def emulate(
 ) -> list[torch.Tensor]:
     """The flat results of a model that has static shapes and no fallback."""
     (part,) = compiled.executable.parts
-    executable, plan = part.run, part.run.plan
-    objects = [*plan.objects, *build_objects([driver_source("aarch64") + MAIN], plan.machine)]
+    runner, plan = part.run, part.run.plan
+    objects = [
+        *plan.code.objects,
+        *build_objects([driver_source("aarch64") + MAIN], plan.code.machine),
+    ]
     program, symbols = _link(objects, folder, tool)
     image = bytearray(4096)
 
@@ -48,8 +51,8 @@ def emulate(
         return symbols["memory"] + start
 
     weights = {x.offset: place(x.data.tobytes()) for x in plan.weights}
-    with mock.patch.multiple(executable, _functions=symbols, _weight_addresses=weights):
-        sized = executable._size(())
+    with mock.patch.multiple(runner, _functions=symbols, _weight_addresses=weights):
+        sized = runner.prepared({})
 
     outputs = [np.empty(shape, dtype.numpy) for dtype, shape in plan.outputs]
     table, scratch = place(sized.table.tobytes()), place(bytes(sized.scratch_bytes))

@@ -56,7 +56,7 @@ class Toolkits:
         found: dict[str, Built] = {}
         with tempfile.TemporaryDirectory() as folder:
             for part in (x for x in compiled.executable.walk() if x.source):
-                how = self._for_amd if part.run.code.is_for_rocm else self._for_nvidia
+                how = self._for_amd if part.run.binaries.is_for_rocm else self._for_nvidia
                 found |= how(part, Path(folder), disassemble)
         assert found.keys() == {kernel.name for kernel in compiled.report.kernels}
         return found
@@ -64,7 +64,7 @@ class Toolkits:
     def _for_nvidia(self, part, folder: Path, disassemble: bool) -> dict[str, Built]:
         (source := folder / "all.ptx").write_text(part.source)
         binary = folder / "all.cubin"
-        log = self.run("ptxas", "-v", f"-arch={part.run.plan.chip}", source, "-o", binary)
+        log = self.run("ptxas", "-v", f"-arch={part.run.plan.code.chip}", source, "-o", binary)
         listing = self.run("nvdisasm", "-c", binary) if disassemble else ""
         sections = re.split(r"^\.text\.(\w+):$", listing, flags=re.M)
         code = dict(zip(sections[1::2], sections[2::2]))
@@ -76,8 +76,8 @@ class Toolkits:
 
     def _for_amd(self, part, folder: Path, disassemble: bool) -> dict[str, Built]:
         self._tool("ld.lld-22")
-        functions, found = part.run.plan.functions, {}
-        for function, image in zip(functions, part.run.code.images(functions)):
+        functions, found = part.run.plan.code.functions, {}
+        for function, image in zip(functions, part.run.binaries.images(functions)):
             (path := folder / "kernel.hsaco").write_bytes(image)
             notes = dict(
                 re.findall(r"(?m)\.(\w+): +(\d+)$", self.run("llvm-readelf-22", "-n", path))

@@ -17,7 +17,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.profiling import KernelProfile, latencies, profile
 from stridewise.profiling.roofline import Limits, measure_limits
 from stridewise.support.debug_hooks import log
-from stridewise.targets.cpu.chips import Cpu
+from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.families import find_target
 from stridewise.verification.arrays import flat_inputs
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     with shown(arguments):
         model = load_model(arguments)
         target = find_target(model.options.get("target", "cpu"))
-        if arguments.profile and not isinstance(target, Cpu):
+        if arguments.profile and not isinstance(target, CpuTarget):
             raise UnsupportedError("--profile times kernels only on the CPU. Leave it out.")
         args, kwargs = model.call()
         interface = model.interface
@@ -62,9 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
             **output.check_of(compiled.report),
         }
         tables = []
-        if arguments.profile and isinstance(target, Cpu):
+        if arguments.profile and isinstance(target, CpuTarget):
             kernels = profile(compiled, inputs, sizes, arguments.seconds)
-            limits = measure_limits(target, compiled.threads)
+            limits = measure_limits(target.cpu, compiled.threads)
             results["limits"] = asdict(limits)
             results["kernels"] = [
                 asdict(x) | {"share_of_limit": x.share_of(limits)} for x in kernels

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from stridewise.ir.program import Call, Cond, Program, Value
 from stridewise.passes.program.partition import partition
 from stridewise.runtime.executable import Choice, Executable, Fallback, Part
 from stridewise.signature import Input
 from stridewise.support.debug_hooks import record
-from stridewise.targets.cpu.chips import find_cpu
-from stridewise.targets.families import Target
-from stridewise.targets.interface import Built
+from stridewise.targets.cpu.target import CpuTarget
+from stridewise.targets.target import Target
 
 _Piece = Program | Call | Cond
 
@@ -19,7 +19,7 @@ _Piece = Program | Call | Cond
 def compile_in_parts(
     program: Program,
     target: Target,
-    compile_whole: Callable[[Program, Target, str], Built],
+    compile_whole: Callable[[Program, Target, str], Part],
     prefix: str = "",
 ) -> Executable:
     """`compile_whole` gets each piece that is a program, and a prefix for its functions' names."""
@@ -30,18 +30,18 @@ def compile_in_parts(
         operands = tuple(positions[x] for x in read)
         if isinstance(piece, Call):
             results = tuple(Input(piece.name, x.dtype, x.shape) for x in piece.results)
-            return Part(Fallback(piece.name, piece.function, results), operands)
+            return Part(Fallback(piece.name, piece.function, results), operands=operands)
         if isinstance(piece, Cond):
             branches = tuple(
                 compile_in_parts(x, target, compile_whole, name + side)
                 for x, side in zip(piece.branches, ("then_", "else_"))
             )
-            return Part(Choice(branches), operands)
+            return Part(Choice(branches), operands=operands)
         runs_on_target = _runs_on(target, piece)
-        built = compile_whole(piece, target if runs_on_target else find_cpu(None), name)
+        built = compile_whole(piece, target if runs_on_target else CpuTarget.named("cpu"), name)
         record(built)
         source = built.source if runs_on_target else ""  # A model's source is in one language.
-        return Part(built.run, operands, built.kernels, source, built.weights)
+        return replace(built, source=source, operands=operands)
 
     tensors, pieces, parts = list(program.inputs), partition(program), []
     for piece, label in zip(pieces, _labels(pieces, target)):
@@ -59,7 +59,7 @@ def _runs_on(target: Target, piece: _Piece) -> bool:
 
 
 def _labels(pieces: Sequence[_Piece], target: Target) -> Iterator[str]:
-    """What keeps the pieces' functions apart. The first piece on the target needs nothing."""
+    """A prefix for the names of each piece's functions. The first on the target has none."""
     first = next((piece for piece in pieces if _runs_on(target, piece)), None)
     for i, piece in enumerate(pieces):
         if _is_for_the_host(piece):

@@ -25,7 +25,7 @@ from stridewise.profiling.roofline import measure_limits
 from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log, recording
 from stridewise.support.files import replacing
-from stridewise.targets.cpu.chips import Cpu
+from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.families import find_target
 from stridewise.verification.arrays import flat_inputs, repeatable, restored
 
@@ -87,7 +87,9 @@ def explain(
     target = find_target(options.get("target", "cpu"))
     data: Json = {
         "name": name or getattr(model, "__name__", type(model).__name__),
-        "target": f"cpu:{target.tuning}" if isinstance(target, Cpu) else options["target"],
+        "target": f"cpu:{target.cpu.tuning}"
+        if isinstance(target, CpuTarget)
+        else options["target"],
         "options": [f"{key}={x}" for key, x in options.items() if key not in ("target", "threads")],
         "threads": compiled.threads,
         "compile_seconds": time.perf_counter() - began,
@@ -108,9 +110,9 @@ def explain(
         else:
             data["seconds"] = statistics.median(calls)
             sizes |= compiled.caller.latest_sizes
-            if isinstance(target, Cpu):
+            if isinstance(target, CpuTarget):
                 timed = time_parts(compiled, inputs, sizes, seconds / 2)
-                data["limits"] = dataclasses.asdict(measure_limits(target, compiled.threads))
+                data["limits"] = dataclasses.asdict(measure_limits(target.cpu, compiled.threads))
             else:
                 data["not_measured"] = "Kernels are timed one by one only on the CPU."
     log.info("reading the code")

@@ -17,7 +17,7 @@ from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.executable import Fallback, Part
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.runtime.report import KernelReport
-from stridewise.targets.interface import Built, Emitted
+from stridewise.targets.plan import Emitted
 
 T = TypeVar("T")
 Piece = Program | Call | Cond
@@ -45,9 +45,9 @@ class Flow:
             first = len(self.nodes)
             runs: object = getattr(piece, "function", None)
             if isinstance(piece, Program):
-                built = _of(Built, made)[0]
-                runs = built.run
-                self._add_kernels(piece, built.kernels, made)
+                part = _of(Part, made)[0]
+                runs = part.run
+                self._add_kernels(piece, part.kernels, made)
             else:
                 kind, name = ("fallback", piece.name) if isinstance(piece, Call) else ("cond", "")
                 node: Json = {"kind": kind, "name": name}

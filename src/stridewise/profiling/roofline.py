@@ -10,6 +10,7 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Node, const, fma
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.runtime.allocation import allocate
+from stridewise.runtime.cpu.runner import MachineCode
 from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.llvm.codegen import build_objects
 from stridewise.runtime.plan import FIRST_TENSOR, Address, Plan, Step
@@ -55,8 +56,10 @@ def measure_limits(cpu: Cpu, threads: int) -> Limits:
         steps.append(Step(name, arguments, True, kernel.work, flops=_BYTES))
     steps[:1] *= _BURSTS
     objects = tuple(build_objects([print_module(functions, cpu)], cpu.machine))
-    scratch, outputs = functions[0].scratch_bytes, ((f32, (_TASKS * lanes,)),)
-    profiler = Profiler(Plan(cpu.machine, objects, tuple(steps), (), 0, scratch, 1, outputs, ()))
+    code = MachineCode(cpu.machine, objects, functions[0].scratch_bytes)
+    outputs = ((f32, (_TASKS * lanes,)),)
+    plan = Plan(code, tuple(steps), weights=(), arena_bytes=0, input_count=1, outputs=outputs)
+    profiler = Profiler(plan)
     memory = allocate(_BYTES).view(f32.numpy)
     memory[:] = 0.5  # Untouched pages would all be one page of zeros.
     for _ in range(_RUNS):

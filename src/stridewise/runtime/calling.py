@@ -13,6 +13,7 @@ from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime import effects
 from stridewise.runtime.placement import find_clash, place, twins_among
+from stridewise.runtime.sizing import CACHED_SHAPES
 from stridewise.runtime.tensors import (
     NUMPY,
     Framework,
@@ -31,7 +32,6 @@ Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
 VariantCheck = Callable[["Caller", tuple[Any, ...], Mapping[str, Any]], object]
 
 _shape_of = operator.attrgetter("shape")
-_CACHED_SHAPES = 256
 _CACHED_VARIANTS = 16
 
 
@@ -65,7 +65,7 @@ class Caller:
         tensors = [*map(framework.checked, given, self.inputs)]
         key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
-            if len(self._solved) >= _CACHED_SHAPES:
+            if len(self._solved) >= CACHED_SHAPES:
                 self._solved.clear()
             shapes = [tensor.shape for tensor in tensors]
             solved = self._solved[key] = signature.solve(self.inputs, shapes, size_arguments)

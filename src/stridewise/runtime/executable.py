@@ -62,13 +62,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Part:
-    """Its operands are positions in the list of the inputs and all earlier parts' results."""
-
     run: Runner | Fallback | Choice
-    operands: tuple[int, ...]
     kernels: tuple[KernelReport, ...] = ()
     source: str = ""
     weights: tuple[Packed, ...] = ()
+    operands: tuple[int, ...] = ()
+    """Positions in the list of the executable's inputs and all earlier parts' results."""
 
     @property
     def takes_gpu_tensors(self) -> bool:
@@ -104,7 +103,7 @@ class Executable:
     def body(self) -> Body:
         """The quickest way to call it. A lone CPU part needs no routing of its tensors."""
         match self.parts:
-            case [Part(CpuRunner() as runner, operands)]:
+            case [Part(CpuRunner() as runner, operands=operands)]:
                 count = self.input_count
                 positions = tuple(range(count + len(runner.plan.outputs)))
                 if (operands, self.results) == (positions[:count], positions[count:]):

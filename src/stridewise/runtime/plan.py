@@ -1,60 +1,81 @@
-"""What the compiler hands to the runtime: code, weights, and the order of launches."""
+"""What the compiler hands to the runtime of a CPU or a GPU: code, weights and launches."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from stridewise.coords import Index, Shape
-from stridewise.dtypes import DType
+from stridewise.coords import Index, Shape, Var, evaluate
+from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
-from stridewise.runtime.cpu.machine import Machine
+from stridewise.runtime.allocation import ALIGNMENT
 from stridewise.weights.store import Packed
 
-# The regions of memory that an argument is relative to. A size is an offset from nowhere.
-NOWHERE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
+# The regions of memory that a kernel's argument is relative to. `IMMEDIATE` starts at zero, so its
+# offsets are plain numbers, such as sizes. At `FIRST_TENSOR` begin the inputs, then the outputs.
+IMMEDIATE, WEIGHTS, ARENA, FIRST_TENSOR = range(4)
+
+ERROR_SLOT_BYTES = ALIGNMENT
+"""The arena starts with the error slots, this far apart."""
+
+Code = TypeVar("Code")
 
 
 class Address(NamedTuple):
+    """Two tensors of a region either start at the same offset or do not overlap."""
+
     region: int
     offset: Index
 
 
 class Step(NamedTuple):
+    """One launch of a kernel."""
+
     function: str
     arguments: tuple[Address, ...]
     waits: bool
-    """Whether all the earlier steps must be finished first."""
+    """Whether all the earlier steps must be finished first. On a GPU every step waits."""
     work: tuple[Index, Index, Index]
-    """The units, their grain and the least claim, as `driver.ll` describes."""
+    """The units, their grain and the least claim (see `driver.ll`). A GPU's unit is a workgroup."""
     flops: Index = 0
     bytes: Index = 0
     """Roughly how much it computes and moves. These decide whether threads are worth waking."""
 
 
 class ErrorSlot(NamedTuple):
-    """What to raise if an assertion fails. The arena starts with one i64 for each."""
+    """A scalar in which an assertion leaves a value outside `[low, high)`, if it finds one."""
 
+    dtype: DType
     error: type[InputError]
     message: str
     low: Index
     high: Index
 
+    def check(self, value: int, sizes: Mapping[Var, int]) -> None:
+        """Raise the error, unless `value` is the type's least, which means that none was found."""
+        if value != self.dtype.extremes[0]:
+            low, high = evaluate(self.low, sizes), evaluate(self.high, sizes)
+            raise self.error.for_range(self.message, value, low, high)
+
 
 @dataclass(frozen=True)
-class Plan:
-    """The regions from `FIRST_TENSOR` on are the inputs, then the outputs."""
-
-    machine: Machine
-    objects: tuple[bytes, ...]
+class Plan(Generic[Code]):
+    code: Code
+    """The functions that the steps name, in the form that the target's runner loads."""
     steps: tuple[Step, ...]
     weights: tuple[Packed, ...]
     """Each may lie anywhere: those of a saved model are in its file."""
     arena_bytes: Index
-    scratch_bytes: Index
-    """For each thread."""
     input_count: int
     outputs: tuple[tuple[DType, Shape], ...]
-    error_slots: tuple[ErrorSlot, ...]
+    error_slots: tuple[ErrorSlot, ...] = ()
     in_place: tuple[tuple[int, int], ...] = ()
-    """Pairs of an output and the input that it is: the steps update that where it lies."""
+    """Pairs of an output and the input that the steps update to make it."""
+
+    def check_errors(self, arena: Array, sizes: Mapping[Var, int]) -> None:
+        """Raise the error of the first assertion that failed, given the arena's first bytes."""
+        for i, slot in enumerate(self.error_slots):
+            start = i * ERROR_SLOT_BYTES
+            (value,) = arena[start : start + slot.dtype.itemsize].view(slot.dtype.numpy)
+            slot.check(int(value), sizes)

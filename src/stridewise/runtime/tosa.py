@@ -22,13 +22,13 @@ import numpy as np
 from stridewise import dtypes
 from stridewise.coords import Var
 from stridewise.dtypes import Array, DType, Kind
-from stridewise.errors import Error, InputError, UnsupportedError
+from stridewise.errors import Error, UnsupportedError
 from stridewise.runtime.executable import Choice, Executable
+from stridewise.runtime.plan import ErrorSlot
 from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support.files import replacing, write_scratch
 from stridewise.support.processes import ending
 
-_NO_FAILURE = -(1 << 31)
 _DESCRIPTIONS = {dtypes.bf16: "<V2", dtypes.e4m3fn: "<V1", dtypes.e5m2: "|u1"}
 """What the reference model calls the types that NumPy lacks, in the header of a file."""
 
@@ -41,22 +41,14 @@ class Port(NamedTuple):
     shape_in_graph: tuple[int, ...]
 
 
-class ErrorSlot(NamedTuple):
-    """An assertion. Its output follows the results, and holds a value outside `[low, high)`."""
-
-    error: type[InputError]
-    message: str
-    low: int
-    high: int
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class TosaGraph:
     source: str
     inputs: tuple[Port | None, ...]
-    """None for one that is never read, which is not in the graph."""
+    """An input that is never read is None, and is not in the graph."""
     outputs: tuple[Port, ...]
     error_slots: tuple[ErrorSlot, ...]
+    """Each is an output of the graph, after the results."""
     weight_bytes: int
     arena_bytes: int = 0
     """Whoever runs a graph plans its memory."""
@@ -81,9 +73,8 @@ class TosaGraph:
             np.empty(port.shape, port.dtype.numpy) if 0 in port.shape else next(made)
             for port in self.outputs
         ]
-        for value, (error, message, low, high) in zip(made, self.error_slots):
-            if value != _NO_FAILURE:
-                raise error.for_range(message, int(value), low, high)
+        for value, slot in zip(made, self.error_slots):
+            slot.check(int(value), sizes)
         return [*map(framework.from_array, results)]
 
     def _evaluate(

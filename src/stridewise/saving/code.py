@@ -25,7 +25,7 @@ from stridewise.dtypes import Array, DType
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu import pool
 from stridewise.runtime.cpu.machine import Machine, host
-from stridewise.runtime.cpu.runner import CpuRunner
+from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.plan import Plan
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.mapping import MappedFile, MappedRunner
@@ -48,7 +48,7 @@ def write_cache(
     compilation: Compilation, portable: PortableProgram, data: Data
 ) -> dict[str, Any] | None:
     runs = (part.run for part in compilation.executable.walk())
-    machine = next((x.plan.machine for x in runs if isinstance(x, CpuRunner)), None)
+    machine = next((x.plan.code.machine for x in runs if isinstance(x, CpuRunner)), None)
     if not machine or portable.target.partition(":")[0] != "cpu":
         return None
     table = _Table(portable, data)
@@ -108,7 +108,7 @@ def _constructors(
         with portable.store.unchanged():
             return spanned(data, span).tobytes()
 
-    def executable(plan: Plan) -> CpuRunner:
+    def executable(plan: Plan[MachineCode]) -> CpuRunner:
         return MappedRunner(plan, file) if file and plan.weights else CpuRunner(plan)
 
     def repacked(sources: tuple[str, ...], packing: Packing | None) -> Array:

@@ -25,7 +25,7 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.errors import FileError
-from stridewise.runtime.cpu.runner import CpuRunner
+from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.plan import Plan
 from stridewise.saving import container
 from stridewise.support.files import explained
@@ -88,9 +88,9 @@ class MappedFile:
 
 
 class MappedRunner(CpuRunner):
-    """One whose weights lie in `file`."""
+    """A runner whose weights lie in `file`. It checks the file around each call."""
 
-    def __init__(self, plan: Plan, file: MappedFile) -> None:
+    def __init__(self, plan: Plan[MachineCode], file: MappedFile) -> None:
         super().__init__(plan)
         self._file = file
 

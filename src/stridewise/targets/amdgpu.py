@@ -12,10 +12,11 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.hip import CodeObjects
 from stridewise.runtime.gpu.launcher import Launcher
-from stridewise.runtime.gpu.plan import Function, Plan
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.plan import Plan
 from stridewise.support.debug_hooks import record
 from stridewise.targets.llvm.gpu import BANK_ROW, GLOBAL, GpuPrinter, bytes_of
 from stridewise.targets.llvm.instructions import Typed, literal
@@ -39,13 +40,13 @@ _MFMA_TYPES = {  # The end of the intrinsic's name, and the type of its factors.
 
 
 class AmdGpu(Vendor):
-    def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> Function:
+    def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> GpuFunction:
         return _Printer(kernel, name, sizes).function()
 
-    def finish(self, plan: Plan) -> tuple[Launcher, str]:
+    def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
         machine = Accelerator(_TRIPLE, self.chip.name)
         record(machine)
-        built = build_objects((f.text for f in plan.functions), machine, assembly=True)
+        built = build_objects((f.text for f in plan.code.functions), machine, assembly=True)
         return Launcher(plan, CodeObjects(machine)), _as_one(text.decode() for text in built)
 
 

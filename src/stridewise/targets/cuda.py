@@ -10,10 +10,11 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
+from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.cuda import Ptx
 from stridewise.runtime.gpu.launcher import Launcher
-from stridewise.runtime.gpu.plan import Function, Plan
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.plan import Plan
 from stridewise.support.debug_hooks import record
 from stridewise.targets.llvm.gpu import BANK_ROW, SHARED, GpuPrinter
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
@@ -34,14 +35,14 @@ class Cuda(Vendor):
     def has_cast(self, source: DType, result: DType) -> bool:
         return (source, result) == (f32, bf16) or super().has_cast(source, result)
 
-    def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> Function:
+    def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> GpuFunction:
         return _Printer(kernel, name, sizes).function()
 
-    def finish(self, plan: Plan) -> tuple[Launcher, str]:
+    def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
         machine = Accelerator(_TRIPLE, self.chip.name, (_VERSION,))
         record(machine)
-        built = build_objects((f.text for f in plan.functions), machine, assembly=True)
-        modules = {f.name: text.decode() for f, text in zip(plan.functions, built)}
+        built = build_objects((f.text for f in plan.code.functions), machine, assembly=True)
+        modules = {f.name: text.decode() for f, text in zip(plan.code.functions, built)}
         return Launcher(plan, Ptx(self.chip.name, modules)), _as_one(list(modules.values()))
 
 

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeAlias
-
 from stridewise.errors import InputError, NarrowingError, UnsupportedError
-from stridewise.kernel.gpu.chip import Gpu
 from stridewise.narrowing.policies import KEEP, Narrow
 from stridewise.targets.amdgpu import AmdGpu
-from stridewise.targets.cpu.chips import Cpu, find_cpu
+from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.cuda import Cuda
-from stridewise.targets.gpu.build import Backend
-from stridewise.targets.gpu.chips import find_gpu
-from stridewise.targets.tosa.build import Tosa, find_tosa
-from stridewise.targets.webgpu.backend import WebGpu
+from stridewise.targets.target import Target
+from stridewise.targets.tosa.target import Tosa
+from stridewise.targets.webgpu.target import WebGpu
 
-Target: TypeAlias = Cpu | Backend | Tosa
-
-_GPUS: dict[str, Callable[[Gpu], Backend]] = {"webgpu": WebGpu, "cuda": Cuda, "amdgpu": AmdGpu}
+_FAMILIES: dict[str, type[Target]] = {
+    "cpu": CpuTarget,
+    "webgpu": WebGpu,
+    "cuda": Cuda,
+    "amdgpu": AmdGpu,
+    "tosa": Tosa,
+}
 
 
 def find_target(target: str) -> Target:
-    family, colon, chip = str(target).partition(":")
-    if family in _GPUS:
-        return _GPUS[family](find_gpu(target))
-    if family == "tosa":
-        return find_tosa(chip if colon else None)
-    if family != "cpu":
-        families = ", ".join(f'"{name}"' for name in ("cpu", *_GPUS, "tosa"))
+    family = str(target).partition(":")[0]
+    if family not in _FAMILIES:
+        families = ", ".join(f'"{name}"' for name in _FAMILIES)
         raise UnsupportedError(
             f'There is no target {target!r}. Use one of {families}, or a chip: "cpu:haswell".'
         )
-    return find_cpu(chip if colon else None)
+    return _FAMILIES[family].named(str(target))
 
 
 def narrowing_for(target: str, asked: Narrow | None) -> Narrow:

@@ -15,7 +15,7 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.ir.stages import Weight
-from stridewise.runtime.allocation import aligned, allocate, allocate_parts
+from stridewise.runtime.allocation import aligned, allocate_parts
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.plan import WEIGHTS, Address
 from stridewise.weights.packing import Packing, pack, packed_bytes
@@ -72,13 +72,6 @@ class Weights:
             self._slots[key] = _Slot(weight, packing, self._size, size)
             self._size += aligned(size)
         return Address(WEIGHTS, self._slots[key].offset)
-
-    def contiguous(self) -> tuple[Array, tuple[Packed, ...]]:
-        """One block for a device to upload, and the pieces at their offsets in it."""
-        block, slots = allocate(self._size), self._slots.values()
-        parts = [block[slot.offset : slot.offset + slot.size] for slot in slots]
-        _in_parallel(_Slot.fill, slots, parts)
-        return block, tuple(map(_Slot.holding, slots, parts))
 
     def shared(self) -> tuple[Packed, ...]:
         """The pieces, each where a live build has it already, or else in one new block."""

@@ -21,7 +21,7 @@ from stridewise.runtime.report import Checked
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log
-from stridewise.targets.cpu.chips import Cpu
+from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.families import find_target
 from stridewise.verification import examples
 from stridewise.verification.comparison import Comparison, compare, default_tolerance, relative_l2
@@ -88,9 +88,9 @@ def _check_variant(
 def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:
     """Why a build with these settings cannot be run on these arguments here, if it cannot."""
     target = find_target(settings.target)
-    if not isinstance(target, Cpu):
+    if not isinstance(target, CpuTarget):
         return f'The target "{settings.target}" does not run on the CPU.'
-    if missing := target.machine.missing_here():
+    if missing := target.cpu.machine.missing_here():
         return f'This CPU cannot run "{settings.target}": it lacks {", ".join(missing)}.'
     if any(map(is_on_gpu, tensors)):
         return "The examples are on a GPU."

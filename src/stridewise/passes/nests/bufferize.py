@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from stridewise.coords import Index, at_most, axis, substitute, unproved
 from stridewise.coords.loops import loop_variables
-from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
+from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
 from stridewise.ir.stages import Element, Graph, Inside, Stage, Weight, find
 from stridewise.passes.nests.layout import Layouts
 from stridewise.passes.stages.axes import merge_axes
-from stridewise.support.debug_hooks import record
+from stridewise.support.debug_hooks import compiler_pass, record
 
 _ALIGNED = 4
 """A buffer starts at a multiple of this many elements, as a schedule may read several as one."""
 
 
-def to_launches(graph: Graph) -> list[Launch]:
+@compiler_pass
+def bufferize(graph: Graph) -> Nests:
+    """Choose each tensor's layout, and turn each stage into a launch of a nest."""
     layouts = Layouts(graph)
     launches = {stage.tensor: _launch(stage, layouts) for stage in layouts.stages}
     # A result that only repeats an intermediate, byte for byte, takes over its memory.
@@ -31,17 +34,29 @@ def to_launches(graph: Graph) -> list[Launch]:
                     homes[tensor] = output
                     del launches[output]
     record(graph)
-    return [
+    moved = tuple(
         replace(launch, tensors=tuple(homes.get(x, x) for x in launch.tensors))
         for launch in launches.values()
-    ]
+    )
+    return Nests(graph.inputs, moved, graph.outputs, graph.error_slots)
 
 
-def with_starts(launch: Launch) -> Launch:
+@compiler_pass
+def legalize(nests: Nests, expand: Callable[[Launch], Iterable[Launch]]) -> Nests:
+    """Replace each launch by those that the target can make."""
+    return replace(nests, launches=tuple(x for launch in nests.launches for x in expand(launch)))
+
+
+@compiler_pass
+def hoist_starts(nests: Nests) -> Nests:
     """Move the fixed part of each buffer's offsets out of the nest.
 
     Launches that differ only in which slice of a tensor they touch are then one kernel.
     """
+    return replace(nests, launches=tuple(map(_with_starts, nests.launches)))
+
+
+def _with_starts(launch: Launch) -> Launch:
     nest = launch.nest
     offsets: dict[Buffer, list[Index]] = {nest.buffers[0]: [nest.offset]}
     for read in find(Load, nest.value):

@@ -7,34 +7,34 @@ from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var, within
-from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
+from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Op, as_index, identity, substitute
-from stridewise.ir.stages import Graph, Scattered, find
+from stridewise.ir.stages import Scattered, find
+from stridewise.support.debug_hooks import compiler_pass
 
 
-def update_in_place(
-    graph: Graph, launches: Sequence[Launch], writes: Iterable[tuple[int, int]]
-) -> tuple[Graph, list[Launch]]:
+@compiler_pass
+def update_in_place(nests: Nests, writes: Iterable[tuple[int, int]]) -> Nests:
     """`writes` pairs outputs with the inputs that they replace, by position.
 
     Where only scatters lead from one to the other, the input becomes the output.
     """
-    launches, outputs = list(launches), list(graph.outputs)
+    launches, outputs = list(nests.launches), list(nests.outputs)
     for result, position in writes:
-        home = graph.inputs[position]
+        home = nests.inputs[position]
         if not (steps := _scatters_between(launches, home, outputs[result], outputs)):
             continue
         versions = {launches[i].tensors[0] for i in steps}
         for i in steps:
             earlier = (x.tensors[0] for x in launches[:i])
-            launches[i] = _without_copy(launches[i], [x for x in earlier if x in graph.error_slots])
+            launches[i] = _without_copy(launches[i], [x for x in earlier if x in nests.error_slots])
         launches = [
             replace(x, tensors=tuple(home if t in versions else t for t in x.tensors))
             for x in launches
         ]
         outputs[result] = home
-    return replace(graph, outputs=tuple(outputs)), launches
+    return replace(nests, launches=tuple(launches), outputs=tuple(outputs))
 
 
 def _scatters_between(
@@ -69,7 +69,7 @@ def _without_copy(launch: Launch, error_slots: Sequence[Value]) -> Launch:
     """A scatter whose base is its own output. As in eager, an earlier error stops it."""
     nest, scatter = launch.nest, launch.nest.value
     assert isinstance(scatter, Scattered)
-    flags = [Buffer(f"verdict{i}", x.dtype) for i, x in enumerate(error_slots)]
+    flags = [Buffer(f"error_slot{i}", x.dtype) for i, x in enumerate(error_slots)]
     lands = scatter.lands
     for flag in flags:
         lands &= load(flag, 0).eq(identity(Op.MAX, flag.dtype))

@@ -338,7 +338,8 @@ next:
   %all_read = icmp eq i64 %i, %count
   br i1 %all_read, label %done, label %read
 read:
-  %error_slot = call i64 @word(ptr %arena, i64 %i)
+  %position = mul i64 %i, 8  ; The slots are `ERROR_SLOT_BYTES` apart.
+  %error_slot = call i64 @word(ptr %arena, i64 %position)
   %j = add i64 %i, 1
   %passed = icmp eq i64 %error_slot, -9223372036854775808
   br i1 %passed, label %next, label %done

@@ -1,4 +1,4 @@
-"""How long each kernel of a plan takes, in place: with the caches as its neighbours leave them."""
+"""Timing each kernel within its plan, with the caches as its neighbours leave them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array
-from stridewise.runtime.cpu.runner import CpuRunner
+from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.llvm.codegen import build_objects
-from stridewise.runtime.plan import NOWHERE, Address, Plan, Step
+from stridewise.runtime.plan import IMMEDIATE, Address, Plan, Step
 from stridewise.runtime.tensors import NUMPY
 
 _STAMP = """
@@ -28,15 +28,16 @@ define void @stamp(ptr %arguments, ptr %scratch, i64 %begin, i64 %end) {
 class Profiler:
     """A plan with a reading of the clock between every two steps. It ignores failed assertions."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan[MachineCode]) -> None:
         self._stamps = np.zeros(len(plan.steps) + 1, np.int64)
         places = (
-            Address(NOWHERE, self._stamps.ctypes.data + 8 * i) for i in range(self._stamps.size)
+            Address(IMMEDIATE, self._stamps.ctypes.data + 8 * i) for i in range(self._stamps.size)
         )
         first, *later = (Step("stamp", (place,), True, (1, 1, 1)) for place in places)
         steps = (first, *(x for pair in zip(plan.steps, later) for x in pair))
-        objects = (*plan.objects, *build_objects([_STAMP], plan.machine))
-        self._runner = CpuRunner(replace(plan, steps=steps, objects=objects, error_slots=()))
+        objects = (*plan.code.objects, *build_objects([_STAMP], plan.code.machine))
+        code = plan.code._replace(objects=objects)
+        self._runner = CpuRunner(replace(plan, steps=steps, code=code, error_slots=()))
         self._ticks: list[Array] = []
         self._clock: list[tuple[float, int]] = []
 

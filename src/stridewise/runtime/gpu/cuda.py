@@ -10,7 +10,7 @@ from typing import Any
 
 from stridewise.dtypes import Array
 from stridewise.errors import Error
-from stridewise.runtime.gpu.plan import Function
+from stridewise.runtime.gpu.code import GpuFunction
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _LEGACY_STREAM = 1
@@ -42,7 +42,7 @@ class Ptx:
             )
         return device
 
-    def images(self, functions: Sequence[Function]) -> list[bytes]:
+    def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
         return [self.modules[function.name].encode() + b"\0" for function in functions]
 
 
@@ -87,7 +87,7 @@ class CudaDevice:
     def unload(self, module: int) -> None:
         self._call("cuModuleUnload", module)
 
-    def find(self, module: int, function: Function) -> int:
+    def find(self, module: int, function: GpuFunction) -> int:
         handle = self._call("cuModuleGetFunction", module, function.name.encode())
         if function.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -95,7 +95,7 @@ class CudaDevice:
         return handle
 
     def launch(
-        self, handle: int, function: Function, groups: int, arguments: int, stream: int
+        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
     ) -> None:
         shape = groups, 1, 1, function.threads, 1, 1, function.shared_bytes
         self._call("cuLaunchKernel", handle, *shape, _named(stream), arguments, 0)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from stridewise.dtypes import Array
-from stridewise.runtime.gpu.plan import Function
+from stridewise.runtime.gpu.code import GpuFunction
 
 
 class Device(Protocol):
@@ -31,10 +31,10 @@ class Device(Protocol):
 
     def unload(self, module: int) -> None: ...
 
-    def find(self, module: int, function: Function) -> int: ...
+    def find(self, module: int, function: GpuFunction) -> int: ...
 
     def launch(
-        self, handle: int, function: Function, groups: int, arguments: int, stream: int
+        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
     ) -> None:
         """`arguments` is the address of an array of the addresses of the kernel's arguments."""
 
@@ -44,8 +44,8 @@ class Device(Protocol):
         """Wait for all streams."""
 
 
-class Code(Protocol):
-    """A plan's kernels in a vendor's form."""
+class Binaries(Protocol):
+    """A plan's kernels in the form that a vendor's driver loads."""
 
     @property
     def is_for_rocm(self) -> bool: ...
@@ -53,5 +53,5 @@ class Code(Protocol):
     def open(self, ordinal: int) -> Device:
         """That GPU, or an `Error` that says what this machine lacks to run the code."""
 
-    def images(self, functions: Sequence[Function]) -> list[bytes]:
+    def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
         """What `Device.load` takes, for each function."""

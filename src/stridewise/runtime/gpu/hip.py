@@ -22,7 +22,7 @@ from typing import Any
 from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.runtime.cpu.machine import usable_cores
-from stridewise.runtime.gpu.plan import Function
+from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.support import cache
 from stridewise.support.files import write_scratch
@@ -61,7 +61,7 @@ class CodeObjects:
     def open(self, ordinal: int) -> HipDevice:
         return HipDevice(_runtime(), ordinal)
 
-    def images(self, functions: Sequence[Function]) -> list[bytes]:
+    def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
         objects = build_objects((function.text for function in functions), self.machine)
         with ThreadPoolExecutor(usable_cores()) as threads:
             return list(threads.map(link, objects))
@@ -108,11 +108,11 @@ class HipDevice:
         self._call("hipModuleUnload", module)
         del self._images[module]
 
-    def find(self, module: int, function: Function) -> int:
+    def find(self, module: int, function: GpuFunction) -> int:
         return self._handle("hipModuleGetFunction", module, function.name.encode())
 
     def launch(
-        self, handle: int, function: Function, groups: int, arguments: int, stream: int
+        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
     ) -> None:
         shape = groups, 1, 1, function.threads, 1, 1
         # The code object declares its LDS itself, so the launch adds none.

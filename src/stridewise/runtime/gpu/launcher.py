@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.coords import Var, evaluate
-from stridewise.coords.arrays import concrete
+from stridewise.coords import Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
-from stridewise.runtime.gpu.device import Code, Device
-from stridewise.runtime.gpu.plan import CACHED_SHAPES, Function, GpuRunner, Plan
+from stridewise.runtime.gpu.code import GpuCode, GpuFunction
+from stridewise.runtime.gpu.device import Binaries, Device
 from stridewise.runtime.gpu.tensors import TorchOnGpu
-from stridewise.runtime.plan import NOWHERE
+from stridewise.runtime.plan import ERROR_SLOT_BYTES, Plan
+from stridewise.runtime.sizing import PlanRunner, SizedPlan
 from stridewise.runtime.tensors import Framework, to_array
 
 _DEFAULT_STREAM = 0
@@ -28,61 +28,59 @@ _driver_owner: int | None = None
 """The process that first used a GPU. The drivers do not survive a fork."""
 
 
-class _Sized(NamedTuple):
-    """A plan with numbers in the place of its size symbols."""
+class _Launches(NamedTuple):
+    """The launches of a call at one set of sizes."""
 
     regions: Array
     offsets: Array
     """Each argument of each launch is one of these, plus the address of its region."""
-    launches: tuple[tuple[Function, int, int], ...]
-    """With the number of workgroups, and the position of the first argument."""
+    kernels: tuple[tuple[GpuFunction, int, int], ...]
+    """Each with its number of workgroups, and the position of its first argument."""
     arena_bytes: int
     outputs: tuple[tuple[tuple[int, ...], DType], ...]
 
 
-class Launcher(GpuRunner):
+class Launcher(PlanRunner[GpuCode, _Launches]):
     takes_gpu_tensors = True
 
-    def __init__(self, plan: Plan, code: Code) -> None:
+    def __init__(self, plan: Plan[GpuCode], binaries: Binaries) -> None:
         super().__init__(plan)
-        self.code = code
-        self._sized: dict[tuple[Any, ...], _Sized] = {}
+        self.binaries = binaries
         self._residents: dict[int, _Resident] = {}
         self._loading = threading.Lock()
 
     def __call__(
         self, inputs: Sequence[Any], sizes: Mapping[Var, int], framework: Framework, threads: int
     ) -> list[Any]:
-        key = tuple(sizes.items())
-        sized = self._sized.get(key) or self._size(key)
-        outputs = [framework.empty(shape, dtype) for shape, dtype in sized.outputs]
+        launches = self.prepared(sizes)
+        outputs = [framework.empty(shape, dtype) for shape, dtype in launches.outputs]
         if isinstance(framework, TorchOnGpu):
-            found = self._in_place(sized, [*inputs, *outputs], framework)
+            errors = self._in_place(launches, [*inputs, *outputs], framework)
         else:
-            found = self._through_copies(sized, [*map(to_array, (*inputs, *outputs))])
-        self.plan.check(found, sizes)
+            errors = self._through_copies(launches, [*map(to_array, (*inputs, *outputs))])
+        self.plan.check_errors(errors, sizes)
         return outputs
 
-    def _in_place(self, sized: _Sized, tensors: Sequence[Any], torch: TorchOnGpu) -> list[Array]:
+    def _in_place(self, launches: _Launches, tensors: Sequence[Any], torch: TorchOnGpu) -> Array:
         """Queue the kernels behind torch's own. Only an assertion makes the call wait for them."""
-        if torch.is_rocm != self.code.is_for_rocm:
+        if torch.is_rocm != self.binaries.is_for_rocm:
             vendor, target = ("an AMD", "amdgpu") if torch.is_rocm else ("an NVIDIA", "cuda")
             raise InputError(
                 f"The arguments are on {vendor} GPU, but the model was compiled for "
-                f'{self.plan.chip}. Compile with target="{target}".'
+                f'{self.plan.code.chip}. Compile with target="{target}".'
             )
         resident, stream = self._resident(torch.ordinal), torch.stream
         # Torch hands this memory out again only to work that is later in the same stream.
-        arena = torch.scratch(sized.arena_bytes)
+        arena = torch.scratch(launches.arena_bytes)
         with resident.device.current():
-            found = resident.run(sized, [x.data_ptr() for x in (arena, *tensors)], stream)
-            if found:
+            errors = resident.run(launches, [x.data_ptr() for x in (arena, *tensors)], stream)
+            if errors.size:
                 resident.device.synchronize(stream)
-        return found
+        return errors
 
-    def _through_copies(self, sized: _Sized, arrays: Sequence[Array]) -> list[Array]:
+    def _through_copies(self, launches: _Launches, arrays: Sequence[Array]) -> Array:
         resident, count = self._resident(0), self.plan.input_count
-        lengths = [sized.arena_bytes, *(array.nbytes for array in arrays)]
+        lengths = [launches.arena_bytes, *(array.nbytes for array in arrays)]
         *starts, total = itertools.accumulate(map(aligned, lengths), initial=0)
         device = resident.device
         with device.current(), resident.workspace(total) as base:
@@ -90,11 +88,11 @@ class Launcher(GpuRunner):
             for array, place in zip(arrays[:count], places):
                 if array.size:
                     device.upload(place, array, _DEFAULT_STREAM)
-            found = resident.run(sized, [arena, *places], _DEFAULT_STREAM)
+            errors = resident.run(launches, [arena, *places], _DEFAULT_STREAM)
             for array, place in zip(arrays[count:], places[count:]):
                 if array.size:
                     device.download(array, place, _DEFAULT_STREAM)
-        return found
+        return errors
 
     def _resident(self, ordinal: int) -> _Resident:
         global _driver_owner
@@ -105,48 +103,44 @@ class Launcher(GpuRunner):
             )
         with self._loading:
             if ordinal not in self._residents:
-                device = self.code.open(ordinal)
+                device = self.binaries.open(ordinal)
                 _driver_owner = os.getpid()
-                self._residents[ordinal] = _Resident(self.plan, self.code, device)
+                self._residents[ordinal] = _Resident(self.plan, self.binaries, device)
             return self._residents[ordinal]
 
-    def _size(self, key: tuple[tuple[Var, int], ...]) -> _Sized:
-        sizes = dict(key)
-        self.plan.check_sizes(sizes)
+    def _prepare(self, sized: SizedPlan) -> _Launches:
+        self.plan.code.check_sizes(sized.sizes)
+        functions = {x.name: x for x in self.plan.code.functions}
         words: list[tuple[int, int]] = []
-        launches = []
-        for function, arguments, groups in self.plan.steps:
-            if (count := evaluate(groups, sizes)) > 0:
-                launches.append((function, count, len(words)))
-                words += [(span.region, evaluate(span.offset, sizes)) for span in arguments]
-                words += [(NOWHERE, sizes[symbol]) for symbol in function.symbols]
+        kernels = []
+        for step, arguments in zip(self.plan.steps, sized.arguments):
+            if (groups := sized.value(step.work[0])) > 0:
+                kernels.append((functions[step.function], groups, len(words)))
+                words += arguments
         regions, offsets = np.array(words, np.int64).reshape(-1, 2).T
-        outputs = tuple((concrete(shape, sizes), dtype) for dtype, shape in self.plan.outputs)
-        arena_bytes = evaluate(self.plan.arena_bytes, sizes)
-        if len(self._sized) >= CACHED_SHAPES:
-            self._sized.clear()
-        sized = self._sized[key] = _Sized(regions, offsets, tuple(launches), arena_bytes, outputs)
-        return sized
+        return _Launches(regions, offsets, tuple(kernels), sized.arena_bytes, sized.outputs)
 
 
 class _Resident:
     """A plan's kernels and weights on one GPU. They stay there for as long as this object lives."""
 
-    def __init__(self, plan: Plan, code: Code, device: Device) -> None:
+    def __init__(self, plan: Plan[GpuCode], binaries: Binaries, device: Device) -> None:
         self.device, self._plan = device, plan
         self._handles: dict[str, int] = {}
         self._idle: list[tuple[int, int]] = []  # The address and size of each unused workspace.
         self._blocks: list[int] = []
         modules: list[int] = []
+        functions = plan.code.functions
         release = weakref.finalize(self, _release, device, modules, self._blocks)
         release.atexit = False
         with device.current():
-            for function, image in zip(plan.functions, code.images(plan.functions)):
+            for function, image in zip(functions, binaries.images(functions)):
                 modules.append(device.load(image))
                 self._handles[function.name] = device.find(modules[-1], function)
-            self._weights = self._allocate(plan.weights.size)
-            if plan.weights.size:
-                device.upload(self._weights, plan.weights, _DEFAULT_STREAM)
+            self._weights = self._allocate(sum(aligned(x.data.size) for x in plan.weights))
+            for piece in plan.weights:
+                if piece.data.size:
+                    device.upload(self._weights + piece.offset, piece.data, _DEFAULT_STREAM)
             device.synchronize(_DEFAULT_STREAM)  # Torch's streams do not wait for this one.
 
     def _allocate(self, size: int) -> int:
@@ -171,19 +165,19 @@ class _Resident:
             self.device.synchronize(_DEFAULT_STREAM)
             self._idle.append((address, length))
 
-    def run(self, sized: _Sized, addresses: Sequence[int], stream: int) -> list[Array]:
-        """Queue a call, given the arena and the tensors. Returns where its assertions will land."""
-        values = np.array([0, self._weights, *addresses], np.int64)[sized.regions] + sized.offsets
+    def run(self, launches: _Launches, addresses: Sequence[int], stream: int) -> Array:
+        """Queue a call, given the arena and the tensors. Returns where its error slots land."""
+        values = (
+            np.array([0, self._weights, *addresses], np.int64)[launches.regions] + launches.offsets
+        )
         pointers = values.ctypes.data + 8 * np.arange(values.size, dtype=np.int64)
         table, launch = pointers.ctypes.data, self.device.launch
-        for function, groups, first in sized.launches:
+        for function, groups, first in launches.kernels:
             launch(self._handles[function.name], function, groups, table + 8 * first, stream)
-        starts = [evaluate(assertion.span.offset, {}) for assertion in self._plan.assertions]
-        if not starts:
-            return []
-        found = np.empty(max(starts) + 8, np.uint8)
-        self.device.download(found, addresses[0], stream)
-        return [found[start:] for start in starts]
+        errors = np.empty(len(self._plan.error_slots) * ERROR_SLOT_BYTES, np.uint8)
+        if errors.size:
+            self.device.download(errors, addresses[0], stream)
+        return errors
 
 
 def _release(device: Device, modules: list[int], blocks: list[int]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.coords import Index
-from stridewise.runtime.gpu.plan import Function
+from stridewise.runtime.gpu.code import GpuFunction
 
 # The standard's default limits, which every device meets.
 MOST_GROUPS = 65_535
@@ -26,7 +26,7 @@ class Binding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shader(Function):
+class Shader(GpuFunction):
     helpers: tuple[str, ...]
     """The WGSL functions that its text calls."""
     bindings: tuple[Binding, ...]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,10 +17,10 @@ from stridewise.coords.arrays import concrete
 from stridewise.coords.loops import estimate
 from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
-from stridewise.ir.nests import Launch, Nest
+from stridewise.ir.nests import Nest, Nests
 from stridewise.ir.scalar import Node, walk
-from stridewise.ir.stages import Graph
 from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.runner import MachineCode
 from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.plan import Plan
 from stridewise.schedules.cpu.gemm_config import as_gemm
@@ -54,17 +53,15 @@ class _Search:
         cache.write(key, json.dumps(dataclasses.astuple(self)).encode())
 
 
-def tuned_variants(
-    graph: Graph, launches: Sequence[Launch], cpu: Cpu, options: PassOptions
-) -> dict[Nest, Variant]:
+def tuned_variants(nests: Nests, cpu: Cpu, options: PassOptions) -> dict[Nest, Variant]:
     """The best variant for each product: from earlier searches, or found within the budget."""
     if missing := cpu.machine.missing_here():
         raise UnsupportedError(
             f"Tuning runs the code, and this machine lacks {', '.join(missing)}."
         )
     deadline = time.monotonic() + options.tuning_seconds
-    nests = [nest for nest in dict.fromkeys(launch.nest for launch in launches) if as_gemm(nest)]
-    searches = {nest: _Search.stored(problem_key(nest, cpu, options)) for nest in nests}
+    gemms = [nest for nest in dict.fromkeys(x.nest for x in nests.launches) if as_gemm(nest)]
+    searches = {nest: _Search.stored(problem_key(nest, cpu, options)) for nest in gemms}
     best = {nest: search.best for nest, search in searches.items()}
     moves = len(list(Variant().neighbours()))
     # A search that ran out of time goes on where it stopped, once it is given more.
@@ -80,7 +77,7 @@ def tuned_variants(
     from rich.console import Console
     from rich.progress import Progress
 
-    champion = build(graph, launches, cpu, options, best)
+    champion = build(nests, cpu, options, best)
     with Progress(console=Console(stderr=True), transient=True) as progress:
         for move in progress.track(range(min(tried.values()), moves), description="Tuning"):
             if time.monotonic() > deadline:
@@ -88,18 +85,18 @@ def tuned_variants(
             open_nests = [nest for nest, count in tried.items() if count == move]
             tried |= dict.fromkeys(open_nests, move + 1)
             trial = best | {nest: list(best[nest].neighbours())[move] for nest in open_nests}
-            challenger = build(graph, launches, cpu, options, trial)
+            challenger = build(nests, cpu, options, trial)
             if challenger.source == champion.source:
                 continue
-            old, new = _race(graph, champion.plan, challenger.plan)
+            old, new = _race(nests, champion.plan, challenger.plan)
             winners = {}
             for nest in open_nests:
-                steps = [i for i, launch in enumerate(launches) if launch.nest == nest]
+                steps = [i for i, launch in enumerate(nests.launches) if launch.nest == nest]
                 if np.quantile(new[:, steps].sum(1) / old[:, steps].sum(1), 0.75) < _MARGIN:
                     winners[nest] = trial[nest]
             if winners:
                 best |= winners
-                champion = build(graph, launches, cpu, options, best)
+                champion = build(nests, cpu, options, best)
     for nest, count in tried.items():
         _Search(best[nest], count, options.tuning_seconds).store(problem_key(nest, cpu, options))
     return best
@@ -120,12 +117,12 @@ def problem_key(nest: Nest, cpu: Cpu, options: PassOptions) -> object:
     return "search", Variant(), cpu, options.fast_algorithms, ranges, nest.offset, body
 
 
-def _race(graph: Graph, *plans: Plan) -> list[Array]:
+def _race(nests: Nests, *plans: Plan[MachineCode]) -> list[Array]:
     """Each plan's time for each step, over alternating runs on inputs of typical size."""
-    indices = [size for x in (*graph.inputs, *graph.outputs) for size in x.shape]
+    indices = [size for x in (*nests.inputs, *nests.outputs) for size in x.shape]
     indices += [a.offset for plan in plans for step in plan.steps for a in step.arguments]
     sizes = {symbol: estimate(symbol) for index in indices for symbol in variables(index)}
-    inputs = [np.ones(concrete(x.shape, sizes), x.dtype.numpy) for x in graph.inputs]
+    inputs = [np.ones(concrete(x.shape, sizes), x.dtype.numpy) for x in nests.inputs]
     profilers = [Profiler(plan) for plan in plans]
     deadline, runs = time.monotonic() + _SECONDS_PER_RACE, 0
     while runs <= _FEWEST_RUNS or time.monotonic() < deadline:

@@ -17,7 +17,7 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Op, const
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.runtime.gpu.plan import Function
+from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
 from stridewise.targets.llvm.printer import Printer, stored
 
@@ -45,7 +45,7 @@ class GpuPrinter(Printer, ABC):
         self._sizes = {p.buffer: size for p, size in zip(kernel.parameters, sizes, strict=True)}
         self._shared_bytes = 0
 
-    def function(self) -> Function:
+    def function(self) -> GpuFunction:
         self._enter()
         self._statements(self._kernel.body)
         formals = [*self._parameters(), *map(str, self._symbols.values())]
@@ -63,7 +63,7 @@ class GpuPrinter(Printer, ABC):
             "  ret void\n}\n",
         ]
         symbols = tuple(self._symbols)
-        return Function(self._name, "\n".join(text), self._threads, self._shared_bytes, symbols)
+        return GpuFunction(self._name, "\n".join(text), self._threads, self._shared_bytes, symbols)
 
     def _enter(self) -> None:
         self._pointers = {buffer: f"%{buffer.name}" for buffer in self._sizes}

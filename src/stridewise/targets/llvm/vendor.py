@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from stridewise.dtypes import FLOAT8_FORMATS, DType, f32
 from stridewise.ir.scalar import Apply, Node, Op
-from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.math.float8 import from_float8_by_scaling
-from stridewise.targets.gpu.build import Backend
+from stridewise.targets.gpu.target import GpuTarget
 
 
-@dataclass(frozen=True)
-class Vendor(Backend):
-    chip: Gpu
-
+class Vendor(GpuTarget):
     def has_cast(self, source: DType, result: DType) -> bool:
         """A chip that multiplies a variant of FP8 can also widen it."""
         multiplied = {x.a.dtype for x in self.chip.matrices}

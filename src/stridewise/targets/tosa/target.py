@@ -1,26 +1,28 @@
-"""From a program with no 64-bit type to a TOSA graph that can be called."""
+"""The TOSA target: from unfused stages with no 64-bit type to a graph that can be called."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import Self
 
 from stridewise import coords
 from stridewise.coords import Symbol, Var
 from stridewise.coords.arrays import concrete
-from stridewise.dtypes import f32, i32
+from stridewise.dtypes import f32
 from stridewise.errors import UnsupportedError
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, Ranges
 from stridewise.ir.scalar import Apply, Node, Op, walk
 from stridewise.ir.signless import with_sign
 from stridewise.ir.stages import Fold, Graph, InclusiveScan, Reduce, Scattered, Stage, find
-from stridewise.passes.stages.lower import lower
+from stridewise.runtime.executable import Part
 from stridewise.runtime.report import KernelReport
-from stridewise.runtime.tosa import ErrorSlot, Port, TosaGraph
+from stridewise.runtime.tosa import Port, TosaGraph
 from stridewise.support.debug_hooks import record
-from stridewise.targets.interface import Built
+from stridewise.targets.options import PassOptions
+from stridewise.targets.plan import error_slots
+from stridewise.targets.target import Target
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.floats import as_clamp
 from stridewise.targets.tosa.lowering import Lowering, Stored
@@ -38,21 +40,26 @@ _KINDS: dict[type, str] = {
 _UNREPORTED = frozenset(["input", "const", "const_shape", "reshape"])
 
 
-@dataclass(frozen=True)
-class Tosa:
+class Tosa(Target):
     """Version 1.0 at level 8K, with both profiles, and the extensions for bf16 and FP8."""
 
     has_64_bits = False
+    has_kernels = False
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        _, colon, version = name.partition(":")
+        if colon and version != "1.0":
+            raise UnsupportedError(
+                f'There is no TOSA version {version!r}. Use "tosa", which is 1.0.'
+            )
+        return cls()
+
+    def generate(self, graph: Graph, options: PassOptions, prefix: str) -> Part:
+        return _translate(graph, f"{prefix}main")
 
 
-def find_tosa(version: str | None) -> Tosa:
-    if version not in (None, "1.0"):
-        raise UnsupportedError(f'There is no TOSA version {version!r}. Use "tosa", which is 1.0.')
-    return Tosa()
-
-
-def build_for_tosa(program: Program, prefix: str = "") -> Built:
-    graph, name = lower(program, word=i32), f"{prefix}main"
+def _translate(graph: Graph, name: str) -> Part:
     _require_static_sizes(graph)
     read = {x for stage in graph.stages for x in stage.reads}
     inputs = {x: Tensor("input", with_sign(x.dtype), _shape(x)) for x in graph.inputs if x in read}
@@ -79,13 +86,10 @@ def build_for_tosa(program: Program, prefix: str = "") -> Built:
         module.text,
         tuple(_port(x) if x in read else None for x in graph.inputs),
         tuple(map(_port, graph.outputs)),
-        tuple(
-            ErrorSlot(x.error, x.message, *concrete((x.low, x.high), {}))
-            for x in graph.error_slots.values()
-        ),
+        error_slots(graph.error_slots),
         module.weight_bytes,
     )
-    return Built(run, tuple(kernels.values()), module.text)
+    return Part(run, tuple(kernels.values()), module.text)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,53 @@
+"""The interface between the pipeline and a target.
+
+A target describes itself with a few attributes and hooks, by which `compiler/pipeline.py` chooses
+and steers its passes. Then it generates the code. To add one, subclass `Target` and list the class
+in `families.py`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from stridewise.ir.nests import Launch
+from stridewise.passes.stages.split_reductions import KSplitter
+from stridewise.runtime.executable import Part
+from stridewise.targets.options import PassOptions
+
+
+class Target(ABC):
+    has_64_bits = True
+    """If not, the program is narrowed to 32 bits."""
+    has_kernels = True
+    """If not, it takes the stages unfused, and whoever runs its graph fuses and plans memory."""
+    has_workgroups = False
+    """If so, the threads of a kernel cannot wait for those of another workgroup."""
+    updates_in_place = False
+    """Whether its runner lets kernels write into an input, and address a slice of a tensor."""
+
+    @classmethod
+    @abstractmethod
+    def named(cls, name: str) -> Self:
+        """The target that a name of its family, such as "cuda:sm_90", stands for."""
+
+    @property
+    def k_splitter(self) -> KSplitter | None:
+        """The cost model that decides where to split a contraction along K, if that can pay."""
+        return None
+
+    @property
+    def loop_budget(self) -> int | None:
+        """How many iterations a GPU's thread may spend on one stage, if that is limited."""
+        return None
+
+    def legalize(self, launch: Launch) -> list[Launch]:
+        """Launches with the same effect as `launch`, each of which the target can make."""
+        return [launch]
+
+    @abstractmethod
+    def generate(self, form: Any, options: PassOptions, prefix: str) -> Part:
+        """Code for `form`, which is `Nests` if the target has kernels, and else a `Graph`.
+
+        The names of its functions start with `prefix`.
+        """
