@@ -1,37 +1,37 @@
-"""Machine code and launch plans in a file: a cache that only the release that wrote it reads.
+"""Machine code and launch plans as JSON: a cache that only the release that wrote it reads.
 
-So it need not be stable, and is simply the runtime's objects, field by field: each row of a table
-names a constructor, and gives it plain values or earlier rows.
+Its layout may therefore change freely. Any other release compiles the portable program again.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import functools
 import hashlib
-import pkgutil
-from collections.abc import Callable
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numpy as np
 
-from stridewise import dtypes
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import PortableProgram
-from stridewise.dtypes import Array, DType
+from stridewise.dtypes import BY_NAME, Array
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu import pool
 from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
-from stridewise.runtime.plan import Plan
+from stridewise.runtime.executable import Choice, Executable, Part
+from stridewise.runtime.plan import Address, ErrorSlot, Plan, Step
+from stridewise.runtime.report import KernelReport, NarrowingReport
 from stridewise.saving.container import Data, spanned
+from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.mapping import MappedFile, MappedRunner
 from stridewise.saving.places import without_folders
+from stridewise.saving.programs import ERROR_WORDS, ERRORS
+from stridewise.signature import Input
 from stridewise.weights.packing import Packing, pack, packed_bytes
-from stridewise.weights.store import Packed
+from stridewise.weights.store import Packed, PackedStore
 
 
 @functools.cache
@@ -51,17 +51,25 @@ def write_cache(
     machine = next((x.plan.code.machine for x in runs if isinstance(x, CpuRunner)), None)
     if not machine or portable.target.partition(":")[0] != "cpu":
         return None
-    table = _Table(portable, data)
-    table.reference(
-        (compilation.signature, compilation.inputs, compilation.executable, compilation.narrowing)
-    )
-    return {
+    w = _CacheWriter(portable, data)
+    entries = {
         "release": release(),
         "machine": [machine.architecture, machine.features, machine.triple],
         "host": sorted(host()[2]),
-        "driver": data.add(np.frombuffer(pool.driver_code(machine.architecture), np.uint8)),
-        "rows": table.rows,
+        "driver": w.code(pool.driver_code(machine.architecture)),
+        "inputs": [[x.name, x.dtype.name, w.indices(x.shape)] for x in compilation.inputs],
+        # Narrowing adds conditions, and leaves the rest of the signature as the manifest has it.
+        "conditions": [
+            [w.index(index), without_folders(meaning)]
+            for index, meaning in compilation.signature.conditions
+        ],
+        "narrowing": [
+            [without_folders(x) if isinstance(x, str) else x for x in astuple(entry)]
+            for entry in compilation.narrowing
+        ],
+        "executable": w.executable(compilation.executable),
     }
+    return entries | {"pieces": w.pieces, **w.tables}
 
 
 def read_cache(
@@ -79,120 +87,130 @@ def read_cache(
 
         if find_cpu(None).machine != machine:
             return None
-    objects, constructors = _shared(portable), _constructors(portable, data, file)
-    pool.adopt_driver(constructors["bytes"](*cache["driver"]))
-    for name, *fields in cache["rows"]:
-        construct = constructors.get(name) or _find_class(name)
-        objects.append(construct(*(objects[x[0]] if type(x) is list else x for x in fields)))
-    signature, inputs, executable, narrowing = objects[-1]
-    return Compilation(signature, inputs, executable, narrowing, portable)
-
-
-def _shared(portable: PortableProgram) -> list[Any]:
-    """The table's first rows: what the manifest holds, and the class of a branch's results."""
-    signature = portable.program.signature
-    known = (
-        signature.parameters,
-        signature.returns,
-        signature.state,
-        signature.memory,
-        signature.edits,
+    r = _CacheReader(cache, machine, portable.store, data, file)
+    pool.adopt_driver(r.code(cache["driver"]))
+    conditions = tuple((r.index(index), meaning) for index, meaning in cache["conditions"])
+    return Compilation(
+        replace(portable.program.signature, conditions=conditions),
+        tuple(Input(name, BY_NAME[x], r.indices(shape)) for name, x, shape in cache["inputs"]),
+        r.executable(cache["executable"]),
+        tuple(
+            NarrowingReport(value, case, action, bounds and tuple(bounds), *rest)
+            for value, case, action, bounds, *rest in cache["narrowing"]
+        ),
+        portable,
     )
-    return [*known, tuple, *(piece.data for piece in portable.store.pieces)]
 
 
-def _constructors(
-    portable: PortableProgram, data: Array, file: MappedFile | None
-) -> dict[str, Callable[..., Any]]:
-    def copied(*span: int) -> bytes:
-        with portable.store.unchanged():
-            return spanned(data, span).tobytes()
+class _CacheWriter(Writer):
+    def __init__(self, portable: PortableProgram, data: Data) -> None:
+        super().__init__()
+        self.pieces: list[Any] = []
+        """The packed weights that the manifest lacks. They are numbered after the manifest's."""
+        self._data, self._store = data, portable.store
+        self._numbers = {id(x.data): i for i, x in enumerate(portable.store.pieces)}
 
-    def executable(plan: Plan[MachineCode]) -> CpuRunner:
-        return MappedRunner(plan, file) if file and plan.weights else CpuRunner(plan)
+    def code(self, code: bytes) -> list[int]:
+        return self._data.add(np.frombuffer(code, np.uint8))
 
-    def repacked(sources: tuple[str, ...], packing: Packing | None) -> Array:
-        weights = portable.store.joined(sources)
+    def executable(self, executable: Executable) -> list[Any]:
+        return [executable.input_count, [*map(self._part, executable.parts)], executable.results]
+
+    def _part(self, part: Part) -> dict[str, Any]:
+        if isinstance(part.run, Choice):
+            return {
+                "operands": part.operands,
+                "branches": [*map(self.executable, part.run.branches)],
+            }
+        assert isinstance(part.run, CpuRunner)
+        plan = part.run.plan
+        return {
+            "operands": part.operands,
+            "kernels": [*map(astuple, part.kernels)],
+            "source": part.source,
+            "objects": [*map(self.code, plan.code.objects)],
+            "scratch_bytes": self.index(plan.code.scratch_bytes),
+            "steps": [*map(self._step, plan.steps)],
+            "weights": [[x.offset, self._piece(x)] for x in plan.weights],
+            "arena_bytes": self.index(plan.arena_bytes),
+            "outputs": [[dtype.name, self.indices(shape)] for dtype, shape in plan.outputs],
+            "error_slots": [
+                [x.name, ERROR_WORDS[error], without_folders(message), self.indices(bounds)]
+                for x, error, message, *bounds in plan.error_slots
+            ],
+            "in_place": plan.in_place,
+        }
+
+    def _step(self, step: Step) -> list[Any]:
+        arguments = [[region, self.index(offset)] for region, offset in step.arguments]
+        amounts = self.indices((*step.work, step.flops, step.bytes))
+        return [step.function, arguments, step.waits, amounts]
+
+    def _piece(self, piece: Packed) -> int:
+        if id(piece.data) not in self._numbers:
+            self._numbers[id(piece.data)] = len(self._store.pieces) + len(self.pieces)
+            # Another packing of weights that the file already holds is made again on loading.
+            is_held = self._store.types.keys() >= set(piece.sources)
+            span, packing = None if is_held else self._data.add(piece.data), piece.packing
+            layout = packing and [self.chain(packing.chain), packing.dtype.name, packing.mixing]
+            self.pieces.append([span, piece.sources, layout])
+        return self._numbers[id(piece.data)]
+
+
+class _CacheReader(Reader):
+    def __init__(
+        self, cache: Any, machine: Machine, store: PackedStore, data: Array, file: MappedFile | None
+    ) -> None:
+        super().__init__(cache)
+        self._machine, self._store, self._data, self._file = machine, store, data, file
+        self._pieces = [*store.pieces, *(self._piece(*entry) for entry in cache["pieces"])]
+
+    def code(self, span: Any) -> bytes:
+        with self._store.unchanged():
+            return spanned(self._data, span).tobytes()
+
+    def executable(self, entry: Any) -> Executable:
+        input_count, parts, results = entry
+        return Executable(input_count, tuple(map(self._part, parts)), tuple(results))
+
+    def _part(self, entry: Any) -> Part:
+        operands = tuple(entry["operands"])
+        if "branches" in entry:
+            return Part(Choice(tuple(map(self.executable, entry["branches"]))), operands=operands)
+        objects = tuple(map(self.code, entry["objects"]))
+        plan = Plan(
+            MachineCode(self._machine, objects, self.index(entry["scratch_bytes"])),
+            steps=tuple(self._step(*step) for step in entry["steps"]),
+            weights=tuple(self._pieces[i]._replace(offset=at) for at, i in entry["weights"]),
+            arena_bytes=self.index(entry["arena_bytes"]),
+            input_count=len(operands),
+            outputs=tuple((BY_NAME[x], self.indices(shape)) for x, shape in entry["outputs"]),
+            error_slots=tuple(
+                ErrorSlot(BY_NAME[x], ERRORS[error], message, *self.indices(bounds))
+                for x, error, message, bounds in entry["error_slots"]
+            ),
+            in_place=tuple(map(tuple, entry["in_place"])),
+        )
+        runner = MappedRunner(plan, self._file) if self._file and plan.weights else CpuRunner(plan)
+        kernels = tuple(
+            KernelReport(kind, name, schedule, tuple(ops))
+            for kind, name, schedule, ops in entry["kernels"]
+        )
+        return Part(runner, kernels, entry["source"], plan.weights, operands)
+
+    def _step(self, function: str, arguments: Any, waits: bool, amounts: Any) -> Step:
+        addresses = tuple(Address(region, self.index(offset)) for region, offset in arguments)
+        units, grain, least, flops, size = self.indices(amounts)
+        return Step(function, addresses, waits, (units, grain, least), flops, size)
+
+    def _piece(self, span: Any, sources: Any, layout: Any) -> Packed:
+        packing = None
+        if layout:
+            chain, dtype, mixing = layout
+            packing = Packing(self.chain(chain), BY_NAME[dtype], tuple(map(tuple, mixing)))
+        if span:
+            return Packed(0, spanned(self._data, span), tuple(sources), packing)
+        weights = self._store.joined(sources)
         memory = allocate(packed_bytes(packing) if packing else weights.size)
         pack(weights, packing, memory)
-        return memory
-
-    return {
-        "tuple": lambda *items: items,
-        "list": lambda *items: list(items),
-        "frozenset": lambda *items: frozenset(items),
-        "dict": lambda *pairs: dict(pairs),
-        "bytes": copied,
-        "executable": executable,
-        "memory": lambda *span: spanned(data, span),
-        "repacked": repacked,
-        "dtype": dtypes.BY_NAME.__getitem__,
-        "class": _find_class,
-        "member": getattr,
-    }
-
-
-@functools.cache
-def _find_class(name: str) -> Any:
-    return pkgutil.resolve_name(f"stridewise.{name}")
-
-
-def _class_name(kind: type) -> str:
-    package, _, module = kind.__module__.partition(".")
-    assert package == "stridewise", f"a plan must be plain data, not {kind}"
-    return f"{module}:{kind.__qualname__}"
-
-
-@dataclasses.dataclass
-class _Repacked:
-    """A further form of weights that the file has once, which loading makes again."""
-
-    sources: tuple[str, ...]
-    packing: Packing | None
-
-
-class _Table:
-    def __init__(self, portable: PortableProgram, data: Data) -> None:
-        self.rows: list[list[Any]] = []
-        self._data = data
-        self._names = portable.store.types.keys()
-        self._objects = _shared(portable)  # Kept, so that no other object gets the id of one.
-        self._numbers = {id(x): i for i, x in enumerate(self._objects)}
-
-    def reference(self, x: Any) -> Any:
-        if type(x) is str:
-            return without_folders(x)
-        if x is None or type(x) in (bool, int, float):
-            return x
-        if id(x) not in self._numbers:
-            name, *fields = self._taken_apart(x)
-            self.rows.append([name, *map(self.reference, fields)])
-            self._numbers[id(x)] = len(self._objects)
-            self._objects.append(x)
-        return [self._numbers[id(x)]]
-
-    def _taken_apart(self, x: Any) -> tuple[Any, ...]:
-        match x:
-            case Packed(offset, content, sources, packing):
-                is_repacked = self._names >= set(sources) and id(content) not in self._numbers
-                memory = _Repacked(sources, packing) if is_repacked else content
-                return _class_name(Packed), offset, memory, sources, packing
-            case _Repacked(sources, packing):
-                return "repacked", sources, packing
-            case CpuRunner():
-                return "executable", x.plan
-            case DType():
-                return "dtype", x.name
-            case enum.Enum():
-                return "member", type(x), x.name
-            case type():
-                return "class", _class_name(x)
-            case bytes():
-                return "bytes", *self._data.add(np.frombuffer(x, np.uint8))
-            case np.ndarray(ndim=1) if x.dtype == np.uint8:
-                return "memory", *self._data.add(x)
-            case dict():
-                return "dict", *x.items()
-            case tuple() | list() | frozenset():
-                return _class_name(type(x)) if hasattr(x, "_fields") else type(x).__name__, *x
-        return _class_name(type(x)), *(getattr(x, field.name) for field in dataclasses.fields(x))
+        return Packed(0, memory, tuple(sources), packing)

@@ -27,8 +27,8 @@ from stridewise.saving.expressions import SCALAR_OPS, Reader, Writer
 from stridewise.saving.places import without_folders
 from stridewise.signature import Signature
 
-_ERRORS = {"input": InputError, "index": BadIndexError, "division": DivisionError}
-_ERROR_WORDS = {error: word for word, error in _ERRORS.items()}
+ERRORS = {"input": InputError, "index": BadIndexError, "division": DivisionError}
+ERROR_WORDS = {error: word for word, error in ERRORS.items()}
 
 
 def write_program(w: Writer, program: Program, weights: Mapping[str, int]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _details(w: Writer, op: Operation, weights: Mapping[str, int]) -> dict[str, 
                 "op": "assert",
                 "range": w.indices((op.low, op.high)),
                 "message": without_folders(op.message),
-                "error": _ERROR_WORDS[op.error],
+                "error": ERROR_WORDS[op.error],
             }
     raise AssertionError(f"the format has no operation like {type(op).__name__}")
 
@@ -137,5 +137,5 @@ def _read_details(
         case "cond":
             return Cond, tuple(read_program(r, branch, names) for branch in op["branches"])
         case "assert":
-            return Assert, *r.indices(op["range"]), op["message"], _ERRORS[op["error"]]
+            return Assert, *r.indices(op["range"]), op["message"], ERRORS[op["error"]]
     raise KeyError(op["op"])

@@ -53,7 +53,7 @@ def build_plan(
     steps, reports = [], []
     for launch, function, waits in zip(nests.launches, functions, arena.waits):
         kernel, arguments = function.kernel, _arguments(launch, function, homes, weights)
-        steps.append(Step(function.name, arguments, waits, kernel.work[:], *launch.amounts))
+        steps.append(Step(function.name, arguments, waits, kernel.work, *launch.amounts))
         reports.append(KernelReport(kernel.kind, function.name, kernel.schedule, launch.ops))
     plan = Plan(
         code,
