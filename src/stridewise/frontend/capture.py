@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.eager_layout import check_strides, sight_of
+from stridewise.frontend.eager_layout import check_strides, layout_dependence
 from stridewise.frontend.exported import Interface, import_exported, user_tensors, weights_read
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.size_guards import traced_sizes
@@ -21,9 +21,9 @@ from stridewise.frontend.state.arguments import examples, tensors_in
 from stridewise.frontend.state.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
-from stridewise.runtime.placement import place, twins_among
+from stridewise.runtime.placement import identical_pairs, storage_views
 from stridewise.runtime.tensors import to_host
-from stridewise.signature import Memory, Signature
+from stridewise.signature import LayoutGuard, Signature
 from stridewise.torch_private import pytree
 
 
@@ -46,25 +46,25 @@ def _from_model(
     model: Any, arguments: Any, dynamic_shapes: Any, copy_weights: bool
 ) -> tuple[Program, ExportedProgram]:
     first = Trace(model, arguments, dynamic_shapes)
-    placements, storages = (
-        place(tensors_in(arguments), (), first.sight) if first.sight else ((), [])
+    views, storages = (
+        storage_views(tensors_in(arguments), (), first.dependence) if first.dependence else ((), [])
     )
-    if placements and dynamic_shapes:  # Views hold for one size only, so leave them to variants.
+    if views and dynamic_shapes:  # Views hold for one size only, so leave them to variants.
         copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
         plain = pytree.tree_map_only(torch.Tensor, copy, examples(arguments))
         return _from_model(model, plain, dynamic_shapes, copy_weights)
-    final = Trace(model, arguments, None, Layout(placements, storages)) if placements else first
-    twins = () if first.sees_identity else None
-    memory = Memory(first.sight, (), placements, twins, first.sees_order)
-    program = _with_variants(final.program(copy_weights), lambda: model, first.exported, memory)
+    final = Trace(model, arguments, None, Layout(views, storages)) if views else first
+    identical = () if first.depends_on_identity else None
+    guard = LayoutGuard(first.dependence, (), views, identical, first.depends_on_order)
+    program = _with_variants(final.program(copy_weights), lambda: model, first.exported, guard)
     return program, first.exported
 
 
 def _from_exported(exported: ExportedProgram, copy_weights: bool) -> Program:
     check_strides(exported.graph, ())
-    sight = sight_of(exported)
+    dependence = layout_dependence(exported)
     examples = user_tensors(exported)
-    if sight and not all(x.is_contiguous() and x.storage_offset() == 0 for x in examples):
+    if dependence and not all(x.is_contiguous() and x.storage_offset() == 0 for x in examples):
         raise UnsupportedError(
             "The program depends on strides, and was exported for arguments that are not "
             "contiguous. Compile the model itself."
@@ -72,34 +72,35 @@ def _from_exported(exported: ExportedProgram, copy_weights: bool) -> Program:
     call = exported.module_call_graph[0].signature
     interface = Interface((call.forward_arg_names if call else None) or [])
     program = import_exported(exported, interface, traced_sizes(exported), copy_weights)
-    return _with_variants(program, exported.module, exported, Memory(sight, (), ()))
+    return _with_variants(program, exported.module, exported, LayoutGuard(dependence, (), ()))
 
 
 def _with_variants(
-    program: Program, model: Callable[[], Any], exported: ExportedProgram, memory: Memory
+    program: Program, model: Callable[[], Any], exported: ExportedProgram, guard: LayoutGuard
 ) -> Program:
     """`program` with a guard that captures a variant of it for arguments of another layout."""
     signature, count = program.signature, len(user_tensors(exported))
     written = tuple(position for _, position in signature.writes if position < count)
     first_storage = count + len(signature.state)
     targets = {position - first_storage for _, position in signature.writes}
-    written += tuple(x.position for x in memory.placements if x.storage in targets)
-    sees_identity = memory.twins is not None
-    if not (memory.sight or (written and count > 1) or sees_identity or memory.sees_order):
+    written += tuple(x.position for x in guard.views if x.storage in targets)
+    depends_on_identity = guard.identical is not None
+    may_alias_a_write = written and count > 1
+    if not (guard.dependence or may_alias_a_write or depends_on_identity or guard.depends_on_order):
         return program
     modes, structure = Modes.current(), exported.call_spec.in_spec
     fingerprint = _fingerprint(exported, signature)
 
     def capture_again(args: Any, kwargs: Any) -> tuple[Program, ExportedProgram]:
-        if memory.sees_order and signature.reordered(args, kwargs):
+        if guard.depends_on_order and signature.reordered(args, kwargs):
             return _from_model(model(), (tuple(args), dict(kwargs)), None, copy_weights=True)
         arguments = _like_the_examples(signature, structure, args, kwargs)
         tensors = tensors_in(arguments)
-        placements, storages = place(tensors, written, memory.sight)
-        twins = twins_among(tensors) if sees_identity else None
-        again = Trace(model(), arguments, None, Layout(placements, storages, twins or ()))
-        found = memory._replace(placements=placements, twins=twins)
-        return _with_memory(again.program(copy_weights=True), found), again.exported
+        views, storages = storage_views(tensors, written, guard.dependence)
+        identical = identical_pairs(tensors) if depends_on_identity else None
+        again = Trace(model(), arguments, None, Layout(views, storages, identical or ()))
+        found = guard._replace(views=views, identical=identical)
+        return _with_guard(again.program(copy_weights=True), found), again.exported
 
     def recapture(args: Any, kwargs: Any) -> Program:
         with modes.applied():
@@ -112,8 +113,8 @@ def _with_variants(
             )
         return variant
 
-    memory = memory._replace(written=written, recapture=recapture)
-    return _with_memory(program, memory)
+    guard = guard._replace(written=written, recapture=recapture)
+    return _with_guard(program, guard)
 
 
 def _like_the_examples(
@@ -127,8 +128,8 @@ def _like_the_examples(
     return structure.unflatten(structure.flatten_up_to(arguments))
 
 
-def _with_memory(program: Program, memory: Memory) -> Program:
-    return replace(program, signature=replace(program.signature, memory=memory))
+def _with_guard(program: Program, guard: LayoutGuard) -> Program:
+    return replace(program, signature=replace(program.signature, guard=guard))
 
 
 def _fingerprint(exported: ExportedProgram, signature: Signature) -> set[Any]:

@@ -15,7 +15,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Value
-from stridewise.signature import Sight
+from stridewise.signature import LayoutDependence
 from stridewise.torch_private import (
     OpOverload,
     is_functorch_wrapped,
@@ -70,11 +70,11 @@ def is_reinterpreted(node: torch.fx.Node) -> bool:
     return len(dtypes - {None}) > 1
 
 
-def sight_of(
+def layout_dependence(
     exported: torch.export.ExportedProgram, made_contiguous: Collection[int] = ()
-) -> Sight:
+) -> LayoutDependence:
     """How much of its arguments' layout a graph depends on, before functionalization."""
-    sight, graph = Sight.NONE, exported.graph
+    dependence, graph = LayoutDependence.NONE, exported.graph
     maybe_copied = set(made_contiguous)
     for node in graph.nodes:
         op: Any = node.target
@@ -82,16 +82,17 @@ def sight_of(
             continue
         if op_name(op).removesuffix("_") in READS_STRIDES:
             if view_chain(node.all_input_nodes[0])[0].op == "placeholder":
-                return Sight.STORAGE
-            sight = Sight.STRIDES  # An intermediate's strides follow those of the arguments.
+                return LayoutDependence.STORAGE
+            # An intermediate's strides follow those of the arguments.
+            dependence = LayoutDependence.STRIDES
         elif op_name(op) in VIEW_OR_COPY and _is_seen_elsewhere(node.all_input_nodes[0]):
             maybe_copied |= storages(node) | storages(node.all_input_nodes[0])
         elif is_mutating(op) and storages(node) & maybe_copied:
-            sight = Sight.STRIDES
+            dependence = LayoutDependence.STRIDES
     arguments, results = exported.graph_signature.user_inputs, graph.output_node().all_input_nodes
     if any(_may_alias_an_argument(x, arguments, made_contiguous) for x in results):
-        return Sight.STRIDES
-    return sight
+        return LayoutDependence.STRIDES
+    return dependence
 
 
 def _may_alias_an_argument(

@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stridewise.dtypes import Array
 from stridewise.errors import PromotionError, UnsupportedError
 from stridewise.frontend import trees
-from stridewise.frontend.eager_layout import check_strides, sight_of
+from stridewise.frontend.eager_layout import check_strides, layout_dependence
 from stridewise.frontend.exported import Interface, import_exported
 from stridewise.frontend.origins import record_innermost_lines
 from stridewise.frontend.promotion import PromotionErrorMode
@@ -32,21 +32,21 @@ from stridewise.frontend.size_guards import branches_taken, layouts_stay, traced
 from stridewise.frontend.state import python_objects, runs
 from stridewise.frontend.state.arguments import (
     check_dimensions,
+    depends_on_identity,
+    depends_on_order,
     examples,
-    sees_identity,
-    sees_order,
     tensors_in,
     with_tensors,
 )
 from stridewise.frontend.state.buffers import Buffers
 from stridewise.frontend.state.edits import ArgumentContainers
-from stridewise.frontend.state.fake_weights import SIGHTS, FakeWeightMode, seeding_refused
+from stridewise.frontend.state.fake_weights import LAYOUT_QUERIES, FakeWeightMode, seeding_refused
 from stridewise.frontend.state.runs import Run, ValueNumbering
 from stridewise.frontend.state.snapshot import Snapshot, is_traced
 from stridewise.frontend.threads import tracing, tracing_alone
 from stridewise.ir.program import Program
 from stridewise.runtime.tensors import torch_framework
-from stridewise.signature import Placements, Sight, Twins
+from stridewise.signature import IdenticalPairs, LayoutDependence, StorageView
 from stridewise.torch_private import FAKE_TENSOR_LOGGER
 from stridewise.torch_private.export import DataDependentOutputException, dynamo_config
 
@@ -54,10 +54,10 @@ from stridewise.torch_private.export import DataDependentOutputException, dynamo
 class Layout(NamedTuple):
     """How the arguments alias each other, for a model that depends on it."""
 
-    placements: Placements = ()
+    views: tuple[StorageView, ...] = ()
     """The arguments to trace as views of `storages`."""
     storages: Sequence[Array] = ()
-    twins: Twins = ()
+    identical: IdenticalPairs = ()
 
 
 class _Retrace(BaseException):
@@ -73,7 +73,7 @@ class Trace:
         """A `layout` is given when an earlier trace has found out what the model depends on."""
         self._model, self._layout = model, layout or Layout()
         self._is_studied, self._probes_arguments = False, layout is None
-        self.sees_order = self.sees_identity = False
+        self.depends_on_order = self.depends_on_identity = False
         self._idle: set[str] = set()
         """The layout queries whose answers do not affect the graph."""
         function = model.forward if isinstance(model, torch.nn.Module) else model
@@ -92,8 +92,8 @@ class Trace:
         check_strides(self.exported.graph, asked)
         branches = [*self._branches, *layouts_stay(self.exported.graph, asked)]
         self._sizes = traced_sizes(self.exported, dynamic_shapes, branches)
-        sight = sight_of(self.exported, self._mode.made_contiguous)
-        self.sight: Sight = max([sight, *(SIGHTS[x] for x in queries)])
+        dependence = layout_dependence(self.exported, self._mode.made_contiguous)
+        self.dependence: LayoutDependence = max([dependence, *(LAYOUT_QUERIES[x] for x in queries)])
 
     def program(self, copy_weights: bool) -> Program:
         program = import_exported(self.exported, self._interface, self._sizes, copy_weights)
@@ -148,10 +148,10 @@ class Trace:
         record_innermost_lines()
         self._name_modules()
         given = tensors_in((args, kwargs))
-        for position, number, offset, strides in self._layout.placements:
+        for position, number, offset, strides in self._layout.views:
             storage = self._shell.get_buffer(self._storages[number])
             given[position] = storage.as_strided(given[position].shape, strides, offset)
-        for position, earlier in self._layout.twins:
+        for position, earlier in self._layout.identical:
             given[position] = given[earlier]
         pristine = with_tensors((args, kwargs), given)
         try:
@@ -230,8 +230,8 @@ class Trace:
         if asks_contiguous and not differs(lambda x: x, positions, positions, lies=True):
             self._idle.add("is_contiguous")
         if self._probes_arguments:
-            self.sees_order = sees_order(arguments, self._signature.parameters, differs)
-            self.sees_identity = snapshot.reach.compares_identities and sees_identity(
+            self.depends_on_order = depends_on_order(arguments, self._signature.parameters, differs)
+            self.depends_on_identity = snapshot.reach.compares_identities and depends_on_identity(
                 arguments, differs
             )
 

@@ -85,5 +85,5 @@ def _capture(
     # The new cache overwrites the old. Declaring that here saves the functionalization trace.
     writes = (*program.signature.writes, (new_cache.position, len(args) - 1))
     # Without the guard, strided ids are copied. A variant captured for them would lack this write.
-    signature = replace(program.signature, returns=logits, writes=writes, memory=None)
+    signature = replace(program.signature, returns=logits, writes=writes, guard=None)
     return replace(program, signature=signature), verdict.value and not branches

@@ -12,7 +12,7 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime import effects
-from stridewise.runtime.placement import find_clash, place, twins_among
+from stridewise.runtime.placement import find_clash, identical_pairs, storage_views
 from stridewise.runtime.sizing import CACHED_SHAPES
 from stridewise.runtime.tensors import (
     NUMPY,
@@ -24,7 +24,7 @@ from stridewise.runtime.tensors import (
     refuse_tracers,
     torch_framework,
 )
-from stridewise.signature import Input, Memory, Signature, built
+from stridewise.signature import Input, LayoutGuard, Signature, build_value
 
 Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
 """From checked inputs and a thread count to results. It may add sizes that depend on data."""
@@ -69,13 +69,13 @@ class Caller:
                 self._solved.clear()
             shapes = [tensor.shape for tensor in tensors]
             solved = self._solved[key] = signature.solve(self.inputs, shapes, size_arguments)
-        if memory := signature.memory:
+        if guard := signature.guard:
             arguments = given[: len(given) - len(signature.state)]
-            placements, storages = place(arguments, memory.written, memory.sight)
-            twins = None if memory.twins is None else twins_among(arguments)
-            order = signature.reordered(args, kwargs) if memory.sees_order else ()
-            if (found := (placements, twins, order)) != (memory.placements, memory.twins, ()):
-                return self._variant(memory, (found, key), args, kwargs)(args, kwargs, threads)
+            views, storages = storage_views(arguments, guard.written, guard.dependence)
+            identical = None if guard.identical is None else identical_pairs(arguments)
+            order = signature.reordered(args, kwargs) if guard.depends_on_order else ()
+            if (found := (views, identical, order)) != (guard.views, guard.identical, ()):
+                return self._variant(guard, (found, key), args, kwargs)(args, kwargs, threads)
             tensors += map(framework.from_array, storages)
             given = [*given, *tensors[len(given) :]]
         if signature.writes and not _lie_apart(given, tensors, framework):
@@ -93,7 +93,7 @@ class Caller:
             state = signature.state[position - signature.tensor_count]
             state.assign(effects.like(given[position], results[result]))
         for container, edit in zip(containers, signature.edits):
-            effects.refill(container, built(edit.tree, results, sizes))
+            effects.refill(container, build_value(edit.tree, results, sizes))
         return signature.unflatten(results, sizes)
 
     def _check_classes(self, given: Sequence[Any]) -> None:
@@ -101,19 +101,19 @@ class Caller:
             if reason := own_behaviour(tensor, self.signature.classes):
                 raise InputError(f"Argument '{expected.name}' is {reason}")
 
-    def _variant(self, memory: Memory, key: Any, args: Any, kwargs: Any) -> Caller:
+    def _variant(self, guard: LayoutGuard, key: Any, args: Any, kwargs: Any) -> Caller:
         if not (variant := self._variants.get(key)):
             if len(self._variants) >= _CACHED_VARIANTS:
                 self._variants.clear()
-            variant = self._prepare(memory.recapture(args, kwargs))
+            variant = self._prepare(guard.recapture(args, kwargs))
             if check := self.check_variant:
                 check(variant, args, kwargs)
             variant.check_variant, self._variants[key] = check, variant
         return variant
 
     def _check_writes(self, given: Sequence[Any]) -> None:
-        memory = self.signature.memory
-        placed = {placement.position for placement in memory.placements} if memory else ()
+        guard = self.signature.guard
+        placed = {view.position for view in guard.views} if guard else ()
         arrays = {i: footprint(tensor) for i, tensor in enumerate(given) if i not in placed}
         written = {position for _, position in self.signature.writes}
         for position in written:

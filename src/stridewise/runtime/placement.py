@@ -17,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime.tensors import footprint, is_on_gpu
-from stridewise.signature import Placement, Placements, Sight, Twins
+from stridewise.signature import IdenticalPairs, LayoutDependence, StorageView
 
 
 class _Extent(NamedTuple):
@@ -29,17 +29,17 @@ class _Extent(NamedTuple):
     array: Array
 
 
-def place(
-    tensors: Sequence[Any], written: Sequence[int], sight: Sight
-) -> tuple[Placements, list[Array]]:
+def storage_views(
+    tensors: Sequence[Any], written: Sequence[int], dependence: LayoutDependence
+) -> tuple[tuple[StorageView, ...], list[Array]]:
     """The placement of each tensor that needs one, and the storages that those refer to."""
     arrays = [footprint(tensor) for tensor in tensors]
-    reached = map(_whole_storage, tensors) if sight is Sight.STORAGE else arrays
-    placements: list[Placement] = []
+    reached = map(_whole_storage, tensors) if dependence is LayoutDependence.STORAGE else arrays
+    views: list[StorageView] = []
     storages: list[Array] = []
     for group in _overlapping((i, x) for i, x in enumerate(reached) if arrays[i].size):
         members = {extent.position: arrays[extent.position] for extent in group}
-        is_odd = sight and any(
+        is_odd = dependence and any(
             not members[x.position].flags.c_contiguous or members[x.position].size != x.array.size
             for x in group
         )
@@ -50,12 +50,12 @@ def place(
                     "are views. On a GPU, pass contiguous copies."
                 )
             storage = _flat(group)
-            placements += [_within(storage, len(storages), *pair) for pair in members.items()]
+            views += [_within(storage, len(storages), *pair) for pair in members.items()]
             storages.append(storage)
-    return tuple(placements), storages
+    return tuple(views), storages
 
 
-def twins_among(tensors: Sequence[Any]) -> Twins:
+def identical_pairs(tensors: Sequence[Any]) -> IdenticalPairs:
     first: dict[int, int] = {}
     return tuple((i, j) for i, x in enumerate(tensors) if (j := first.setdefault(id(x), i)) != i)
 
@@ -92,7 +92,7 @@ def _flat(group: Sequence[_Extent]) -> Array:
     return np.lib.stride_tricks.as_strided(raw, (count,), (first.itemsize,)).view(first.dtype)
 
 
-def _within(storage: Array, number: int, position: int, array: Array) -> Placement:
+def _within(storage: Array, number: int, position: int, array: Array) -> StorageView:
     distances = (array.ctypes.data - storage.ctypes.data, *array.strides)
     if array.dtype != storage.dtype or any(x < 0 or x % array.itemsize for x in distances):
         raise InputError(
@@ -100,4 +100,4 @@ def _within(storage: Array, number: int, position: int, array: Array) -> Placeme
             "different dtypes, or run through it backward. Pass a copy."
         )
     offset, *strides = (x // array.itemsize for x in distances)
-    return Placement(position, number, offset, tuple(strides))
+    return StorageView(position, number, offset, tuple(strides))

@@ -19,14 +19,14 @@ from stridewise.signature import (
     Edit,
     Fixed,
     Item,
+    LayoutDependence,
+    LayoutGuard,
     Leaf,
-    Memory,
-    Placement,
-    Sight,
     Signature,
     Size,
     Spelling,
     State,
+    StorageView,
     Tree,
 )
 
@@ -35,11 +35,15 @@ _STAND_INS: dict[str, tuple[type, Any]] = {
     "record": (record.Record, record.joined),
     "named tuple": (record.Fields, record.Fields),
 }
-_SIGHTS = {"none": Sight.NONE, "strides": Sight.STRIDES, "storage": Sight.STORAGE}
+_DEPENDENCES = {
+    "none": LayoutDependence.NONE,
+    "strides": LayoutDependence.STRIDES,
+    "storage": LayoutDependence.STORAGE,
+}
 
 
 def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, Any]:
-    memory, state = signature.memory, [to_array(x.tensor) for x in signature.state]
+    guard, state = signature.guard, [to_array(x.tensor) for x in signature.state]
     return {
         "parameters": [[name, _write_tree(w, tree)] for name, tree in signature.parameters],
         "positional": signature.positional,
@@ -55,24 +59,24 @@ def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, An
         ],
         "torch": signature.is_from_torch,
         "aliases": [[result, source, w.chain(view)] for result, source, view in signature.aliases],
-        "memory": memory
+        "memory": guard
         and {
-            "sees": next(word for word, sight in _SIGHTS.items() if sight == memory.sight),
-            "written": memory.written,
-            "placements": [[x.position, x.storage, x.offset, x.strides] for x in memory.placements],
-            "twins": memory.twins,
-            "order": memory.sees_order,
+            "sees": next(word for word, x in _DEPENDENCES.items() if x == guard.dependence),
+            "written": guard.written,
+            "placements": [[x.position, x.storage, x.offset, x.strides] for x in guard.views],
+            "twins": guard.identical,
+            "order": guard.depends_on_order,
         },
     }
 
 
 def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
-    if memory := entry["memory"]:
-        placements = tuple(Placement(a, b, c, tuple(d)) for a, b, c, d in memory["placements"])
-        pairs = memory.get("twins", None)
-        twins = None if pairs is None else tuple((a, b) for a, b in pairs)
-        sight, written = _SIGHTS[memory["sees"]], tuple(memory["written"])
-        memory = Memory(sight, written, placements, twins, memory.get("order", False))
+    if guard := entry["memory"]:
+        views = tuple(StorageView(a, b, c, tuple(d)) for a, b, c, d in guard["placements"])
+        pairs = guard.get("twins", None)
+        identical = None if pairs is None else tuple((a, b) for a, b in pairs)
+        dependence, written = _DEPENDENCES[guard["sees"]], tuple(guard["written"])
+        guard = LayoutGuard(dependence, written, views, identical, guard.get("order", False))
     names = entry.get("state_names", ["state"] * len(entry["state"]))
     state = (
         np.array(spanned(data, span)).view(dtypes.BY_NAME[dtype].numpy).reshape(shape)
@@ -87,7 +91,7 @@ def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
         conditions=tuple((r.index(index), meaning) for index, meaning in entry["conditions"]),
         is_from_torch=entry["torch"],
         aliases=tuple((result, source, r.chain(view)) for result, source, view in entry["aliases"]),
-        memory=memory,
+        guard=guard,
         assignments=tuple((result, target) for result, target in entry.get("assignments", ())),
         edits=tuple(
             Edit(name, tuple(path), _read_tree(r, tree))

@@ -13,7 +13,7 @@ import numpy as np
 from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.ir.program import Program
-from stridewise.runtime.placement import place
+from stridewise.runtime.placement import storage_views
 from stridewise.runtime.tensors import to_array
 from stridewise.signature import Input, Signature
 
@@ -31,9 +31,9 @@ def flat_inputs(
     """An array for each of a program's inputs, on the caller's own memory, and the sizes."""
     given, size_arguments = signature.flatten(tuple(args), kwargs)
     arrays = [to_array(x, expected.name) for x, expected in zip(given, inputs)]
-    if (memory := signature.memory) and memory.placements:
+    if (guard := signature.guard) and guard.views:
         arguments = given[: len(given) - len(signature.state)]
-        arrays += place(arguments, memory.written, memory.sight)[1]
+        arrays += storage_views(arguments, guard.written, guard.dependence)[1]
     return arrays, signature.solve(inputs, [x.shape for x in arrays], size_arguments)
 
 

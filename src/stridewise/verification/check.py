@@ -27,7 +27,7 @@ from stridewise.verification import examples
 from stridewise.verification.comparison import Comparison, compare, default_tolerance, relative_l2
 from stridewise.verification.eager import Eager
 from stridewise.verification.examples import Call
-from stridewise.verification.rounding import Perturbed
+from stridewise.verification.rounding import PerturbingMode
 from stridewise.verification.sandbox import Outcome, Sandbox
 from stridewise.verification.search import search
 
@@ -52,9 +52,9 @@ def check_build(
     if reason := why_unchecked(settings, examples.tensors(example)):
         compiled.checked = Checked(unchecked=reason)
         return
-    if not signature.memory:
+    if not signature.guard:
         example = examples.compact(example)
-    elif not signature.memory.placements:
+    elif not signature.guard.views:
         example = examples.plain(example)  # Any other layout would compile a variant right away.
     calls = [example, example, *examples.at_other_sizes(example, signature, compiled.inputs)]
     is_repeatable = not compiled.report.fallbacks
@@ -68,7 +68,7 @@ def check_build(
             state=[x.tensor for x in signature.state],
             is_repeatable=is_repeatable,
         )
-    if signature.memory:
+    if signature.guard:
         compiled.caller.check_variant = functools.partial(_check_variant, model, settings, modes)
 
 
@@ -174,7 +174,7 @@ def _rounding_explains(
     """Whether eager's own results move as much when its operands are perturbed by a few ULPs."""
 
     def perturbed(seed: int) -> Outcome:
-        outcomes, failure = sandbox.run(eager, calls, Perturbed(seed))
+        outcomes, failure = sandbox.run(eager, calls, PerturbingMode(seed))
         return expected if failure else outcomes[-1]
 
     for seed in range(_PERTURBED_RUNS):

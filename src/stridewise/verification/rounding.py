@@ -15,7 +15,7 @@ _LOW_PRECISION = (torch.float16, torch.bfloat16)
 _SCATTERED_SUM = re.compile("index_(add|put|reduce)|scatter|put")
 
 
-class Perturbed(TorchDispatchMode):
+class PerturbingMode(TorchDispatchMode):
     """Moves each op's operands a little, and fills uninitialized memory with junk."""
 
     supports_higher_order_operators = True

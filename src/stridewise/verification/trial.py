@@ -44,7 +44,7 @@ class Trial:
             state=(*signature.state, *(State.holding("storage", x) for x in self._storages)),
             writes=(),
             aliases=(),
-            memory=None,
+            guard=None,
         )
         program = replace(self._program, results=results, signature=signature)
         program = program.with_operations(program.operations)

@@ -76,7 +76,7 @@ def check_dimensions(dynamic_shapes: Any, arguments: Mapping[str, Any]) -> None:
                     )
 
 
-def sees_identity(arguments: Any, differs: Probe) -> bool:
+def depends_on_identity(arguments: Any, differs: Probe) -> bool:
     """Whether the model computes something else if tensors of one type and shape are one object."""
     kinds = [(x.dtype, [*map(example_value, x.shape)]) for x in tensors_in(arguments)]
     firsts = [kinds.index(x) for x in kinds]
@@ -88,7 +88,7 @@ def sees_identity(arguments: Any, differs: Probe) -> bool:
     return len(set(firsts)) < len(firsts) and differs(merged, firsts, firsts)
 
 
-def sees_order(arguments: Any, parameters: Collection[str], differs: Probe) -> bool:
+def depends_on_order(arguments: Any, parameters: Collection[str], differs: Probe) -> bool:
     """Whether the model computes something else if each dict, and `**kwargs`, is rotated by one."""
 
     def rotated(arguments: Any) -> Any:

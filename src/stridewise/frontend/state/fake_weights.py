@@ -17,7 +17,7 @@ from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import users_line
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import own_behaviour
-from stridewise.signature import Sight
+from stridewise.signature import LayoutDependence
 from stridewise.torch_private import (
     DYNAMO_DISABLE_WRAPPERS,
     FakeTensor,
@@ -34,11 +34,11 @@ _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
-SIGHTS = {
-    "is_contiguous": Sight.STRIDES,
-    "stride": Sight.STRIDES,
-    "dim_order": Sight.STRIDES,
-    "storage_offset": Sight.STORAGE,
+LAYOUT_QUERIES = {
+    "is_contiguous": LayoutDependence.STRIDES,
+    "stride": LayoutDependence.STRIDES,
+    "dim_order": LayoutDependence.STRIDES,
+    "storage_offset": LayoutDependence.STORAGE,
 }
 """The methods that query a tensor's layout, with the dependence that calling each implies."""
 
@@ -88,13 +88,13 @@ class FakeWeightMode(TorchFunctionMode):
         name = op_name(func) or getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             return self._property(func, *args)
-        if name in SIGHTS and not isinstance(args[0], FakeTensor):
+        if name in LAYOUT_QUERIES and not isinstance(args[0], FakeTensor):
             return func(*args, **(kwargs or {}))
         args = self.replaced(tuple(args))
         kwargs = {key: self.replaced(x) for key, x in (kwargs or {}).items()}
         if name in _DROPOUTS and _drops_nothing(args, kwargs):
             return args[0]  # Eager returns the argument itself, but tracing would make a copy.
-        if name in SIGHTS and _is_called_by_the_model():
+        if name in LAYOUT_QUERIES and _is_called_by_the_model():
             self.queries.setdefault(name, set()).add(storage_id(args[0]))
             if self._lies and name == "is_contiguous":
                 return not func(*args, **kwargs)
