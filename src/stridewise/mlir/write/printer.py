@@ -251,7 +251,8 @@ class _Printer(Emitter):
         ]
         if "cast" in row.options and given["cast"] is Kind.UINT:
             entries.append("cast = #linalg.type_fn<cast_unsigned>")
-        words += [f"{{{listed(entries)}}}"] * bool(entries) + [f"ins({ins})", self._outs(op)]
+        words += [f"{{{listed(entries)}}}"] if entries else []
+        words += [f"ins({ins})", self._outs(op)]
         lists = [
             f"{key} = {list(given[key])}" for key in ("permutation", "dimensions") if key in given
         ]

@@ -34,7 +34,7 @@ class GpuPrinter(Printer, ABC):
     group_id: ClassVar[str]
     thread_id: ClassVar[str]
     quick_exp2: ClassVar[str]
-    """Only a softmax asks for it: the `exp2` of a program has been spelled out by now."""
+    """The approximate `exp2` intrinsic. Only a softmax uses it: a program's own is expanded."""
 
     def __init__(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> None:
         """`sizes` are those of the kernel's parameters, in bytes."""
@@ -79,7 +79,7 @@ class GpuPrinter(Printer, ABC):
             self._shared_bytes = start + size * buffer.dtype.itemsize
 
     def _parameters(self) -> list[str]:
-        """What is written gets no `noalias`, which would let its accesses cross a barrier."""
+        """A written buffer gets no `noalias`, which would let LLVM move accesses past a barrier."""
         parameters = self._kernel.parameters
         targets = {s.buffer for s in ir.statements(self._kernel.body) if isinstance(s, ir.Write)}
         written = {p.source for p in parameters if p.buffer in targets}
