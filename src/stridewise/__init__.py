@@ -22,7 +22,7 @@ _HOMES = {
     "Narrow": "narrowing",
     "NarrowingError": "errors",
     "ParseError": "errors",
-    "Program": "ir.program",
+    "Program": "mlir.program",
     "PromotionError": "errors",
     "UnsupportedError": "errors",
     "capture": "api",
@@ -31,7 +31,7 @@ _HOMES = {
     "interpret": "compiler.settings",
     "load": "saving",
     "morph": "passes.program.morph",
-    "parse": "mlir",
+    "parse": "mlir.read.module",
     "verify": "verification",
 }
 _MODULES = ("hf", "nn", "testing")
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
     from stridewise.errors import PromotionError as PromotionError
     from stridewise.errors import UnsupportedError as UnsupportedError
     from stridewise.explanation import explain as explain
-    from stridewise.ir.program import Program as Program
-    from stridewise.mlir import parse as parse
+    from stridewise.mlir.program import Program as Program
+    from stridewise.mlir.read.module import parse as parse
     from stridewise.narrowing import Narrow as Narrow
     from stridewise.passes.program.morph import morph as morph
     from stridewise.saving import Compiled as Compiled

@@ -8,7 +8,8 @@ from typing import Any
 
 from stridewise.compiler.settings import Settings, build, collector_paused
 from stridewise.errors import Error
-from stridewise.ir.program import Program
+from stridewise.ir import program as ir
+from stridewise.mlir.program import Program
 from stridewise.narrowing.policies import Narrow
 from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled
@@ -72,12 +73,12 @@ def compile(
     )
     settings.for_passes()  # Bad options are refused before the slow trace.
     if dynamic_shapes is not None and (
-        isinstance(model, Program) or hasattr(model, "graph_signature")
+        isinstance(model, ir.Program) or hasattr(model, "graph_signature")
     ):
         warnings.warn(
             "dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2
         )
-    if isinstance(model, Program):
+    if isinstance(model, ir.Program):
         return Compiled(build(model, settings), threads)
     with collector_paused():
         compilation = build(borrowing_capture(model, args, kwargs, dynamic_shapes), settings)
@@ -106,4 +107,4 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights
             "Capturing a model needs PyTorch. Install the extra: stridewise[torch]."
         ) from None
     log.info("tracing")
-    return trace(model, args, kwargs, dynamic_shapes, copy_weights)
+    return Program(**vars(trace(model, args, kwargs, dynamic_shapes, copy_weights)))

@@ -11,6 +11,7 @@ from stridewise.coords import Chain, axis
 from stridewise.dtypes import f32, f64
 from stridewise.errors import VerificationError
 from stridewise.ir.program import Structured, Value, View
+from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Apply, Arg, Op, index_value
 
 
@@ -56,6 +57,13 @@ FAULTS = {
 def test_a_broken_program_is_rejected(program: sw.Program, message: str) -> None:
     with pytest.raises(VerificationError, match=message):
         sw.compile(FAULTS[message](program))
+
+
+def test_whatever_a_user_is_given_prints_as_mlir(program: sw.Program) -> None:
+    built = sw.Program(**vars(program))
+    rewritten = rebuild(program, lambda b, op: None)
+    for x in (program, sw.parse(str(program)), sw.morph(program, to="named"), rewritten, built):
+        assert isinstance(x, sw.Program) and "linalg.matmul" in str(x)
 
 
 def test_programs_are_immutable(program: sw.Program) -> None:

@@ -9,9 +9,10 @@ from stridewise.coords import Chain, Symbol, evaluate
 from stridewise.dtypes import boolean, f32, f64, i8, i32, i64, u8, u32
 from stridewise.ir.builder import Builder
 from stridewise.ir.named import KINDS, letter
-from stridewise.ir.program import Assert, Cond, Program, Scan, Scatter, Sort, Value
+from stridewise.ir.program import Assert, Cond, Scan, Scatter, Sort, Value
 from stridewise.ir.scalar import COMBINERS, Op, apply, const, select
 from stridewise.ir.verifier import verify
+from stridewise.mlir.program import Program
 from stridewise.signature import Signature
 
 DTYPES = [f32, f32, f64, i8, i32, i64, u8, u32, boolean]

@@ -15,9 +15,10 @@ import torch
 import stridewise as sw
 from stridewise.dtypes import BY_NAME, f32, i64
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Call, Cond, Program, Value
+from stridewise.ir.program import Call, Cond, Value
 from stridewise.ir.scalar import walk
 from stridewise.ir.verifier import verify
+from stridewise.mlir.program import Program
 from stridewise.narrowing.passes import narrow
 from stridewise.narrowing.policies import read_promises
 from stridewise.passes.program.fold import fold_constants

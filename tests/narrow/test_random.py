@@ -10,9 +10,10 @@ import stridewise as sw
 from narrow.programs import STEPS, Step, check, make_case, number
 from stridewise.dtypes import bf16, f32, f64, i8, i64, u8, u64
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, applied
 from stridewise.ir.scalar import COMPARISONS, Op, apply
+from stridewise.mlir.program import Program
 from stridewise.narrowing.passes import narrow
 from stridewise.signature import Signature
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Value
 from stridewise.ir.scalar import Op, apply, select
+from stridewise.mlir.program import Program
 from stridewise.signature import Signature
 
 FLOATS = [0.0, -0.0, 0.25, 1.0, -1.5, 7.0, -30.0, 1e30, math.inf, -math.inf, math.nan]

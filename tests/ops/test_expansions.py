@@ -12,9 +12,10 @@ import stridewise as sw
 from ops import new_rows
 from stridewise.dtypes import bf16, f16, f32, f64, i8, i32, i64, u8
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Value
 from stridewise.ir.ranges import Range, Ranges
 from stridewise.ir.scalar import Arg, Op, apply
+from stridewise.mlir.program import Program
 from stridewise.saving.expressions import SCALAR_OPS
 from stridewise.signature import Signature
 

@@ -152,7 +152,7 @@ def test_there_is_a_file_of_every_version() -> None:
     ("kind", "words"),
     [
         ("Types", dtypes.BY_NAME),
-        ("Transforms", expressions.TRANSFORMS.values()),
+        ("Transforms", expressions.TRANSFORMS),
     ],
 )
 def test_the_words_are_those_of_the_specification(kind: str, words) -> None:

@@ -12,6 +12,7 @@ from stridewise.cli import inputs, tensor_files
 from stridewise.cli.options import compile_options
 from stridewise.compiler.settings import Settings
 from stridewise.errors import MismatchError, ParseError
+from stridewise.ir.program import Program
 from stridewise.runtime.report import Checked
 from stridewise.support.debug_hooks import log
 from stridewise.targets.options import PassOptions
@@ -39,7 +40,7 @@ class Model:
         self._files = tensor_files.read(arguments.input)
 
     @cached_property
-    def program(self) -> sw.Program:
+    def program(self) -> Program:
         log.info("reading MLIR")
         try:
             return sw.parse(Path(self.name).read_bytes())
@@ -47,7 +48,7 @@ class Model:
             raise ParseError(f"{self.name}: {error}") from None
 
     @property
-    def interface(self) -> sw.Program:
+    def interface(self) -> Program:
         """The program, for its signature and its inputs alone."""
         return self.program
 
@@ -93,11 +94,11 @@ class Saved(Model):
         self.options = {"target": portable.target, **_keywords(portable.options), **self.options}
 
     @cached_property
-    def program(self) -> sw.Program:
+    def program(self) -> Program:
         return self._loaded.portable.unpacked()
 
     @property
-    def interface(self) -> sw.Program:
+    def interface(self) -> Program:
         return self._loaded.portable.program  # No weight need be unpacked.
 
     def compile(self) -> sw.Compiled:

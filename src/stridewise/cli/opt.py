@@ -13,7 +13,8 @@ from stridewise.cli.options import add_examples, add_narrowing, narrowing
 from stridewise.errors import ParseError, UnsupportedError
 from stridewise.ir.named import TABLE
 from stridewise.ir.program import Program
-from stridewise.mlir import parse
+from stridewise.mlir.program import mlir_text
+from stridewise.mlir.read.module import parse
 from stridewise.narrowing.passes import narrow
 from stridewise.narrowing.policies import KEEP, Narrow, read_promises
 from stridewise.passes.program.fold import fold_constants
@@ -124,7 +125,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.file, arguments.narrow = str(arguments.narrow), Narrow()
     is_piped = arguments.file == "-"
     try:
-        program = parse(sys.stdin.buffer.read() if is_piped else Path(arguments.file).read_bytes())
+        text = sys.stdin.buffer.read() if is_piped else Path(arguments.file).read_bytes()
+        program: Program = parse(text)
     except ParseError as error:
         raise ParseError(f"{'<stdin>' if is_piped else arguments.file}: {error}") from None
     if arguments.narrow or arguments.range:
@@ -134,7 +136,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.verbose:
             sys.stderr.writelines(f"{entry}\n" for entry in morphed.stayed)
     if arguments.output == "-":
-        sys.stdout.write(str(program))
+        sys.stdout.write(mlir_text(program))
     else:
         with replacing(arguments.output, may_stream=True) as file:
-            file.write(str(program).encode())
+            file.write(mlir_text(program).encode())

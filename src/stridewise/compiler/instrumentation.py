@@ -24,7 +24,7 @@ from stridewise.ir.verifier import verify
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.text import kernel_text
 from stridewise.kernel.verifier import verify_kernel
-from stridewise.mlir.write.printer import to_text
+from stridewise.mlir.program import mlir_text
 from stridewise.support.debug_hooks import PASS_NAMES, PassRun, debug_words, observing
 
 
@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 FORMS = (
-    Form("program", Program, verify, functools.partial(to_text, elide_weights=True)),
+    Form("program", Program, verify, functools.partial(mlir_text, elide_weights=True)),
     Form("stages", Graph, verify_graph, graph_text),
     Form("nests", Nests, verify_nests, nests_text),
     Form("kernel", Kernel, verify_kernel, kernel_text),

@@ -23,11 +23,20 @@ from stridewise.coords.expr import (
     within,
 )
 from stridewise.coords.strides import stride, vector_length
-from stridewise.coords.transforms import Chain, Check, Map, dims, flatten, unflatten, unproved
+from stridewise.coords.transforms import (
+    Chain,
+    Check,
+    Map,
+    Transform,
+    dims,
+    flatten,
+    unflatten,
+    unproved,
+)
 
 __all__ = [
-    "MAX_SIZE", "Chain", "Check", "Expr", "Index", "Map", "Shape", "Symbol", "Var", "at_most",
-    "atoms", "axis", "bounds", "ceil_div", "clamp", "dims", "evaluate", "flatten", "maximum",
-    "minimum", "product", "round_up", "stride", "substitute", "unflatten", "unproved", "variables",
-    "vector_length", "within",
+    "MAX_SIZE", "Chain", "Check", "Expr", "Index", "Map", "Shape", "Symbol", "Transform", "Var",
+    "at_most", "atoms", "axis", "bounds", "ceil_div", "clamp", "dims", "evaluate", "flatten",
+    "maximum", "minimum", "product", "round_up", "stride", "substitute", "unflatten", "unproved",
+    "variables", "vector_length", "within",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.coords.expr import Index, Shape, Var, evaluate, substitute
 from stridewise.coords.strides import stride
-from stridewise.coords.transforms import Chain, Map, dims
+from stridewise.coords.transforms import Chain, Map, Transform, dims
 from stridewise.dtypes import Array
 
 Sizes = Mapping[Var, int]
@@ -43,11 +43,11 @@ def _apply(array: Array, step: Map, fill: Any, sizes: Sizes) -> Array:
     upper, shape = dims(step.upper), tuple(max(n, 0) for n in concrete(step.upper, sizes))
     if array.size == 0 or 0 in shape:
         return np.full(shape, fill, array.dtype)
-    if step.transform in ("Merge", "Unmerge"):
+    if step.transform in (Transform.MERGE, Transform.UNMERGE):
         return array.reshape(shape)
     results = [substitute(result, sizes) for result in step.results]
     origin = [evaluate(result, dict.fromkeys(upper, 0)) for result in results]
-    if step.transform == "Pad" and step.checked:
+    if step.transform is Transform.PAD and step.checked:
         widths = [(-at, new - old + at) for at, new, old in zip(origin, shape, array.shape)]
         if min(map(min, widths)) >= 0:
             return np.pad(array, widths, constant_values=np.asarray(fill, array.dtype))

@@ -1,11 +1,13 @@
 """The nine coordinate transforms, and chains of them.
 
-A map takes upper coordinates, which a loop sees, to lower ones, nearer memory. The transforms are
-only constructors: each gives an affine map and says which of its results can leave the tensor.
+A map takes upper coordinates, which a loop sees, to lower ones, nearer memory. Each transform gives
+an affine map and says which of its results can leave the tensor. That is all of its meaning: code
+that looks at the `Transform` itself only does so to take a shortcut or to choose a spelling.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,11 +75,29 @@ def unflatten(offset: Index, shape: Shape) -> tuple[Index, ...]:
     return (*quotients[:1], *(q % size for q, size in zip(quotients[1:], shape[1:])))
 
 
+class Transform(enum.Enum):
+    """The method of `Chain` that made a map. Saved files hold these names, in lower case."""
+
+    PASS_THROUGH = "PassThrough"
+    PAD = "Pad"
+    SLICE = "Slice"
+    EMBED = "Embed"
+    UNMERGE = "Unmerge"
+    MERGE = "Merge"
+    ADD_DIM = "AddDim"
+    BROADCAST = "Broadcast"
+    CONST_DIM = "ConstDim"
+
+
+LOSSLESS = {Transform.PASS_THROUGH, Transform.MERGE, Transform.UNMERGE, Transform.ADD_DIM}
+"""The transforms that always show every element of the tensor below."""
+
+
 @dataclass(frozen=True)
 class Map:
     """One transform: the lower coordinates, in terms of `dims(upper)`."""
 
-    transform: str
+    transform: Transform
     upper: Shape
     lower: Shape
     results: tuple[Index, ...]
@@ -115,14 +135,14 @@ class Chain:
         assert sorted(order) == list(range(len(self.shape))), order
         upper = tuple(self.shape[i] for i in order)
         results = tuple(dims(upper)[order.index(i)] for i in range(len(order)))
-        return self._then(Map("PassThrough", upper, self.shape, results))
+        return self._then(Map(Transform.PASS_THROUGH, upper, self.shape, results))
 
     def pad(self, dim: int, left: Index, right: Index) -> Chain:
         size = left + self.shape[dim] + right
-        return self._replace("Pad", dim, 1, (size,), lambda u: [u - left], may_leave=True)
+        return self._replace(Transform.PAD, dim, 1, (size,), lambda u: [u - left], may_leave=True)
 
     def slice(self, dim: int, begin: Index, end: Index) -> Chain:
-        return self._replace("Slice", dim, 1, (end - begin,), lambda u: [u + begin])
+        return self._replace(Transform.SLICE, dim, 1, (end - begin,), lambda u: [u + begin])
 
     def embed(self, dim: int, sizes: Shape, coefficients: Sequence[Index]) -> Chain:
         """Replace `dim` by several dimensions, whose weighted sum indexes it: windows, steps."""
@@ -130,29 +150,30 @@ class Chain:
         def weighted(*upper: Var) -> list[Index]:
             return [sum(c * u for c, u in zip(coefficients, upper, strict=True))]
 
-        return self._replace("Embed", dim, 1, sizes, weighted, may_leave=True)
+        return self._replace(Transform.EMBED, dim, 1, sizes, weighted, may_leave=True)
 
     def unmerge(self, dim: int, sizes: Shape) -> Chain:
         """Split `dim` into dimensions of `sizes`."""
-        return self._replace("Unmerge", dim, 1, sizes, lambda *upper: [flatten(upper, sizes)])
+        return self._replace(Transform.UNMERGE, dim, 1, sizes, lambda *u: [flatten(u, sizes)])
 
     def merge(self, dim: int, count: int) -> Chain:
         """Join `count` dimensions, from `dim` on, into one."""
         sizes = self.shape[dim : dim + count]
-        return self._replace("Merge", dim, count, (product(sizes),), lambda u: unflatten(u, sizes))
+        merged = (product(sizes),)
+        return self._replace(Transform.MERGE, dim, count, merged, lambda u: unflatten(u, sizes))
 
     def add_dim(self, dim: int, size: Index) -> Chain:
         """Insert a dimension that the source ignores."""
-        return self._replace("AddDim", dim, 0, (size,), lambda _: [])
+        return self._replace(Transform.ADD_DIM, dim, 0, (size,), lambda _: [])
 
     def broadcast(self, dim: int, size: Index) -> Chain:
         """Repeat `dim` until it has `size` elements."""
         period = self.shape[dim]
-        return self._replace("Broadcast", dim, 1, (size,), lambda u: [u % period])
+        return self._replace(Transform.BROADCAST, dim, 1, (size,), lambda u: [u % period])
 
     def const_dim(self, dim: int, value: Index) -> Chain:
         """Drop `dim`, fixing it at `value`."""
-        return self._replace("ConstDim", dim, 1, (), lambda: [value])
+        return self._replace(Transform.CONST_DIM, dim, 1, (), lambda: [value])
 
     def reshape(self, shape: Shape) -> Chain:
         """Merge and unmerge the shortest runs of dimensions that have equal products."""
@@ -174,14 +195,14 @@ class Chain:
         return self if shape == self.shape else chain
 
     def _replace(
-        self, transform: str, dim: int, count: int, sizes: Shape, rule: Any, may_leave: bool = False
+        self, how: Transform, dim: int, count: int, sizes: Shape, rule: Any, may_leave: bool = False
     ) -> Chain:
         """Stack a map that turns `count` dimensions at `dim` into `sizes` and keeps the others."""
         upper = (*self.shape[:dim], *sizes, *self.shape[dim + count :])
         u, end = dims(upper), dim + len(sizes)
         results = (*u[:dim], *rule(*u[dim:end]), *u[end:])
         checked = (dim,) if may_leave and not within(results[dim], self.shape[dim]) else ()
-        return self._then(Map(transform, upper, self.shape, results, checked))
+        return self._then(Map(how, upper, self.shape, results, checked))
 
     def _then(self, step: Map) -> Chain:
         is_identity = step.upper == step.lower and step.results == dims(step.upper)

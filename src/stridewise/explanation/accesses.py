@@ -55,7 +55,7 @@ class Views:
 def chain_data(title: str, dtype: DType, chain: Chain) -> Json:
     steps = [
         {
-            "transform": step.transform,
+            "transform": step.transform.value,
             "shape": str(list(step.upper)),
             "map": f"({_listed(dims(step.upper))}) → ({_listed(step.results)})",
             "checked": bool(step.checked),

@@ -20,6 +20,7 @@ from stridewise.coords import (
     minimum,
     product,
 )
+from stridewise.coords.transforms import Transform
 from stridewise.frontend.context import Rules, per_dim, wrap
 from stridewise.frontend.ops.reductions import Dims, reduced_dims
 from stridewise.frontend.sizes import Condition
@@ -59,7 +60,7 @@ def well_formed(operation: Operation) -> Conditions:
             loops = ((loop, size) for loop, size in pairs if loop in operation.loops)
             yield from (_equal(loop.extent, size) for loop, size in loops if isinstance(loop, Var))
     if isinstance(operation, View):
-        unmerges = (step for step in operation.chain.maps if step.transform == "Unmerge")
+        unmerges = (step for step in operation.chain.maps if step.transform is Transform.UNMERGE)
         yield from (_equal(product(step.lower), product(step.upper)) for step in unmerges)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -191,7 +190,7 @@ class Call(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A function of tensors, with its weights. Made by `capture`; run by `compile`."""
+    """A function of tensors, with its weights. Users hold `mlir.program.Program`, a subclass."""
 
     inputs: tuple[Value, ...]
     operations: tuple[Operation, ...]
@@ -221,7 +220,7 @@ class Program:
         """The constants, with those inside branches."""
         return [op for op in self.every_operation() if isinstance(op, Constant)]
 
-    def with_weights(self, weights: WeightStore) -> Program:
+    def with_weights(self, weights: WeightStore) -> Self:
         """This program bound to another store. With an empty one, it holds no data at all."""
         operations = []
         for op in self.operations:
@@ -233,7 +232,7 @@ class Program:
 
     def with_operations(
         self, operations: Iterable[Operation], added: WeightStore = NO_WEIGHTS
-    ) -> Program:
+    ) -> Self:
         """This program with another body, less what neither a result nor an effect needs.
 
         `added` holds the data of the body's new constants.
@@ -251,10 +250,6 @@ class Program:
             for branch in op.branches if isinstance(op, Cond) else ():
                 weights |= branch.weights
         return replace(self, operations=tuple(kept), weights=weights)
-
-    def __str__(self) -> str:
-        """MLIR. The printer is built on the IR, so the IR knows it only by name."""
-        return str(pkgutil.resolve_name("stridewise.mlir:to_text")(self))
 
     def __repr__(self) -> str:
         types = [f"{x.dtype}{list(x.shape)}" for x in self.results]

@@ -13,6 +13,7 @@ from dataclasses import replace
 from stridewise import coords
 from stridewise.coords import Chain, Index, Map, Shape, Symbol, Var, at_most, dims, maximum, product
 from stridewise.coords.expr import Div, Min, Mod, terms
+from stridewise.coords.transforms import Transform
 from stridewise.dtypes import Kind, i32, i64
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Assert, Operation, Program, Structured, Value, View
@@ -46,20 +47,21 @@ def _is_whole(chain: Chain) -> bool:
 
 def view_kind(step: Map) -> str:
     """Which op a transform becomes. A run of transforms of one kind becomes a single op."""
-    if step.transform in ("Merge", "Unmerge"):
+    if step.transform in (Transform.MERGE, Transform.UNMERGE):
         return "reshape"
-    if step.transform in ("AddDim", "ConstDim"):
+    if step.transform in (Transform.ADD_DIM, Transform.CONST_DIM):
         if [n for n in step.upper if n != 1] == [n for n in step.lower if n != 1]:
             return "reshape"
-        return "broadcast" if step.transform == "AddDim" else "slice"
-    if step.transform == "Embed":
+        return "broadcast" if step.transform is Transform.ADD_DIM else "slice"
+    if step.transform is Transform.EMBED:
         slopes = (coords.stride(index, u) for index, u in zip(step.results, dims(step.upper)))
         steps_forward = all(slope is not None and at_most(1, slope) for slope in slopes)
         is_slice = len(step.upper) == len(step.lower) and steps_forward and not step.checked
         return "slice" if is_slice else "window"
-    if step.transform == "Broadcast":
+    if step.transform is Transform.BROADCAST:
         return "broadcast" if 0 in step.results else "window"
-    return {"PassThrough": "transpose", "Pad": "pad", "Slice": "slice"}[step.transform]
+    plain = {Transform.PASS_THROUGH: "transpose", Transform.PAD: "pad", Transform.SLICE: "slice"}
+    return plain[step.transform]
 
 
 def places(chain: Chain) -> tuple[Index, ...]:

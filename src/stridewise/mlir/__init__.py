@@ -4,8 +4,3 @@ Reading has two halves. `syntax` parses text into ops in MLIR's generic form, wh
 spelling, and `read` builds a program from those. `write` prints a program whose ops have been
 unfolded to match MLIR's one to one.
 """
-
-from stridewise.mlir.read.module import parse
-from stridewise.mlir.write.printer import to_text
-
-__all__ = ["parse", "to_text"]

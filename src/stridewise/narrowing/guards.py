@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from stridewise.coords import Chain, bounds, product
+from stridewise.coords.transforms import LOSSLESS, Transform
 from stridewise.dtypes import i64, u32
 from stridewise.errors import InputError
 from stridewise.ir.program import (
@@ -25,7 +26,7 @@ from stridewise.narrowing.policies import Promises
 from stridewise.narrowing.rewriter import is_opaque
 from stridewise.support.debug_hooks import compiler_pass
 
-_REARRANGING = frozenset(["PassThrough", "Merge", "Unmerge", "AddDim", "ConstDim"])
+_REARRANGING = LOSSLESS | {Transform.CONST_DIM}
 
 
 @compiler_pass

@@ -11,23 +11,12 @@ from typing import Any
 from stridewise import dtypes
 from stridewise.coords import Chain, Expr, Index, Map, Shape, Symbol, Var, axis, minimum, product
 from stridewise.coords.expr import Div, Min, Mod, Sum
+from stridewise.coords.transforms import Transform
 from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, index_value, walk
 
-TRANSFORMS = {
-    "PassThrough": "pass_through",
-    "Pad": "pad",
-    "Slice": "slice",
-    "Embed": "embed",
-    "Unmerge": "unmerge",
-    "Merge": "merge",
-    "AddDim": "add_dim",
-    "Broadcast": "broadcast",
-    "ConstDim": "const_dim",
-}
+TRANSFORMS = {transform.name.lower(): transform for transform in Transform}
 SCALAR_OPS = {op.name.lower(): op for op in Op}
 """A scalar op's word is its row's name. The tests check that no released word is lost."""
-
-_TRANSFORM_NAMES = {word: name for name, word in TRANSFORMS.items()}
 
 
 class Writer:
@@ -47,7 +36,7 @@ class Writer:
 
     def chain(self, chain: Chain) -> dict[str, Any]:
         maps = [
-            [TRANSFORMS[x.transform], self.indices(x.upper), self.indices(x.results), x.checked]
+            [x.transform.name.lower(), self.indices(x.upper), self.indices(x.results), x.checked]
             for x in chain.maps
         ]
         return {"source": self.indices(chain.source), "maps": maps}
@@ -111,7 +100,7 @@ class Reader:
         maps = []
         for word, upper, results, checked in entry["maps"]:
             upper, results = self.indices(upper), self.indices(results)
-            maps.append(Map(_TRANSFORM_NAMES[word], upper, lower, results, tuple(checked)))
+            maps.append(Map(TRANSFORMS[word], upper, lower, results, tuple(checked)))
             lower = upper
         return Chain(source, tuple(maps))
 

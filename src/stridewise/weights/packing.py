@@ -12,7 +12,7 @@ import numpy as np
 from stridewise.coords.arrays import concrete, view
 from stridewise.coords.expr import at_most, evaluate
 from stridewise.coords.strides import stride
-from stridewise.coords.transforms import Chain, Map, dims
+from stridewise.coords.transforms import LOSSLESS, Chain, Map, dims
 from stridewise.dtypes import Array, DType
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
@@ -89,7 +89,7 @@ def _loses_nothing(step: Map) -> bool:
     upper, shape = dims(step.upper), concrete(step.upper, {})
     if 0 in shape:
         return False
-    if step.transform in ("PassThrough", "Merge", "Unmerge", "AddDim"):
+    if step.transform in LOSSLESS:
         return True
     for result, size in zip(step.results, step.lower):
         # Its slopes must be the place values of a number, which counts past both ends.

@@ -9,11 +9,12 @@ from stridewise import coords
 from stridewise.coords import MAX_SIZE, Shape, Symbol, Var
 from stridewise.dtypes import Kind
 from stridewise.errors import VerificationError
-from stridewise.ir.program import Call, Program, Value
+from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Node, as_index, index_value
 from stridewise.ir.signless import with_sign
 from stridewise.mlir import interface
 from stridewise.mlir.interface import Port
+from stridewise.mlir.program import Program
 from stridewise.mlir.read import (
     control,
     linalg,

@@ -16,6 +16,7 @@ from stridewise.ir.scalar import Arg, Const
 from stridewise.ir.signless import only_changes_sign
 from stridewise.ir.specialize import generalize, specialize, why_not
 from stridewise.ir.unfold import unfold
+from stridewise.mlir import program as mlir
 
 FORMS = ("named", "category", "generic")
 """From the most special to the most general."""
@@ -40,7 +41,7 @@ class Stayed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Morphed(Program):
+class Morphed(mlir.Program):
     stayed: tuple[Stayed, ...] = ()
 
 
@@ -88,7 +89,7 @@ def morph(
     if strict and stayed:
         lines = "".join(f"\n  {entry}" for entry in stayed)
         raise UnsupportedError(f"{len(stayed)} of the ops have no such form:{lines}")
-    return Morphed(**vars(result) | {"stayed": tuple(stayed)})
+    return replace(Morphed(**vars(result)), stayed=tuple(stayed))
 
 
 def _step(op: Structured, goal: str) -> Structured | None:

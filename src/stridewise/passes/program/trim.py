@@ -15,13 +15,13 @@ import numpy as np
 
 from stridewise.coords import Chain, Check, Index, Shape, bounds, dims, substitute, variables
 from stridewise.coords.arrays import on_grid
+from stridewise.coords.transforms import LOSSLESS
 from stridewise.dtypes import Array
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Cond, Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.rebuild import rebuild
 from stridewise.weights.store import generated_name, is_splat
 
-_LOSSLESS = {"PassThrough", "Merge", "Unmerge", "AddDim"}
 _FEW_POINTS = 1 << 20
 
 
@@ -81,7 +81,7 @@ def _all(shape: Shape) -> _Region:
 def _through(op: Operation, region: _Region) -> list[_Region]:
     """What `op` reads of each operand, to give `region` of its result."""
     if isinstance(op, View):
-        is_lossless = all(step.transform in _LOSSLESS for step in op.chain.maps)
+        is_lossless = all(step.transform in LOSSLESS for step in op.chain.maps)
         if is_lossless and region == _all(op.chain.shape):
             return [_all(op.chain.source)]
         at, checks = op.chain.apply(region.at)

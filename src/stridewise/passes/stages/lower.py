@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from stridewise import coords
 from stridewise.coords import Index, Var
+from stridewise.coords.transforms import Transform
 from stridewise.dtypes import DType, Kind, boolean, i64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.program import (
@@ -103,7 +104,7 @@ class _Lowering:
         match operation:
             case View(results=(result,)):
                 self._views[result] = operation
-                if any(step.transform == "Merge" for step in operation.chain.maps):
+                if any(step.transform is Transform.MERGE for step in operation.chain.maps):
                     self._copy_if_too_complex(operation)
             case Constant(_, (result,), name):
                 data = self._weights[name]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stridewise.coords import Index, dims, flatten, stride
 from stridewise.coords.loops import estimate
+from stridewise.coords.transforms import Transform
 from stridewise.ir.nests import Launch, Load, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, rewrite
@@ -18,7 +19,7 @@ def holds_all_of(packing: Packing, weight: Value) -> bool:
     if packing.mixing or packing.chain.source != (weight.size,):
         return False
     place_value: Index = 1
-    windows = next((x for x in packing.chain.maps if x.transform == "Embed"), None)
+    windows = next((x for x in packing.chain.maps if x.transform is Transform.EMBED), None)
     if not windows:
         return False
     steps = {v: stride(windows.results[0], v) or 0 for v in dims(windows.upper) if v.extent != 1}
