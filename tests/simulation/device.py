@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import stridewise as sw
+from simulation.memory import Traffic
 from simulation.simulator import simulate
 from stridewise.compiler import pipeline
 from stridewise.coords import Index, Var
-from stridewise.kernel.gpu.traffic import Traffic
 from stridewise.kernel.ir import Kernel
 from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, WEIGHTS, Plan

@@ -6,13 +6,16 @@ holds or fails whatever order the threads run in, so one run speaks for all orde
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
 
 from stridewise.dtypes import Array
+from stridewise.kernel.gpu.banks import bank_conflicts, bank_passes, distinct
 
 _NOBODY, _SEVERAL = -1, -2
+SECTOR_BYTES, _WAVE = 32, 32
 
 
 class Fault(AssertionError):
@@ -96,3 +99,33 @@ class SharedMemory(Memory):
     def _settled(self, places: Array, threads: Array) -> None:
         if (moving := self._copier[places] != _NOBODY).any():
             self._fail("race", "touches what a copy has yet to fill", moving, places, threads)
+
+
+@dataclass
+class Traffic:
+    """What accesses cost: 32-byte sectors of global memory, and passes over the banks."""
+
+    bytes_read: int = 0
+    bytes_written: int = 0
+    distinct_bytes: int = 0
+    """The bytes of global memory asked for. Those that a wave's threads share count once."""
+    sectors: int = 0
+    bank_passes: int = 0
+    bank_conflicts: int = 0
+    """The passes that are only needed because threads want different words of one bank."""
+
+    @property
+    def coalescing(self) -> float:
+        """The share of the bytes moved to and from global memory that some thread asked for."""
+        return self.distinct_bytes / max(self.sectors * SECTOR_BYTES, 1)
+
+    def count_global(self, addresses: Array, span: int, is_write: bool) -> None:
+        moved = int((addresses >= 0).sum()) * span
+        self.bytes_written += moved if is_write else 0
+        self.bytes_read += 0 if is_write else moved
+        self.distinct_bytes += int((distinct(addresses, _WAVE) >= 0).sum()) * span
+        self.sectors += int((distinct(addresses // SECTOR_BYTES, _WAVE) >= 0).sum())
+
+    def count_shared(self, addresses: Array, span: int) -> None:
+        self.bank_passes += int(bank_passes(addresses, span).sum())
+        self.bank_conflicts += bank_conflicts(addresses, span)

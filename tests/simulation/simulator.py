@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from simulation.memory import Fault, Memory, SharedMemory
+from simulation.memory import Fault, Memory, SharedMemory, Traffic
 from stridewise import coords
 from stridewise.coords import Index, Symbol, Var
 from stridewise.coords.expr import Sum
@@ -21,7 +21,6 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.gpu.traffic import Traffic
 from stridewise.kernel.matrix import Fragment, MatrixInstruction
 
 _THREADS_AT_ONCE = 1 << 15

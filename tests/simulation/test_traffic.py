@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from simulation.memory import Traffic
 from simulation.programs import CHIPS, Case, attention
 from simulation.traffic import convolution_of_pixels, measure
-from stridewise.kernel.gpu.traffic import Traffic
 from stridewise.schedules.gpu.shared_tiles import Layout
 
 WAVE = np.arange(32)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 
+from simulation.memory import Traffic
 from simulation.programs import CHIPS, Case
-from stridewise.kernel.gpu.traffic import Traffic
 
 
 def convolution_of_pixels(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from stridewise.kernel.gpu.banks import BANK_BYTES, BANKS
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.gpu.traffic import BANK_BYTES, BANKS
 from stridewise.schedules.gpu.staging import Feed
 from stridewise.schedules.gpu.tiling import Side, Tiling
 

@@ -19,9 +19,9 @@ from stridewise.coords import Index, Var
 from stridewise.dtypes import DType
 from stridewise.ir.nests import load
 from stridewise.ir.scalar import Node
+from stridewise.kernel.gpu.banks import BANK_BYTES, BANKS, bank_conflicts
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES
-from stridewise.kernel.gpu.traffic import BANK_BYTES, BANKS, Traffic
 from stridewise.schedules.gpu.tiling import Side, Tiling
 
 _TURNS = tuple(itertools.product((1, 2, 4, 8, 16), (1, 2, 4)))
@@ -73,11 +73,11 @@ class Layout:
         ]
 
         def conflicts(layout: Layout) -> int:
-            traffic, size = Traffic(), self.dtype.itemsize
+            total, size = 0, self.dtype.itemsize
             for place, access in zip(places, accesses):
                 addresses = np.asarray(layout.offset(*place)) * size
-                traffic.count_shared(addresses, min(access.width, self.chunk) * size)
-            return traffic.bank_conflicts
+                total += bank_conflicts(addresses, min(access.width, self.chunk) * size)
+            return total
 
         # Each further turn is the best for those chosen so far.
         best, least = self, conflicts(self)
