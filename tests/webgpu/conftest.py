@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import pytest
 
 import stridewise as sw
-from stridewise.runtime.gpu.adapter import Device, shared_device
+from stridewise.runtime.gpu.adapter import WebGpuDevice, shared_device
 from webgpu.browser import Browser, chromium
 
 
 @pytest.fixture(scope="session")
-def native() -> Device:
+def native() -> WebGpuDevice:
     """wgpu's device. Without one a test is skipped, but in CI it fails."""
     try:
         return shared_device()
@@ -30,7 +30,9 @@ def browser(
 
 
 @pytest.fixture(params=["native", "browser"])
-def device(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Device | Browser:
+def device(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> WebGpuDevice | Browser:
     """Runs a test on each: wgpu accepts shaders that browsers reject."""
     chosen = request.getfixturevalue(request.param)
     monkeypatch.setattr("stridewise.runtime.gpu.webgpu.shared_device", lambda: chosen)

@@ -87,7 +87,7 @@ def test_a_long_running_sum_does_not_drift() -> None:
 
 
 def test_a_loop_that_the_device_would_cut_short_is_refused(
-    native: adapter.Device, monkeypatch: pytest.MonkeyPatch
+    native: adapter.WebGpuDevice, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     def count(x: torch.Tensor) -> torch.Tensor:
         return torch.zeros(2).index_add(0, (x > 0).long(), x)
@@ -107,7 +107,7 @@ def test_a_loop_that_the_device_would_cut_short_is_refused(
 
 
 def test_a_dynamic_tensor_larger_than_the_device_binds_is_refused(
-    native: adapter.Device, monkeypatch: pytest.MonkeyPatch
+    native: adapter.WebGpuDevice, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(native, "most_bytes", 4096)
     shapes = [{0: torch.export.Dim("length")}]

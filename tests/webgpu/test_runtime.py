@@ -13,7 +13,7 @@ import torch
 from oracle import assert_close
 
 import stridewise as sw
-from stridewise.runtime.gpu.adapter import Device
+from stridewise.runtime.gpu.adapter import WebGpuDevice
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -38,7 +38,7 @@ def compiled(model: torch.nn.Module) -> sw.Compiled:
 
 
 def test_a_call_uploads_only_its_arguments_and_submits_once(
-    compiled: sw.Compiled, native: Device
+    compiled: sw.Compiled, native: WebGpuDevice
 ) -> None:
     ids, queue = torch.arange(9), native.native.queue
     compiled(ids)
@@ -81,7 +81,7 @@ def test_a_computed_index_is_checked_on_the_device() -> None:
         compiled(x + 1)
 
 
-def test_the_source_is_one_module(compiled: sw.Compiled, native: Device) -> None:
+def test_the_source_is_one_module(compiled: sw.Compiled, native: WebGpuDevice) -> None:
     code = native.native.create_shader_module(code=compiled.source())
     names = [x.name for x in compiled.report.kernels if not x.name.startswith("host")]
 

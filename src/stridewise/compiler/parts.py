@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from stridewise.ir.program import Call, Cond, Program, Value
-from stridewise.passes.program.partition import partition
+from stridewise.passes.program.partition import Piece, partition
 from stridewise.runtime.executable import Choice, Executable, Fallback, Part
 from stridewise.signature import Input
 from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.target import Target
-
-_Piece = Program | Call | Cond
 
 
 def compile_in_parts(
@@ -24,7 +22,7 @@ def compile_in_parts(
 ) -> Executable:
     """`compile_whole` gets each piece that is a program, and a prefix for its functions' names."""
 
-    def part(piece: _Piece, name: str, positions: dict[Value, int]) -> Part:
+    def part(piece: Piece, name: str, positions: dict[Value, int]) -> Part:
         record(piece)
         read = piece.inputs if isinstance(piece, Program) else piece.operands
         operands = tuple(positions[x] for x in read)
@@ -50,15 +48,15 @@ def compile_in_parts(
     return Executable(len(program.inputs), tuple(parts), _returned(program.results, tensors))
 
 
-def _is_for_the_host(piece: _Piece) -> bool:
+def _is_for_the_host(piece: Piece) -> bool:
     return isinstance(piece, Program) and any(op.on_host for op in piece.operations)
 
 
-def _runs_on(target: Target, piece: _Piece) -> bool:
+def _runs_on(target: Target, piece: Piece) -> bool:
     return target.has_64_bits or not _is_for_the_host(piece)
 
 
-def _labels(pieces: Sequence[_Piece], target: Target) -> Iterator[str]:
+def _labels(pieces: Sequence[Piece], target: Target) -> Iterator[str]:
     """A prefix for the names of each piece's functions. The first on the target has none."""
     first = next((piece for piece in pieces if _runs_on(target, piece)), None)
     for i, piece in enumerate(pieces):

@@ -13,6 +13,7 @@ from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
 from stridewise.ir.stages import Graph, Stage, Weight
 from stridewise.passes.nests.arena import Arena
+from stridewise.passes.program.partition import Piece
 from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.executable import Fallback, Part
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
@@ -20,7 +21,6 @@ from stridewise.runtime.report import KernelReport
 from stridewise.targets.plan import Emitted
 
 T = TypeVar("T")
-Piece = Program | Call | Cond
 
 
 class Flow:

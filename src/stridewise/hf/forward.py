@@ -15,7 +15,7 @@ import torch
 from stridewise.errors import InputError, SizeError, UnsupportedError
 from stridewise.frontend.threads import tracing
 from stridewise.hf.build_cache import Build, BuildCache, Declined, ModelVersion
-from stridewise.hf.forward_capture import Call, compile_call
+from stridewise.hf.forward_capture import ForwardCall, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
 from stridewise.saving import Compiled
 from stridewise.torch_private import global_forward_hook_dicts, is_functorch_active
@@ -80,7 +80,7 @@ class CompiledForward:
         named = dict(zip(_positional_names(self.__wrapped__), args)) | kwargs if args else kwargs
         if self.is_traced() or len(named) != len(args) + len(kwargs):
             return self.eager(*args, **kwargs)
-        call = Call(named)
+        call = ForwardCall(named)
         with tracing:
             version = self.build_cache.current()
         try:
@@ -117,7 +117,7 @@ class CompiledForward:
         with _running_in_pytorch(), tracing:
             return self.__wrapped__(*args, **kwargs)
 
-    def _compiled(self, version: ModelVersion, call: Call) -> Any:
+    def _compiled(self, version: ModelVersion, call: ForwardCall) -> Any:
         if reason := version.obstacle or _obstacle(call):
             raise Declined(reason)
         tensors = version.attributes.tensors.values() if torch.is_grad_enabled() else ()
@@ -133,7 +133,7 @@ class CompiledForward:
             attach_gradients(result, rerun, trained, call.tensors.values())
         return result
 
-    def _rerun(self, call: Call, build: Build) -> Any:
+    def _rerun(self, call: ForwardCall, build: Build) -> Any:
         with tracing:
             if build not in self.build_cache.current().builds:
                 raise InputError(
@@ -142,7 +142,7 @@ class CompiledForward:
                 )
             return self.eager(**call.arguments({}))
 
-    def _builds_for(self, version: ModelVersion, call: Call) -> Iterator[Build]:
+    def _builds_for(self, version: ModelVersion, call: ForwardCall) -> Iterator[Build]:
         """Yield the existing builds for the call's kind, then new ones, until one fits."""
         kind = call.kind
         tried: list[Build] = []
@@ -152,7 +152,7 @@ class CompiledForward:
                 tried.append(next(untried, None) or self._build(version, call, tried))
             yield tried[-1]
 
-    def _build(self, version: ModelVersion, call: Call, earlier: list[Build]) -> Build:
+    def _build(self, version: ModelVersion, call: ForwardCall, earlier: list[Build]) -> Build:
         if failure := version.failures.get(call.kind):
             raise Declined(failure)
 
@@ -192,7 +192,7 @@ def has_global_hooks() -> bool:
     return any(global_forward_hook_dicts())
 
 
-def _obstacle(call: Call) -> str | None:
+def _obstacle(call: ForwardCall) -> str | None:
     if (argument := call.opaque) is not None:
         return f"it was given a {type(argument).__name__}."
     if has_global_hooks():

@@ -22,7 +22,7 @@ _GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
-class Call:
+class ForwardCall:
     """The arguments of one call, as tensors by name and everything else."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
@@ -69,7 +69,7 @@ class Call:
 def compile_call(
     model: torch.nn.Module,
     forward: Callable[..., Any],
-    call: Call,
+    call: ForwardCall,
     earlier: Sequence[Mapping[str, torch.Size]],
     options: Mapping[str, Any],
 ) -> Compiled:

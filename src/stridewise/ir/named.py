@@ -69,7 +69,7 @@ def _op(op: Op, sign: Kind | None = None) -> Body:
 
 
 @dataclass(frozen=True)
-class Function:
+class NamedFunction:
     apply: Body
     inputs: int = 1
     kinds: str = "f"
@@ -79,31 +79,31 @@ class Function:
         return Row(lambda *xs: self.apply(*xs[:-1]), inputs=self.inputs, kinds=self.kinds)
 
 
-KINDS: dict[str, Function] = {
-    "exp": Function(_op(Op.EXP)),
-    "log": Function(_op(Op.LOG)),
-    "abs": Function(_op(Op.ABS)),
-    "ceil": Function(_op(Op.CEIL)),
-    "floor": Function(_op(Op.FLOOR)),
-    "negf": Function(_op(Op.NEG)),
-    "reciprocal": Function(lambda x: 1 / x),
-    "round": Function(_op(Op.ROUND)),
-    "sqrt": Function(_op(Op.SQRT)),
-    "rsqrt": Function(_op(Op.RSQRT)),
-    "square": Function(lambda x: x * x),
-    "tanh": Function(_op(Op.TANH)),
-    "erf": Function(_op(Op.ERF)),
-    "add": Function(lambda a, b: a + b, 2, "bif"),
-    "sub": Function(_op(Op.SUB), 2, "if"),
-    "mul": Function(lambda a, b: a * b, 2, "bif"),
-    "div": Function(_op(Op.DIV), 2, "if"),
-    "div_unsigned": Function(_op(Op.DIV, Kind.UINT), 2, "i"),
-    "max": Function(_op(Op.MAX), 2, "if"),
-    "min": Function(_op(Op.MIN), 2, "if"),
-    "max_unsigned": Function(_op(Op.MAX, Kind.UINT), 2, "if"),
-    "min_unsigned": Function(_op(Op.MIN, Kind.UINT), 2, "if"),
-    "powf": Function(_op(Op.POW), 2),
-    "select": Function(_op(Op.SELECT), 3, "bif"),
+KINDS: dict[str, NamedFunction] = {
+    "exp": NamedFunction(_op(Op.EXP)),
+    "log": NamedFunction(_op(Op.LOG)),
+    "abs": NamedFunction(_op(Op.ABS)),
+    "ceil": NamedFunction(_op(Op.CEIL)),
+    "floor": NamedFunction(_op(Op.FLOOR)),
+    "negf": NamedFunction(_op(Op.NEG)),
+    "reciprocal": NamedFunction(lambda x: 1 / x),
+    "round": NamedFunction(_op(Op.ROUND)),
+    "sqrt": NamedFunction(_op(Op.SQRT)),
+    "rsqrt": NamedFunction(_op(Op.RSQRT)),
+    "square": NamedFunction(lambda x: x * x),
+    "tanh": NamedFunction(_op(Op.TANH)),
+    "erf": NamedFunction(_op(Op.ERF)),
+    "add": NamedFunction(lambda a, b: a + b, 2, "bif"),
+    "sub": NamedFunction(_op(Op.SUB), 2, "if"),
+    "mul": NamedFunction(lambda a, b: a * b, 2, "bif"),
+    "div": NamedFunction(_op(Op.DIV), 2, "if"),
+    "div_unsigned": NamedFunction(_op(Op.DIV, Kind.UINT), 2, "i"),
+    "max": NamedFunction(_op(Op.MAX), 2, "if"),
+    "min": NamedFunction(_op(Op.MIN), 2, "if"),
+    "max_unsigned": NamedFunction(_op(Op.MAX, Kind.UINT), 2, "if"),
+    "min_unsigned": NamedFunction(_op(Op.MIN, Kind.UINT), 2, "if"),
+    "powf": NamedFunction(_op(Op.POW), 2),
+    "select": NamedFunction(_op(Op.SELECT), 3, "bif"),
 }
 """The kinds of `elementwise`. All but the unsigned extrema are named ops too."""
 

@@ -33,9 +33,9 @@ class KernelProfile:
     launches: int = 0
     seconds: float = 0
     flops: int = 0
-    """Those of the plain algorithm."""
+    """The operations of the plain algorithm, even where Winograd's needs fewer."""
     bytes: int = 0
-    """Each operand and result, once."""
+    """Each operand and result counts once."""
 
     def share_of(self, limits: Limits) -> float:
         """How close it comes to whichever limit binds it."""
@@ -107,7 +107,7 @@ def profile(
 
 
 def _launches(part: Part) -> Iterator[tuple[KernelReport, Index, Index]]:
-    """Each with its operations and its bytes, which for a fallback nobody has counted."""
+    """Each kernel with its operations and bytes. Those of a fallback are unknown, and zero."""
     if isinstance(part.run, Fallback):
         yield KernelReport("fallback", part.run.name, "runs in PyTorch", ()), 0, 0
     elif isinstance(part.run, CpuRunner):

@@ -27,7 +27,7 @@ from stridewise.runtime.tensors import (
 from stridewise.signature import Input, LayoutGuard, Signature, build_value
 
 Body = Callable[[list[Any], dict[Var, int], Framework, int], list[Any]]
-"""From checked inputs and a thread count to results. It may add sizes that depend on data."""
+"""Computes the results from checked inputs. It may add sizes that depend on data."""
 
 VariantCheck = Callable[["Caller", tuple[Any, ...], Mapping[str, Any]], object]
 
@@ -44,7 +44,7 @@ class Caller:
         prepare: Callable[[Any], Caller],
         choose_framework: Callable[[Sequence[Any]], Framework] = framework_of,
     ) -> None:
-        """`prepare` takes a variant of the program, for arguments that lie otherwise."""
+        """`prepare` compiles a variant of the program, for other strides or aliasing."""
         self.signature, self.inputs = signature, inputs
         self._body, self._prepare, self._choose_framework = body, prepare, choose_framework
         self._solved: dict[Any, dict[Var, int]] = {}
@@ -129,7 +129,7 @@ class Caller:
 
 
 def _lie_apart(given: Sequence[Any], checked: Sequence[Any], framework: Framework) -> bool:
-    """A quick proof that writing to any of them is safe. Only arrays can be read-only."""
+    """A quick proof that no two tensors overlap. It declines arrays, which may be read-only."""
     if framework is NUMPY or not all(map(operator.is_, given, checked)):
         return False
     spans = sorted((x.data_ptr(), x.nbytes) for x in checked)

@@ -29,7 +29,7 @@ def overwrite(target: Any, value: Any) -> None:
 def alias(
     source: Any, chain: Chain, copy: Any, sizes: Mapping[Var, int], framework: Framework
 ) -> Any:
-    """That view of `source` which has the values of `copy`."""
+    """The view of `source` that has the values of `copy`."""
     if is_on_gpu(source):
         if source.dtype != copy.dtype:
             source = source.view(-1).view(copy.dtype)
@@ -46,7 +46,7 @@ def alias(
 
 
 def _by_offsets(array: Array, chain: Chain, sizes: Mapping[Var, int], otherwise: Array) -> Array:
-    """A view that has strides though a step of its chain has none, as a diagonal's may not."""
+    """A strided view for a chain whose steps are not all strided, such as a diagonal's."""
 
     def offsets(shape: Sequence[int], strides: Sequence[int]) -> Any:
         return sum(i * step for i, step in zip(np.indices(shape, sparse=True), strides))

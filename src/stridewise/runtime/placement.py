@@ -1,8 +1,8 @@
-"""Where a call's tensors lie in memory, for programs that could tell.
+"""The strides and aliasing of a call's tensors, for programs whose results depend on them.
 
 A program is compiled for separate, contiguous arguments, and others are copied into that form.
-That shows only if it writes to one that another overlaps, or looks at strides. Such arguments are
-passed as views of flat storages instead, to a variant of the program that is captured for them.
+The copy changes a result only if the program reads strides, or writes an argument that another
+overlaps. Such arguments are passed as views of flat storages, to a variant captured for them.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def _whole_storage(tensor: Any) -> Array:
 
 
 def _overlapping(arrays: Iterable[tuple[int, Array]]) -> list[list[_Extent]]:
-    """Groups, each from its lowest address up, in an order that does not depend on addresses."""
+    """Groups that overlap, each sorted by address. Addresses do not decide the groups' order."""
     groups: list[list[_Extent]] = []
     for extent in sorted(_Extent(*byte_bounds(array), i, array) for i, array in arrays):
         if not groups or extent.low >= max(other.high for other in groups[-1]):

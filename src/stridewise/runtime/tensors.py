@@ -26,7 +26,7 @@ _BOILERPLATE = {
 
 @functools.cache
 def _torch_private() -> Any:
-    from stridewise import torch_private  # It imports torch, so call this only if the caller has.
+    from stridewise import torch_private  # Late, since it imports torch.
 
     return torch_private
 
@@ -66,7 +66,7 @@ def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
 
 
 def refuse_tracers(tensors: Sequence[Any]) -> None:
-    """A tracer would record how the results are allocated, and miss the code that fills them."""
+    """Raise under a tracer, which would record the results' allocation but not the kernels."""
     torch, private = sys.modules["torch"], _torch_private()
     has_modes = private.dispatch_mode_count() or private.function_mode_count()
     if private.is_jit_tracing() or (
@@ -112,7 +112,7 @@ def _bytes_reached(tensor: Any) -> int:
 
 
 def is_on_gpu(tensor: Any) -> bool:
-    """ROCm's tensors call themselves CUDA tensors too."""
+    """Whether it is on an NVIDIA or an AMD GPU: torch calls both kinds CUDA tensors."""
     return getattr(tensor, "is_cuda", None) is True
 
 
@@ -129,7 +129,7 @@ class _Footprint(np.ndarray[Any, Any]):
 
 
 def footprint(tensor: Any) -> Array:
-    """An array at the tensor's addresses, to tell how it lies. Its elements must not be touched."""
+    """An array with the tensor's address and strides. Its elements must not be touched."""
     if not is_on_gpu(tensor):
         return to_array(tensor)
     size = tensor.element_size()
@@ -224,7 +224,7 @@ def torch_framework() -> Framework:
 
 
 def framework_of(tensors: Sequence[Any]) -> Framework:
-    """That of the first tensor: the results come back as the same kind."""
+    """The framework of the first tensor. The results come back as the same kind of object."""
     if not tensors:
         return NUMPY
     torch = sys.modules.get("torch")

@@ -65,7 +65,7 @@ def read_manifest(manifest: Any, data: Array) -> PortableProgram:
 
 
 def _write_options(options: PassOptions) -> dict[str, Any]:
-    """Those that decide what the model computes. The weights are already in their storage type."""
+    """The options that decide what the model computes. The weights are already quantized."""
     return {
         "fast_algorithms": bool(options.fast_algorithms),
         "narrow": options.narrow and asdict(options.narrow),

@@ -50,7 +50,7 @@ def joined(keys: Sequence[Any], items: Iterable[Any]) -> Record:
 
 
 def entries(keys: Sequence[Any], given: Any) -> Sequence[Any] | None:
-    """What an argument has for `keys`: as a mapping, a sequence or an object. None: it differs."""
+    """The entries for `keys` of a mapping, a sequence or an object, or None if it has others."""
     if isinstance(given, tuple | list):
         return given
     if isinstance(given, Mapping):

@@ -27,7 +27,7 @@ from stridewise.torch_private import (
     is_mutating,
     pytree,
 )
-from stridewise.verification.reference import Step
+from stridewise.verification.reference import SourceOp
 
 _DIVISION = re.compile("div|mod|remainder")
 
@@ -40,11 +40,11 @@ class Eager:
         self._graph = [x for x in records if isinstance(x, ImportedGraph)][-1]
         self._model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         self._steps = {
-            node: Step(origin_of(node), self._values(*node.all_input_nodes), self._values(node))
+            node: SourceOp(origin_of(node), self._values(*node.all_input_nodes), self._values(node))
             for node in self._graph.module.graph.nodes
             if node.op == "call_function" and node.target is not operator.getitem
         }
-        self.steps: Sequence[Step] = list(self._steps.values())
+        self.steps: Sequence[SourceOp] = list(self._steps.values())
 
     def _values(self, *nodes: torch.fx.Node) -> tuple[Value, ...]:
         leaves = pytree.tree_leaves([self._graph.known[node] for node in nodes])

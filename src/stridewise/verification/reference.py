@@ -13,7 +13,7 @@ from stridewise.ir.program import Origin, Program, Value
 from stridewise.verification.arrays import repeatable
 
 
-class Step(NamedTuple):
+class SourceOp(NamedTuple):
     """One op of the source, in terms of the program's values."""
 
     origin: Origin
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 class Reference(Protocol):
     program: Program
-    steps: Sequence[Step]
+    steps: Sequence[SourceOp]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The whole model's result."""
@@ -42,8 +42,8 @@ class Interpreted:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.steps: Sequence[Step] = [
-            Step(op.origin, op.operands, op.results) for op in program.operations
+        self.steps: Sequence[SourceOp] = [
+            SourceOp(op.origin, op.operands, op.results) for op in program.operations
         ]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ from stridewise.verification.comparison import (
     default_tolerance,
     scale_of,
 )
-from stridewise.verification.reference import Reference, Step
+from stridewise.verification.reference import Reference, SourceOp
 from stridewise.verification.result import Verification
 from stridewise.verification.trial import Trial
 
@@ -82,7 +82,7 @@ class _Search:
         expected = {
             x: a for s, arrays in zip(self._steps, exact) for x, a in zip(s.results, arrays)
         }
-        results = [Step(Origin(), (), self._reference.program.results)]
+        results = [SourceOp(Origin(), (), self._reference.program.results)]
         if _first_failure(self._drift(results, apart, expected)):
             return result(_first_failure(self._drift(self._steps, apart, expected)), "accumulation")
         if fused := self._bisect(expected):
@@ -91,7 +91,7 @@ class _Search:
             return result(first, "tracing")
         return result(output, "output")
 
-    def _visible_in(self, steps: Iterable[Step]) -> list[Value]:
+    def _visible_in(self, steps: Iterable[SourceOp]) -> list[Value]:
         return [x for step in steps for x in step.results if x in self._visible]
 
     def _worst_output(self, found: Mapping[str, Array], wanted: Mapping[str, Array]) -> Comparison:
@@ -126,7 +126,10 @@ class _Search:
                     return  # Later ops may not accept another shape.
 
     def _drift(
-        self, steps: Iterable[Step], found: Mapping[Value, Array], expected: Mapping[Value, Array]
+        self,
+        steps: Iterable[SourceOp],
+        found: Mapping[Value, Array],
+        expected: Mapping[Value, Array],
     ) -> Iterator[Comparison]:
         for step in steps:
             for x in step.results:

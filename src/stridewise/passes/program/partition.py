@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from stridewise.dtypes import Array, Kind
 from stridewise.ir.program import Call, Cond, Constant, Operation, Program, Value, View
 from stridewise.signature import Signature
 
+Piece: TypeAlias = Program | Call | Cond
 
-def partition(program: Program) -> list[Program | Call | Cond]:
+
+def partition(program: Program) -> list[Piece]:
     """Programs and the ops between them, in order. Values keep their identity across parts.
 
     Each result is made as often as it is returned, so that the caller owns every one.
@@ -48,7 +51,7 @@ def partition(program: Program) -> list[Program | Call | Cond]:
         for i, x in enumerate(program.results)
         if (x in program.inputs or x in program.results[:i]) and x.dtype.kind is not Kind.COMPLEX
     ]
-    parts: list[Program | Call | Cond] = []
+    parts: list[Piece] = []
     needed = dict.fromkeys(program.results)
     hosted = [op for op in program.operations if op.on_host]
     inward = _order(program.inputs, ((op.operands, op.results) for op in hosted))

@@ -21,8 +21,9 @@ class Machine:
     def triple(self) -> str:
         if self.architecture != host()[0]:
             return f"{self.architecture}-unknown-linux-gnu"
+        triple: str = llvm.get_process_triple()
         # The loader wants ELF objects on Windows too.
-        return str(llvm.get_process_triple()) + "-elf" * (sys.platform == "win32")
+        return f"{triple}-elf" if sys.platform == "win32" else triple
 
     def missing_here(self) -> list[str]:
         architecture, _, features = host()

@@ -18,7 +18,7 @@ from stridewise.runtime.gpu.shaders import Shader, module
 from stridewise.support import forking
 
 LOOP_BUDGET = 65_535 - 1024
-"""Lavapipe's, less what clearing the workgroup's memory can take of it."""
+"""Lavapipe's limit on a thread's iterations, less those that clear the workgroup's memory."""
 
 _COUNTER = """
 @group(0) @binding(0) var<storage, read_write> x: array<u32>;
@@ -27,7 +27,7 @@ _COUNTER = """
 }"""
 
 
-class Device:
+class WebGpuDevice:
     def __init__(self, wgpu: Any) -> None:
         self._wgpu = wgpu
         self._is_inherited = False
@@ -49,13 +49,13 @@ class Device:
         forking.in_child(self._abandon)
 
     def _abandon(self) -> None:
-        """Closing the device would wait for the driver's threads, which a forked child lacks."""
+        """Leak the device in a forked child: closing it would wait for threads that are gone."""
         self._is_inherited = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The device for one thread, since its queue has one order."""
+        """Reserve the device for this thread, since all callers share its one queue."""
         if self._is_inherited:
             raise Error(
                 "A WebGPU device does not survive fork. Start workers with the 'spawn' method, "
@@ -68,7 +68,7 @@ class Device:
                 raise Error(f"The WebGPU device {self.name} failed: {error}") from None
 
     def buffer(self, size: int, usage: str = "STORAGE") -> Any:
-        """Shaders see it in units of up to 16 bytes, and may read the first where a check fails."""
+        """A buffer of whole 16-byte units. It has at least one, which masked loads may read."""
         size = max(-(-size // 16), 1) * 16
         return self.native.create_buffer(size=size, usage=f"{usage}|COPY_SRC|COPY_DST")
 
@@ -139,17 +139,17 @@ _opening = threading.Lock()
 forking.wait_before_forking(_opening)
 
 
-def shared_device() -> Device:
+def shared_device() -> WebGpuDevice:
     with _opening:
         return _open()
 
 
 @functools.cache
-def _open() -> Device:
+def _open() -> WebGpuDevice:
     try:
         wgpu = importlib.import_module("wgpu")
     except ImportError:
         raise Error(
             "Running on WebGPU needs wgpu. Install the extra: stridewise[webgpu]."
         ) from None
-    return Device(wgpu)
+    return WebGpuDevice(wgpu)

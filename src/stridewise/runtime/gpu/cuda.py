@@ -14,7 +14,7 @@ from stridewise.runtime.gpu.code import GpuFunction
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _LEGACY_STREAM = 1
-"""What torch's 0 means. The bindings can be set to read 0 as each thread's own stream."""
+"""The stream that torch calls 0. The bindings can be set to read 0 as a per-thread stream."""
 _ADVICE = {
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": " Install the driver of CUDA 12.4 or later.",
     "CUDA_ERROR_NO_DEVICE": ' No NVIDIA GPU is visible. Compile with target="cpu".',

@@ -151,7 +151,7 @@ def _runtime() -> ctypes.CDLL:
 
 
 def _libraries() -> Iterator[str]:
-    """First the copy that torch has loaded: another would know neither its streams nor memory."""
+    """Prefer the library that torch has loaded: another would not know its streams or memory."""
     with contextlib.suppress(OSError):
         yield from re.findall(r"/.*/libamdhip64[.\w-]*$", Path("/proc/self/maps").read_text(), re.M)
     for root in _installations():
@@ -168,7 +168,7 @@ def _installations() -> Iterator[Path]:
 
 
 def link(code: bytes) -> bytes:
-    """An object as the shared library that ROCm loads."""
+    """Link object code into the shared library that ROCm loads."""
     key = "code object", code
     if (linked := cache.read(key)) is not None:
         return linked

@@ -23,7 +23,7 @@ from stridewise.runtime.tensors import (
 from stridewise.signature import Input
 
 _ALIGNMENT = 16
-"""What kernels assume of every tensor's address."""
+"""Kernels assume that every tensor's address is a multiple of this."""
 
 
 class TorchOnGpu:
@@ -75,7 +75,7 @@ class TorchOnGpu:
         return self._example.new_empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
     def on_host(self, run: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-        """A part that is not for a GPU, between copies of its operands and of its results."""
+        """Wrap a CPU part, so that its operands and results are copied from and to the GPU."""
 
         def between_copies(inputs: Sequence[Any], sizes: Any, _: Any, threads: int) -> list[Any]:
             return [*map(self.from_array, run([*map(to_host, inputs)], sizes, NUMPY, threads))]

@@ -15,7 +15,7 @@ import numpy as np
 from stridewise.coords import Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import UnsupportedError
-from stridewise.runtime.gpu.adapter import LOOP_BUDGET, Device, shared_device
+from stridewise.runtime.gpu.adapter import LOOP_BUDGET, WebGpuDevice, shared_device
 from stridewise.runtime.gpu.code import GpuCode
 from stridewise.runtime.gpu.shaders import MOST_GROUPS, Shader
 from stridewise.runtime.plan import ARENA, ERROR_SLOT_BYTES, FIRST_TENSOR, WEIGHTS, Address, Plan
@@ -104,7 +104,7 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
             )
         return _Launches(dispatches, buffer_bytes, sized.outputs)
 
-    def _grow_buffers(self, device: Device, buffer_bytes: Mapping[_BufferKey, int]) -> None:
+    def _grow_buffers(self, device: WebGpuDevice, buffer_bytes: Mapping[_BufferKey, int]) -> None:
         weights = {Address(WEIGHTS, x.offset): x.data for x in self.plan.weights}
         for key, size in buffer_bytes.items():
             if key not in self._buffers or self._buffers[key].size < size:
@@ -120,7 +120,7 @@ def _bytes(array: Array) -> Array:
 
 
 def _check_limits(
-    device: Device,
+    device: WebGpuDevice,
     shaders: Sequence[Shader],
     buffer_bytes: Mapping[_BufferKey, int],
     sized: SizedPlan,

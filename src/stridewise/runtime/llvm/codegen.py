@@ -127,7 +127,7 @@ def build_objects(
 
 @functools.cache
 def _builder_identity() -> object:
-    """All that decides what a request gives, apart from the request."""
+    """The part of a cache key that all requests share: what decides the code besides them."""
     return llvmlite.__version__, llvm.llvm_version_info, inspect.getsource(llvm_worker)
 
 

@@ -27,7 +27,7 @@ class Library:
             for name in _imports(file):
                 _require_symbol(name)
             self._engine.add_object_file(file)
-            self._engine.finalize_object()  # So that the next gets fresh pages, which surely fit.
+            self._engine.finalize_object()  # The next object then gets pages of its own.
 
     def address(self, name: str) -> int:
         address = int(self._engine.get_function_address(name))
@@ -35,7 +35,7 @@ class Library:
         return address
 
     def keep_forever(self) -> None:
-        """For code that threads may still be in when the interpreter exits."""
+        """Never unload the code, since threads may still run it when the interpreter exits."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
 
 
@@ -49,7 +49,7 @@ def _imports(file: Any) -> list[str]:
 
 
 def _require_symbol(name: str) -> None:
-    """The loader would accept a missing function, and the call would then crash."""
+    """Raise if a C function is missing. The loader would accept that, and the call would crash."""
     if not llvm.address_of_symbol(name) and (library := ctypes.util.find_library("m")):
         llvm.load_library_permanently(library)
     if not llvm.address_of_symbol(name):

@@ -17,7 +17,7 @@ from stridewise.schedules.cpu import schedule
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.chips import Cpu
-from stridewise.targets.cpu.printer import Function, print_kernel, print_module
+from stridewise.targets.cpu.printer import CpuFunction, print_kernel, print_module
 from stridewise.targets.cpu.tied_gathers import gathered_weights, holds_all_of, reading_packed
 from stridewise.targets.options import PassOptions
 from stridewise.targets.plan import Emitted, build_plan
@@ -38,7 +38,7 @@ def build(
     variants: Mapping[Nest, Variant],
     prefix: str = "",
 ) -> Planned:
-    functions: list[Function] = []
+    functions: list[CpuFunction] = []
     emitted: dict[Nest, Emitted] = {}
     shared: dict[Value, Packing] = {}  # The packings that gathers can read as well.
     borrowed: dict[int, dict[Value, Packing]] = {}

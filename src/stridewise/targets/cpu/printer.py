@@ -26,7 +26,7 @@ _LOW_PRECISION_TYPES = {bf16: "bfloat", f16: "half"}
 
 
 @dataclass(frozen=True)
-class Function:
+class CpuFunction:
     name: str
     text: str
     declarations: tuple[str, ...]
@@ -34,11 +34,11 @@ class Function:
     scratch_bytes: Index
 
 
-def print_kernel(kernel: ir.Kernel, name: str, cpu: Cpu) -> Function:
+def print_kernel(kernel: ir.Kernel, name: str, cpu: Cpu) -> CpuFunction:
     return _Printer(name, cpu).function(kernel)
 
 
-def print_module(functions: list[Function], cpu: Cpu) -> str:
+def print_module(functions: list[CpuFunction], cpu: Cpu) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
     return "\n".join(
         [
@@ -56,7 +56,7 @@ class _Printer(Printer):
         self._variables |= {v: Typed(f"%{v.name}", i64) for v in (ir.BEGIN, ir.END)}
         self._zero_bytes = 0
 
-    def function(self, kernel: ir.Kernel) -> Function:
+    def function(self, kernel: ir.Kernel) -> CpuFunction:
         buffers = [p.buffer for p in kernel.parameters] + [buffer for buffer, _ in kernel.scratch]
         self._pointers = {buffer: f"%{buffer.name}" for buffer in buffers}
         self._statements(kernel.body)
@@ -89,7 +89,7 @@ class _Printer(Printer):
             f"  call void @{name}.body({formals})",
             "  ret void\n}\n",
         ]
-        return Function(
+        return CpuFunction(
             name, "\n".join(text), tuple(self.declarations), tuple(self._symbols), scratch_bytes
         )
 

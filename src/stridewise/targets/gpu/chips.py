@@ -80,7 +80,7 @@ _GPUS = {
 def find_gpu(target: str) -> Gpu:
     """The chip that a target such as `"cuda:sm_90+tf32+depth4"` names.
 
-    By default that is this machine's, or with none the oldest.
+    The default is this machine's chip, or the family's oldest if it has none.
     """
     family, colon, rest = target.partition(":")
     chips = {name: gpu for name, gpu in _GPUS.items() if gpu.family == family}
@@ -96,7 +96,7 @@ def find_gpu(target: str) -> Gpu:
         elif word == "tf32" and family == "cuda":
             gpu = replace(gpu, matrices=(*gpu.matrices, mma(f32, f32)))
         else:
-            options = ", ".join(["tf32"] * (family == "cuda") + list(stages))
+            options = ", ".join(["tf32", *stages] if family == "cuda" else stages)
             raise UnsupportedError(
                 f"There is no chip or option {word!r} in the target {target!r}. After the colon "
                 f'comes a chip ({", ".join(chips)}), options ({options}), or both, joined by "+".'

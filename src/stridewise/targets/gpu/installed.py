@@ -14,7 +14,7 @@ _SECONDS_TO_ANSWER = 20
 
 
 def best_chip(family: str, known: Collection[str]) -> str | None:
-    """That of `known`, which go from old to new, whose code suits this machine's GPUs."""
+    """The chip whose code suits this machine's GPUs. `known` lists chips from old to new."""
     if family == "amdgpu":
         return next((chip for chip in _amd_chips() if chip in known), None)
     if family != "cuda":

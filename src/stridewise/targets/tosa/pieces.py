@@ -20,14 +20,14 @@ from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.fields import Axes, Field, common_axes, count, enumerated, sizes
 
 
-class Piece(NamedTuple):
+class AxisPiece(NamedTuple):
     axis: Var
     value: Node
 
 
 class Padded(NamedTuple):
     left: int
-    inner: Piece
+    inner: AxisPiece
     right: int
 
 
@@ -58,17 +58,17 @@ def cuts(root: Node) -> dict[Var, set[int]]:
     return found
 
 
-def cut(root: Node, along: Var) -> list[Piece]:
+def cut(root: Node, along: Var) -> list[AxisPiece]:
     ends = [0, *sorted(cuts(root).get(along, ())), *sizes([along])]
     pieces = []
     for start, end in itertools.pairwise(ends):
         part = axis(end - start)
         position: Index = start if end - start == 1 else start + part
-        pieces.append(Piece(part, substitute(root, {along: position})))
+        pieces.append(AxisPiece(part, substitute(root, {along: position})))
     return pieces
 
 
-def unpadded(pieces: Sequence[Piece], fill: Node) -> Padded | None:
+def unpadded(pieces: Sequence[AxisPiece], fill: Node) -> Padded | None:
     """The one piece that is not `fill`, and how much lies on either side of it."""
     inner = [i for i, piece in enumerate(pieces) if piece.value is not fill]
     if len(inner) != 1:
@@ -77,7 +77,7 @@ def unpadded(pieces: Sequence[Piece], fill: Node) -> Padded | None:
     return Padded(sum(widths[: inner[0]]), pieces[inner[0]], sum(widths[inner[0] + 1 :]))
 
 
-def joined(pieces: Sequence[Piece], fields: Sequence[Field], along: Var) -> Field:
+def joined(pieces: Sequence[AxisPiece], fields: Sequence[Field], along: Var) -> Field:
     """The field over `along` of which `fields` are the pieces."""
     renamed = {piece.axis: along for piece in pieces}
     outlines = [Field(f.tensor, tuple(renamed.get(v, v) for v in f.axes)) for f in fields]
