@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_same_bits, check
+from oracle import assert_same_bits, check, run
 
 import stridewise as sw
 from schedules.emulator import emulate
@@ -123,6 +123,23 @@ def test_rows_that_are_not_in_words_are_packed(stand_in, shape) -> None:
     assert calls(check(model, codes(torch.uint8, 24, 9), codes(torch.uint8, 13, 28))) == 3
 
 
+def test_an_instruction_takes_dynamic_sizes(stand_in) -> None:
+    stand_in((2, LANES // 2, 8), (u8, i8, i32))
+    rows, k = torch.export.Dim("rows"), 8 * torch.export.Dim("groups", max=1 << 16)
+
+    def model(x, y):
+        return x.int() @ y.t().int()
+
+    def operands(m: int, k: int):
+        return codes(torch.uint8, m, k), codes(torch.int8, 21, k)
+
+    shapes = [{0: rows, 1: k}, {1: k}]
+    compiled = sw.compile(model, operands(9, 24), dynamic_shapes=shapes, strict=True)
+    assert calls(compiled) == 1
+    for args in (operands(2, 16), operands(31, 30_008)):
+        assert_same_bits(run(compiled, *args), model(*args))
+
+
 def test_other_types_and_broken_groups_take_the_multiply_add(stand_in) -> None:
     stand_in((1, LANES, 4), (u8, i8, i32))
 
@@ -146,6 +163,18 @@ def test_bfloat16_pairs_on_any_machine(stand_in, function, left, right, is_const
     x, weight = torch.randn(left).bfloat16(), torch.randn(right).bfloat16()
     model, args = (lambda x: function(x, weight), (x,)) if is_constant else (function, (x, weight))
     assert calls(check(model, *args)) == 1
+
+
+def test_filters_are_regrouped_ahead_of_time(stand_in) -> None:
+    """Neighbouring channels of these filters lie nine elements apart."""
+    stand_in((2, LANES // 2, 4), (bf16, bf16, f32))
+    filters = torch.randn(20, 8, 3, 3).bfloat16()
+
+    def model(image):
+        return F.conv2d(image.permute(0, 3, 1, 2), filters, padding=1).permute(0, 2, 3, 1)
+
+    compiled = check(model, torch.randn(2, 7, 5, 8).bfloat16())
+    assert calls(compiled) == 1 and "prepacked" in str(compiled.report)
 
 
 def test_an_instruction_that_flushes_takes_only_operands_that_lie_in_words() -> None:

@@ -9,7 +9,7 @@ from simulation.programs import CHIPS, DEPTHS, Case, attention, causal
 
 ODD = {
     "blocks": Case(causal, [(1, 1, 141, 24), (1, 1, 141, 24), (1, 1, 141, 9)], torch.float16),
-    "K blocks": Case(attention, [(1, 2, 5, 125), (1, 2, 37, 125), (1, 2, 37, 9)]),
+    "slabs": Case(attention, [(1, 2, 5, 125), (1, 2, 37, 125), (1, 2, 37, 9)]),
 }
 LITTLE_ROOM = 14 << 10
 DYNAMIC = Case(causal, [("b", 2, "q", 8), ("b", 2, "k", 8), ("b", 2, "k", 8)], torch.bfloat16)
@@ -23,7 +23,7 @@ MASKED = Case(
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("name", ODD)
 def test_odd_sizes(name: str, chip: str, depth: int) -> None:
-    room = {"shared_bytes": LITTLE_ROOM} if name == "K blocks" else {}
+    room = {"shared_bytes": LITTLE_ROOM} if name == "slabs" else {}
     device = ODD[name].on(f"{chip}+depth{depth}", **room)
 
     assert kinds(device.compiled) == ["attention"]

@@ -36,10 +36,8 @@ def weights_chain(read: Load, axes: Sequence[Var]) -> Chain | None:
 
 def is_contiguous(read: Load, along: Var, lanes: int) -> bool:
     """Whether vectors along a loop read `read` with no gather. Padding may mask their ends."""
-    return (
-        along not in coords.variables(read.offset)
-        or vector_length(read.offset, (), along, lanes) == lanes
-    )
+    is_broadcast = along not in coords.variables(read.offset)
+    return is_broadcast or vector_length(read.offset, (), along, lanes) == lanes
 
 
 def with_weights_along(b: KernelBuilder, value: Node, along: Var) -> Node:

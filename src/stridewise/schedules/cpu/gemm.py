@@ -150,10 +150,8 @@ class _Emitter:
             with b.when(index_value(k_block) <= 0):
                 for j in range(0, tile.nr, tile.lanes):
                     b.store_whole(self.sums, start + j, const(0, self.sums.dtype), tile.lanes)
-            row, place = (
-                self._left(at, task, t * tile.mr + i),
-                self._in_panel(task, k_block, k_axes),
-            )
+            row = self._left(at, task, t * tile.mr + i)
+            place = self._in_panel(task, k_block, k_axes)
             gemv(b, self.chip, tile, row, self.weights, place, k_axes, self.sums, start)
 
     def _row(self, row: Index) -> dict[Var, Index]:

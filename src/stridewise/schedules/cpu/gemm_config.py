@@ -92,14 +92,14 @@ def configure_gemm(
     left, right, group = contraction.left, contraction.right, instruction.k
     row_type, panel_type = word_type(left.dtype, group), word_type(right.dtype, group)
 
+    # Vectors run along an N axis that fills them, and of those the one that is stored densest.
     n_axis = max(
         contraction.n_axes,
         key=lambda v: (min(estimate(v.extent), instruction.c.count), -step_length(nest.offset, v)),
     )
     repeats = tuple(v for v in contraction.n_axes if v is not n_axis)
-    m_axes, k_axes = (
-        tuple(memory_order(left, x)) for x in (contraction.m_axes, contraction.k_axes)
-    )
+    m_axes = tuple(memory_order(left, contraction.m_axes))
+    k_axes = tuple(memory_order(left, contraction.k_axes))
     m = product(extents(m_axes))
 
     # In a GEMV, FP8 weights widen fastest in pairs of vectors.
@@ -119,13 +119,12 @@ def configure_gemm(
     layout = PanelLayout(outer, n_axis, tile.nr, k_axes, blocked, kc, group)
 
     packs_rows, is_prepacked = not lies_in_words(left, group), can_prepack(right, layout)
-    # Bytes are too dear to widen again in each tile.
+    # Each tile may read prepacked weights directly, unless they are bytes that it must widen.
     read = plain_load(right)
     is_direct = is_prepacked and read is not None and read.dtype.itemsize * group > 1
-    # A tile can be chosen to fit a known M, so then only weights that need widening take a GEMV.
-    may_be_gemv = is_prepacked and right.dtype.is_float and group == 1
-    if is_direct and isinstance(m, int):
-        may_be_gemv = False
+    # A tile that is chosen for a known M, and reads the weights directly, is as good as a GEMV.
+    tile_suffices = is_direct and isinstance(m, int)
+    may_be_gemv = is_prepacked and right.dtype.is_float and group == 1 and not tile_suffices
 
     row_words = product(extents(k_axes)) if scale_axes or packs_rows else blocked.extent
     right_bytes = trip_count([*k_axes, *contraction.n_axes]) * panel_type.itemsize

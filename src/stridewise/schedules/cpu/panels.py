@@ -79,9 +79,8 @@ class Panels:
 
     def start(self, at: Mapping[Var, Index]) -> Index:
         """The stream's offset where the variables that `at` leaves open are zero."""
-        return coords.substitute(
-            self.stream.offset, {**dict.fromkeys(self.stream.variables, 0), **at}
-        )
+        zeros = dict.fromkeys(self.stream.variables, 0)
+        return coords.substitute(self.stream.offset, {**zeros, **at})
 
 
 def split_scale(operand: Node, inner: Var) -> tuple[Node, Node]:

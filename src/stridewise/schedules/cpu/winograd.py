@@ -214,10 +214,8 @@ def schedule_winograd(plan: Winograd) -> Kernel:
         ):
             _transform_patch(b, plan, task.top + row, patches, row * channel.extent, patch_plane)
         with b.loop(plan.points) as point, b.loop(task.last, task.first) as t:
-            start, column = (
-                (task.panel * plan.points + point) * k_block_size,
-                b.placeholder(tile.nr),
-            )
+            start = (task.panel * plan.points + point) * k_block_size
+            column = b.placeholder(tile.nr)
             right = load(weights, start + channel * tile.nr + column)
             # Rows past the last hold leftovers, whose products are never read.
             top = point * patch_plane + t * tile.mr * channel.extent

@@ -197,7 +197,7 @@ class _Attention(Heads):
         tile = {self.row: self.rows, self.feature: self.features}
         sums.store(self.nest, self.attend, self.at, tile)
         sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.head_dim))
-        loop = "blocks" if self.plan.is_resident else "K blocks"
+        loop = "blocks" if self.plan.is_resident else "slabs"  # The manual shows these words.
         words = f"{sizes}, {scoring} and {summing}, depth {b.gpu.pipeline_stages} over {loop}"
         return b.finish("attention", words)
 

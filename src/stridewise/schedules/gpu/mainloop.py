@@ -83,11 +83,10 @@ def multiply(
             row_scales = [b.hold(x) for x in scales(k_block * tiling.kc)]
         for strip in range(tiling.strips):
             with b.phase(times.shared_read):
-                left_fragments, right_fragments = (
-                    x.stager.tile.read(strip)
-                    if isinstance(x, Staged)
-                    else x.read(strip, k_block * tiling.kc)
-                    for x in (left, right)
-                )
+                if isinstance(left, Staged):
+                    rows = left.stager.tile.read(strip)
+                else:
+                    rows = left.read(strip, k_block * tiling.kc)
+                columns = right.stager.tile.read(strip)
             with b.phase(times.multiply):
-                sums.add_products(left_fragments, right_fragments, row_scales)
+                sums.add_products(rows, columns, row_scales)
