@@ -47,16 +47,16 @@ class Exported(Model):
     def program(self) -> sw.Program:
         return sw.capture(self._exported)
 
-    def call(self, may_make_up: bool = True) -> inputs.Call:
+    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
         """Prefers the export's own examples to generated inputs, since their indices are valid."""
         is_sized = self._files or self._arguments.batch or self._arguments.length
         if may_make_up and not is_sized and (examples := self._exported.example_inputs):
-            return inputs.Call(*examples)
+            return inputs.ModelInputs(*examples)
         args, kwargs = super().call(may_make_up)
         named = dict(zip((name for name, _ in self.program.signature.parameters), args)) | kwargs
         keywords = self._exported.call_spec.in_spec.child(1).context  # These must go by name.
         positional = tuple(x for name, x in named.items() if name not in keywords)
-        return inputs.Call(positional, {name: named[name] for name in keywords})
+        return inputs.ModelInputs(positional, {name: named[name] for name in keywords})
 
     def _eager(self) -> Eager:
         """Uses generated inputs only if the export has no examples."""

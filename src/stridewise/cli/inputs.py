@@ -18,7 +18,7 @@ from stridewise.signature import Branch, Fixed, Input, Leaf, Signature, Size, Tr
 BATCH, LENGTH = 1, 128
 
 
-class Call(NamedTuple):
+class ModelInputs(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -62,7 +62,9 @@ def converted(given: Given, name: str, dtype: DType) -> Array:
     )
 
 
-def from_files(signature: Signature, inputs: Sequence[Input], given: Sequence[Given]) -> Call:
+def from_files(
+    signature: Signature, inputs: Sequence[Input], given: Sequence[Given]
+) -> ModelInputs:
     """The call for these arrays. An integer argument is given as an array of one element."""
     slots = dict(_slots(signature))
     files = by_name(given, list(slots))
@@ -87,7 +89,7 @@ def made_up(
     batch: int | None,
     length: int | None,
     ranges: Mapping[str, tuple[int, int]],
-) -> Call:
+) -> ModelInputs:
     """A call with normal floats, and integers that are 1 or nearest to it in `ranges`.
 
     A 1 is valid both as an index and in a mask that hides nothing.
@@ -162,7 +164,7 @@ def _slots(signature: Signature) -> Iterator[tuple[str, Leaf | Size]]:
         yield from visit(name, tree)
 
 
-def _call(signature: Signature, values: Mapping[Tree, Any]) -> Call:
+def _call(signature: Signature, values: Mapping[Tree, Any]) -> ModelInputs:
     def filled(tree: Tree) -> Tree:
         if isinstance(tree, Branch):
             return replace(tree, children=tuple(map(filled, tree.children)))
@@ -173,4 +175,4 @@ def _call(signature: Signature, values: Mapping[Tree, Any]) -> Call:
         for name, tree in signature.parameters
     ]
     count = signature.positional
-    return Call(tuple(value for _, value in named[:count]), dict(named[count:]))
+    return ModelInputs(tuple(value for _, value in named[:count]), dict(named[count:]))

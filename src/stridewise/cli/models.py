@@ -55,7 +55,7 @@ class Model:
     def describe_inputs(self) -> dict[str, dict[str, Any]]:
         return inputs.described(self.interface.signature, self.interface.parameters)
 
-    def call(self, may_make_up: bool = True) -> inputs.Call:
+    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
         interface = self.interface.signature, self.interface.parameters
         if self._files or not may_make_up:
             return inputs.from_files(*interface, self._files)

@@ -59,10 +59,10 @@ class Pretrained(Model):
         with self._naming_the_inputs():
             return sw.capture(self._module, (), self._examples(), dynamic_shapes=self._shapes())
 
-    def call(self, may_make_up: bool = True) -> inputs.Call:
+    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
         if not (may_make_up or self._files or self._arguments.text):
             raise InputError(f"Give {self._module.main_input_name} with --input FILE, or --text.")
-        return inputs.Call((), dict(self._tensors))
+        return inputs.ModelInputs((), dict(self._tensors))
 
     def verify(self, tolerance: float | None) -> Verification:
         options = {"tolerance": tolerance, "dynamic_shapes": self._shapes(), **self.options}

@@ -19,7 +19,7 @@ from stridewise.hf.spare_capacity import ignores_spare_capacity
 from stridewise.ir.program import Program
 
 
-class Step(NamedTuple):
+class DecodeStep(NamedTuple):
     """A program from ids, positions, mask, cache positions, kept rows and the cache, to logits."""
 
     program: Program
@@ -27,13 +27,13 @@ class Step(NamedTuple):
     """Whether the mask spans the cache's capacity. Otherwise it spans only the tokens so far."""
 
 
-def capture_step(model: Any, forward: Callable[..., Any], geometry: Geometry) -> Step:
+def capture_step(model: Any, forward: Callable[..., Any], geometry: Geometry) -> DecodeStep:
     # Other kinds of attention add the mask to the scores, so they cannot ignore spare capacity.
     if model.config.get_text_config()._attn_implementation == "sdpa":
         program, ignores_spare = _capture(model, forward, geometry, reads_spare=True)
         if ignores_spare:
-            return Step(program, reads_spare=True)
-    return Step(_capture(model, forward, geometry, reads_spare=False)[0], reads_spare=False)
+            return DecodeStep(program, reads_spare=True)
+    return DecodeStep(_capture(model, forward, geometry, reads_spare=False)[0], reads_spare=False)
 
 
 def _capture(

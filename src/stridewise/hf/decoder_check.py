@@ -12,7 +12,7 @@ from stridewise.compiler.settings import Settings
 from stridewise.errors import SizeError
 from stridewise.runtime.report import Checked
 from stridewise.verification.check import compare_calls, why_unchecked
-from stridewise.verification.examples import Call
+from stridewise.verification.examples import Arguments
 
 _PIECES = (6, 1, 2)
 """The tokens in each step: a prompt, a single token, and a few that continue from the cache."""
@@ -60,7 +60,7 @@ class _Steps(torch.nn.Module):
         return logits
 
 
-def _example(vocabulary: int, settings: Settings) -> Call:
+def _example(vocabulary: int, settings: Settings) -> Arguments:
     """Two texts, of which the second is padded on the left."""
     low, high = (settings.ranges or {}).get("input_ids", (0, vocabulary - 1))
     low, high = max(low, 0), min(high, vocabulary - 1)
@@ -68,4 +68,4 @@ def _example(vocabulary: int, settings: Settings) -> Call:
     ids = torch.randint(low, max(low, high) + 1, shape, generator=generator)
     mask = torch.ones(shape, dtype=torch.long)
     mask[1, :_PADDING] = 0
-    return Call((ids, mask, (mask.cumsum(1) - 1).clamp(min=0)), {})
+    return Arguments((ids, mask, (mask.cumsum(1) - 1).clamp(min=0)), {})

@@ -26,7 +26,7 @@ from stridewise.targets.families import find_target
 from stridewise.verification import examples
 from stridewise.verification.comparison import Comparison, compare, default_tolerance, relative_l2
 from stridewise.verification.eager import Eager
-from stridewise.verification.examples import Call
+from stridewise.verification.examples import Arguments
 from stridewise.verification.rounding import PerturbingMode
 from stridewise.verification.sandbox import Outcome, Sandbox
 from stridewise.verification.search import search
@@ -48,7 +48,7 @@ def check_build(
             return
         args, kwargs = (args, kwargs) if args or kwargs else model.example_inputs
         modes = modes.without_autocast
-    example = Call(tuple(args), dict(kwargs or {}))
+    example = Arguments(tuple(args), dict(kwargs or {}))
     if reason := why_unchecked(settings, examples.tensors(example)):
         compiled.checked = Checked(unchecked=reason)
         return
@@ -78,7 +78,7 @@ def _check_variant(
     def call(*args: Any, **kwargs: Any) -> Any:
         return variant(args, kwargs)
 
-    calls = [Call(args, dict(kwargs))] * 2
+    calls = [Arguments(args, dict(kwargs))] * 2
     with modes.applied():
         compare_calls(
             call, model, calls, settings, state=[x.tensor for x in variant.signature.state]
@@ -102,7 +102,7 @@ def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:
 def compare_calls(
     fast: Callable[..., Any],
     model: Any,
-    calls: Sequence[Call],
+    calls: Sequence[Arguments],
     settings: Settings,
     dynamic_shapes: Any = None,
     *,
@@ -168,7 +168,7 @@ def _rounding_explains(
     expected: Outcome,
     sandbox: Sandbox,
     eager: Any,
-    calls: Sequence[Call],
+    calls: Sequence[Arguments],
     is_repeatable: bool,
 ) -> bool:
     """Whether eager's own results move as much when its operands are perturbed by a few ULPs."""
@@ -197,7 +197,11 @@ def _is_within(wrong: Comparison, moved: float) -> bool:
 
 
 def _diagnose(
-    wrong: Comparison, model: Any, calls: Sequence[Call], dynamic_shapes: Any, settings: Settings
+    wrong: Comparison,
+    model: Any,
+    calls: Sequence[Arguments],
+    dynamic_shapes: Any,
+    settings: Settings,
 ) -> None:
     """Raise a `MismatchError`, unless each op is right and only ties or roundings have added up."""
     first, last = calls[0], examples.copied(calls[-1])

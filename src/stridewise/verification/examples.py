@@ -20,21 +20,21 @@ _STEPS = (-1, 1, 2, 4, 8, 16)
 """The offsets to try on a size. A smaller size is cheapest, but it may have to stay a multiple."""
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def tensors(call: Call) -> list[Any]:
+def tensors(call: Arguments) -> list[Any]:
     return [x for x in pytree.tree_leaves(call) if isinstance(x, torch.Tensor | np.ndarray)]
 
 
-def plain(call: Call) -> Call:
+def plain(call: Arguments) -> Arguments:
     """`call` with each tensor contiguous and in a storage of its own."""
     return _mapped(call, lambda x: x.detach().clone(memory_format=torch.contiguous_format))
 
 
-def copied(call: Call) -> Call:
+def copied(call: Arguments) -> Arguments:
     """`call` with its storages copied, so that its tensors keep their strides and aliasing."""
     copy_storage = functools.cache(lambda storage: storage.clone())
     copies: dict[int, Any] = {}
@@ -53,12 +53,14 @@ def copied(call: Call) -> Call:
     return _mapped(call, copy)
 
 
-def compact(call: Call) -> Call:
+def compact(call: Arguments) -> Arguments:
     """`call` with each tensor cloned, which drops the rest of any storage that it is a view of."""
     return _mapped(call, lambda x: x.detach().clone())
 
 
-def at_other_sizes(call: Call, signature: Signature, inputs: Sequence[Input]) -> list[Call]:
+def at_other_sizes(
+    call: Arguments, signature: Signature, inputs: Sequence[Input]
+) -> list[Arguments]:
     """One call with other values for the size symbols, if the build takes any that are near."""
     try:
         given, numbers = signature.flatten(*call)
@@ -73,7 +75,7 @@ def at_other_sizes(call: Call, signature: Signature, inputs: Sequence[Input]) ->
             trees = dict(signature.parameters)
             args = (_resized(x, tree, shapes, other) for x, tree in zip(call.args, trees.values()))
             kwargs = {k: _resized(x, trees[k], shapes, other) for k, x in call.kwargs.items()}
-            return [Call(tuple(args), kwargs)]
+            return [Arguments(tuple(args), kwargs)]
     return []
 
 
@@ -101,13 +103,13 @@ def _resized(value: Any, tree: Tree, shapes: Sequence[Any], sizes: Mapping[Var, 
     return value
 
 
-def _mapped(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+def _mapped(call: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> Arguments:
     kinds = (torch.Tensor, np.ndarray)
 
     def changed(x: Any) -> torch.Tensor:
         return change(_tensor(x)).requires_grad_(getattr(x, "requires_grad", False))
 
-    return Call(*pytree.tree_map_only(kinds, changed, tuple(call)))
+    return Arguments(*pytree.tree_map_only(kinds, changed, tuple(call)))
 
 
 def _tensor(x: Any) -> Any:

@@ -22,7 +22,7 @@ from stridewise.torch_private.export import dynamo_config
 from stridewise.verification.arrays import named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2
-from stridewise.verification.examples import Call
+from stridewise.verification.examples import Arguments
 
 
 def checked_at_first_call(
@@ -108,5 +108,5 @@ def _compared(
     def visible_part(function: Run) -> Any:
         return lambda inputs: function(list(inputs))[:visible]
 
-    ours, theirs, call = visible_part(run), visible_part(eager), Call((tuple(arguments),), {})
+    ours, theirs, call = visible_part(run), visible_part(eager), Arguments((tuple(arguments),), {})
     return results, compare_calls(ours, theirs, [call], settings, [shapes])

@@ -15,7 +15,7 @@ from stridewise.runtime.tensors import to_array
 from stridewise.verification import examples
 from stridewise.verification.arrays import named_arrays
 from stridewise.verification.eager import NoTrapMode
-from stridewise.verification.examples import Call
+from stridewise.verification.examples import Arguments
 
 _LARGEST_BUFFER = 1 << 20
 """In bytes. A larger buffer that the build does not write counts as constant, and is not copied."""
@@ -52,7 +52,7 @@ class Sandbox:
     def run(
         self,
         function: Callable[..., Any],
-        calls: Sequence[Call],
+        calls: Sequence[Arguments],
         manner: contextlib.AbstractContextManager[Any] | None = None,
     ) -> tuple[list[Outcome], Exception | None]:
         """The outcomes of calls in a row, up to the first that fails, and that call's error."""
@@ -81,7 +81,7 @@ class Sandbox:
                     array[...] = saved
             torch.set_rng_state(random_state)
 
-    def _outcome(self, result: Any, call: Call) -> Outcome:
+    def _outcome(self, result: Any, call: Arguments) -> Outcome:
         arguments = _tensors({"args": call.args, **call.kwargs})
         writes = {f"'{name}' after the call": x for name, x in arguments.items()}
         for name, member in self._members.items():
