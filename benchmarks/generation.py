@@ -23,7 +23,7 @@ from benchmarks import duel, llama_cpp
 from benchmarks.flows.flow import seconds
 from benchmarks.report import new_table
 from stridewise import hf
-from stridewise.weights.formats import STORAGE_TYPES
+from stridewise.weights.formats import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 16, 64, 128
@@ -32,7 +32,7 @@ STREAMED_BYTES = 1 << 30
 
 
 def options(parser: argparse.ArgumentParser) -> None:
-    names = [x.name for x in STORAGE_TYPES]
+    names = [x.name for x in FORMATS]
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--weights", nargs="*", choices=names, default=names)
     parser.add_argument(

@@ -19,6 +19,7 @@ from stridewise.narrowing.passes import narrow
 from stridewise.narrowing.policies import KEEP, Narrow, read_promises
 from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.morph import FORMS, morph
+from stridewise.passes.program.raise_dequantize import raise_dequantize
 from stridewise.support.files import replacing
 
 _NAMED, _CATEGORY = (
@@ -112,7 +113,8 @@ def _morphs(arguments: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _narrowed(program: Program, arguments: argparse.Namespace) -> Program:
     policy = arguments.narrow or KEEP
-    program, report = narrow(fold_constants(program), policy, read_promises(dict(arguments.range)))
+    program = fold_constants(raise_dequantize(program))
+    program, report = narrow(program, policy, read_promises(dict(arguments.range)))
     for entry in report:
         if arguments.verbose or entry.action == "forced":
             print("  ".join(filter(None, entry.cells)), file=sys.stderr)

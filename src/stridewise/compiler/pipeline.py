@@ -8,7 +8,7 @@ from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.instrumentation import instrumented
 from stridewise.compiler.parts import compile_in_parts
 from stridewise.compiler.portable import PortableProgram
-from stridewise.dtypes import BY_NAME, i32, i64
+from stridewise.dtypes import i32, i64
 from stridewise.ir.program import Program
 from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
@@ -16,9 +16,10 @@ from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
 from stridewise.passes.nests.in_place import update_in_place
 from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.quantize import quantize_weights
+from stridewise.passes.program.raise_dequantize import raise_dequantize
 from stridewise.passes.program.views import copies_to_views
 from stridewise.passes.stages.attention import fuse_attention
-from stridewise.passes.stages.fuse import fuse_epilogues, fuse_producers, fuse_widenings
+from stridewise.passes.stages.fuse import fuse_dequantize, fuse_epilogues, fuse_producers
 from stridewise.passes.stages.lower import lower
 from stridewise.passes.stages.siblings import stack_siblings
 from stridewise.passes.stages.split_kernels import split_phases
@@ -28,15 +29,18 @@ from stridewise.support.debug_hooks import log
 from stridewise.targets.families import find_target, narrowing_for
 from stridewise.targets.options import PassOptions
 from stridewise.targets.target import Target
+from stridewise.weights.formats import find_format
 
 
 @instrumented()
 def compile_program(program: Program, target: str, options: PassOptions) -> Compilation:
     log.info("folding constants")
-    program = fold_constants(copies_to_views(verify(program)))
-    if options.weights:
+    program = copies_to_views(verify(program))
+    program = raise_dequantize(program)
+    program = fold_constants(program)
+    if weight_format := find_format(options.weights):
         log.info("quantizing weights")
-        program = quantize_weights(program, BY_NAME[options.weights])
+        program = quantize_weights(program, weight_format)
     return compile_folded(program, target, options)
 
 
@@ -65,7 +69,7 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
         return target.generate(graph, options, prefix)
 
     log.info("fusing")
-    graph = fuse_widenings(graph)
+    graph = fuse_dequantize(graph)
     graph = fuse_epilogues(graph)
     graph = fuse_producers(graph)
     graph = fuse_attention(graph)

@@ -22,7 +22,7 @@ from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support import forking
 from stridewise.targets.families import narrowing_for
 from stridewise.targets.options import PassOptions
-from stridewise.weights.formats import storage_type
+from stridewise.weights.formats import find_format
 
 _TUNING_SECONDS = 60
 
@@ -81,7 +81,7 @@ class Settings(NamedTuple):
         if self.check not in (True, False):
             raise InputError(f"check must be True or False, not {self.check!r}.")
         seconds = _TUNING_SECONDS if self.tune is True else self.tune
-        stored = storage_type(self.weights)
+        stored = find_format(self.weights)
         narrowing_for(self.target, self.narrow)
         check_threads(self.threads)
         weights, ranges = stored.name if stored else None, read_promises(self.ranges)

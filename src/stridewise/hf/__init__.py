@@ -15,7 +15,7 @@ from stridewise.hf.forward import accelerate_forward
 from stridewise.hf.generation import accelerate_generation
 from stridewise.hf.stored import store_matrices
 from stridewise.hf.weight_guards import mark_weights
-from stridewise.weights.formats import storage_type
+from stridewise.weights.formats import find_format
 
 __all__ = ["accelerate", "load"]
 
@@ -33,10 +33,10 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
         options: The other keyword options of `stridewise.compile`.
     """
     api.check_options(options)
-    dtype = storage_type(weights)
+    weight_format = find_format(weights)
     for part in _pretrained_models(model):
-        if dtype:
-            store_matrices(part, dtype)
+        if weight_format:
+            store_matrices(part, weight_format)
         mark_weights(part)
         keep_savable(part)
         accelerate_forward(part, **options)

@@ -6,13 +6,14 @@ In every layout the weight is the code times the scale, even where that is calle
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.promotion import TORCH_FLOAT8
 from stridewise.hf.stored import even_scales
+from stridewise.weights.formats import Quantized
 
 Block = tuple[int, int]
 
@@ -25,16 +26,13 @@ _FOR_ACTIVATIONS = {
 """Activations stay in f32, so nothing needs these."""
 
 
-class Matrix(NamedTuple):
-    codes: torch.Tensor
-    scales: torch.Tensor
-
-
 def is_float8(tensor: torch.Tensor) -> bool:
     return tensor.dtype in TORCH_FLOAT8
 
 
-def take_matrices(tensors: dict[str, torch.Tensor], config: Mapping[str, Any]) -> dict[str, Matrix]:
+def take_matrices(
+    tensors: dict[str, torch.Tensor], config: Mapping[str, Any]
+) -> dict[str, Quantized]:
     """Remove the FP8 weights from `tensors`, with all that describes them.
 
     `config` is the checkpoint's `quantization_config`. Any layer may have been left unquantized.
@@ -62,9 +60,9 @@ def _last(name: str) -> str:
 
 def _declared_blocks(config: Mapping[str, Any]) -> Iterator[Block]:
     try:
-        blocks = [config.get("weight_block_size", (128, 128))] * (
-            config.get("quant_method") == "fp8"
-        )
+        blocks = []
+        if config.get("quant_method") == "fp8":
+            blocks.append(config.get("weight_block_size", (128, 128)))
         for group in (config.get("config_groups") or {}).values():
             weights = group.get("weights") or {}
             blocks.append(weights.get("block_structure"))
@@ -79,7 +77,7 @@ def _declared_blocks(config: Mapping[str, Any]) -> Iterator[Block]:
         raise InputError(f"The quantization_config in config.json is malformed: {error}.") from None
 
 
-def _take_matrix(tensors: dict[str, torch.Tensor], name: str, blocks: set[Block]) -> Matrix:
+def _take_matrix(tensors: dict[str, torch.Tensor], name: str, blocks: set[Block]) -> Quantized:
     codes, layer = tensors.pop(name), name.removesuffix("weight")
     if codes.dim() != 2 or not codes.numel():
         raise UnsupportedError(f"'{name}' is in FP8, but is not a matrix.")
@@ -103,11 +101,11 @@ def _take_matrix(tensors: dict[str, torch.Tensor], name: str, blocks: set[Block]
             "must have one scale, one for each row, or one for each block of a size that "
             f"config.json alone gives it: {sorted(blocks) or 'it has none'}."
         )
-    return Matrix(codes, even_scales(scales.reshape(counts), fitting.pop(), (rows, columns)))
+    return Quantized(codes, even_scales(scales.reshape(counts), fitting.pop(), (rows, columns)))
 
 
 def _check_codes(name: str, codes: torch.Tensor) -> None:
-    """By counting bytes, so that no wide copy is needed."""
+    """Refuse NaNs and infinities. Counting bytes finds them without an f32 copy."""
     values = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
     bits = codes.view(torch.uint8)
     is_bad = (torch.bincount(bits.flatten(), minlength=256) > 0) & ~values.isfinite()

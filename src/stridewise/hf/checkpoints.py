@@ -15,9 +15,10 @@ import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.hf.checkpoint_layouts import Matrix, is_float8, take_matrices
+from stridewise.hf.checkpoint_layouts import is_float8, take_matrices
 from stridewise.hf.stored import store
 from stridewise.torch_private import parameter_dict
+from stridewise.weights.formats import Quantized
 
 Tensors = dict[str, torch.Tensor]
 
@@ -49,8 +50,9 @@ def _save_widened(model: Any, *args: Any, state_dict: Tensors | None = None, **h
     for name, module in model.named_modules(remove_duplicate=False):
         if (codes := tensors.pop(f"{name}.weight_codes", None)) is not None:
             tensors.pop(f"{name}.weight_scales", None)
+            tensors.pop(f"{name}.weight_zero_points", None)
             if codes.data_ptr() not in widened:
-                widened[codes.data_ptr()] = module.widened()
+                widened[codes.data_ptr()] = module.dequantized()
             tensors[f"{name}.weight"] = widened[codes.data_ptr()]
     return type(model).save_pretrained(model, *args, state_dict=tensors, **how)
 
@@ -74,7 +76,7 @@ def _read(name: str) -> tuple[Any, torch.dtype | None]:
 
 
 def _model_class(config: Any) -> Any:
-    """The one that the checkpoint was saved from, and otherwise the model with no head."""
+    """The class that the checkpoint was saved from, or else that of the model with no head."""
     named = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
     if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
         return named
@@ -88,7 +90,7 @@ def _file(name: str, filename: str) -> str | None:
 
 
 def _tensors(name: str) -> Tensors:
-    """Those of all shards, mapped and not yet read. None if the weights are in another format."""
+    """The tensors of all shards, mapped and not yet read. Other file formats give none."""
     if _file(name, SAFE_WEIGHTS_NAME):
         shards = [SAFE_WEIGHTS_NAME]
     elif index := _file(name, SAFE_WEIGHTS_INDEX_NAME):
@@ -110,10 +112,10 @@ def _tensors(name: str) -> Tensors:
     return tensors
 
 
-def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Matrix]) -> Any:
-    """`transformers` knows where each name belongs, and which weights are tied.
+def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Quantized]) -> Any:
+    """Let `transformers` load the model, since it knows where names belong and what is tied.
 
-    So it does the loading, with a blank that takes no memory in place of each FP8 matrix.
+    It is given a blank, which takes no memory, in place of each FP8 matrix.
     """
     blanks = {name: torch.zeros(()).expand(x.codes.shape) for name, x in matrices.items()}
     model, outcome = kind.from_pretrained(
@@ -137,7 +139,8 @@ def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Mat
             raise UnsupportedError(
                 f"'{name}' cannot stay in FP8: {kind.__name__} merges it with other tensors."
             )
-        codes, scales = (x.clone() for x in matrices[name])  # A file's pages cannot be watched.
+        codes, scales, _ = matrices[name]
+        owned = Quantized(codes.clone(), scales.clone())  # A file's pages cannot be watched.
         for module in homes[blank.data_ptr()]:
-            store(module, codes, scales)
+            store(module, owned, str(codes.dtype).removeprefix("torch."))
     return model

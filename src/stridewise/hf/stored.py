@@ -1,7 +1,8 @@
-"""Modules whose matrices are held as narrow codes and scales, and widened when they are read.
+"""Modules that hold their weight quantized, and dequantize it when it is read.
 
-Capture sees the widening as ordinary ops, which the compiler moves into its products' loads. Anyone
-else is lent a wide copy, which becomes the module's parameter if it turns out to have been edited.
+A tracer sees the format's own `dequantize` as ordinary ops, which any exporter understands and the
+compiler raises to `Op.DEQUANTIZE`. Other readers are lent an f32 copy, which becomes the module's
+parameter if it turns out to have been edited.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from stridewise.dtypes import Array, DType
+from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
 from stridewise.hf.weight_guards import aliases, is_marked, layout_guards, mark
@@ -27,62 +28,61 @@ from stridewise.torch_private import (
     state_dict_saver,
     tensor_converter,
 )
-from stridewise.weights.formats import quantize_all
+from stridewise.weights.formats import Quantized, WeightFormat, find_format, quantize_all
+
+_BUFFERS = ("weight_codes", "weight_scales", "weight_zero_points")
+"""The names of the fields of a `Quantized` in a module."""
 
 _classes: dict[type[nn.Module], type[nn.Module]] = {}
 _modules: weakref.WeakSet[_Stored] = weakref.WeakSet()
-"""All that are stored. Those with the same codes are tied."""
+"""Every module with a quantized weight. Those with the same codes are tied."""
 _loans: list[_Loan] = []
 
 
-def store(module: nn.Module, codes: torch.Tensor, scales: torch.Tensor | None) -> None:
-    """Make `module.weight` the f32 expression `codes * scales`, and drop its parameter.
-
-    `scales` has the rank of `codes`. Along each dimension, a scale covers an even share.
-    """
+def store(module: nn.Module, quantized: Quantized, format_name: str) -> None:
+    """Make `module.weight` the f32 value of `quantized`, and drop its parameter."""
     if not isinstance(module, _Stored):
         del module.weight
         module.__class__ = _stored_class(type(module))
         _modules.add(module)  # type: ignore[arg-type]
-    module.register_buffer("weight_codes", codes)
-    module.register_buffer("weight_scales", scales)
+    vars(module)["weight_format"] = format_name
+    for name, tensor in zip(_BUFFERS, quantized):
+        module.register_buffer(name, tensor)
 
 
 def even_scales(
     scales: torch.Tensor, block: tuple[int, int], shape: tuple[int, int]
 ) -> torch.Tensor:
-    """Scales for blocks of a linear layer, the last of them ragged, as `store` takes them."""
+    """Repeat the scales of blocks, of which the last may be short, so that all cover as much."""
     (height, width), (rows, columns) = block, shape
     share = math.gcd(min(width, columns), columns)
     by_row = scales.float().repeat_interleave(height, 0)[:rows]
     return by_row[:, torch.arange(0, columns, share) // width].contiguous()
 
 
-def store_matrices(model: nn.Module, dtype: DType) -> None:
-    """Store the weights of the linear layers, convolutions and embeddings, tied ones once.
+def store_matrices(model: nn.Module, weight_format: WeightFormat) -> None:
+    """Quantize the weights of the linear layers, convolutions and embeddings, tied ones once.
 
-    They widen to f32, so the rest of the model becomes f32 too.
+    They dequantize to f32, so the rest of the model becomes f32 too.
     """
     settle_loans()
     users: dict[torch.Tensor, list[nn.Module]] = {}
     for module in model.modules():
-        if _depth(module) and isinstance(
-            weight := parameter_dict(module).get("weight"), torch.Tensor
-        ):
+        weight = parameter_dict(module).get("weight")
+        if _k_dims(module) and isinstance(weight, torch.Tensor):
             users.setdefault(weight, []).append(module)
-    # One that some other kind of module holds too may be a table of anything, and must stay tied.
+    # A weight that another kind of module holds too may be any table, and must stay tied to it.
     holders = Counter[Any](x for module in model.modules() for x in parameter_dict(module).values())
     users = {x: modules for x, modules in users.items() if holders[x] == len(modules)}
     is_double = any(x.dtype is torch.float64 for x in users)
 
-    jobs = [(to_array(weight), _depth(modules[-1])) for weight, modules in users.items()]
-    results = quantize_all(jobs, dtype)
+    jobs = [(to_array(weight), _k_dims(modules[-1])) for weight, modules in users.items()]
+    results = quantize_all(jobs, weight_format)
     for modules in reversed(users.values()):
-        if stored := results.pop():
-            scales = None if stored.scales is None else _owned(stored.scales)
-            codes = _owned(stored.codes)
+        if arrays := results.pop():
+            quantized = Quantized(*(None if x is None else _owned(x) for x in arrays))
             for module in modules:
-                store(module, codes, scales)
+                store(module, quantized, weight_format.name)
 
     def in_f32(x: torch.Tensor) -> torch.Tensor:
         is_precise_table = x.dtype is torch.float64 and not is_double
@@ -97,8 +97,8 @@ def _owned(array: Array) -> torch.Tensor:
     return tensor.clone()
 
 
-def _depth(module: nn.Module) -> tuple[int, ...]:
-    """The dimensions of a module's weight that it sums over. None for other kinds of module."""
+def _k_dims(module: nn.Module) -> tuple[int, ...]:
+    """The dimensions of its weight that a module sums over. Other kinds of module have none."""
     if isinstance(module, nn.Linear | nn.Embedding):
         return (1,) if getattr(module, "max_norm", None) is None else ()
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
@@ -108,17 +108,18 @@ def _depth(module: nn.Module) -> tuple[int, ...]:
 
 class _Stored(nn.Module):
     weight_codes: torch.Tensor
-    weight_scales: torch.Tensor | None
+    weight_format = "int8"
+    """Pickles of the first release name no format. All its formats decode as this one does."""
 
     @property
     def weight(self) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
             loan = self._loan()
-            return self.widened() if loan is None else loan.weight
+            return self.dequantized() if loan is None else loan.weight
         with tracing:
             if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 loan = self._loan()
-                return loan.weight if loan and loan.is_touched() else self.widened()
+                return loan.weight if loan and loan.is_touched() else self.dequantized()
             settle_loans()
             if not isinstance(self, _Stored):
                 return self.weight
@@ -126,8 +127,11 @@ class _Stored(nn.Module):
                 _loans.append(loan := _Loan(self))
             return loan.weight
 
-    def widened(self) -> torch.Tensor:
-        return _widened(self.weight_codes, self.weight_scales)
+    def quantized(self) -> Quantized:
+        return Quantized(*(getattr(self, name, None) for name in _BUFFERS))
+
+    def dequantized(self) -> torch.Tensor:
+        return _dequantized(self.quantized(), self.weight_format)
 
     def _loan(self) -> _Loan | None:
         # A tracer may have copied the module, or swapped its buffers, but not both.
@@ -176,8 +180,8 @@ class _Stored(nn.Module):
         state_dict_loader(plain)(state_dict, prefix, *args, **how)
 
     def _apply(self, fn: object, recurse: bool = True) -> _Stored:
-        """`model.float()` and its like would make wide copies, or round the scales."""
-        kept = {name: self._buffers.pop(name) for name in ("weight_codes", "weight_scales")}
+        """Hide the buffers from `model.float()` and its like, which would change their types."""
+        kept = {name: self._buffers.pop(name, None) for name in _BUFFERS}
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
         finally:
@@ -190,22 +194,22 @@ class _Stored(nn.Module):
         return _blank, (type(self).__bases__[1],), vars(self).copy()
 
 
-def _widened(codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-    if scales is None:
-        return codes.float()
-    pairs = [(count, size // count) for count, size in zip(scales.shape, codes.shape)]
-    spread = scales.view([n for count, _ in pairs for n in (count, 1)])
-    spread = spread.expand([n for pair in pairs for n in pair])
-    return codes.float() * spread.reshape(codes.shape)
+def _dequantized(quantized: Quantized, format_name: str) -> torch.Tensor:
+    weight_format = find_format(format_name)
+    assert weight_format
+    in_f32 = Quantized(*(None if x is None else x.float() for x in quantized))
+    weight: torch.Tensor = weight_format.dequantize(in_f32)
+    return weight
 
 
 class _Loan:
-    """The wide copy of a stored matrix, for as long as anyone can write to it."""
+    """The f32 copy of a quantized weight, for as long as anyone can write to it."""
 
     def __init__(self, lender: _Stored) -> None:
-        self.lender, self.codes, self._scales = lender, lender.weight_codes, lender.weight_scales
+        self.lender, self.codes = lender, lender.weight_codes
+        self._source = lender.quantized(), lender.weight_format
         with torch.inference_mode(False):
-            self.weight = nn.Parameter(lender.widened(), requires_grad=False)
+            self.weight = nn.Parameter(lender.dequantized(), requires_grad=False)
         mark(self.weight)
         self._placement = self._place()
 
@@ -220,7 +224,7 @@ class _Loan:
             return True
         if not self.is_touched():
             return False
-        original = _widened(self.codes, self._scales)
+        original = _dequantized(*self._source)
         return not torch.equal(self.weight.view(torch.int32), original.view(torch.int32))
 
     def is_returned(self) -> bool:
@@ -253,7 +257,10 @@ def settle_loans() -> None:
 
 def _unstore(module: _Stored, weight: nn.Parameter | None) -> None:
     _modules.discard(module)
-    del module.weight_codes, module.weight_scales
+    for name in _BUFFERS:
+        if hasattr(module, name):  # Pickles of the first release have no zero points.
+            delattr(module, name)
+    vars(module).pop("weight_format", None)
     module.__class__ = type(module).__bases__[1]
     setattr(module, PARAMETERS, {"weight": weight, **parameter_dict(module)})
 
@@ -265,7 +272,7 @@ def _stored_class(kind: type[nn.Module]) -> type[nn.Module]:
 
 
 def _blank(kind: type[nn.Module]) -> nn.Module:
-    """What unpickling starts from: the class has no name to be found by."""
+    """The empty module that unpickling fills. Pickle cannot find its class by name."""
     module = object.__new__(_stored_class(kind))
     _modules.add(module)  # type: ignore[arg-type]
     return module

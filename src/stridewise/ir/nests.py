@@ -26,7 +26,7 @@ class Buffer:
     dtype: DType
     is_constant: bool = False
     fits_f16: bool = False
-    """Whether it is FP8 that `Weight.fits_f16`, which is quicker to convert."""
+    """Whether it holds FP8 constants that are quick to widen. See `weights.formats.fits_f16`."""
 
 
 class Load(Node):

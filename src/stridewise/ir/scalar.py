@@ -279,7 +279,7 @@ def _simplified(node: Apply) -> Node:
             return if_true if condition.bits else if_false
         case Op.SELECT, [_, if_true, if_false] if if_true is if_false:
             return if_true
-        case Op.DIV, [x, Const(value=1)]:
+        case (Op.SUB, [x, Const(bits=0)]) | (Op.DIV, [x, Const(value=1)]):
             return x
         case _, [Const() as c, x] | [x, Const() as c] if op in COMBINERS:
             # Adding +0 to a float is no identity: it turns -0 into +0.
@@ -444,6 +444,10 @@ def _atan2(y: Node, x: Node) -> Node:
     return apply(Op.COPYSIGN, select(points_left, math.pi - angle, angle), y)
 
 
+def _dequantize(codes: Any, zero_point: Any, scale: Any) -> Any:
+    return (codes - zero_point) * scale
+
+
 def _other_leg(x: Node) -> Node:
     """`sqrt(1 - x*x)`, factored so that nothing cancels near 1."""
     return apply(Op.SQRT, (1 - x) * (x + 1))
@@ -550,6 +554,8 @@ class Op(enum.Enum):
     SHR = 2, "i", np.right_shift, "arith.shr?i"
     # It may round once or twice.
     FMA = 3, "f", _in_f64(lambda a, b, c: a * b + c), "math.fma", lambda a, b, c: a * b + c
+    # The operands are codes, a zero point and a scale. See `ir.quantized`.
+    DEQUANTIZE = 3, "if", _dequantize, "", _dequantize
     # These mix types, so `mlir.spelling` works out their MLIR ops.
     EQ = 2, "bif", np.equal
     NE = 2, "bif", np.not_equal  # The one comparison that is true of NaN.

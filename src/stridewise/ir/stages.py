@@ -10,12 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, unproved
 from stridewise.coords.loops import estimate, extents, loop_variables
-from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, boolean
+from stridewise.dtypes import Array, DType, boolean
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import (
     Apply,
@@ -41,16 +39,6 @@ class Weight(Value):
     data: Array = field(kw_only=True)
     sources: tuple[str, ...] = field(kw_only=True)
     """The names of the program's weights that lie end to end in it: several, for a stack."""
-
-    @cached_property
-    def fits_f16(self) -> bool:
-        """Whether it is FP8 with no NaN, no infinity and nothing from `F16_BITS_LIMIT` up."""
-        if self.dtype not in FLOAT8_FORMATS:
-            return False
-        codes = self.data.view(np.uint8)
-        peak = np.array((codes & 0x7F).max(initial=0), np.uint8).view(self.dtype.numpy)
-        is_unsigned_nan = FLOAT8_FORMATS[self.dtype].nan == 0x80 and (codes == 0x80).any()
-        return float(peak) < F16_BITS_LIMIT and not is_unsigned_nan
 
 
 class Element(Node):

@@ -7,6 +7,7 @@ from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import PortableProgram
 from stridewise.errors import UnsupportedError
 from stridewise.ir.verifier import verify
+from stridewise.passes.program.raise_dequantize import raise_dequantize
 from stridewise.passes.program.trim import trim_weights
 from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.chips import find_cpu
@@ -17,7 +18,8 @@ def recompile(portable: PortableProgram, target: str | None) -> Compilation:
     target = _runnable(portable.target) if target is None else target
     find_target(target)  # A bad name is refused before the weights are unpacked.
     log.info("unpacking the weights, to compile for %s", target)
-    program = trim_weights(verify(portable.unpacked()))  # Version 1 has whole weights.
+    # Older files hold weights untrimmed, and spell dequantization as ordinary ops.
+    program = raise_dequantize(trim_weights(verify(portable.unpacked())))
     return pipeline.compile_folded(program, target, portable.options)
 
 

@@ -1,81 +1,146 @@
-"""Storing a matrix in a narrow type: as codes, times one scale for each block of them."""
+"""The formats that matrices can be quantized to. Each is one row of `FORMATS`.
+
+A weight is `(decode(code) - zero_point) * scale`. The weights of a block, which runs along the
+summed dimensions (K), share one scale and one zero point.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise import dtypes
-from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, bf16, f16, i8
+from stridewise.dtypes import F16_BITS_LIMIT, FLOAT8_FORMATS, Array, DType, bf16, f16, f32, i8
 from stridewise.errors import InputError
 
-STORAGE_TYPES = (*FLOAT8_FORMATS, i8, bf16, f16)
-_BLOCKS = (64, 96, 80, 48, 32)
-"""The lengths of a block, best first. A row that none of them divides is a single block."""
-_FEWEST_IN_A_ROW = 16
-"""With fewer, as in a depthwise filter, the scale would use up what the codes save."""
-_SENTINEL = 2.0**127
-"""From here up lies the `finfo.min` of a mask, which rounding may turn into an infinity."""
+_SHORTEST_ROW = 16
+"""In a shorter row, such as a depthwise filter, the scale would use up what the codes save."""
+_MASK_VALUE = 2.0**127
+"""The `finfo.min` of a mask is at least this large, and rounding could make it infinite."""
 _THREADS = 4
 
 
 class Quantized(NamedTuple):
-    codes: Array
-    scales: Array | None
-    """In f32, with as many dimensions as the codes. Along each, a scale covers an even share."""
+    """NumPy arrays or torch tensors of one rank. Each scale covers an even share of each axis."""
+
+    codes: Any
+    scales: Any = None
+    zero_points: Any = None
 
 
-def storage_type(weights: object) -> DType | None:
-    """What the `weights` option names: a dtype of torch or NumPy, or its name."""
-    if weights is None:
+@dataclass(frozen=True)
+class WeightFormat:
+    name: str
+    bits: int
+    """The bits of one code. Programs hold each code in a whole element of type `codes`."""
+    codes: DType
+    encode: Callable[[WeightFormat, Array, tuple[int, ...]], Quantized | None]
+    """Quantizes f32 weights, of which each block spans the given axes. Scales and zero points keep
+    those axes with size 1. It returns None if the format would lose the weights' range."""
+    blocks: tuple[int, ...] = ()
+    """The lengths of a block, best first. A row that none of them divides is a single block."""
+    scales: DType | None = None
+    zero_points: DType | None = None
+    decode: Callable[[Any], Any] = lambda code: code
+    """Maps a code, given in f32, to its level. It must work on IR nodes as well as on tensors."""
+
+    def quantize(self, matrix: Array, k_dims: Collection[int]) -> Quantized | None:
+        """`k_dims` are the summed dimensions. A matrix that is better left alone gives None."""
+        lengths = [size if dim in k_dims else 1 for dim, size in enumerate(matrix.shape)]
+        row = math.prod(lengths)
+        if not matrix.size or row < _SHORTEST_ROW:
+            return None
+        if row in lengths:  # A row that spans several dimensions is not divided.
+            lengths[lengths.index(row)] = next((n for n in self.blocks if row % n == 0), row)
+        counts = [size // length for size, length in zip(matrix.shape, lengths)]
+        with np.errstate(over="ignore"):
+            blocks = matrix.astype(np.float32, copy=False).reshape(_interleaved(counts, lengths))
+        if not (encoded := self.encode(self, blocks, tuple(range(1, blocks.ndim, 2)))):
+            return None
+        return Quantized(
+            encoded.codes.astype(self.codes.numpy).reshape(matrix.shape),
+            self.scales and encoded.scales.astype(self.scales.numpy).reshape(counts),
+            self.zero_points and encoded.zero_points.astype(self.zero_points.numpy).reshape(counts),
+        )
+
+    def dequantize(self, quantized: Quantized) -> Any:
+        """The weights that `quantized` stands for. Its arrays must have been cast to f32."""
+        codes, scales, zero_points = quantized
+        if scales is None:
+            return self.decode(codes)
+        lengths = [size // count for size, count in zip(codes.shape, scales.shape)]
+        levels = self.decode(codes).reshape(_interleaved(scales.shape, lengths))
+        per_block = _interleaved(scales.shape, [1] * len(lengths))
+        if zero_points is not None:
+            levels = levels - zero_points.reshape(per_block)
+        return (levels * scales.reshape(per_block)).reshape(codes.shape)
+
+
+def _interleaved(counts: Sequence[int], lengths: Sequence[int]) -> list[int]:
+    return [size for pair in zip(counts, lengths) for size in pair]
+
+
+def _by_rounding(row: WeightFormat, blocks: Array, axes: tuple[int, ...]) -> Quantized | None:
+    peak, limits = max(blocks.max(), -blocks.min()), row.codes.finfo
+    fits = peak == 0 or float(limits.tiny) <= peak <= float(limits.max)
+    return Quantized(blocks) if fits else None
+
+
+def _by_peak(row: WeightFormat, blocks: Array, axes: tuple[int, ...]) -> Quantized | None:
+    """Symmetric quantization: each block's largest magnitude becomes the greatest code."""
+    peaks = np.abs(blocks).max(axes, keepdims=True)
+    if not (peaks < _MASK_VALUE).all():
         return None
+    greatest = float(row.codes.finfo.max if row.codes.is_float else row.codes.extremes[1])
+    if greatest >= F16_BITS_LIMIT:  # Half the range keeps `fits_f16` true.
+        greatest /= 2
+    scales = np.maximum(peaks / np.float32(greatest), np.finfo(np.float32).tiny)
+    codes = blocks / scales
+    return Quantized(codes if row.codes.is_float else np.rint(codes), scales)
+
+
+_BLOCKS = (64, 96, 80, 48, 32)
+
+FORMATS = [
+    *(WeightFormat(fp8.name, 8, fp8, _by_peak, _BLOCKS, scales=f32) for fp8 in FLOAT8_FORMATS),
+    WeightFormat("int8", 8, i8, _by_peak, _BLOCKS, scales=f32),
+    WeightFormat("bfloat16", 16, bf16, _by_rounding),
+    WeightFormat("float16", 16, f16, _by_rounding),
+]
+
+
+def find_format(weights: object) -> WeightFormat | None:
+    """The format that a `weights` option names, directly or by a dtype of torch or NumPy."""
     name = getattr(weights, "__name__", str(weights)).removeprefix("torch.")
-    if name == "float32":
+    if weights is None or name == "float32":
         return None
-    if dtypes.BY_NAME.get(name) not in STORAGE_TYPES:
-        choices = ", ".join(dtype.name for dtype in STORAGE_TYPES)
-        raise InputError(f"Weights cannot be stored as {weights!r}. Choose from: {choices}.")
-    return dtypes.BY_NAME[name]
+    for row in FORMATS:
+        if row.name == name:
+            return row
+    choices = ", ".join(row.name for row in FORMATS)
+    raise InputError(f"Weights cannot be stored as {weights!r}. Choose from: {choices}.")
 
 
 def quantize_all(
-    matrices: Iterable[tuple[Array, Collection[int]]], dtype: DType
+    matrices: Iterable[tuple[Array, Collection[int]]], weight_format: WeightFormat
 ) -> list[Quantized | None]:
-    """Each matrix comes with the dimensions that are summed over.
-
-    None stands for one that is better left alone: its rows are short, or `dtype` would lose its
-    infinities, its NaNs or its range.
-    """
+    """`WeightFormat.quantize` of each matrix and its summed dimensions, on several threads."""
     with ThreadPoolExecutor(_THREADS) as threads:
-        return [*threads.map(lambda job: _quantized(dtype, *job), matrices)]
+        return [*threads.map(lambda job: weight_format.quantize(*job), matrices)]
 
 
-def _quantized(dtype: DType, matrix: Array, depth: Collection[int]) -> Quantized | None:
-    lengths = [size if dim in depth else 1 for dim, size in enumerate(matrix.shape)]
-    if not matrix.size or np.prod(lengths) < _FEWEST_IN_A_ROW:
-        return None
-    with np.errstate(over="ignore"):
-        wide = matrix.astype(np.float32, copy=False)
-    if dtype.itemsize > 1:
-        peak = max(wide.max(), -wide.min())
-        fits = peak == 0 or float(dtype.finfo.tiny) <= peak <= float(dtype.finfo.max)
-        return Quantized(wide.astype(dtype.numpy), None) if fits else None
-    if (longest := max(lengths)) == np.prod(lengths):
-        block = next((n for n in _BLOCKS if longest % n == 0), longest)
-        lengths[lengths.index(longest)] = block
-    counts = [size // length for size, length in zip(matrix.shape, lengths)]
-    blocks = wide.reshape([n for pair in zip(counts, lengths) for n in pair])
-    peaks = np.abs(blocks).max(tuple(range(1, blocks.ndim, 2)), keepdims=True)
-    if not (peaks < _SENTINEL).all():
-        return None
-    scales = np.maximum(peaks / np.float32(_greatest_code(dtype)), np.finfo(np.float32).tiny)
-    codes = blocks / scales if dtype.is_float else np.rint(blocks / scales)
-    return Quantized(codes.astype(dtype.numpy).reshape(matrix.shape), scales.reshape(counts))
+def fits_f16(data: Array, dtype: DType) -> bool:
+    """Whether `data` is FP8 that kernels can widen by moving its bits into an f16.
 
-
-def _greatest_code(dtype: DType) -> float:
-    greatest = float(dtype.finfo.max if dtype.is_float else dtype.extremes[1])
-    return greatest if greatest < F16_BITS_LIMIT else greatest / 2
+    It must have no NaN, no infinity and no magnitude from `F16_BITS_LIMIT` up.
+    """
+    if dtype not in FLOAT8_FORMATS:
+        return False
+    codes = data.view(np.uint8)
+    peak = np.array((codes & 0x7F).max(initial=0), np.uint8).view(dtype.numpy)
+    has_unsigned_nan = FLOAT8_FORMATS[dtype].nan == 0x80 and (codes == 0x80).any()
+    return float(peak) < F16_BITS_LIMIT and not has_unsigned_nan

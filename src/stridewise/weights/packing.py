@@ -1,4 +1,4 @@
-"""Weights in the order that a kernel reads them, and the way back."""
+"""Packing weights into the order that a kernel reads them, and unpacking them again."""
 
 from __future__ import annotations
 
@@ -85,14 +85,14 @@ def _covers(packings: frozenset[Packing | None], size: int) -> bool:
 
 
 def _loses_nothing(step: Map) -> bool:
-    """Whether every element below `step` shows above it. This spares looking at each."""
+    """Whether `step` provably shows every element of its source, which spares checking each."""
     upper, shape = dims(step.upper), concrete(step.upper, {})
     if 0 in shape:
         return False
     if step.transform in LOSSLESS:
         return True
     for result, size in zip(step.results, step.lower):
-        # Its slopes must be the place values of a number, which counts past both ends.
+        # The slopes must be the place values of a mixed-radix number that spans the dimension.
         reach = 1
         slopes = [(stride(result, v), n) for v, n in zip(upper, shape) if n > 1]
         if not all(isinstance(slope, int) for slope, _ in slopes):

@@ -14,6 +14,7 @@ from stridewise.ir.stages import Element, Graph, Inside, Stage, Weight, find
 from stridewise.passes.nests.layout import Layouts
 from stridewise.passes.stages.axes import merge_axes
 from stridewise.support.debug_hooks import compiler_pass, record
+from stridewise.weights.formats import fits_f16
 
 _ALIGNED = 4
 """A buffer starts at a multiple of this many elements, as a schedule may read several as one."""
@@ -82,7 +83,7 @@ def _with_starts(launch: Launch) -> Launch:
 
 def _buffer(name: str, tensor: Value) -> Buffer:
     if isinstance(tensor, Weight):
-        return Buffer(name, tensor.dtype, True, tensor.fits_f16)
+        return Buffer(name, tensor.dtype, True, fits_f16(tensor.data, tensor.dtype))
     return Buffer(name, tensor.dtype)
 
 

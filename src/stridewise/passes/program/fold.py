@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.coords import Index, Symbol, at_most, variables
-from stridewise.dtypes import FLOAT8_FORMATS, Array
+from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.ir import interpret
 from stridewise.ir.program import (
@@ -24,6 +24,8 @@ from stridewise.ir.program import (
     Value,
     View,
 )
+from stridewise.ir.quantized import is_dequantize
+from stridewise.ir.scalar import walk
 from stridewise.passes.program.trim import trim_weights
 from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.store import generated_name
@@ -75,9 +77,9 @@ def fold_constants(program: Program) -> Program:
 class _Plan(NamedTuple):
     operations: list[Operation]
     computed: list[Operation]
-    """Those that the interpreter runs."""
+    """The operations that the interpreter runs."""
     folded: set[Operation]
-    """Those of them that are replaced by their results."""
+    """The computed operations that are replaced by their results."""
 
 
 def _plan(program: Program) -> _Plan:
@@ -120,26 +122,14 @@ def _can_fold(operation: Operation, known: Container[Value], stored: Index) -> b
         return True
     if isinstance(operation, Call | Cond) or not all(x in known for x in operation.operands):
         return False
-    if _has_symbols(operation) or _widens_a_matrix(operation):
+    body = operation.body if isinstance(operation, Structured) else ()
+    if _has_symbols(operation) or any(map(is_dequantize, walk(*body))):
         return False
     loops = operation.loops if isinstance(operation, Structured) else ()
     if math.prod(loop.bounds[1] + 1 for loop in loops) > _MOST_STEPS:
         return False
     size = sum(x.size * x.dtype.itemsize for x in operation.results)
     return at_most(size, stored) or at_most(size, _SMALL_BYTES)
-
-
-def _widens_a_matrix(operation: Operation) -> bool:
-    """Whoever stored a matrix in a narrow type wants it to stay so. FP8 stays at any rank."""
-    if not isinstance(operation, Structured) or operation.reduced:
-        return False
-    widest = max(x.dtype.itemsize for x in operation.results)
-    return any(
-        x.dtype.itemsize < min(widest, 4)
-        and x.size != 1
-        and (x.dtype in FLOAT8_FORMATS or (x.dtype.bits > 1 and sum(n != 1 for n in x.shape) > 1))
-        for x in operation.operands
-    )
 
 
 def _has_symbols(operation: Operation) -> bool:

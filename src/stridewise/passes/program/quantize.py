@@ -1,67 +1,71 @@
-"""The `weights` option: matrices become narrow constants, and an op that widens them.
+"""The `weights` option: each matrix becomes codes, scales and an op that dequantizes them.
 
-That op is never run by itself. Fusion moves it into the loads of the products and embeddings.
+That op is never run by itself. Fusion moves it into the loads of contractions and embeddings.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from stridewise.coords import Chain, Index, Var, axis, variables
 from stridewise.dtypes import Array, DType, f32
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Constant, Operation, Program, Structured, Value, View
+from stridewise.ir.quantized import dequantize
 from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Apply, Arg, Extract, Node, Op, rewrite, walk
 from stridewise.support.debug_hooks import compiler_pass
-from stridewise.weights.formats import Quantized, quantize_all
+from stridewise.weights.formats import Quantized, WeightFormat, quantize_all
+from stridewise.weights.store import is_splat
 
-Depths = dict[Value, frozenset[int]]
+
+class _Matrix(NamedTuple):
+    name: str
+    k_dims: tuple[int, ...]
+    """The dimensions that are summed over."""
 
 
 @compiler_pass
-def quantize_weights(program: Program, dtype: DType) -> Program:
-    makers = {x: op for op in program.every_operation() for x in op.results}
+def quantize_weights(program: Program, weight_format: WeightFormat) -> Program:
+    found = _matrices(program)
+    matrices = {x: matrix for x, matrix in found.items() if x.dtype.bits > weight_format.bits}
     # Each branch has a constant of its own for a matrix that they share.
-    jobs: dict[str, tuple[Array, frozenset[int]]] = {}
-    keys = {}
-    for x, depth in _matrices(program, makers).items():
-        if isinstance(constant := makers[x], Constant) and x.dtype.itemsize > dtype.itemsize:
-            keys[x] = f"{constant.name}#{dtype}{sorted(depth)}"
-            jobs[keys[x]] = program.weights[constant.name], depth
-    done = dict(zip(jobs, quantize_all(jobs.values(), dtype)))
-    stored = {x: done[key] for x, key in keys.items()}
-    # Only products and embeddings read these. For any other use the constant stays as it was.
-    widened: dict[Value, Value] = {}
+    jobs = {x: (program.weights[x.name], x.k_dims) for x in matrices.values()}
+    quantized = dict(zip(jobs, quantize_all(jobs.values(), weight_format)))
+    # Only contractions and embeddings read these. Any other use keeps the original constant.
+    dequantized: dict[Value, Value] = {}
 
     def rule(b: Builder, op: Operation) -> Sequence[Value] | None:
         match op:
-            case Constant(results=(result,)) if quantized := stored.get(result):
-                widened[result] = _widened(b, quantized, keys[result])
-            case View((source,), (result,), chain, fill) if source in widened:
-                widened[result] = b.view(widened[source], chain, fill.value)
-            case Structured() if factors := _widened_among(_factors(op), widened):
+            case Constant(results=(x,)) if x in matrices and (arrays := quantized[matrices[x]]):
+                name = f"{op.name}#{weight_format.name}{[*matrices[x].k_dims]}"
+                dequantized[x] = _dequantized(b, arrays, weight_format, name)
+            case View((source,), (result,), chain, fill) if source in dequantized:
+                dequantized[result] = b.view(dequantized[source], chain, fill.value)
+            case Structured() if factors := _among(_factors(op), dequantized):
                 return b.add(_reading(op, factors))
-            case Structured() if tables := _widened_among(_tables(op), widened):
-                return b.add(op.reading({x: b.cast(wide, x.dtype) for x, wide in tables.items()}))
+            case Structured() if tables := _among(_tables(op), dequantized):
+                return b.add(op.reading({x: _rounded(b, y, x.dtype) for x, y in tables.items()}))
         return None
 
     return rebuild(program, rule)
 
 
-def _matrices(program: Program, makers: Mapping[Value, Operation]) -> Depths:
-    """The constant factors of products and tables of embeddings, with their rows' dimensions."""
-    factors: Depths = {}
-    tables: Depths = {}
+def _matrices(program: Program) -> dict[Value, _Matrix]:
+    """The constants that are factors of contractions or tables of embeddings."""
+    makers = {x: op for op in program.every_operation() for x in op.results}
+    factors: dict[Value, _Matrix] = {}
+    tables: dict[Value, _Matrix] = {}
 
-    def note(into: Depths, x: Value, at: Sequence[Index], depth: frozenset[Var]) -> None:
+    def note(into: dict[Value, _Matrix], x: Value, at: Sequence[Index], k: frozenset[Var]) -> None:
         while isinstance(view := makers.get(x), View):
             (x,), (at, _) = view.operands, view.chain.apply(at)
         if isinstance(constant := makers.get(x), Constant) and x.dtype.is_float:
-            dims = frozenset(dim for dim, index in enumerate(at) if variables(index) & depth)
-            if len(x.shape) > 1 and dims and any(program.weights[constant.name].strides):
-                into.setdefault(x, dims)
+            k_dims = tuple(dim for dim, index in enumerate(at) if variables(index) & k)
+            if len(x.shape) > 1 and k_dims and not is_splat(program.weights[constant.name]):
+                into.setdefault(x, _Matrix(constant.name, k_dims))
 
     for op in program.every_operation():
         if not isinstance(op, Structured):
@@ -75,38 +79,49 @@ def _matrices(program: Program, makers: Mapping[Value, Operation]) -> Depths:
 
 
 def _factors(op: Structured) -> Sequence[Value]:
-    return op.inputs if _is_product(op) else ()
+    """The operands of a contraction. Any other op has none."""
+    match op.reduction(0) if op.reduced else None:
+        case Op.ADD, Apply(_, Op.MUL, (a, b)) if a is not b:
+            return op.inputs
+    return ()
 
 
 def _tables(op: Structured) -> Sequence[Value]:
-    """An embedding's weight. Another table that is gathered from may hold anything: angles, say."""
+    """An embedding's weight. Other tables may hold values that must stay exact, such as angles."""
     if not op.origin.op.lstrip("_").startswith("embedding"):
         return ()
     tables = (op.operands[x.position] for x in walk(*op.body) if isinstance(x, Extract))
     return [x for x in tables if len(x.shape) == 2]
 
 
-def _widened_among(values: Sequence[Value], widened: Mapping[Value, Value]) -> dict[Value, Value]:
-    return {x: widened[x] for x in values if x in widened}
+def _among(values: Sequence[Value], dequantized: Mapping[Value, Value]) -> dict[Value, Value]:
+    return {x: dequantized[x] for x in values if x in dequantized}
 
 
-def _is_product(op: Structured) -> bool:
-    match op.reduction(0) if op.reduced else None:
-        case Op.ADD, Apply(_, Op.MUL, (a, b)):
-            return a is not b
-    return False
+def _dequantized(b: Builder, arrays: Quantized, weight_format: WeightFormat, name: str) -> Value:
+    """The matrix in f32. Its constants get names that start with `name`."""
+    codes = b.constant(arrays.codes, f"{name}.codes")
+
+    def for_each_code(data: Array, role: str) -> Value:
+        chain = Chain(data.shape)
+        for dim, (size, count) in enumerate(zip(codes.shape, data.shape)):
+            if count != size:
+                chain = chain.add_dim(dim + 1, size // count).merge(dim, 2)
+        return b.view(b.constant(data, f"{name}.{role}"), chain)
+
+    optional = {"scale": arrays.scales, "zero_point": arrays.zero_points}
+    others = {role: for_each_code(x, role) for role, x in optional.items() if x is not None}
+
+    def body(code: Node, *elements: Node) -> Node:
+        given = {role: x.to(f32) for role, x in zip(others, elements)}
+        return dequantize(weight_format.decode(code.to(f32)), **given)
+
+    return b.map(body, codes, *others.values())
 
 
-def _widened(b: Builder, quantized: Quantized, name: str) -> Value:
-    codes = b.constant(quantized.codes, f"{name}.codes")
-    if quantized.scales is None:
-        return b.cast(codes, f32)
-    chain = Chain(quantized.scales.shape)
-    for dim, (size, count) in enumerate(zip(codes.shape, chain.source)):
-        if count != size:
-            chain = chain.add_dim(dim + 1, size // count).merge(dim, 2)
-    scales = b.view(b.constant(quantized.scales, f"{name}.scales"), chain)
-    return b.map(lambda code, scale: code.to(f32) * scale, codes, scales)
+def _rounded(b: Builder, table: Value, dtype: DType) -> Value:
+    """A dequantized table in the model's own type. The cast is a last step of dequantizing."""
+    return table if table.dtype == dtype else b.map(lambda x: dequantize(x.to(dtype)), table)
 
 
 def _reading(op: Structured, unrounded: Mapping[Value, Value]) -> Structured:

@@ -100,7 +100,7 @@ def _through(op: Operation, region: _Region) -> list[_Region]:
 
 
 def _trimmed(data: Array, regions: set[_Region]) -> tuple[Array, tuple[slice, ...]] | None:
-    """What is left of `data`, and where that lay. None if all of it is needed."""
+    """The part of `data` that is read, and its box. The result is None if all of it is read."""
     if _all(data.shape) in regions or data.size < 2 or is_splat(data):
         return None
     is_read = np.zeros(data.shape, bool)

@@ -14,16 +14,18 @@ from stridewise.coords import Var
 from stridewise.coords.loops import estimate, loop_variables, trip_count
 from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.ir.program import Value
+from stridewise.ir.quantized import is_dequantize, simplify_dequantize
 from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
 from stridewise.ir.stages import Aggregate, Element, Graph, Lookup, Ordered, Stage, find, outermost
 from stridewise.passes.stages.axes import is_too_complex, split_axes
-from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
+from stridewise.passes.stages.contraction import Contraction, find_contraction
 from stridewise.support.debug_hooks import compiler_pass
 
 _FEW_NODES, _MOST_NODES = 16, 300
 _CHEAP_OPS = {
     *(Op.NEG, Op.ABS, Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR),
     *(Op.SHL, Op.SHR, Op.EQ, Op.NE, Op.LT, Op.LE, Op.SELECT, Op.CAST, Op.BITCAST),
+    Op.DEQUANTIZE,
 }
 _MOST_CHEAP_OPS = 8
 _MOST_ROW_PASSES = 3
@@ -80,30 +82,21 @@ class Dataflow:
 
 
 @compiler_pass
-def fuse_widenings(graph: Graph) -> Graph:
-    """Move the widening of FP8, and of any weights, into every reader: no wide copy is made.
+def fuse_dequantize(graph: Graph) -> Graph:
+    """Move each dequantization into all its readers, so that no wide copy is made.
 
-    This runs first, so that the other rules see a product of weights for what it is.
+    This runs first, so that the other rules see a contraction's operands as they are stored.
     """
     flow = Dataflow(graph)
     for tensor in list(flow.stages):
-        if tensor in flow.stages and _only_widens(producer := flow.stages[tensor]):
+        if tensor in flow.stages and is_dequantize((producer := flow.stages[tensor]).value):
             fused = [inlined(flow.stages[reader], producer) for reader in flow.readers[tensor]]
-            for stage in fused if all(map(_is_manageable, fused)) else ():
-                flow.update(stage)
-    return flow.graph()
-
-
-def _only_widens(stage: Stage) -> bool:
-    nodes = list(walk(stage.value))
-    sources = stage.reads
-    is_narrow = any(x.dtype in FLOAT8_FORMATS for x in sources) or is_constant(stage.value)
-    return (
-        is_narrow
-        and not any(node.binds or isinstance(node, Ordered) for node in nodes)
-        and all(node.op in (Op.CAST, Op.MUL, Op.DIV) for node in nodes if isinstance(node, Apply))
-        and any(x.dtype.itemsize < stage.tensor.dtype.itemsize for x in sources)
-        and sum(map(_bytes, sources)) < _bytes(stage.tensor)
+            if all(map(_is_manageable, fused)):
+                for stage in fused:
+                    flow.update(stage)
+    return graph.with_stages(
+        replace(stage, value=rewrite(stage.value, simplify_dequantize))
+        for stage in flow.stages.values()
     )
 
 

@@ -11,13 +11,14 @@ from stridewise.coords import Index, Var, product
 from stridewise.coords.loops import estimate, extents, step_length, trip_count
 from stridewise.dtypes import DType, boolean
 from stridewise.ir.nests import Load, Nest
+from stridewise.ir.quantized import QuantizedOperand
 from stridewise.ir.scalar import Node, const, index_value
 from stridewise.ir.stages import find
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.instructions import lies_in_words, select_instruction, word_type
 from stridewise.schedules.cpu.microkernel import STRIP, Tile, best_tile
-from stridewise.schedules.cpu.panels import PanelLayout, can_prepack, split_scale
+from stridewise.schedules.cpu.panels import PanelLayout, can_prepack
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.operands import is_contiguous, memory_order, plain_load
 
@@ -108,7 +109,7 @@ def configure_gemm(
     tile = best_tile(chip, instruction, m, n_axis.extent, variant.tile_rank, grain)
 
     # The longest K axis is cut into blocks, but never within elements that share a scale.
-    _, scale = split_scale(right, k_axes[-1])
+    scale = QuantizedOperand.of(right, block=k_axes[-1:]).scale
     scale_axes = [v for v in k_axes if v in scale.variables]
     blocked = max(scale_axes or k_axes, key=lambda v: estimate(v.extent))
     step_words = max(estimate(product(v.extent for v in k_axes if v is not blocked)), 1) * tile.nr

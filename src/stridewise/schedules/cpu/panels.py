@@ -14,7 +14,8 @@ from stridewise.coords import Index, Var, ceil_div, flatten, product
 from stridewise.coords.loops import extents
 from stridewise.dtypes import f32
 from stridewise.ir.nests import Load, load
-from stridewise.ir.scalar import Apply, Node, Op, const, substitute, walk
+from stridewise.ir.quantized import QuantizedOperand
+from stridewise.ir.scalar import Node, substitute, walk
 from stridewise.ir.stages import Lookup, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.math.float8 import via_f16
@@ -83,16 +84,6 @@ class Panels:
         return coords.substitute(self.stream.offset, {**zeros, **at})
 
 
-def split_scale(operand: Node, inner: Var) -> tuple[Node, Node]:
-    """`operand` as codes times a scale that does not vary along `inner`."""
-    match operand:
-        case Apply(dtype, Op.MUL, pair) if dtype.is_float:
-            for codes, scale in (pair, pair[::-1]):
-                if inner not in scale.variables:
-                    return codes, scale
-    return operand, const(1, operand.dtype)
-
-
 def can_prepack(operand: Node, layout: PanelLayout) -> bool:
     """Whether `operand` is made of constants that it reads by fixed strides."""
     is_positional = any(node.indices for node in walk(operand) if not isinstance(node, Load))
@@ -105,7 +96,7 @@ def can_prepack(operand: Node, layout: PanelLayout) -> bool:
 
 def _stream(operand: Node, layout: PanelLayout) -> Load | None:
     """The read of the codes that has an element for each of the operand's."""
-    codes, _ = split_scale(operand, layout.k_axes[-1])
+    codes = QuantizedOperand.of(operand, block=layout.k_axes[-1:]).codes
     axes = {*layout.outer, *layout.k_axes, layout.n_axis}
     return next((read for read in find(Load, codes) if read.variables >= axes), None)
 
@@ -135,7 +126,8 @@ def prepack(b: KernelBuilder, operand: Node, layout: PanelLayout, chip: Chip) ->
         return as_words(b, packed, layout.group) if order[-1] in kept else packed
 
     packed: dict[Node, Node] = {x: packed_read(x) for x in find(Load, operand) if x.variables}
-    (codes, scale), stream = split_scale(operand, layout.k_axes[-1]), _stream(operand, layout)
+    quantized = QuantizedOperand.of(operand, block=layout.k_axes[-1:])
+    codes, scale, stream = quantized.unscaled, quantized.scale, _stream(operand, layout)
     assert stream
     is_via_f16 = chip.widens_f16 and stream.buffer.fits_f16 and codes is stream.to(f32)
     if is_via_f16:

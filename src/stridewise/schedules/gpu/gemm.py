@@ -23,6 +23,7 @@ from stridewise.coords import Index, Var, axis, ceil_div, flatten, product
 from stridewise.coords.loops import extents, trip_count
 from stridewise.dtypes import DType
 from stridewise.ir.nests import Load, Nest, load
+from stridewise.ir.quantized import QuantizedOperand
 from stridewise.ir.scalar import Node, const, rewrite, substitute
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
@@ -31,7 +32,7 @@ from stridewise.passes.stages.contraction import Contraction, find_contraction, 
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
-from stridewise.schedules.gpu.instructions import best_instruction, codes_and_scale, widened
+from stridewise.schedules.gpu.instructions import best_instruction, widened
 from stridewise.schedules.gpu.mainloop import Staged, multiply
 from stridewise.schedules.gpu.staging import Feed, GemmOperand, Stager
 from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
@@ -167,8 +168,9 @@ def _operands(
 
     Scales come off the operands if a low-precision instruction can then sum whole K blocks.
     """
-    (left, left_scale), (right, right_scale) = map(codes_and_scale, (found.left, found.right))
-    instruction, scale = best_instruction(left, right, gpu), left_scale * right_scale
+    a, b = QuantizedOperand.of(found.left), QuantizedOperand.of(found.right)
+    left, right, scale = a.unscaled, b.unscaled, a.scale * b.scale
+    instruction = best_instruction(left, right, gpu)
 
     @functools.cache
     def is_uniform(kc: int) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from stridewise.dtypes import DType, bf16, f32, u16, u32
 from stridewise.ir.nests import Load
-from stridewise.ir.scalar import Apply, Node, Op, const, rewrite
+from stridewise.ir.scalar import Apply, Node, Op, rewrite
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.math.float8 import via_f16
 from stridewise.kernel.matrix import MatrixInstruction, multiply_add
@@ -50,13 +50,3 @@ def best_instruction(left: Node, right: Node, gpu: Gpu) -> MatrixInstruction:
     # No FP8 value is subnormal in bfloat16, so an instruction that flushes those loses nothing.
     usable.sort(key=lambda x: (x.a.dtype.bits, x.a.dtype != bf16))
     return usable[0] if usable and left.dtype == f32 else multiply_add(left.dtype)
-
-
-def codes_and_scale(operand: Node) -> tuple[Node, Node]:
-    """Values under 32 bits, and their scale. Any other operand has a scale of one."""
-    match operand:
-        case Apply(_, Op.MUL, pair):
-            for codes, scale in (pair, pair[::-1]):
-                if unwidened(codes).dtype.bits < 32 and codes.variables >= scale.variables:
-                    return codes, scale
-    return operand, const(1, operand.dtype)

@@ -6,13 +6,14 @@ import functools
 import math
 
 from stridewise.coords.loops import estimate, extents
+from stridewise.ir.quantized import QuantizedOperand
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.passes.stages.contraction import Contraction
 from stridewise.passes.stages.split_reductions import Split
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.gemm import Sizes, cycles, suits_tiles, with_usage
-from stridewise.schedules.gpu.instructions import best_instruction, codes_and_scale
+from stridewise.schedules.gpu.instructions import best_instruction
 from stridewise.schedules.gpu.staging import Feed
 from stridewise.schedules.gpu.tiling import SIZES, tilings
 
@@ -35,7 +36,7 @@ def best_k_split(found: Contraction, gpu: Gpu) -> Split | None:
         for count in _PARTS:
             if loop.extent % count == 0 and sizes.k % (count * _GRAIN) == 0:
                 splits.setdefault(count, Split(loop, count, loop.extent // count))
-    left, right = (codes_and_scale(x)[0] for x in (found.left, found.right))
+    left, right = (QuantizedOperand.of(x).unscaled for x in (found.left, found.right))
     unit = best_instruction(left, right, gpu)
     return splits.get(_best_count(sizes, unit, tuple(splits), gpu)) if splits else None
 
