@@ -1,5 +1,6 @@
 """What `STRIDEWISE_DEBUG` verifies and dumps."""
 
+import itertools
 import re
 import textwrap
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 
 import stridewise as sw
 from stridewise.compiler import pipeline
-from stridewise.support.debug_hooks import compiler_pass
+from stridewise.support.debug_hooks import PassRun, compiler_pass, recording
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,33 @@ def test_a_program_is_dumped_without_its_weights(dumps, program) -> None:
     (_, text), *_ = dumps("program")
     assert "func.func @main" in text and "dense_resource<__elided__> : tensor<16x32xf32>" in text
     assert len(text) < len(str(program)) - 2 * 4 * 16 * 32
+
+
+def test_equal_nests_are_dumped_once(dumps) -> None:
+    def function(x, y):
+        return torch.nn.functional.pad(x, (1, 0)) * 2, torch.nn.functional.pad(y, (1, 0)) * 2
+
+    program = sw.capture(function, (torch.randn(4, 7), torch.randn(4, 7)))
+    expected = """\
+        nest0(b0: float32, b1: float32):
+          for i0 < 4, i1 < 8:
+            b0[i1 + 8*i0] = b1[i1 + 7*i0 - 1 if 0 <= i1 - 1 < 7] * 2.0
+        nests(%arg0: float32[4, 7], %arg1: float32[4, 7]):
+          %0: float32[4, 8] by nest0(%0, %arg0)  # mul
+          %1: float32[4, 8] by nest0(%1, %arg1)  # mul
+          return %0, %1"""
+    assert dumps("nests", program=program) == [("after bufferize", textwrap.dedent(expected))]
+
+
+@pytest.mark.parametrize("target", ["cpu:haswell", "webgpu"])
+def test_no_pass_changes_a_form_unobserved(program, target) -> None:
+    with recording() as events:
+        sw.compile(program, target=target)
+    runs = [x for x in events if isinstance(x, PassRun)]
+    later = list(itertools.dropwhile(lambda run: run.name != "lower", runs))
+    assert {"lower", "bufferize", "apply_schedule", "step_indices"} < {run.name for run in later}
+    for previous, run in itertools.pairwise(later):
+        assert run.before is previous.after or run.name == "apply_schedule"
 
 
 def test_kernels_are_dumped_as_scheduled(dumps) -> None:

@@ -13,6 +13,8 @@ from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.builder import GpuBuilder, Segment
+from stridewise.kernel.gpu.hoisting import hoist_divisions
+from stridewise.kernel.gpu.pipelining import pipeline_loops
 from stridewise.kernel.stepping import step_indices
 from stridewise.targets.gpu.chips import find_gpu
 
@@ -55,7 +57,7 @@ class Relay(NamedTuple):
             with k.phase(next(times)):
                 k.set(total, k.get(total) * 31 + twice - once * 7)
         k.store(OUTPUT, thread, k.get(total))
-        return step_indices(k.finish("relay", ""))
+        return step_indices(hoist_divisions(pipeline_loops(k.finish("relay", ""))))
 
     def check(self, kernel: ir.Kernel, count: int) -> None:
         rows = np.random.default_rng(count).integers(1000, size=(count, THREADS), dtype=np.int32)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from stridewise.coords import Chain, Check, Index, Shape, Var, dims, stride, variables
+from stridewise.coords import Chain, Check, Index, Var, dims, stride, variables
 from stridewise.coords.loops import estimate, loop_variables
 from stridewise.coords.strides import vector_length
 from stridewise.dtypes import DType
@@ -14,6 +14,7 @@ from stridewise.ir.nests import Buffer, Load, Nest
 from stridewise.ir.program import Operation, Origin, Program, Value, View
 from stridewise.ir.scalar import walk
 from stridewise.ir.stages import find
+from stridewise.ir.text import listed, type_text
 from stridewise.kernel import ir
 
 Json = dict[str, Any]
@@ -21,16 +22,12 @@ Json = dict[str, Any]
 _WIDEST_VECTOR_BYTES = 64
 
 
-def type_text(dtype: DType, shape: Shape) -> str:
-    return f"{dtype}{list(shape)}"
-
-
 class Views:
-    """Lowering folds views into addresses. The origins lead back to the chains they were."""
+    """Finds the views that lowering folded into a kernel's addresses, through its origins."""
 
     def __init__(self, program: Program) -> None:
         self._views = {op.results[0]: op for op in program.operations if isinstance(op, View)}
-        # By identity: the layers of a model have equal origins, but each op has its own.
+        # The key is an origin's identity: layers have equal origins, but each op has its own.
         self._operations: defaultdict[int, list[Operation]] = defaultdict(list)
         for op in program.operations:
             if not isinstance(op, View):
@@ -57,7 +54,7 @@ def chain_data(title: str, dtype: DType, chain: Chain) -> Json:
         {
             "transform": step.transform.value,
             "shape": str(list(step.upper)),
-            "map": f"({_listed(dims(step.upper))}) → ({_listed(step.results)})",
+            "map": f"({listed(dims(step.upper))}) → ({listed(step.results)})",
             "checked": bool(step.checked),
         }
         for step in chain.maps
@@ -132,7 +129,3 @@ def _words(move: ir.Read | ir.Write | ir.Copy) -> Iterator[str]:
 
 def _counted(moves: Counter[str]) -> list[Json]:
     return [{"move": move, "count": count} for move, count in moves.most_common()]
-
-
-def _listed(indices: Iterable[Index]) -> str:
-    return ", ".join(map(str, indices))

@@ -25,9 +25,9 @@ def assembly_data(text: str) -> Json:
 
 
 def _innermost_loops(lines: Sequence[str]) -> list[tuple[int, int]]:
-    """From a label to a conditional branch back to it, with no other branch back between them.
+    """The spans from a label to a conditional branch back to it, with no such span inside.
 
-    One that can be left halfway is usually the head of an outer loop, so those are a last resort.
+    A loop that can be left halfway is usually the head of an outer loop, so it is a last resort.
     """
     labels = {found[1]: i for i, line in enumerate(lines) if (found := _LABEL.match(line))}
     words = (re.findall(r"[\w.$]+", re.split(r"//|;", line)[0]) or [""] for line in lines)

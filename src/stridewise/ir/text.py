@@ -38,10 +38,6 @@ def type_text(dtype: DType, shape: Shape) -> str:
     return f"{dtype}[{listed(shape)}]"
 
 
-def check_text(check: Check) -> str:
-    return f"0 <= {check.value} < {check.size}"
-
-
 def buffer_text(buffer: Buffer) -> str:
     return f"{buffer.name}: {'const ' if buffer.is_constant else ''}{buffer.dtype}"
 
@@ -174,7 +170,7 @@ class _Body:
             case Node():
                 return self._texts[x]
             case Check(value, size):
-                return check_text(Check(*(substitute(side, self._loops) for side in (value, size))))
+                return f"0 <= {self._field(value)} < {self._field(size)}"
             case tuple():
                 return listed(map(self._field, x))
             case Op():

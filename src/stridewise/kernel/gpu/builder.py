@@ -29,9 +29,7 @@ from stridewise.ir.stages import Inside, Lookup, find, inside
 from stridewise.kernel import ir
 from stridewise.kernel.builder import Held, KernelBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.gpu.hoisting import hoist_divisions
 from stridewise.kernel.gpu.phases import Phase, Pipeline
-from stridewise.kernel.gpu.pipelining import pipeline_loops
 from stridewise.kernel.ir import Lane, Operand, Register, lane_of
 
 
@@ -96,8 +94,7 @@ class GpuBuilder(KernelBuilder):
 
     def finish(self, kind: str, schedule: str) -> ir.Kernel:
         grid = ir.Grid(self.group, self.thread, tuple(self._shared))
-        kernel = replace(super().finish(kind, schedule), scratch=(), grid=grid)
-        return hoist_divisions(pipeline_loops(kernel))
+        return replace(super().finish(kind, schedule), scratch=(), grid=grid)
 
     def shared(self, dtype: DType, size: int) -> Buffer:
         self._shared.append((Buffer(next(self._names), dtype), size))
