@@ -12,8 +12,6 @@ for the compiler.
 import importlib
 from typing import TYPE_CHECKING
 
-from stridewise.support.version import __version__ as __version__
-
 _HOMES = {
     "Compiled": "saving",
     "Error": "errors",
@@ -25,6 +23,7 @@ _HOMES = {
     "Program": "mlir.program",
     "PromotionError": "errors",
     "UnsupportedError": "errors",
+    "__version__": "support.version",
     "capture": "api",
     "compile": "api",
     "explain": "explanation",
@@ -54,9 +53,10 @@ if TYPE_CHECKING:
     from stridewise.passes.program.morph import morph as morph
     from stridewise.saving import Compiled as Compiled
     from stridewise.saving import load as load
+    from stridewise.support.version import __version__ as __version__
     from stridewise.verification import verify as verify
 else:
-    __all__ = [*_HOMES]
+    __all__ = [name for name in _HOMES if not name.startswith("_")]
 
     def __getattr__(name):
         if name in _MODULES:

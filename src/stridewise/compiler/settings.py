@@ -32,7 +32,7 @@ _pausers: set[int] = set()
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection walks all of torch's too."""
+    """Pause the garbage collector. Compiling makes many objects, and a collection walks torch's."""
     if not gc.isenabled():
         yield
         return
@@ -89,7 +89,7 @@ class Settings(NamedTuple):
 
     @property
     def is_lossy(self) -> bool:
-        """Whether the user has traded eager's answers away."""
+        """Whether the options allow results that differ from eager's by more than rounding."""
         policies = vars(narrowing_for(self.target, self.narrow)).values()
         return self.weights is not None or "force" in policies
 

@@ -37,18 +37,20 @@ def best_k_split(found: Contraction, gpu: Gpu) -> Split | None:
             if loop.extent % count == 0 and sizes.k % (count * _GRAIN) == 0:
                 splits.setdefault(count, Split(loop, count, loop.extent // count))
     left, right = (QuantizedOperand.of(x).unscaled for x in (found.left, found.right))
-    unit = best_instruction(left, right, gpu)
-    return splits.get(_best_count(sizes, unit, tuple(splits), gpu)) if splits else None
+    instruction = best_instruction(left, right, gpu)
+    return splits.get(_best_count(sizes, instruction, tuple(splits), gpu)) if splits else None
 
 
 @functools.lru_cache(maxsize=256)
-def _best_count(sizes: Sizes, unit: MatrixInstruction, counts: tuple[int, ...], gpu: Gpu) -> int:
-    feed = Feed(VECTOR_BYTES // unit.a.dtype.itemsize, is_plain=True)  # Layouts come later.
-    options = with_usage(tilings(unit, gpu), [feed, feed], gpu)
+def _best_count(
+    sizes: Sizes, instruction: MatrixInstruction, counts: tuple[int, ...], gpu: Gpu
+) -> int:
+    feed = Feed(VECTOR_BYTES // instruction.a.dtype.itemsize, is_plain=True)  # Layouts come later.
+    options = with_usage(tilings(instruction, gpu), [feed, feed], gpu)
 
-    def in_all(count: int) -> float:
+    def total_cycles(count: int) -> float:
         each = sizes._replace(batch=sizes.batch * count, k=sizes.k // count)
-        adding = costs.streaming(each.batch * each.m * each.n * unit.c.dtype.itemsize, gpu)
+        adding = costs.streaming(each.batch * each.m * each.n * instruction.c.dtype.itemsize, gpu)
         return min(cycles(*x, each, gpu) for x in options) + adding * (count > 1)
 
-    return min((1, *counts), key=in_all)
+    return min((1, *counts), key=total_cycles)
