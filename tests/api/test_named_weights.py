@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import multiprocessing
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ import stridewise as sw
 from stridewise import hf
 from stridewise.errors import VerificationError
 from stridewise.runtime.allocation import HUGE_PAGE, allocate_parts
+from stridewise.runtime.executable import Part
+from stridewise.support.debug_hooks import recording
 
 
 def layers(width=128, count=2):
@@ -137,6 +140,38 @@ def test_branches_share_their_weights():
     assert len(addresses(compiled, "layer.weight")) == 1
     for given in (x, -x):
         agrees(compiled, model, given)
+
+
+def test_a_variant_shares_the_weights_of_its_original():
+    def model(x, y):
+        return layer(x.add_(1) + y)
+
+    layer, x = nn.Linear(128, 128), torch.randn(20, 128)
+    compiled = sw.compile(model, (x, x.clone()))
+    with recording() as events:
+        assert_close(compiled(*[x.clone()] * 2), model(*[x.clone()] * 2))
+    (variant,) = (event for event in events if isinstance(event, Part))
+    assert {x.data.ctypes.data for x in variant.weights} & {
+        x.data.ctypes.data for x in pieces(compiled)
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs fork.")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_frees_a_build_leaves_the_parents_alone():
+    model, x = layers(1024), torch.randn(20, 1024)
+    program = sw.capture(model, (x,))
+    builds, expected = [sw.compile(program)], model(x).detach().numpy()
+
+    def child():
+        builds[0] = sw.compile(program)
+        np.testing.assert_allclose(builds.pop()(x.numpy()), expected, atol=1e-4)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    agrees(builds[0], model, x)
 
 
 def test_builds_in_several_threads():

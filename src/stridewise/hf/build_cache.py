@@ -17,7 +17,7 @@ from stridewise.hf.weight_guards import WeightGuard
 from stridewise.saving import Compiled
 
 _MOST_BUILDS = 8
-"""Each build holds a copy of the weights, so their number bounds the memory that is used."""
+"""A build that shares no weights holds its own copy, so this bounds the memory that is used."""
 _FREE_CHANGES = 8
 """After this many short-lived builds in a row, the wait for each new one doubles."""
 _LONG_LIFE = 256

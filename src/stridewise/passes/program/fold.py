@@ -58,7 +58,7 @@ def fold_constants(program: Program) -> Program:
     for operation in computed:
         operands = [known[x] for x in operation.operands]
         if isinstance(operation, Assert):
-            # A failure belongs to the call, as in eager.
+            # An assertion that fails stays, so that the call raises, as it does in eager.
             replacements[operation] = [] if _holds(operation, *operands) else [operation]
         else:
             results = interpret.execute(operation, operands, {}, program.weights)
@@ -66,7 +66,7 @@ def fold_constants(program: Program) -> Program:
             if operation in folded:
                 needed = (x for x in operation.results if x in staying)
                 replacements[operation] = [constant(operation, x) for x in needed]
-        # A long computation on a weight must not hold each of its steps.
+        # Intermediates are freed at once, since each may be as large as a weight.
         for x in {*operation.operands, *operation.results}:
             if last_use.get(x, operation) is operation:
                 del known[x]

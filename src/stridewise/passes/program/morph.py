@@ -19,12 +19,12 @@ from stridewise.ir.unfold import unfold
 from stridewise.mlir import program as mlir
 
 FORMS = ("named", "category", "generic")
-"""From the most special to the most general."""
+"""The forms, from the most special to the most general."""
 
 _STEPS = {"generalize": "generic", "specialize": "named"}
 _ROWS = {rung: [name for name, row in TABLE.items() if row.form == rung] for rung in FORMS}
 _DECOMPOSED = ["map", "pack", "softmax", "unpack"]
-"""Ops that are read as others. Their names select what they became."""
+"""These ops are parsed as other ops, which their names therefore select."""
 _NAMES = [*TABLE, "generic", *_DECOMPOSED]
 
 

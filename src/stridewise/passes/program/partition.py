@@ -77,7 +77,7 @@ def partition(program: Program) -> list[Piece]:
 def _order(
     ends: Sequence[Value], links: Iterable[tuple[Sequence[Value], Sequence[Value]]]
 ) -> Callable[[Value], tuple[int, int]]:
-    """A key that sorts what the host converts as the arguments or results it stands for."""
+    """A sort key that orders the host's converted tensors like the arguments or results `ends`."""
     places = {x: (i, 0) for i, x in reversed([*enumerate(ends)])}
     last = len(ends), 0
     for known, linked in links:

@@ -24,7 +24,9 @@ _DECODING = (Op.ADD, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
 
 @compiler_pass
 def raise_dequantize(program: Program) -> Program:
-    return rebuild(program, _Raiser(program).rule)
+    types = {x.dtype for op in program.every_operation() for x in op.operands}
+    has_codes = any(1 < dtype.bits < 32 for dtype in types)
+    return rebuild(program, _Raiser(program).rule) if has_codes else program
 
 
 class _Raiser:
@@ -54,7 +56,7 @@ class _Raiser:
 
     def _raised(self, op: Structured, is_static: bool) -> tuple[Node, ...]:
         args = {Arg(x.dtype, i): x for i, x in enumerate(op.inputs)}
-        widest = max(x.dtype.itemsize for x in op.results)
+        widest = max(x.dtype.bits for x in op.results)
         codes = {arg for arg, x in args.items() if self._holds_codes(x, widest, is_static)}
         earlier = {arg for arg, x in args.items() if self._base(x) in self._dequantized}
         if not (codes or earlier) or any(map(is_dequantize, walk(*op.body))):
@@ -92,9 +94,9 @@ class _Raiser:
 
         return tuple(rewrite(node, raised) for node in op.body)
 
-    def _holds_codes(self, x: Value, result_bytes: int, is_static: bool) -> bool:
+    def _holds_codes(self, x: Value, result_bits: int, is_static: bool) -> bool:
         """Whether an op widens FP8, a constant matrix of 8 or 16 bits, or an int8 argument."""
-        if x.dtype.itemsize >= min(result_bytes, 4) or x.dtype.bits == 1 or x.size == 1:
+        if not 1 < x.dtype.bits < min(result_bits, 32) or x.size == 1:
             return False
         is_stored = is_static or self._base(x) in self._int8_inputs
         return x.dtype in FLOAT8_FORMATS or (is_stored and sum(n != 1 for n in x.shape) > 1)
