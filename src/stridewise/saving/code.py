@@ -108,7 +108,7 @@ class _CacheWriter(Writer):
         self.pieces: list[Any] = []
         """The packed weights that the manifest lacks. They are numbered after the manifest's."""
         self._data, self._store = data, portable.store
-        self._numbers = {id(x.data): i for i, x in enumerate(portable.store.pieces)}
+        self._numbers = {(x.sources, x.packing): i for i, x in enumerate(portable.store.pieces)}
 
     def code(self, code: bytes) -> list[int]:
         return self._data.add(np.frombuffer(code, np.uint8))
@@ -147,14 +147,15 @@ class _CacheWriter(Writer):
         return [step.function, arguments, step.waits, amounts]
 
     def _piece(self, piece: Packed) -> int:
-        if id(piece.data) not in self._numbers:
-            self._numbers[id(piece.data)] = len(self._store.pieces) + len(self.pieces)
+        key = piece.sources, piece.packing
+        if key not in self._numbers:
+            self._numbers[key] = len(self._store.pieces) + len(self.pieces)
             # Another packing of weights that the file already holds is made again on loading.
             is_held = self._store.types.keys() >= set(piece.sources)
             span, packing = None if is_held else self._data.add(piece.data), piece.packing
             layout = packing and [self.chain(packing.chain), packing.dtype.name, packing.mixing]
             self.pieces.append([span, piece.sources, layout])
-        return self._numbers[id(piece.data)]
+        return self._numbers[key]
 
 
 class _CacheReader(Reader):
