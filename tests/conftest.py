@@ -4,15 +4,19 @@ import functools
 import gc
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 import torch
 
 import stridewise as sw
+from stridewise.compiler.instrumentation import instrumented
 
 pytest.register_assert_rewrite("oracle")
+
+# Every compile, in any thread or child process, runs the verifiers after each pass.
+os.environ.setdefault("STRIDEWISE_DEBUG", "verify")
 
 
 def pytest_collection_finish() -> None:
@@ -48,6 +52,13 @@ def repeatable() -> None:
     """Each test draws the same numbers whatever ran before it, and leaves the other cores alone."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def verified() -> Iterator[None]:
+    """The passes that a test calls by itself are verified too."""
+    with instrumented():
+        yield
 
 
 @pytest.fixture

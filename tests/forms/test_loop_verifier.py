@@ -114,7 +114,7 @@ BROKEN_NESTS = [
     ("never written", replace(NESTS, outputs=(Z,))),
     ("tensors and buffers differ", with_launch(tensors=(Y,))),
     ("tensors and buffers differ", with_launch(tensors=(Y, Value(f64, (4, 8))))),
-    ("tensors and buffers", with_nest(buffers=(B0, replace(B1, is_constant=True)), value=ONE)),
+    ("must be a weight", with_nest(buffers=(B0, replace(B1, is_constant=True)), value=ONE)),
     ("share a name", with_nest(buffers=(B0, B0), value=ONE)),
     ("value has the wrong type", with_nest(value=WIDE)),
     ("read has the wrong type", with_nest(value=Load(f64, B1, i, ()).to(f32))),

@@ -1,4 +1,4 @@
-"""The graph by kernel, put together from what the stages recorded as they ran."""
+"""The graph of kernels, put together from the events that were recorded during a compile."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from stridewise.coords import Index, Var, substitute
 from stridewise.coords.loops import estimate
-from stridewise.explanation.accesses import Json, Views, loops, operands, type_text
+from stridewise.explanation.accesses import Json, Views, loops, operands
 from stridewise.explanation.assembly import assembly_data
 from stridewise.ir.nests import Launch, Nest
 from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
 from stridewise.ir.stages import Graph, Stage, Weight
+from stridewise.ir.text import type_text
 from stridewise.passes.nests.arena import Arena
 from stridewise.passes.program.partition import Piece
 from stridewise.runtime.cpu.machine import Machine
@@ -60,7 +61,7 @@ class Flow:
     def _add_kernels(
         self, piece: Program, kernels: Sequence[KernelReport], made: Sequence[object]
     ) -> None:
-        """A target records a tuple with the launch, or else the stage, behind each kernel."""
+        """The last tuple in `made` holds each kernel's launch, or on TOSA its stage."""
         emitted = {x.name: x for x in _of(Emitted, made)}  # Tuning's attempts are overwritten.
         sources: Sequence[Launch | Stage] = [x for x in made if type(x) is tuple][-1]
         graph, views, first = _of(Graph, made)[-1], Views(piece), len(self.nodes)

@@ -85,9 +85,11 @@ def _verify_stage(stage: Stage) -> None:
 def _verify_launch(launch: Launch) -> None:
     nest = launch.nest
     _verify_nest(nest)
-    types = [(x.dtype, isinstance(x, Weight)) for x in launch.tensors]
-    require(types == [(x.dtype, x.is_constant) for x in nest.buffers], "tensors and buffers differ")
+    same = [x.dtype for x in launch.tensors] == [x.dtype for x in nest.buffers]
+    require(same, "tensors and buffers differ")
     tensors = dict(zip(nest.buffers, launch.tensors))
+    constants = (x for buffer, x in tensors.items() if buffer.is_constant)
+    require(all(isinstance(x, Weight) for x in constants), "a constant buffer must be a weight")
     unchecked = [(x.buffer, x.offset) for x in find(Load, nest.value) if not x.checks]
     for buffer, offset in ((nest.buffers[0], nest.offset), *unchecked):
         # Intervals are exact only where the offset has no quotient, remainder or minimum.
