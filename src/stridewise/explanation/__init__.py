@@ -131,7 +131,7 @@ def _contents(compiled: Compiled, flow: Flow) -> Json:
         "nodes": flow.nodes,
         "functions": flow.functions,
         "memory": flow.blocks,
-        # A range goes as text, since JavaScript would round the ends of one of 64 bits.
+        # A range is sent as text, since JavaScript would round 64-bit integers.
         "narrowing": [dataclasses.asdict(x) | {"range": x.cells[2]} for x in report.narrowing],
         "source": None if all(codes) else _without_weights(compiled.source()),
     }

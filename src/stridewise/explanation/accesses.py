@@ -75,8 +75,9 @@ def operands(nest: Nest, kernel: ir.Kernel | None) -> list[Json]:
     moves = _moves(kernel) if kernel else {}
     found = []
     for position, buffer in enumerate(nest.buffers):
-        places = [(nest.offset, ())] if position == 0 else []
-        places += [(x.offset, x.checks) for x in reads if x.buffer == buffer]  # type: ignore[misc]
+        places = [(x.offset, x.checks) for x in reads if x.buffer == buffer]
+        if position == 0:
+            places.insert(0, (nest.offset, ()))
         parameters = [x for x in kernel.parameters if x.source == position] if kernel else []
         packings = (x.packing for x in parameters if x.packing)
         found.append(

@@ -19,6 +19,7 @@ from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.executable import Fallback, Part
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.runtime.report import KernelReport
+from stridewise.support.debug_hooks import PassRun
 from stridewise.targets.plan import Emitted
 
 T = TypeVar("T")
@@ -64,7 +65,8 @@ class Flow:
         """The last tuple in `made` holds each kernel's launch, or on TOSA its stage."""
         emitted = {x.name: x for x in _of(Emitted, made)}  # Tuning's attempts are overwritten.
         sources: Sequence[Launch | Stage] = [x for x in made if type(x) is tuple][-1]
-        graph, views, first = _of(Graph, made)[-1], Views(piece), len(self.nodes)
+        graph = _of(Graph, (run.after for run in _of(PassRun, made)))[-1]
+        views, first = Views(piece), len(self.nodes)
         results = dict(zip(graph.outputs, piece.results))
         self._aliases |= {x: y for x, y in zip(graph.inputs, piece.inputs) if x is not y}
         if not _of(Launch, sources):  # A stage that only rearranges a tensor has no kernel there.

@@ -18,7 +18,10 @@ from stridewise.weights.store import generated_name
 
 
 class Read(Node):
-    """An element at computed coordinates: an `Extract` whose op's operands are not yet known."""
+    """An element at computed coordinates, in a body that is still being built.
+
+    No form holds one. It becomes an `Extract` once the op's operands are known.
+    """
 
     tensor: Value
     at: tuple[Node, ...]
@@ -43,7 +46,7 @@ class Builder:
         self.weights: dict[str, Array] = {}
         """The data of the constants among the operations."""
         self.origin = Origin()
-        """Stamped on each operation as it is added."""
+        """The origin that each operation gets as it is added."""
 
     def add(self, operation: Operation) -> tuple[Value, ...]:
         self.operations.append(replace(operation, origin=self.origin))
@@ -154,6 +157,6 @@ class Builder:
         operation = named.instantiate(
             "contract", operands, dtype, shape, pattern=pattern, **windows
         )
-        if windows:  # Linalg's `contract` has none.
+        if windows:  # Linalg's `contract` takes no strides or dilations.
             operation = replace(operation, name="generic", attributes=())
         return self.add(operation)[0]

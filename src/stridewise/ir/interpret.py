@@ -76,8 +76,8 @@ def execute(
             return [_by_rows(_sort, operation, operands[0])]
         case Scatter():
             return [_scatter(operation, *operands)]
-        case Cond():
-            return run(operation.branches[not operands[0]], operands[1:], sizes)
+        case Cond(branches=(if_true, if_false)):
+            return run(if_true if operands[0] else if_false, operands[1:], sizes)
         case Assert():
             low, high = concrete((operation.low, operation.high), sizes)
             values = operands[0].astype(np.int64)

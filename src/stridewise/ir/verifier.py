@@ -13,6 +13,7 @@ from stridewise.ir import named
 from stridewise.ir.program import (
     BODY_NODES,
     Assert,
+    Call,
     Cond,
     Constant,
     Operation,
@@ -90,14 +91,15 @@ def verify_operation(operation: Operation) -> None:
     for result in operation.results:
         require(all(bounds(size)[1] >= 0 for size in result.shape), "a size is negative")
     match operation:
-        case Constant((), (_,)):
+        case Constant((), (_,)) | Call():
             pass
         case View((source,), (result,), chain, fill):
             require(source.dtype == result.dtype == fill.dtype, "a view cannot change the dtype")
-            ends = shapes_agree(chain.source, source.shape) and shapes_agree(
-                chain.shape, result.shape
+            begins = shapes_agree(chain.source, source.shape)
+            ends = shapes_agree(chain.shape, result.shape)
+            require(
+                begins and ends, "the chain does not lead from the operand's shape to the result's"
             )
-            require(ends, "the chain does not lead from the operand's shape to the result's")
             for step in chain.maps:
                 for dim, (index, size) in enumerate(zip(step.results, step.lower)):
                     if dim not in step.checked and 0 not in step.upper:
@@ -124,6 +126,8 @@ def verify_operation(operation: Operation) -> None:
             require(not source.dtype.is_float, "only integers and bools can be asserted on")
         case Structured():
             _verify_structured(operation)
+        case _:
+            raise VerificationError("no kind of operation has such operands and results")
 
 
 def verify_in_bounds(index: Index, size: Index) -> None:
@@ -153,9 +157,8 @@ def _verify_structured(op: Structured) -> None:
         once = len(written) == len(set(written)) and set(written) <= parallel
         once &= all(loop.extent == 1 for loop in parallel.difference(written))
         sizes = tuple(index.extent if isinstance(index, Var) else 1 for index in coords)
-        require(
-            once and shapes_agree(sizes, value.shape), "a result's map must cover it exactly once"
-        )
+        once &= shapes_agree(sizes, value.shape)
+        require(once, "a result's map must cover it exactly once")
         require(node.dtype == value.dtype, f"the body yields {node.dtype} for {value.dtype}")
     if op.accumulates:
         same = _alike(op.operands[len(op.inputs) :], op.results)

@@ -13,12 +13,13 @@ from typing import Any
 from stridewise.dtypes import DType, Kind, boolean, i32, i64
 from stridewise.ir.program import Operation, Scan, Scatter, Sort, Value
 from stridewise.ir.scalar import COMBINERS, Arg, Node, apply, const, select
+from stridewise.ir.text import listed
 from stridewise.ir.verifier import verify_operation
 from stridewise.mlir.read.importer import Importer
 from stridewise.mlir.read.site import Site
 from stridewise.mlir.syntax.parser import Parser, Region, as_integer
 from stridewise.mlir.syntax.types import Literal, element_name
-from stridewise.mlir.write.emitter import Emitter, listed, type_of
+from stridewise.mlir.write.emitter import Emitter, type_of
 
 Looped = Scan | Sort | Scatter
 

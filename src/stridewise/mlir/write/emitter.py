@@ -13,6 +13,7 @@ from stridewise.dtypes import boolean
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, as_index, walk
 from stridewise.ir.signless import bits_of
+from stridewise.ir.text import listed
 from stridewise.mlir.spelling import legalized, opcode
 from stridewise.mlir.syntax import affine
 from stridewise.mlir.syntax.types import Type, element_name, word
@@ -20,10 +21,6 @@ from stridewise.mlir.syntax.types import Type, element_name, word
 
 def type_of(x: Value) -> str:
     return str(Type.of(x.dtype, x.shape))
-
-
-def listed(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items))
 
 
 class Emitter:

@@ -25,6 +25,7 @@ from stridewise.ir.program import (
 from stridewise.ir.scalar import Arg, Const, Extract, Node, const, index_value, rewrite
 from stridewise.ir.signless import only_changes_sign
 from stridewise.ir.specialize import specialize
+from stridewise.ir.text import listed
 from stridewise.ir.unfold import grouping, spans, unfold, view_kind
 from stridewise.mlir import interface, loops
 from stridewise.mlir.read.scalars import ERRORS
@@ -32,7 +33,7 @@ from stridewise.mlir.spelling import clamped
 from stridewise.mlir.syntax import affine
 from stridewise.mlir.syntax.scanner import quoted
 from stridewise.mlir.syntax.types import element_name, word
-from stridewise.mlir.write.emitter import Emitter, listed, type_of
+from stridewise.mlir.write.emitter import Emitter, type_of
 from stridewise.weights.store import WeightStore
 
 _LONGEST_LIST = 16

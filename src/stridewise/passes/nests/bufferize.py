@@ -13,7 +13,7 @@ from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
 from stridewise.ir.stages import Element, Graph, Inside, Stage, Weight, find
 from stridewise.passes.nests.layout import Layouts
 from stridewise.passes.stages.axes import merge_axes
-from stridewise.support.debug_hooks import compiler_pass, record
+from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.formats import fits_f16
 
 _ALIGNED = 4
@@ -25,7 +25,7 @@ def bufferize(graph: Graph) -> Nests:
     """Choose each tensor's layout, and turn each stage into a launch of a nest."""
     layouts = Layouts(graph)
     launches = {stage.tensor: _launch(stage, layouts) for stage in layouts.stages}
-    # A result that only repeats an intermediate, byte for byte, takes over its memory.
+    # Where a result is a plain copy of an intermediate, that is computed in the result's memory.
     homes: dict[Value, Value] = {}
     for output in graph.outputs:
         match launches.get(output):
@@ -34,7 +34,6 @@ def bufferize(graph: Graph) -> Nests:
                 if is_free and offset == source and tensor.size == output.size:
                     homes[tensor] = output
                     del launches[output]
-    record(graph)
     moved = tuple(
         replace(launch, tensors=tuple(homes.get(x, x) for x in launch.tensors))
         for launch in launches.values()

@@ -1,4 +1,4 @@
-"""Scatters into an input that the model overwrites, at a cost in proportion to what they write."""
+"""Scatters straight into an input that the model overwrites, so the rest of it is not copied."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from stridewise.support.debug_hooks import compiler_pass
 
 @compiler_pass
 def update_in_place(nests: Nests, writes: Iterable[tuple[int, int]]) -> Nests:
-    """`writes` pairs outputs with the inputs that they replace, by position.
+    """Let an input be its own output, where only scatters lead from the one to the other.
 
-    Where only scatters lead from one to the other, the input becomes the output.
+    `writes` pairs outputs with the inputs that they replace, by position.
     """
     launches, outputs = list(nests.launches), list(nests.outputs)
     for result, position in writes:
@@ -40,7 +40,7 @@ def update_in_place(nests: Nests, writes: Iterable[tuple[int, int]]) -> Nests:
 def _scatters_between(
     launches: Sequence[Launch], first: Value, last: Value, outputs: Sequence[Value]
 ) -> list[int]:
-    """The launches that lead from `first` to `last`, if each is the last to see its base."""
+    """The launches that lead from `first` to `last`, if each is the last use of its base."""
     makers = {launch.tensors[0]: i for i, launch in enumerate(launches)}
     last_use = {tensor: i for i, launch in enumerate(launches) for tensor in launch.tensors}
     steps, tensor = [], last

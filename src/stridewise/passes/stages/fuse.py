@@ -134,7 +134,7 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
 
 
 def _in_axes_of(producer: Stage, consumer: Stage, read: Element) -> Stage:
-    """Renaming the smaller of the two keeps a long chain from being rebuilt at each link."""
+    """`consumer` in the producer's axes if it is the smaller, so that less has to be rebuilt."""
     is_aligned = read.at == consumer.at and producer.tensor.shape == consumer.tensor.shape
     if is_aligned and _size(producer) > max(_size(consumer), _FEW_NODES):
         return consumer.reindexed(dict(zip(consumer.axes, producer.axes)))
@@ -188,7 +188,7 @@ def _joins_rows(flow: Dataflow, producer: Stage, readers: list[Stage]) -> bool:
     if more or not rows <= set(consumer.axes) or trip_count(rows) > trip_count(producer.axes):
         return False
     if trip_count(rows) < _MIN_PARALLEL_ROWS and trip_count(consumer.axes) > _LONG_ROW:
-        return False  # Threads share rows, and there would be too few.
+        return False  # Rows are divided among threads, and there would be too few.
     taken = (node.variables & set(consumer.axes) for node in find(Aggregate, consumer.value))
     return all(rows <= other or other <= rows for other in taken)
 

@@ -161,7 +161,7 @@ class _Lowering:
                 self.stages.append(copy)
 
     def _stage(self, stage: Stage) -> None:
-        if isinstance(stage.value, Const | IndexValue | Element):  # Nothing to compute.
+        if isinstance(stage.value, Const | IndexValue | Element):  # Its readers can inline it.
             self._readers[stage.tensor] = stage.element
         else:
             self.stages.append(stage)
@@ -171,7 +171,7 @@ class _Lowering:
         if updates.size == 0:
             return self.read(base, at)
         steps, source = Stage.over(updates)
-        # An axis of the updates that only runs along one of the base is that axis: a row.
+        # Where the updates only follow an axis of the base, that axis stays a parallel loop.
         rows: dict[Index, Index] = {}
         targets: dict[Var, Node] = {}
         lands: Node = const(True, boolean)

@@ -1,4 +1,4 @@
-"""Cutting stages in which a GPU's threads would wait for other workgroups, or loop too long."""
+"""Splits stages in which a GPU's threads would wait for other workgroups, or loop too long."""
 
 from __future__ import annotations
 

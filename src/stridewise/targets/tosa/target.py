@@ -75,7 +75,7 @@ def _translate(graph: Graph, name: str) -> Part:
         stored[stage.tensor] = Stored(field, stage.at)
         for report in _report(stage, name, [x.op for x in tensors.postorder([field.tensor], seen)]):
             kernels[stage] = report
-    record(graph, tuple(kernels))
+    record(tuple(kernels))
     for x, tensor in inputs.items():
         with _blaming(f"the argument '{x.name}'"):
             tensors.require_fit(x.dtype, tensor.shape)
