@@ -1,11 +1,14 @@
 """The manual's examples run, and its links and paths exist. See `docs/internals/testing.md`."""
 
+import io
 import os
 import re
 import shlex
 import textwrap
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +18,8 @@ from stridewise.cli import parse
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(
-    r"(?:<!-- (?P<mark>needs|from): (?P<what>\S+) -->\s*?\n)?"
-    r"^ *```py(?:thon)? *\n(?P<code>.*?)^ *```",
+    r"(?:<!-- (?P<mark>needs|from|printed)(?:: (?P<what>\S+))? -->\s*?\n)?"
+    r"^ *```(?P<language>\w*) *\n(?P<code>.*?)^ *```",
     re.DOTALL | re.MULTILINE,
 )
 
@@ -43,22 +46,31 @@ def examples(page):
             x["mark"], x["what"], textwrap.dedent(x["code"]), text.count("\n", 0, x.start("code"))
         )
         for x in BLOCK.finditer(text)
+        if x["mark"] or x["language"] in ("py", "python")
     ]
 
 
+def quotes(excerpt, source):
+    """Spacing aside. A line of `...`, or one that a diff adds, stands for any text."""
+    parts = [x.split() for x in re.split(r"(?m)^(?:\+.*| *\.\.\.)$", excerpt) if x.strip()]
+    pattern = ".*".join(re.escape(" ".join(words)) for words in parts)
+    return bool(parts and re.search(pattern, " ".join(source.split())))
+
+
 def run_page(page, tool):
-    """In one namespace, and with the page's own line numbers in a traceback."""
-    namespace = {"__name__": "__main__"}
+    """Runs the blocks in one namespace, with the page's own line numbers in a traceback."""
+    namespace, printed = {"__name__": "__main__"}, io.StringIO()
     is_met = {"download": "RUN_DOWNLOADS" in os.environ, "gpu": torch.cuda.is_available()}
-    for mark, what, code, line in examples(page):
-        if mark == "from":
-            assert code.split() and " ".join(code.split()) in " ".join(
-                (ROOT / what).read_text("utf-8").split()
-            )
-            continue
-        compiled = compile("\n" * line + code, str(page), "exec")
-        if not mark or (is_met[what] if what in is_met else tool(what)):
-            exec(compiled, namespace)
+    with mock.patch.dict(os.environ), redirect_stdout(printed), redirect_stderr(printed):
+        for mark, what, code, line in examples(page):
+            if mark == "from":
+                assert quotes(code, (ROOT / what).read_text("utf-8")), f"line {line} is stale"
+            elif mark == "printed":
+                assert quotes(code, printed.getvalue()), f"line {line}:\n{printed.getvalue()}"
+            else:
+                compiled = compile("\n" * line + code, str(page), "exec")
+                if not mark or (is_met[what] if what in is_met else tool(what)):
+                    exec(compiled, namespace)
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if examples(x)], ids=name)
@@ -74,6 +86,8 @@ def test_the_examples_run(page, tool, tmp_path, monkeypatch):
         ("```python\nx = 0\n```\n\n- Then:\n  ```python\n  1 / x\n  ```\n", ZeroDivisionError),
         ("<!-- needs: download -->\n```python\nx = = 1\n```\n", SyntaxError),
         ("<!-- from: pyproject.toml -->\n```python\nnot_in_that_file()\n```\n", AssertionError),
+        ("<!-- from: pyproject.toml -->\n```diff\n nowhere\n+[project]\n```\n", AssertionError),
+        ("```python\nprint(1, 2)\n```\n<!-- printed -->\n```\n2\n...\n1\n```\n", AssertionError),
     ],
 )
 def test_a_broken_example_fails(text, error, tool, tmp_path):
@@ -97,7 +111,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         assert (linked := page.parent / path if path else page).exists()
         assert not anchor or anchor in anchors(linked)
 
