@@ -17,6 +17,7 @@ _HOMES = {
     "Error": "errors",
     "InputError": "errors",
     "MismatchError": "errors",
+    "Module": "saving",
     "Narrow": "narrowing",
     "NarrowingError": "errors",
     "ParseError": "errors",
@@ -26,6 +27,7 @@ _HOMES = {
     "__version__": "support.version",
     "capture": "api",
     "compile": "api",
+    "compile_module": "api",
     "explain": "explanation",
     "interpret": "compiler.settings",
     "load": "saving",
@@ -38,6 +40,7 @@ _MODULES = ("hf", "nn", "testing")
 if TYPE_CHECKING:
     from stridewise.api import capture as capture
     from stridewise.api import compile as compile
+    from stridewise.api import compile_module as compile_module
     from stridewise.compiler.settings import interpret as interpret
     from stridewise.errors import Error as Error
     from stridewise.errors import InputError as InputError
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from stridewise.narrowing import Narrow as Narrow
     from stridewise.passes.program.morph import morph as morph
     from stridewise.saving import Compiled as Compiled
+    from stridewise.saving import Module as Module
     from stridewise.saving import load as load
     from stridewise.support.version import __version__ as __version__
     from stridewise.verification import verify as verify

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.settings import Settings, build, collector_paused
 from stridewise.errors import Error
 from stridewise.ir import program as ir
 from stridewise.mlir.program import Program
 from stridewise.narrowing.policies import Narrow
 from stridewise.runtime.report import Checked
-from stridewise.saving import Compiled
+from stridewise.saving import Compiled, Module
 from stridewise.support.debug_hooks import log
 
 
@@ -81,14 +82,53 @@ def compile(
     if isinstance(model, ir.Program):
         return Compiled(build(model, settings), threads)
     with collector_paused():
-        compilation = build(borrowing_capture(model, args, kwargs, dynamic_shapes), settings)
-        compiled = Compiled(compilation, threads)
-        if check:
-            from stridewise.verification.check import check_build  # This needs torch.
+        call = model, args, kwargs, dynamic_shapes
+        return _checked(build(borrowing_capture(*call), settings), call, settings)
 
-            check_build(compiled, model, args, kwargs, dynamic_shapes, settings)
-        else:
-            compiled.checked = Checked(unchecked="The check was turned off.")
+
+def compile_module(
+    model: Any,
+    args: Mapping[str, Sequence[Any]],
+    kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+    *,
+    state: str | Sequence[str] = (),
+    dynamic_shapes: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Module:
+    """Compile several methods of `model`, which share its packed weights and its state.
+
+    Args:
+        model: A `torch.nn.Module`.
+        args, kwargs, dynamic_shapes: As for `compile`, but each under the name of its method.
+        state: The names of the buffers that the methods write, or globs for them.
+        options: Those of `compile`.
+    """
+    from stridewise.frontend.state.entry_points import entry_points  # This needs torch.
+
+    settings = Settings.of(options)
+    kwargs, dynamic_shapes = kwargs or {}, dynamic_shapes or {}
+    entries = {}
+    with collector_paused():
+        for entry in entry_points(model, (args, kwargs, dynamic_shapes), state, dir(Module)):
+            name = entry.name
+            call = entry.method(), args.get(name, ()), kwargs.get(name), dynamic_shapes.get(name)
+            program = _trace(*call, copy_weights=False, entry=entry)
+            compilation = build(program, settings, shares_panels=bool(entry.peers))
+            entries[name] = _checked(compilation, call, settings)
+    return Module(entries)
+
+
+def _checked(
+    compilation: Compilation, call: tuple[Any, Any, Any, Any], settings: Settings
+) -> Compiled:
+    """`call` has the model, its examples by position and by keyword, and their dynamic shapes."""
+    compiled = Compiled(compilation, settings.threads)
+    if settings.check:
+        from stridewise.verification.check import check_build  # This needs torch.
+
+        check_build(compiled, *call, settings)
+    else:
+        compiled.checked = Checked(unchecked="The check was turned off.")
     return compiled
 
 
@@ -97,7 +137,9 @@ def check_options(options: Mapping[str, Any], others: Collection[str] = ()) -> N
     Settings.of(options, others)
 
 
-def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool) -> Program:
+def _trace(
+    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool, entry: Any = None
+) -> Program:
     try:
         from stridewise.frontend.capture import trace  # Only this needs torch.
     except ModuleNotFoundError as error:
@@ -107,4 +149,4 @@ def _trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights
             "Capturing a model needs PyTorch. Install the extra: stridewise[torch]."
         ) from None
     log.info("tracing")
-    return Program(**vars(trace(model, args, kwargs, dynamic_shapes, copy_weights)))
+    return Program(**vars(trace(model, args, kwargs, dynamic_shapes, copy_weights, entry)))

@@ -11,7 +11,7 @@ import stridewise as sw
 from stridewise.cli import inputs, tensor_files
 from stridewise.cli.options import compile_options
 from stridewise.compiler.settings import Settings
-from stridewise.errors import MismatchError, ParseError
+from stridewise.errors import InputError, MismatchError, ParseError
 from stridewise.ir.program import Program
 from stridewise.runtime.report import Checked
 from stridewise.support.debug_hooks import log
@@ -88,7 +88,11 @@ class Saved(Model):
     def __init__(self, arguments: argparse.Namespace) -> None:
         super().__init__(arguments)
         log.info("loading the model")
-        self._loaded = sw.load(self.name, threads=arguments.threads, target=arguments.target)
+        self._loaded: sw.Compiled = sw.load(
+            self.name, threads=arguments.threads, target=arguments.target
+        )
+        if isinstance(self._loaded, sw.Module):
+            raise InputError(f"{self.name} holds several entry points. Open it with sw.load.")
         self._is_changed = bool(self.options.keys() - {"threads", "target", "strict", "check"})
         portable = self._loaded.portable
         self.options = {"target": portable.target, **_keywords(portable.options), **self.options}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise.compiler.portable import PortableProgram
+from stridewise.errors import UnsupportedError
 from stridewise.ir.program import Program
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.executable import Executable
@@ -24,9 +25,20 @@ class Compilation:
     executable: Executable
     narrowing: tuple[NarrowingReport, ...]
     portable: PortableProgram | None
-    """What saving writes. A program with fallbacks has none."""
+    """A program with fallbacks has none."""
     compile_variant: Callable[[Program], Compilation] | None = None
     """Compiles the model as captured again for other strides. A loaded one is never captured."""
+
+    @property
+    def saved(self) -> PortableProgram:
+        """The portable program, which saving writes."""
+        if self.portable is None:
+            names = ", ".join(dict.fromkeys(self.executable.fallbacks))
+            raise UnsupportedError(
+                f"The model cannot be saved or pickled, because PyTorch runs these ops: {names}. "
+                "Compile it with strict=True to see where they are called."
+            )
+        return self.portable
 
     def new_caller(self) -> Caller:
         """What checks a call's arguments against the signature, and then runs the executable."""

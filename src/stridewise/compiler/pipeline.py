@@ -9,6 +9,7 @@ from stridewise.compiler.instrumentation import instrumented
 from stridewise.compiler.parts import compile_in_parts
 from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import i32, i64
+from stridewise.errors import UnsupportedError
 from stridewise.ir.program import Program
 from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
@@ -24,7 +25,7 @@ from stridewise.passes.stages.lower import lower
 from stridewise.passes.stages.siblings import stack_siblings
 from stridewise.passes.stages.split_kernels import split_phases
 from stridewise.passes.stages.split_reductions import split_k, split_reductions
-from stridewise.runtime.executable import Part
+from stridewise.runtime.executable import Executable, Part
 from stridewise.support.debug_hooks import log
 from stridewise.targets.families import find_target, narrowing_for
 from stridewise.targets.options import PassOptions
@@ -50,6 +51,7 @@ def compile_folded(program: Program, target: str, options: PassOptions) -> Compi
     narrowed, report = narrow(program, narrowing_for(target, options.narrow), options.ranges)
     compile_whole = functools.partial(_compile_whole, options=options)
     executable = compile_in_parts(narrowed, find_target(target), compile_whole)
+    _refuse_copies(narrowed, executable)
     packed = (x for part in executable.walk() for x in part.weights)
     return Compilation(
         narrowed.signature,
@@ -89,3 +91,13 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
 
     log.info("generating code")
     return target.generate(nests, options, prefix)
+
+
+def _refuse_copies(program: Program, executable: Executable) -> None:
+    for position, write in program.signature.in_place:
+        if not executable.updates_in_place(position):
+            raise UnsupportedError(
+                f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
+                "A part of it is updated in place only on the CPU, with no fallback or cond, and "
+                "by index_copy_, index_put_ or scatter_ on the buffer itself rather than on a view."
+            )

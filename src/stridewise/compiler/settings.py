@@ -7,6 +7,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stridewise.compiler import pipeline
@@ -94,10 +95,11 @@ class Settings(NamedTuple):
         return self.weights is not None or "force" in policies
 
 
-def build(program: Program, settings: Settings) -> Compilation:
+def build(program: Program, settings: Settings, shares_panels: bool = False) -> Compilation:
     with collector_paused():
         _report_fallbacks(program, settings.strict)
-        return pipeline.compile_program(program, settings.target, settings.for_passes())
+        options = replace(settings.for_passes(), shares_panels=shares_panels)
+        return pipeline.compile_program(program, settings.target, options)
 
 
 def interpret(program: Program, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from stridewise.frontend.exported import Interface, import_exported, user_tensor
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.size_guards import traced_sizes
 from stridewise.frontend.state.arguments import examples, tensors_in
+from stridewise.frontend.state.entry_points import EntryPoint
 from stridewise.frontend.state.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
@@ -27,7 +28,14 @@ from stridewise.signature import LayoutGuard, Signature
 from stridewise.torch_private import pytree
 
 
-def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool) -> Program:
+def trace(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    copy_weights: bool,
+    entry: EntryPoint | None = None,
+) -> Program:
     if isinstance(model, ExportedProgram):
         with Modes.current().without_autocast.applied():  # Its casts were decided at export.
             return _from_exported(model, copy_weights)
@@ -39,24 +47,27 @@ def trace(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights:
         raise InputError(
             f"args must be a tuple of examples, not {type(args).__name__}: write (x,)."
         )
-    return _from_model(model, (tuple(args), dict(kwargs or {})), dynamic_shapes, copy_weights)[0]
+    arguments = tuple(args), dict(kwargs or {})
+    return _from_model(model, arguments, dynamic_shapes, copy_weights, entry)[0]
 
 
 def _from_model(
-    model: Any, arguments: Any, dynamic_shapes: Any, copy_weights: bool
+    model: Any, arguments: Any, dynamic_shapes: Any, copy_weights: bool, entry: EntryPoint | None
 ) -> tuple[Program, ExportedProgram]:
-    first = Trace(model, arguments, dynamic_shapes)
+    first = Trace(model, arguments, dynamic_shapes, entry)
     views, storages = (
         storage_views(tensors_in(arguments), (), first.dependence) if first.dependence else ((), [])
     )
     if views and dynamic_shapes:  # Views hold for one size only, so leave them to variants.
         copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
         plain = pytree.tree_map_only(torch.Tensor, copy, examples(arguments))
-        return _from_model(model, plain, dynamic_shapes, copy_weights)
-    final = Trace(model, arguments, None, Layout(views, storages)) if views else first
+        return _from_model(model, plain, dynamic_shapes, copy_weights, entry)
+    final = Trace(model, arguments, None, entry, Layout(views, storages)) if views else first
     identical = () if first.depends_on_identity else None
     guard = LayoutGuard(first.dependence, (), views, identical, first.depends_on_order)
-    program = _with_variants(final.program(copy_weights), lambda: model, first.exported, guard)
+    program = _with_variants(
+        final.program(copy_weights), lambda: model, first.exported, guard, entry
+    )
     return program, first.exported
 
 
@@ -76,7 +87,11 @@ def _from_exported(exported: ExportedProgram, copy_weights: bool) -> Program:
 
 
 def _with_variants(
-    program: Program, model: Callable[[], Any], exported: ExportedProgram, guard: LayoutGuard
+    program: Program,
+    model: Callable[[], Any],
+    exported: ExportedProgram,
+    guard: LayoutGuard,
+    entry: EntryPoint | None = None,
 ) -> Program:
     """`program` with a guard that captures a variant of it for arguments of another layout."""
     signature, count = program.signature, len(user_tensors(exported))
@@ -93,12 +108,12 @@ def _with_variants(
 
     def capture_again(args: Any, kwargs: Any) -> tuple[Program, ExportedProgram]:
         if guard.depends_on_order and signature.reordered(args, kwargs):
-            return _from_model(model(), (tuple(args), dict(kwargs)), None, copy_weights=True)
+            return _from_model(model(), (tuple(args), dict(kwargs)), None, True, entry)
         arguments = _like_the_examples(signature, structure, args, kwargs)
         tensors = tensors_in(arguments)
         views, storages = storage_views(tensors, written, guard.dependence)
         identical = identical_pairs(tensors) if depends_on_identity else None
-        again = Trace(model(), arguments, None, Layout(views, storages, identical or ()))
+        again = Trace(model(), arguments, None, entry, Layout(views, storages, identical or ()))
         found = guard._replace(views=views, identical=identical)
         return _with_guard(again.program(copy_weights=True), found), again.exported
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,8 @@ class Interface(NamedTuple):
     """Where the model keeps its parameters and buffers."""
     name_of: Callable[[torch.Tensor], str] = lambda _: ""
     """The model's name for a small parameter or buffer, which export lifts without one."""
+    declared: Collection[int] = ()
+    """The ids of the buffers that are inputs even if the model only reads them."""
 
 
 def weights_read(exported: ExportedProgram) -> Iterator[torch.Tensor]:
@@ -169,10 +171,11 @@ def _bind_weights(
     copy: bool,
     bound: dict[str, Any],
 ) -> list[State]:
-    """Make constants of the weights. Those that are written become inputs, and are returned."""
+    """Make constants of the weights. Those that are state become inputs, and are returned."""
     tensors = {**exported.constants, **exported.state_dict}
     written = {spec.target for spec in exported.graph_signature.output_specs}
-    targets = [footprint(tensor) for name, tensor in tensors.items() if name in written]
+    declared = {key for key, x in interface.state.items() if id(x.tensor) in interface.declared}
+    targets = [footprint(tensor) for name, tensor in tensors.items() if name in written | declared]
     state = []
     tied: dict[Any, Value] = {}
     for node, spec in _placeholders(exported).items():
@@ -187,7 +190,7 @@ def _bind_weights(
             )
         is_named = key in interface.state or "lifted_tensor" not in key
         found = interface.state.get(key) or State.holding(key if is_named else "a constant", weight)
-        if key in written or key in interface.assigned:
+        if key in written or key in interface.assigned or (key in declared and node.users):
             bound[key] = importer.input(weight, found.name)
             state.append(found)
         elif node.users:

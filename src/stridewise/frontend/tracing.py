@@ -40,6 +40,7 @@ from stridewise.frontend.state.arguments import (
 )
 from stridewise.frontend.state.buffers import Buffers
 from stridewise.frontend.state.edits import ArgumentContainers
+from stridewise.frontend.state.entry_points import EntryPoint, partial_writes
 from stridewise.frontend.state.fake_weights import LAYOUT_QUERIES, FakeWeightMode, seeding_refused
 from stridewise.frontend.state.runs import Run, ValueNumbering
 from stridewise.frontend.state.snapshot import Snapshot, is_traced
@@ -68,10 +69,16 @@ class Trace:
     """A model exported with its results as a flat list, and the structure that they came in."""
 
     def __init__(
-        self, model: Any, arguments: Any, dynamic_shapes: Any, layout: Layout | None = None
+        self,
+        model: Any,
+        arguments: Any,
+        dynamic_shapes: Any,
+        entry: EntryPoint | None,
+        layout: Layout | None = None,
     ) -> None:
         """A `layout` is given when an earlier trace has found out what the model depends on."""
-        self._model, self._layout = model, layout or Layout()
+        self._model, self._entry, self._layout = model, entry, layout or Layout()
+        self._declared = entry.declared() if entry else {}
         self._is_studied, self._probes_arguments = False, layout is None
         self.depends_on_order = self.depends_on_identity = False
         self._idle: set[str] = set()
@@ -81,7 +88,7 @@ class Trace:
         self._names = _positional_names(self._signature, len(arguments[0]))
         with tracing:
             self._snapshot = Snapshot(model)
-            self._buffers = Buffers(self._snapshot.reach)
+            self._buffers = Buffers(self._snapshot.reach, self._declared)
             self._classes = self._snapshot.reach.tensor_classes
             args, kwargs = examples(arguments, self._snapshot.reach.tensors, self._classes)
             check_dimensions(dynamic_shapes, dict(zip(self._names, args)) | kwargs)
@@ -97,7 +104,10 @@ class Trace:
 
     def program(self, copy_weights: bool) -> Program:
         program = import_exported(self.exported, self._interface, self._sizes, copy_weights)
-        return replace(program, signature=replace(program.signature, classes=self._classes))
+        signature = replace(program.signature, classes=self._classes)
+        if self._entry:
+            signature = self._entry.with_state(signature, self._partial_writes)
+        return replace(program, signature=signature)
 
     def _export(self, args: Any, kwargs: Any, dynamic_shapes: Any) -> bool:
         """Try to export, and return False if the attempt must be repeated."""
@@ -159,6 +169,9 @@ class Trace:
         finally:  # Also after an error, which may come from reading a real tensor that was written.
             if self._buffers.note_writes(self._shell, [*runs.tracer().graph.nodes]):
                 raise _Retrace
+        if self._entry:
+            self._entry.refuse_python_state(self._snapshot.changes())
+            self._partial_writes = partial_writes(first.nodes, self._buffers.fakes(self._shell))
         if not self._is_studied:
             self._is_studied = True
             self._study(first, pristine)
@@ -193,6 +206,7 @@ class Trace:
             tuple(assigned),
             self._buffers.state,
             self._buffers.name_of,
+            self._declared,
         )
         structure = repr([[*assigned], [*map(trees.outline, (returns, *(x.tree for x in edits)))]])
         nodes = [*itertools.islice(graph.nodes, start, None)]

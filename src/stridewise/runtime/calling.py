@@ -141,4 +141,4 @@ def _is_expanded(array: Array) -> bool:
 
 
 def _default_framework(signature: Signature) -> Framework:
-    return torch_framework() if signature.is_from_torch and "torch" in sys.modules else NUMPY
+    return torch_framework() if signature.is_from_torch and sys.modules.get("torch") else NUMPY

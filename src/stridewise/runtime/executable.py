@@ -114,6 +114,15 @@ class Executable:
     def takes_gpu_tensors(self) -> bool:
         return any(part.takes_gpu_tensors for part in self.parts)
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return tuple(part.run.name for part in self.walk() if isinstance(part.run, Fallback))
+
+    def updates_in_place(self, position: int) -> bool:
+        """Whether the kernels write straight into the input at `position`."""
+        plans = ((x.operands, x.run.plan) for x in self.parts if isinstance(x.run, CpuRunner))
+        return any(operands[i] == position for operands, plan in plans for _, i in plan.in_place)
+
     def walk(self) -> Iterator[Part]:
         """Every part, those within branches included."""
         for part in self.parts:

@@ -1,5 +1,6 @@
 """Saved models. Loading one needs no torch, and no compiler unless its code is for another chip."""
 
-from stridewise.saving.compiled import Compiled, _unpickled, load
+from stridewise.saving.compiled import Compiled, _unpickled
+from stridewise.saving.module import Module, load
 
-__all__ = ["Compiled", "_unpickled", "load"]
+__all__ = ["Compiled", "Module", "_unpickled", "load"]

@@ -44,16 +44,14 @@ def release() -> str:
     return f"{digest.hexdigest()[:16]}, llvmlite {llvmlite.__version__}"
 
 
-def write_cache(
-    compilation: Compilation, portable: PortableProgram, data: Data
-) -> dict[str, Any] | None:
+def write_cache(compilation: Compilation, data: Data) -> dict[str, Any] | None:
+    portable = compilation.saved
     runs = (part.run for part in compilation.executable.walk())
     machine = next((x.plan.code.machine for x in runs if isinstance(x, CpuRunner)), None)
     if not machine or portable.target.partition(":")[0] != "cpu":
         return None
     w = _CacheWriter(portable, data)
     entries = {
-        "release": release(),
         "machine": [machine.architecture, machine.features, machine.triple],
         "host": sorted(host()[2]),
         "driver": w.code(pool.driver_code(machine.architecture)),
@@ -76,8 +74,6 @@ def read_cache(
     cache: Any, portable: PortableProgram, data: Array, file: MappedFile | None
 ) -> Compilation | None:
     """The model, if the cache holds the code that compiling it here would give."""
-    if not cache or cache["release"] != release():
-        return None
     architecture, features, triple = cache["machine"]
     machine = Machine(architecture, tuple(features))
     if machine.missing_here() or machine.triple != triple:

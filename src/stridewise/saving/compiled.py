@@ -8,20 +8,15 @@ import pickle
 import sys
 from typing import Any
 
-import numpy as np
-
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import PortableProgram
 from stridewise.coords import evaluate, variables
-from stridewise.errors import InputError, UnsupportedError
-from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.cpu.pool import MAX_THREADS, check_threads
 from stridewise.runtime.executable import Choice, Executable, Fallback
 from stridewise.runtime.report import Checked, Report
-from stridewise.saving.mapping import MappedFile
-from stridewise.saving.model_file import read_model, write_model
-from stridewise.signature import State
+from stridewise.saving.model_file import UNNAMED, file_name, read_bytes, write_entries
+from stridewise.signature import Signature, State
 from stridewise.support.files import replacing
 
 
@@ -40,15 +35,15 @@ class Compiled:
     @property
     def threads(self) -> int:
         """How many threads a call may use. Set it to None to follow torch, or the CPU affinity."""
-        if self._threads:
-            return self._threads
+        if self.fixed_threads:
+            return self.fixed_threads
         torch = sys.modules.get("torch")
         return min(torch.get_num_threads() if torch else usable_cores(), MAX_THREADS)
 
     @threads.setter
     def threads(self, threads: int | None) -> None:
         check_threads(threads)
-        self._threads = threads
+        self.fixed_threads = threads
 
     @property
     def executable(self) -> Executable:
@@ -56,14 +51,7 @@ class Compiled:
 
     @property
     def portable(self) -> PortableProgram:
-        """The portable program that saving writes. A model with fallbacks has none, and raises."""
-        if self.compilation.portable is None:
-            names = ", ".join(dict.fromkeys(self.report.fallbacks))
-            raise UnsupportedError(
-                f"The model cannot be saved or pickled, because PyTorch runs these ops: {names}. "
-                "Compile it with strict=True to see where they are called."
-            )
-        return self.compilation.portable
+        return self.compilation.saved
 
     @property
     def report(self) -> Report:
@@ -73,7 +61,7 @@ class Compiled:
         least = {symbol: symbol.bounds[0] for symbol in variables(memory)}
         return Report(
             kernels=tuple(kernel for part in parts for kernel in part.kernels),
-            fallbacks=tuple(p.run.name for p in parts if isinstance(p.run, Fallback)),
+            fallbacks=self.executable.fallbacks,
             weight_bytes=sum(x.weight_bytes for x in runners),
             arena_bytes=evaluate(memory, {**least, **self.caller.latest_sizes}),
             narrowing=self.compilation.narrowing,
@@ -86,28 +74,20 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file for `stridewise.load`: completely, or not at all."""
-        portable, name = self.portable, _file_name(path)
+        name = file_name(path)
         with replacing(name) as file:
             if name.lower().endswith(".tosa"):
                 from stridewise.runtime.tosa import only_graph  # Loading a model never needs it.
 
                 file.write(only_graph(self.executable).flatbuffer)
             else:
-                write_model(self.compilation, portable, file)
+                write_entries({UNNAMED: self.compilation}, file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle is a saved model, with the classes and the state that a file cannot carry."""
-        portable, file = self.portable, io.BytesIO()
-        write_model(self.compilation, portable, file)
-        signature = portable.program.signature
-        live: dict[str, Any] = {"state": signature.state}
-        for field in ("parameters", "returns"):
-            try:
-                pickle.dumps(getattr(signature, field))
-            except (pickle.PicklingError, AttributeError, TypeError):
-                continue  # Such as a local class, for which the file has a stand-in.
-            live[field] = getattr(signature, field)
-        return _unpickled, (file.getvalue(), live, self._threads)
+        file = io.BytesIO()
+        write_entries({UNNAMED: self.compilation}, file)
+        live = live_fields(self.portable.program.signature)
+        return _unpickled, (file.getvalue(), live, self.fixed_threads)
 
     def __copy__(self) -> Compiled:
         """A copy shares the code and the weights, but has its own `threads`."""
@@ -116,35 +96,23 @@ class Compiled:
         return twin
 
 
-def load(
-    path: str | os.PathLike[str], *, threads: int | None = None, target: str | None = None
-) -> Compiled:
-    """The model that `Compiled.save` wrote. The file holds machine code, so it must be trusted.
-
-    Args:
-        path: The file. It is mapped: if it is overwritten in place, calls raise an error.
-        threads: The initial `Compiled.threads`.
-        target: Compile for this instead of the target that it was saved with.
-    """
-    check_threads(threads)
-    name = _file_name(path)
-    file = MappedFile(name)
-    return Compiled(read_model(file.image, name, target, file), threads)
+def live_fields(signature: Signature) -> dict[str, Any]:
+    """What a pickle adds to a saved file: the state, and the classes of arguments and results."""
+    live: dict[str, Any] = {"state": signature.state}
+    for field in ("parameters", "returns"):
+        try:
+            pickle.dumps(getattr(signature, field))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            continue  # Such as a local class, for which the file has a stand-in.
+        live[field] = getattr(signature, field)
+    return live
 
 
 def _unpickled(content: bytes, live: dict[str, Any], threads: int | None) -> Compiled:
-    image = allocate(len(content))
-    image[:] = np.frombuffer(content, np.uint8)
     # The first pickles held the bare tensors.
     state = (x if isinstance(x, State) else State.holding("state", x) for x in live["state"])
     live["state"] = tuple(state)
-    return Compiled(read_model(image, "The pickled model", None, None, **live), threads)
+    return Compiled(read_bytes(content, {UNNAMED: live})[UNNAMED], threads)
 
 
 _unpickled.__module__ = "stridewise.saving"  # Pickles of every release find it there.
-
-
-def _file_name(path: Any) -> str:
-    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"path must be the name of a file, not {path!r:.80}.")
-    return os.fsdecode(path)

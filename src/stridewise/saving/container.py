@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import struct
 import zlib
@@ -37,13 +38,16 @@ class Data:
     def __init__(self) -> None:
         self.chunks: list[Any] = []
         self._size = 0
+        self._starts: dict[bytes, int] = {}
 
     def add(self, array: Array) -> list[int]:
-        """The span that `array` will have: its offset and its length."""
-        data, start = as_bytes(array), self._size
-        self._size += aligned(data.size)
-        self.chunks += data.data, bytes(aligned(data.size) - data.size)
-        return [start, data.size]
+        """The span that `array` will have: its offset and its length. Equal arrays share one."""
+        data = as_bytes(array)
+        if (digest := hashlib.sha256(data.data).digest()) not in self._starts:
+            self._starts[digest] = self._size
+            self._size += aligned(data.size)
+            self.chunks += data.data, bytes(aligned(data.size) - data.size)
+        return [self._starts[digest], data.size]
 
 
 def spanned(data: Array, span: Sequence[int]) -> Array:

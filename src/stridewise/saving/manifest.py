@@ -14,7 +14,6 @@ from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.programs import read_program, write_program
 from stridewise.saving.signatures import read_signature, write_signature
-from stridewise.support.version import __version__
 from stridewise.targets.options import PassOptions
 from stridewise.weights.packing import Packing
 from stridewise.weights.store import Packed, PackedStore, WeightType
@@ -32,7 +31,6 @@ def write_manifest(portable: PortableProgram, data: Data) -> dict[str, Any]:
         for _, content, sources, packing in store.pieces
     ]
     return {
-        "writer": f"stridewise {__version__}",
         "target": portable.target,
         "options": _write_options(portable.options),
         "weights": [[x.dtype.name, x.shape] for x in store.types.values()],

@@ -1,47 +1,90 @@
-"""A whole saved model: the manifest, which never expires, and the cache of machine code."""
+"""A whole saved file: each entry point's manifest, which never expires, and its machine code."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.portable import PortableProgram
 from stridewise.dtypes import Array
-from stridewise.errors import FileError
+from stridewise.errors import FileError, InputError
+from stridewise.runtime.allocation import allocate
 from stridewise.saving import container, strict
-from stridewise.saving.code import read_cache, write_cache
+from stridewise.saving.code import read_cache, release, write_cache
 from stridewise.saving.manifest import read_manifest, write_manifest
 from stridewise.saving.mapping import MappedFile
+from stridewise.support.version import __version__
+
+UNNAMED = ""
+"""The name of the only entry point of a file that holds no module."""
 
 
-def write_model(compilation: Compilation, portable: PortableProgram, file: BinaryIO) -> None:
+def file_name(path: Any) -> str:
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InputError(f"path must be the name of a file, not {path!r:.80}.")
+    return os.fsdecode(path)
+
+
+def write_entries(entries: Mapping[str, Compilation], file: BinaryIO) -> None:
     data = container.Data()
-    with portable.store.unchanged():
-        manifest = write_manifest(portable, data)
-        container.write(file, data, manifest, write_cache(compilation, portable, data))
+    with contextlib.ExitStack() as guards:
+        for entry in entries.values():
+            guards.enter_context(entry.saved.store.unchanged())
+        manifests = {name: write_manifest(x.saved, data) for name, x in entries.items()}
+        caches = {name: write_cache(x, data) for name, x in entries.items()}
+        content = manifests.get(UNNAMED) or {"entries": manifests}
+        manifest = {"writer": f"stridewise {__version__}", **content}
+        container.write(file, data, manifest, {"release": release(), "entries": caches})
 
 
-def read_model(
-    image: Array, name: str, target: str | None, file: MappedFile | None, **live: Any
-) -> Compilation:
-    """`live` holds fields of the signature that replace those in the file."""
+def read_file(path: Any, target: str | None) -> dict[str, Compilation]:
+    name = file_name(path)
+    file = MappedFile(name)
+    return _read(file.image, name, target, file, {})
+
+
+def read_bytes(content: bytes, live: Mapping[str, Any]) -> dict[str, Compilation]:
+    """`live` has, for each entry point, fields of its signature that replace those in the file."""
+    image = allocate(len(content))
+    image[:] = np.frombuffer(content, np.uint8)
+    return _read(image, "The pickled model", None, None, live)
+
+
+def _read(
+    image: Array, name: str, target: str | None, file: MappedFile | None, live: Mapping[str, Any]
+) -> dict[str, Compilation]:
     unchanged = file.unchanged if file else contextlib.nullcontext
     try:
         with unchanged():
             data, manifest, cache = container.read(image, name)
-            with strict.reading(manifest, name) as entries:
-                portable = read_manifest(entries, data)
+            with strict.reading(manifest, name) as root:
+                manifests = root.get("entries", {UNNAMED: root})
+                portables = {key: read_manifest(x, data) for key, x in manifests.items()}
     except (LookupError, TypeError, ValueError, zlib.error) as error:
         raise FileError(f"{name} does not follow the format: {error!r}.") from error
-    program = replace(portable.program, signature=replace(portable.program.signature, **live))
-    portable = replace(
-        portable, program=program, store=replace(portable.store, unchanged=unchanged)
-    )
-    if target in (None, portable.target) and (cached := read_cache(cache, portable, data, file)):
-        return cached
-    from stridewise.saving.recompile import recompile  # Only now is the compiler needed.
+    caches = cache["entries"] if cache and cache["release"] == release() else {}
+    states = {x.name: x for entry in portables.values() for x in entry.program.signature.state}
+    entries = {}
+    for key, portable in portables.items():
+        signature = portable.program.signature
+        if key != UNNAMED:  # The entry points of a module share each buffer of one name.
+            signature = replace(signature, state=tuple(states[x.name] for x in signature.state))
+        portable = replace(
+            portable,
+            program=replace(portable.program, signature=replace(signature, **live.get(key, {}))),
+            store=replace(portable.store, unchanged=unchanged),
+            options=replace(portable.options, shares_panels=len(portables) > 1),
+        )
+        code = caches.get(key) if target in (None, portable.target) else None
+        if not (compilation := code and read_cache(code, portable, data, file)):
+            from stridewise.saving.recompile import recompile  # Only now is the compiler needed.
 
-    return recompile(portable, target)
+            compilation = recompile(portable, target)
+        entries[key] = compilation
+    return entries

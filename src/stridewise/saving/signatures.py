@@ -52,6 +52,7 @@ def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, An
         "state": [[x.dtype.name, x.shape, data.add(x)] for x in state],
         "state_names": [x.name for x in signature.state],
         "assignments": signature.assignments,
+        "in_place": [[position, without_folders(write)] for position, write in signature.in_place],
         "edits": [[name, path, _write_tree(w, tree)] for name, path, tree in signature.edits],
         "classes": signature.classes,
         "conditions": [
@@ -93,6 +94,7 @@ def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
         aliases=tuple((result, source, r.chain(view)) for result, source, view in entry["aliases"]),
         guard=guard,
         assignments=tuple((result, target) for result, target in entry.get("assignments", ())),
+        in_place=tuple((position, write) for position, write in entry.get("in_place", ())),
         edits=tuple(
             Edit(name, tuple(path), _read_tree(r, tree))
             for name, path, tree in entry.get("edits", ())

@@ -54,6 +54,8 @@ class Signature:
     edits: tuple[Edit, ...] = ()
     classes: tuple[str, ...] = ()
     """The subclasses of `Tensor` that the model's code names. An argument may not be of one."""
+    in_place: tuple[tuple[int, str], ...] = ()
+    """The inputs that a build must update without a copy, each with the write that it gets."""
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:

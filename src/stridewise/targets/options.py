@@ -18,3 +18,5 @@ class PassOptions:
     narrow: Narrow | None = None
     """None stands for the policies that the target needs."""
     ranges: Promises = ()
+    shares_panels: bool = False
+    """Whether to pack weights as other programs would, which may have other numbers of rows."""

@@ -43,6 +43,7 @@ class Trial:
             returns=Branch(list, positions, tuple(map(Leaf, positions))),
             state=(*signature.state, *(State.holding("storage", x) for x in self._storages)),
             writes=(),
+            in_place=(),
             aliases=(),
             guard=None,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,12 +26,13 @@ _SMALL = 64
 class Buffers:
     """Tracks the members, a model's parameters and buffers, across the attempts to export it."""
 
-    def __init__(self, reach: Reachable) -> None:
+    def __init__(self, reach: Reachable, declared: Collection[int]) -> None:
+        """`declared` has the ids of the members that are state, even if they are only read."""
         self._reach, self._members = reach, [*reach.members()]
         ordinary = [x for x in self._members if _is_ordinary(x.tensor)]
         self._names: dict[Any, str] = {_place(x.tensor): x.name for x in reversed(ordinary)}
-        self._live: set[int] = set()
-        """The ids of the tensors that the model writes or assigns."""
+        self._live: set[int] = set(declared)
+        """The ids of the tensors that are declared, or that the model writes or assigns."""
         self._assigned: set[int] = set()
         """The indices of the members that the model assigns to."""
         self._is_outdated = False

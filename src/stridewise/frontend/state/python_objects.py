@@ -54,7 +54,7 @@ def refuse_state(
             is_record = not change.cell.has_attributes and BUFFERS not in change.cell.found.name
             if is_record and _storages_in(change.new) & varying:
                 raise UnsupportedError(f"it records tensors in '{change.name}'.")
-    changes = [x for x in changes if not x.is_growth or snapshot.reach.reads(_variable(x))]
+    changes = [x for x in changes if not x.is_growth or snapshot.reach.reads(x.variable)]
     for draw in (x for x in changes if x.is_draw):
         if not line_tracing.are_draws_unused(draw, code, run_again):
             raise UnsupportedError(
@@ -78,7 +78,7 @@ def refuse_state(
     if change.cell.write:
         line = line_tracing.line_of(change, code, run_again)
     else:  # An iterator cannot be rewound, so we cannot watch it advance again.
-        line = reachable.line_naming(_variable(change), code)
+        line = reachable.line_naming(change.variable, code)
     verb = "assigns to" if change.cell.has_attributes or holds(change.old, is_tensor) else "changes"
     raise UnsupportedError(
         f"The model reads '{change.name}' and {verb} it{line}, "
@@ -113,18 +113,13 @@ def _suspects(
             and change.key in snapshot.reach.words
             and not snapshot.reach.reads(change.key)
         )
-        is_log = change.is_growth and not snapshot.reach.measures(_variable(change))
+        is_log = change.is_growth and not snapshot.reach.measures(change.variable)
         if not (is_note or is_log or _alike(change.old, change.new)):
             return [x for x in changes if change.name.startswith(x.name)]
     numbering, positions = ValueNumbering(), range(len(first.inputs))
     if numbering.of(first, positions, caches=kept) != numbering.of(second, positions):
         return [x for x in changes if not holds(x.new, is_tensor)]
     return None
-
-
-def _variable(change: Change) -> str:
-    """The name of the attribute or variable by which the code reaches the changed object."""
-    return change.name.partition("[")[0].rpartition(".")[2]
 
 
 def _storages_in(value: Any) -> set[int]:

@@ -55,6 +55,11 @@ class Change(NamedTuple):
         return self.cell.label(self.key)
 
     @property
+    def variable(self) -> str:
+        """The name of the attribute or variable by which code reaches the changed object."""
+        return self.name.partition("[")[0].rpartition(".")[2]
+
+    @property
     def is_growth(self) -> bool:
         """Whether a list has only had items added at its end."""
         is_list = is_a(self.cell.found.value, list | collections.deque)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise import coords
-from stridewise.coords import Index, Var, product
+from stridewise.coords import MAX_SIZE, Index, Symbol, Var, product
 from stridewise.coords.loops import estimate, extents, step_length, trip_count
 from stridewise.dtypes import DType, boolean
 from stridewise.ir.nests import Load, Nest
@@ -17,11 +17,12 @@ from stridewise.ir.stages import find
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.instructions import lies_in_words, select_instruction, word_type
-from stridewise.schedules.cpu.microkernel import STRIP, Tile, best_tile
+from stridewise.schedules.cpu.microkernel import STRIP, WIDTHS, Tile, best_tile
 from stridewise.schedules.cpu.panels import PanelLayout, can_prepack
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.operands import is_contiguous, memory_order, plain_load
 
+_ANY_M = Symbol("m", 1, MAX_SIZE)
 _MOST_GEMV_ROWS = 3
 _MIN_VECTOR_RUN = 16
 """How many consecutive elements an M axis needs before vectors may run along it."""
@@ -103,10 +104,11 @@ def configure_gemm(
     k_axes = tuple(memory_order(left, contraction.k_axes))
     m = product(extents(m_axes))
 
-    # In a GEMV, FP8 weights widen fastest in pairs of vectors.
-    has_float8 = any(x.buffer.fits_f16 for x in find(Load, right))
-    grain = 2 if has_float8 and coords.bounds(m)[0] <= _MOST_GEMV_ROWS else 1
-    tile = best_tile(chip, instruction, m, n_axis.extent, variant.tile_rank, grain)
+    widths = _widths(right, m)
+    if variant.shares_panels:
+        common = best_tile(chip, instruction, _ANY_M, n_axis.extent, 0, _widths(right, _ANY_M))
+        widths = [common.vectors]
+    tile = best_tile(chip, instruction, m, n_axis.extent, variant.tile_rank, widths)
 
     # The longest K axis is cut into blocks, but never within elements that share a scale.
     scale = QuantizedOperand.of(right, block=k_axes[-1:]).scale
@@ -150,6 +152,12 @@ def configure_gemm(
         prefetches_rows=len(k_axes) == 1 and not packs_rows and outgrows_cache(k_axes, row_type),
         prefetches_results=outgrows_cache(contraction.n_axes, instruction.c.dtype),
     )
+
+
+def _widths(right: Node, m: Index) -> Sequence[int]:
+    """The tile widths to choose from. In a GEMV, FP8 weights widen fastest in pairs of vectors."""
+    has_float8 = any(x.buffer.fits_f16 for x in find(Load, right))
+    return WIDTHS[1::2] if has_float8 and coords.bounds(m)[0] <= _MOST_GEMV_ROWS else WIDTHS
 
 
 def _m_block_length(chip: Chip, tile: Tile, row_bytes: int, weights_stay_in_cache: bool) -> int:

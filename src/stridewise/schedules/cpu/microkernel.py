@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import coords
@@ -20,10 +20,11 @@ from stridewise.schedules.operands import plain_load
 
 STRIP = 16
 """How many steps of the innermost loop lie between two rounds of prefetches."""
+WIDTHS = range(1, 9)
+"""How many vectors wide a tile may be."""
 _MOST_UNROLLED_STEPS = 4
 _SHORT_M = 16
 _MOST_ROWS = 10  # Each may need a pointer, and those must stay in registers too.
-_MOST_VECTORS = 8
 _LONGEST_WINDOW = 1 << 14
 
 
@@ -65,18 +66,23 @@ class Tile:
 def tiles(chip: Chip, instruction: MatrixInstruction) -> Iterator[Tile]:
     """The tiles whose accumulators, right operand and one left register all fit in registers."""
     for mr in range(instruction.m, _MOST_ROWS + 1, instruction.m):
-        for vectors in range(1, _MOST_VECTORS + 1):
+        for vectors in WIDTHS:
             tile = Tile(instruction, mr, vectors)
             if mr * vectors + tile.right_registers + 1 <= chip.vector_unit.registers:
                 yield tile
 
 
 def best_tile(
-    chip: Chip, instruction: MatrixInstruction, m: Index, n: Index, rank: int = 0, grain: int = 1
+    chip: Chip,
+    instruction: MatrixInstruction,
+    m: Index,
+    n: Index,
+    rank: int = 0,
+    widths: Container[int] = WIDTHS,
 ) -> Tile:
-    """The tile of the given rank by cost, of those that are a multiple of `grain` vectors wide."""
-    fitting = (tile for tile in tiles(chip, instruction) if tile.vectors % grain == 0)
-    return sorted(fitting, key=lambda tile: tile.cost(chip, m, n))[rank]
+    """The tile of the given rank by cost, of those whose number of vectors is among `widths`."""
+    fitting = (tile for tile in tiles(chip, instruction) if tile.vectors in widths)
+    return sorted(fitting, key=lambda tile: tile.cost(chip, m, n))[: rank + 1][-1]
 
 
 def microkernel(

@@ -14,6 +14,8 @@ class Variant:
     m_block_scale: float = 1
     algorithm_rank: int = 0
     """Which of the direct GEMM and its Winograd forms to use, counted likewise."""
+    shares_panels: bool = False
+    """Whether the tile has the width that suits any M, so that packing does not depend on M."""
 
     def neighbours(self) -> Iterator[Variant]:
         """Each change of one choice, the likeliest to pay first."""

@@ -51,6 +51,7 @@ def build(
             launch = launches[i] = reading_packed(launches[i], borrowed[i])
             if launch.nest not in emitted:
                 variant = variants.get(launch.nest, Variant())
+                variant = replace(variant, shares_panels=options.shares_panels)
                 kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms, variant)
                 function = print_kernel(kernel, f"{prefix}{kernel.kind}_{len(emitted)}", cpu)
                 functions.append(function)

@@ -114,7 +114,8 @@ def problem_key(nest: Nest, cpu: Cpu, options: PassOptions) -> object:
     loops = (*nest.axes, *(v for node in numbers for v in node.binds))
     ranges = [(v, v.extent, v.bounds) for v in loops]
     body = [(type(node).__name__, spelled(node.fields)) for node in numbers]
-    return "search", Variant(), cpu, options.fast_algorithms, ranges, nest.offset, body
+    start = Variant(shares_panels=options.shares_panels)
+    return "search", start, cpu, options.fast_algorithms, ranges, nest.offset, body
 
 
 def _race(nests: Nests, *plans: Plan[MachineCode]) -> list[Array]:

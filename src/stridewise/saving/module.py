@@ -1,0 +1,77 @@
+"""A module: named entry points over one store of weights and one state."""
+
+from __future__ import annotations
+
+import io
+import os
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from stridewise.runtime.cpu.pool import check_threads
+from stridewise.saving.compiled import Compiled, live_fields
+from stridewise.saving.model_file import UNNAMED, file_name, read_bytes, read_file, write_entries
+from stridewise.support.files import replacing
+
+
+class Module:
+    """Several compiled methods of one model. Each is an attribute, and is a `Compiled`."""
+
+    entries: Mapping[str, Compiled] = types.MappingProxyType({})
+    """The entry points by name."""
+
+    def __init__(self, entries: Mapping[str, Compiled]) -> None:
+        vars(self).update(entries, entries=types.MappingProxyType(dict(entries)))
+
+    def __getattr__(self, name: str) -> Compiled:
+        raise AttributeError(f"The module has no {name!r}. Its entry points are {[*self.entries]}.")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """The tensors that the entry points read and update, by name."""
+        state = (x for entry in self.entries.values() for x in entry.signature.state)
+        return types.MappingProxyType({x.name: x.tensor for x in state})
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a call may use. Setting it sets that of each entry point."""
+        return max(entry.threads for entry in self.entries.values())
+
+    @threads.setter
+    def threads(self, threads: int | None) -> None:
+        for entry in self.entries.values():
+            entry.threads = threads
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the module to one file for `stridewise.load`: completely, or not at all."""
+        with replacing(file_name(path)) as file:
+            write_entries({name: x.compilation for name, x in self.entries.items()}, file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file, entries = io.BytesIO(), self.entries.items()
+        write_entries({name: x.compilation for name, x in entries}, file)
+        live = {name: live_fields(x.portable.program.signature) for name, x in entries}
+        return _unpickled, (file.getvalue(), live, {name: x.fixed_threads for name, x in entries})
+
+
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, target: str | None = None
+) -> Any:
+    """The `Compiled` or `Module` that `save` wrote. The file holds code, so it must be trusted.
+
+    Args:
+        path: The file. It is mapped: if it is overwritten in place, calls raise an error.
+        threads: The initial `threads`.
+        target: Compile for this instead of the target that it was saved with.
+    """
+    check_threads(threads)
+    entries = {name: Compiled(x, threads) for name, x in read_file(path, target).items()}
+    return entries.get(UNNAMED) or Module(entries)
+
+
+def _unpickled(content: bytes, live: Any, threads: Mapping[str, int | None]) -> Module:
+    entries = read_bytes(content, live).items()
+    return Module({name: Compiled(x, threads[name]) for name, x in entries})
