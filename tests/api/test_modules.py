@@ -303,5 +303,5 @@ def test_bad_arguments_are_named(args, options, message):
 
 
 def test_an_unknown_entry_point_lists_the_others(fresh):
-    with pytest.raises(AttributeError, match="no 'stpe'.*'prefill', 'step'"):
+    with pytest.raises(AttributeError, match=r"no 'stpe'.*'prefill', 'step'"):
         fresh[1].stpe()
