@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from stridewise.coords.expr import (
     Index,
@@ -14,6 +14,7 @@ from stridewise.coords.expr import (
     substitute,
     variables,
 )
+from stridewise.coords.strides import stride
 
 
 def loop_variables(index: Index) -> frozenset[Var]:
@@ -39,3 +40,12 @@ def step_length(offset: Index, loop: Var) -> int:
     """The estimated distance between the addresses of a loop's first two steps."""
     origin = dict.fromkeys(loop_variables(offset), 0)
     return abs(estimate(substitute(offset, origin | {loop: 1}) - substitute(offset, origin)))
+
+
+def rebound(axes: Iterable[Var], values: Mapping[Var, Index]) -> tuple[Var, ...]:
+    """The loops that take the place of `axes` when those are renamed, split or merged."""
+    loops = []
+    for old in axes:
+        new = values.get(old, old)
+        loops += sorted(loop_variables(new), key=lambda v: -estimate(stride(new, v) or 0))
+    return tuple(loops)

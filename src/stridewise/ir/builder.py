@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stridewise import dtypes
-from stridewise.coords import Chain, Index, Shape, Var, dims
+from stridewise.coords import Chain, Index, Shape, dims
 from stridewise.dtypes import Array, DType, Number
 from stridewise.ir import named
 from stridewise.ir.program import Constant, Operation, Origin, Structured, Value, View
-from stridewise.ir.scalar import Arg, Extract, Node, Op, apply, const, identity, index_value
+from stridewise.ir.scalar import (
+    Arg,
+    Compound,
+    Extract,
+    Node,
+    Op,
+    apply,
+    const,
+    identity,
+    index_value,
+)
 from stridewise.weights.store import generated_name
 
 
-class Read(Node):
+class Read(Compound):
     """An element at computed coordinates, in a body that is still being built.
 
     No form holds one. It becomes an `Extract` once the op's operands are known.
@@ -25,13 +35,6 @@ class Read(Node):
 
     tensor: Value
     at: tuple[Node, ...]
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.at
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        return Read(self.dtype, self.tensor, tuple(children))
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

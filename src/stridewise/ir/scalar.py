@@ -17,6 +17,7 @@ import numpy as np
 
 from stridewise import coords
 from stridewise.coords import Index, Var
+from stridewise.coords.loops import rebound
 from stridewise.dtypes import Array, DType, Kind, Number, boolean, i32, i64
 from stridewise.support.forking import cached_property
 from stridewise.support.interning import Interned
@@ -133,6 +134,36 @@ class Node(Interned):
         return apply(Op.SHR, self, other)
 
 
+class Compound(Node):
+    """A node whose `children` and `rebuilt` follow from its fields.
+
+    A field that holds nodes holds children. A field that holds variables holds loops.
+    """
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        parts = (part for x in self.fields for part in (x if isinstance(x, tuple) else [x]))
+        return tuple(part for part in parts if isinstance(part, Node))
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        remaining = iter(children)
+
+        def updated(field: Any) -> Any:
+            match field:
+                case Node():
+                    return next(remaining)
+                case [Node(), *_]:
+                    return tuple(map(updated, field))
+                case Var():
+                    (loop,) = rebound((field,), values)
+                    return loop
+                case [Var(), *_]:
+                    return rebound(field, values)
+            return field
+
+        return type(self)(*map(updated, self.fields))
+
+
 class Const(Node):
     """A constant. It is held as bits, so that -0 differs from 0 and a NaN equals itself."""
 
@@ -169,7 +200,7 @@ class IndexValue(Node):
         return index_value(coords.substitute(self.index, values), self.dtype)
 
 
-class Extract(Node):
+class Extract(Compound):
     """An element of a structured op's operand, at computed coordinates: a gather.
 
     Coordinates are clamped into the operand. Reporting a bad one is the job of an `Assert` op.
@@ -177,13 +208,6 @@ class Extract(Node):
 
     position: int
     at: tuple[Node, ...]
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.at
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        return Extract(self.dtype, self.position, tuple(children))
 
 
 class Apply(Node):

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, unproved
-from stridewise.coords.loops import estimate, extents, loop_variables
+from stridewise.coords.loops import extents, rebound
 from stridewise.dtypes import Array, DType, boolean
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import (
     Apply,
+    Compound,
     Const,
     IndexValue,
     Node,
@@ -27,7 +28,6 @@ from stridewise.ir.scalar import (
     substitute,
     walk,
 )
-from stridewise.support.forking import cached_property
 
 N = TypeVar("N", bound=Node)
 
@@ -70,36 +70,6 @@ class Inside(Node):
 
     def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
         return inside(unproved(self.checks, values))
-
-
-class Compound(Node):
-    """A node whose `children` and `rebuilt` follow from its fields.
-
-    A field that holds nodes holds children. A field that holds variables holds loops.
-    """
-
-    @cached_property
-    def children(self) -> tuple[Node, ...]:
-        parts = (part for x in self.fields for part in (x if isinstance(x, tuple) else [x]))
-        return tuple(part for part in parts if isinstance(part, Node))
-
-    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
-        remaining = iter(children)
-
-        def updated(field: Any) -> Any:
-            match field:
-                case Node():
-                    return next(remaining)
-                case [Node(), *_]:
-                    return tuple(map(updated, field))
-                case Var():
-                    (loop,) = rebound((field,), values)
-                    return loop
-                case [Var(), *_]:
-                    return rebound(field, values)
-            return field
-
-        return type(self)(*map(updated, self.fields))
 
 
 class Lookup(Compound):
@@ -232,15 +202,6 @@ STAGE_NODES = (Const, IndexValue, Apply, Element, Inside, Lookup, Aggregate, Ord
 
 def _substituted(indices: Iterable[Index], values: Mapping[Var, Index]) -> tuple[Index, ...]:
     return tuple(coords.substitute(index, values) if values else index for index in indices)
-
-
-def rebound(axes: Iterable[Var], values: Mapping[Var, Index]) -> tuple[Var, ...]:
-    """The loops that take the place of `axes` when those are renamed, split or merged."""
-    loops = []
-    for old in axes:
-        new = values.get(old, old)
-        loops += sorted(loop_variables(new), key=lambda v: -estimate(coords.stride(new, v) or 0))
-    return tuple(loops)
 
 
 def inside(checks: tuple[Check, ...]) -> Node:

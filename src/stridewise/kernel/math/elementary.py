@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from stridewise.dtypes import FLOAT8_FORMATS, bf16, f32, f64, i32, u16, u32
-from stridewise.ir.scalar import Apply, Node, Op, apply, const, fma, polynomial, select
+from stridewise.ir.scalar import Apply, Compound, Node, Op, apply, const, fma, polynomial, select
 from stridewise.kernel.math.float8 import from_float8, to_float8
 
 INSTRUCTIONS = frozenset([Op.TRUNC, Op.ROUNDEVEN, Op.FMA])
@@ -22,16 +22,12 @@ _LEGAL = INSTRUCTIONS | {
 """Those, and the ones that are left to LLVM and the C library."""
 
 
-class Unlikely(Node):
+class Unlikely(Compound):
     """`unusual` where `condition` holds, else `usual`. The first is skipped if no lane needs it."""
 
     condition: Node
     unusual: Node
     usual: Node
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.condition, self.unusual, self.usual
 
 
 def expand(node: Apply) -> Node | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from stridewise.coords import Check, Index, Var, axis, ceil_div, round_up, unproved
-from stridewise.coords.loops import estimate, extents, trip_count
+from stridewise.coords.loops import estimate, extents, rebound, trip_count
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import identity, select, substitute
 from stridewise.ir.stages import (
@@ -23,7 +23,6 @@ from stridewise.ir.stages import (
     find,
     inside,
     outermost,
-    rebound,
     reduce,
 )
 from stridewise.passes.stages.axes import split_axes

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from stridewise.dtypes import DType, boolean
-from stridewise.ir.scalar import Apply, Node, Op
+from stridewise.ir.scalar import Apply, Compound, Node, Op
 
 
-class Primitive(Node):
+class Primitive(Compound):
     """One op, with TOSA's meaning. Whoever makes it keeps its operands where that is defined."""
 
     name: str
     operands: tuple[Node, ...]
     attributes: tuple[tuple[str, str], ...]
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.operands
 
 
 def tosa(name: str, *operands: Node, dtype: DType | None = None, **attributes: str) -> Node:

@@ -12,9 +12,10 @@ import numpy as np
 
 from stridewise import coords
 from stridewise.coords import Index, Var
+from stridewise.coords.loops import rebound
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import as_index, index_value
-from stridewise.ir.stages import Stage, rebound
+from stridewise.ir.stages import Stage
 from stridewise.passes.stages.axes import split_axes
 from stridewise.targets.tosa import tensors
 from stridewise.targets.tosa.fields import Axes, Field, by_age, enumerated, gathered, sizes
