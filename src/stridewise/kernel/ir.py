@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, dataclass_transform
 
 from stridewise.coords import Check, Index, Var, unproved
 from stridewise.dtypes import DType, i64
@@ -83,8 +83,14 @@ Operand: TypeAlias = Register | Const
 """A scalar operand of a vector statement stands for itself in every lane."""
 
 
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 @dataclass(frozen=True, eq=False)
 class Statement:
+    """Each subclass is a frozen dataclass that is compared by identity."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
     @property
     def indices(self) -> tuple[Index, ...]:
         return ()
@@ -93,7 +99,6 @@ class Statement:
         return self
 
 
-@dataclass(frozen=True, eq=False)
 class Indexed(Statement):
     index: Index
 
@@ -105,14 +110,12 @@ class Indexed(Statement):
         return replace(self, index=change(self.index))
 
 
-@dataclass(frozen=True, eq=False)
 class Compute(Statement):
     result: Register
     op: Op
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Shuffle(Statement):
     """Pick lanes from two vectors laid end to end."""
 
@@ -122,14 +125,12 @@ class Shuffle(Statement):
     picks: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class IndexToInt(Indexed):
     """An index as an integer, computed in the result's type."""
 
     result: Register
 
 
-@dataclass(frozen=True, eq=False)
 class InBounds(Indexed):
     """Whether `0 <= index < size`."""
 
@@ -137,7 +138,6 @@ class InBounds(Indexed):
     result: Register
 
 
-@dataclass(frozen=True, eq=False)
 class Bind(Statement):
     """Give an index variable the value of an integer register, which must lie in its range."""
 
@@ -145,7 +145,6 @@ class Bind(Statement):
     value: Operand
 
 
-@dataclass(frozen=True, eq=False)
 class Read(Indexed):
     """Load consecutive lanes at a scalar index, or gather at a vector one. Masked lanes are 0."""
 
@@ -154,7 +153,6 @@ class Read(Indexed):
     result: Register
 
 
-@dataclass(frozen=True, eq=False)
 class Write(Indexed):
     buffer: Buffer
     mask: Register | None
@@ -162,7 +160,6 @@ class Write(Indexed):
     lanes: int
 
 
-@dataclass(frozen=True, eq=False)
 class Window(Indexed):
     """Name `span` elements of `buffer` from `index` on, or as many zeros if not `valid`.
 
@@ -175,26 +172,22 @@ class Window(Indexed):
     result: Buffer
 
 
-@dataclass(frozen=True, eq=False)
 class Prefetch(Indexed):
     """Start bringing an element into the second-level cache. It may lie outside the buffer."""
 
     buffer: Buffer
 
 
-@dataclass(frozen=True, eq=False)
 class Get(Statement):
     result: Register
     cell: Cell
 
 
-@dataclass(frozen=True, eq=False)
 class Set(Statement):
     cell: Cell
     value: Operand
 
 
-@dataclass(frozen=True, eq=False)
 class Join(Statement):
     """Lay scalars and vectors end to end."""
 
@@ -202,7 +195,6 @@ class Join(Statement):
     operands: tuple[Operand, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Exchange(Statement):
     """The scalar `value` of the thread whose number is this one's xor `distance`.
 
@@ -214,7 +206,6 @@ class Exchange(Statement):
     distance: int
 
 
-@dataclass(frozen=True, eq=False)
 class MatrixProduct(Statement):
     """`a @ b.T + c`, for operands that a whole wave holds as the instruction lays them out.
 
@@ -226,7 +217,6 @@ class MatrixProduct(Statement):
     operands: tuple[Register, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class ReadMatrices(Read):
     """A wave of 32 threads reads a line of 16 bytes each from a workgroup buffer, and trades words.
 
@@ -234,12 +224,10 @@ class ReadMatrices(Read):
     """
 
 
-@dataclass(frozen=True, eq=False)
 class Barrier(Statement):
     """Wait for the whole workgroup, and see what it has written to workgroup buffers."""
 
 
-@dataclass(frozen=True, eq=False)
 class Copy(Indexed):
     """Start copying 4, 8 or 16 bytes of a parameter, or zeros if masked, to a workgroup buffer.
 
@@ -260,31 +248,26 @@ class Copy(Indexed):
         return replace(self, index=change(self.index), place=change(self.place))
 
 
-@dataclass(frozen=True, eq=False)
 class Commit(Statement):
     """Make a batch of the copies that this thread has started since the last. It may be empty."""
 
 
-@dataclass(frozen=True, eq=False)
 class Wait(Statement):
     """Wait for all of this thread's batches but the `pending` latest."""
 
     pending: int
 
 
-@dataclass(frozen=True, eq=False)
 class Block(Statement):
     body: list[Statement] = field(default_factory=list, kw_only=True)
 
 
-@dataclass(frozen=True, eq=False)
 class Loop(Block):
     """Run the body for each value in the variable's range, in order."""
 
     variable: Var
 
 
-@dataclass(frozen=True, eq=False)
 class If(Block):
     condition: Register
 

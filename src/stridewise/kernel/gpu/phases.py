@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from stridewise.coords import Var
 from stridewise.kernel import ir
 
 
-@dataclass(frozen=True, eq=False)
 class Phase(ir.Block):
     """A part of an iteration. It may use earlier phases' registers, but not their variables."""
 
@@ -16,7 +13,6 @@ class Phase(ir.Block):
     """When it runs, counted from the start of its iteration."""
 
 
-@dataclass(frozen=True, eq=False)
 class Pipeline(ir.Block):
     """A loop from zero that starts an iteration every `interval` units of time: once a round.
 
