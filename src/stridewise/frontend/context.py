@@ -13,7 +13,7 @@ from stridewise.dtypes import DType, Number
 from stridewise.errors import BadIndexError, InputError, PromotionError, UnsupportedError
 from stridewise.frontend.promotion import ADVICE
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Assert, Value
+from stridewise.ir.program import Assert, Value, sources
 from stridewise.ir.scalar import Node, const, index_value
 
 Scalar: TypeAlias = Number | Expr | Node
@@ -129,9 +129,6 @@ class Context(Builder):
         self.add(Assert((x,), (), low, high, f"{problem} in {self.origin.op}{cause}", error))
 
     def _sources(self, x: Value) -> Iterable[Value]:
-        needed = {x}
-        for operation in reversed(self.operations):
-            if not needed.isdisjoint(operation.results):
-                needed.update(operation.operands)
-        sources = [source for source in self.inputs if source in needed]
-        return ([source for source in sources if not source.dtype.is_float] or sources)[:4]
+        needed = sources(self.operations, [x])
+        inputs = [source for source in self.inputs if source in needed]
+        return ([source for source in inputs if not source.dtype.is_float] or inputs)[:4]

@@ -16,6 +16,7 @@ from stridewise.ir.program import Constant, Operation, Origin, Structured, Value
 from stridewise.ir.scalar import (
     Arg,
     Compound,
+    Const,
     Extract,
     Node,
     Op,
@@ -65,10 +66,11 @@ class Builder:
     def full(self, shape: Shape, value: Number, dtype: DType) -> Value:
         return self.expand(self.constant(np.asarray(const(value, dtype).array)), shape)
 
-    def view(self, x: Value, chain: Chain, fill: Number = 0) -> Value:
+    def view(self, x: Value, chain: Chain, fill: Number | Const = 0) -> Value:
         if not chain.maps:
             return x
-        return self.add(View((x,), (Value(x.dtype, chain.shape),), chain, const(fill, x.dtype)))[0]
+        padding = fill if isinstance(fill, Const) else const(fill, x.dtype)
+        return self.add(View((x,), (Value(x.dtype, chain.shape),), chain, padding))[0]
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         return self.view(x, Chain(x.shape).reshape(shape))

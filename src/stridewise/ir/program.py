@@ -254,3 +254,12 @@ class Program:
     def __repr__(self) -> str:
         types = [f"{x.dtype}{list(x.shape)}" for x in self.results]
         return f"<Program {list(self.inputs)} -> {types}, {len(self.operations)} operations>"
+
+
+def sources(operations: Sequence[Operation], tensors: Iterable[Value]) -> set[Value]:
+    """`tensors`, and all that `operations` compute them from."""
+    found = set(tensors)
+    for op in reversed(operations):
+        if not found.isdisjoint(op.results):
+            found.update(op.operands)
+    return found

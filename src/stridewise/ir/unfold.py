@@ -155,13 +155,8 @@ def _pad(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
     for (offset, size, _), old in zip(spans(chain), x.shape):
         widths.append((maximum(-offset, 0), maximum(offset + size - old, 0)))
         kept.append((maximum(offset, 0), size, 1))
-    x = filled(b, x, padded(x.shape, widths), fill)
+    x = b.view(x, padded(x.shape, widths), fill)
     return b.view(x, sliced(x.shape, kept))
-
-
-def filled(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
-    """A view that keeps the very bits of `fill`."""
-    return b.add(View((x,), (Value(x.dtype, chain.shape),), chain, fill))[0] if chain.maps else x
 
 
 def _transpose(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
@@ -184,7 +179,7 @@ def _window(b: Builder, x: Value, chain: Chain, fill: Const) -> Value:
             reach = extremes(step.results[dim])
             assert reach, "an Embed is linear"
             widths[dim] = maximum(-reach[0], 0), maximum(reach[1] + 1 - step.lower[dim], 0)
-        x = filled(b, x, padded(x.shape, widths), fill)
+        x = b.view(x, padded(x.shape, widths), fill)
         at = tuple(index + left for index, (left, _) in zip(step.results, widths))
         loops, result = dims(step.upper), Value(x.dtype, step.upper)
         copy = Structured((x,), (result,), loops, frozenset(), (at,), (loops,), (Arg(x.dtype, 0),))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from stridewise.coords import Chain, bounds, product
@@ -106,12 +106,3 @@ def _keeps_all(chain: Chain) -> bool:
         step.transform in _REARRANGING and product(step.upper) == product(step.lower)
         for step in chain.maps
     )
-
-
-def sources(program: Program, tensors: Iterable[Value]) -> set[Value]:
-    """`tensors`, and all that they are computed from."""
-    found = set(tensors)
-    for op in reversed(program.operations):
-        if not found.isdisjoint(op.results):
-            found.update(op.operands)
-    return found

@@ -18,6 +18,7 @@ from stridewise.ir.program import (
     Structured,
     Value,
     View,
+    sources,
 )
 from stridewise.ir.ranges import Range
 from stridewise.ir.scalar import Node, Op, apply, const, identity, index_value, select, walk
@@ -44,7 +45,7 @@ from stridewise.narrowing.expressions import (
     Translator,
     saturated,
 )
-from stridewise.narrowing.guards import assumptions, find_guards, is_cheap, sources
+from stridewise.narrowing.guards import assumptions, find_guards, is_cheap
 from stridewise.narrowing.limbs import GREATEST, Limbs
 from stridewise.narrowing.policies import Narrow
 from stridewise.narrowing.rewriter import Rewriter
@@ -397,7 +398,7 @@ class _Integers(Rewriter):
 
     def report(self, narrowed: Program) -> list[NarrowingReport]:
         needed = {x for op in narrowed.operations for x in op.operands} | set(narrowed.results)
-        guarded = sources(self.program, [op.operands[0] for op in self._guards])
+        guarded = sources(self.program.operations, [op.operands[0] for op in self._guards])
         inputs = (x for x in self.program.inputs if x.dtype in WIDE)
         entries = [self._input_entry(x, x in guarded, needed) for x in inputs]
         for op, signs in self._emulating.items():

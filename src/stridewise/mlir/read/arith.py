@@ -107,7 +107,7 @@ def _cube_root(x: Node) -> Node:
     return apply(Op.COPYSIGN, apply(Op.POW, abs(x).to(f64), 1 / 3).to(x.dtype), x)
 
 
-def _ignoring_nan(op: Op) -> Function:
+def ignoring_nan(op: Op) -> Callable[[Node, Node], Node]:
     return lambda a, b: select(a.ne(a), b, select(b.ne(b), a, apply(op, a, b)))
 
 
@@ -132,8 +132,8 @@ RULES: dict[str, Rule] = {
     "arith.mului_extended": Rule(
         "ww", _integer(lambda a, b: (a * b, _high_product(a, b)), Kind.UINT)
     ),
-    "arith.maxnumf": Rule("ff", _ignoring_nan(Op.MAX)),
-    "arith.minnumf": Rule("ff", _ignoring_nan(Op.MIN)),
+    "arith.maxnumf": Rule("ff", ignoring_nan(Op.MAX)),
+    "arith.minnumf": Rule("ff", ignoring_nan(Op.MIN)),
     "math.cbrt": Rule("f", _cube_root),
     "math.clampf": Rule("fff", lambda x, low, high: apply(Op.MAX, apply(Op.MIN, x, high), low)),
     "math.ctlz": Rule("w", _integer(_count_leading_zeros, Kind.UINT)),

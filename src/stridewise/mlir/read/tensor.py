@@ -23,7 +23,7 @@ from stridewise.ir.scalar import (
     select,
     walk,
 )
-from stridewise.ir.unfold import filled, padded, sliced
+from stridewise.ir.unfold import padded, sliced
 from stridewise.mlir.read.importer import Importer, Operand, Reader
 from stridewise.mlir.read.site import Datum, Site, integers
 from stridewise.mlir.syntax.parser import DYNAMIC
@@ -274,7 +274,7 @@ def _pad(im: Importer, site: Site) -> list[Datum]:
 
 def _padded_with(im: Importer, x: Value, chain: Chain, low: Sequence[Index], fill: Node) -> Value:
     if isinstance(fill, Const):
-        return filled(im.b, x, chain, fill)
+        return im.b.view(x, chain, fill)
     return _overlay(im, x, low, im.generate(chain.shape, fill))
 
 

@@ -18,7 +18,7 @@ from stridewise.errors import VerificationError
 from stridewise.ir.builder import Read
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Arg, Const, Node, Op, const, identity, index_value, select
-from stridewise.ir.unfold import filled, padded, sliced
+from stridewise.ir.unfold import padded, sliced
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant
 from stridewise.mlir.read.site import Datum, Site
@@ -97,7 +97,7 @@ def _pad(im: Importer, site: Site) -> list[Datum]:
         raise VerificationError("it needs widths that are not negative, and a value of its type")
     chain = padded(x.shape, list(zip(widths[::2], widths[1::2])))
     if isinstance(fill, Const):
-        return [filled(im.b, x, chain, fill)]
+        return [im.b.view(x, chain, fill)]
     is_inside = im.b.view(im.fill(x.shape, const(True, boolean)), chain)
     element = select(Arg(boolean, 0), Arg(x.dtype, 1), fill)
     return [im.generate(chain.shape, element, [is_inside, im.b.view(x, chain)])]

@@ -83,10 +83,8 @@ def _arithmetic_right_shift(im: Importer, site: Site) -> Sequence[Datum]:
 
 
 def _extremum(op: Op, im: Importer, site: Site) -> Sequence[Datum]:
-    def of_numbers(a: Node, b: Node) -> Node:
-        return select(a.ne(a), b, select(b.ne(b), a, apply(op, a, b)))
 
-    return _plain(2, "if", of_numbers if ignores_nan(site) else op)(im, site)
+    return _plain(2, "if", arith.ignoring_nan(op) if ignores_nan(site) else op)(im, site)
 
 
 def _clamp(im: Importer, site: Site) -> Sequence[Datum]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from stridewise.coords import Index, maximum, round_up
 from stridewise.coords.loops import estimate
@@ -39,9 +40,7 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
                 sizes.append(size)
             slots[written] = slot
         free[:0] = [slots[x] for x in launch.tensors if x in slots and last_use[x] is launch]
-    starts: list[Index] = [0]
-    for size in sizes:
-        starts.append(starts[-1] + size)
+    starts = list(accumulate(sizes, initial=0))
     offsets = {tensor: starts[slot] for tensor, slot in slots.items()}
     arena = Arena(
         offsets,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from stridewise.coords import Var
-from stridewise.dtypes import Array, DType
+from stridewise.dtypes import DType
 from stridewise.errors import UnsupportedError
 from stridewise.runtime.gpu.adapter import LOOP_BUDGET, WebGpuDevice, shared_device
 from stridewise.runtime.gpu.code import GpuCode
@@ -21,6 +21,7 @@ from stridewise.runtime.gpu.shaders import MOST_GROUPS, Shader
 from stridewise.runtime.plan import ARENA, ERROR_SLOT_BYTES, FIRST_TENSOR, WEIGHTS, Address, Plan
 from stridewise.runtime.sizing import PlanRunner, SizedPlan
 from stridewise.runtime.tensors import Framework, to_array
+from stridewise.weights.packing import as_bytes
 
 
 class _BufferKey(NamedTuple):
@@ -54,7 +55,7 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
         with device.held():
             launches = self.prepared(sizes)
             outputs = [np.empty(shape, dtype.numpy) for shape, dtype in launches.outputs]
-            tensors = [_bytes(x) for x in (*map(to_array, inputs), *outputs)]
+            tensors = [as_bytes(x) for x in (*map(to_array, inputs), *outputs)]
             errors = np.empty(len(plan.error_slots) * ERROR_SLOT_BYTES, np.uint8)
             downloads = []
             for i, slot in enumerate(plan.error_slots):
@@ -90,7 +91,7 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
         @functools.cache
         def uniform(values: tuple[int, ...]) -> Any:
             buffer = device.buffer(4 * len(values), "UNIFORM")
-            device.write(buffer, _bytes(np.array(values, np.int32)))
+            device.write(buffer, as_bytes(np.array(values, np.int32)))
             return buffer
 
         dispatches = []
@@ -113,10 +114,6 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
                 if key.address in weights:
                     device.write(buffer, weights[key.address][key.start : key.start + size])
                 self._buffers[key] = buffer
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _check_limits(

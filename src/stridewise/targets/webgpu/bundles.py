@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
-from stridewise.coords import Check, Index, axis, round_up, unproved
+from stridewise.coords import Check, axis, round_up, unproved
 from stridewise.coords.loops import estimate
 from stridewise.dtypes import DType, Kind, boolean
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
@@ -41,9 +42,7 @@ def _bindings(tensor: Value) -> int:
 def _bundled(launch: Launch, members: list[Value]) -> tuple[Launch, Launch]:
     """A launch that lays the members' bits end to end, and `launch` reading that instead."""
     word = DType(Kind.UINT, 8 * members[0].dtype.itemsize)
-    starts: list[Index] = [0]
-    for member in members:
-        starts.append(starts[-1] + round_up(member.size, _ALIGNMENT))
+    starts = list(accumulate((round_up(x.size, _ALIGNMENT) for x in members), initial=0))
     bundle, i = Value(word, (starts[-1],)), axis(starts[-1], "a0")
     sources = [Buffer(f"b{n}", x.dtype) for n, x in enumerate((bundle, *members))]
     joined: Node = const(0, word)
