@@ -21,7 +21,7 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.matrix import Fragment, MatrixInstruction
+from stridewise.kernel.matrix import ELEMENT, THREAD, Fragment, MatrixInstruction
 
 _THREADS_AT_ONCE = 1 << 15
 
@@ -258,13 +258,20 @@ def _as_register(value: Any) -> Array:
     return np.array(value, ndmin=3)
 
 
+def places(fragment: Fragment, wave: int) -> tuple[Array, Array]:
+    """The rows and the columns, each as [element, thread]."""
+    element, thread = np.indices((fragment.count, wave))
+    values = {THREAD: thread, ELEMENT: element}
+    return coords.evaluate(fragment.row, values), coords.evaluate(fragment.column, values)
+
+
 def matrix_product(instruction: MatrixInstruction, a: Array, b: Array, c: Array) -> Array:
     """The result, for registers of [element, ...] whose threads end in whole waves."""
     m, n, k, wave = instruction.m, instruction.n, instruction.k, instruction.wave
 
     def gathered(fragment: Fragment, held: Array, *shape: int) -> Array:
         matrices = np.empty((*shape, held[0].size // wave))
-        matrices[fragment.table(wave)] = held.reshape(fragment.count, -1, wave).transpose(0, 2, 1)
+        matrices[places(fragment, wave)] = held.reshape(fragment.count, -1, wave).transpose(0, 2, 1)
         return matrices
 
     if instruction.is_tf32:
@@ -273,7 +280,7 @@ def matrix_product(instruction: MatrixInstruction, a: Array, b: Array, c: Array)
     with np.errstate(all="ignore"):
         left, right = gathered(instruction.a, a, m, k), gathered(instruction.b, b, n, k)
         total = np.einsum("mkw,nkw->mnw", left, right) + gathered(instruction.c, c, m, n)
-        held: Array = total[instruction.c.table(wave)].transpose(0, 2, 1).astype(np.float32)
+        held: Array = total[places(instruction.c, wave)].transpose(0, 2, 1).astype(np.float32)
     if instruction.truncates_sums:
         held = (held.view(np.uint32) & 0xFFFFFC00).view(np.float32)
     return held.reshape(c.shape)

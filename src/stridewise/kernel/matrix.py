@@ -7,10 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from stridewise.coords import Index, axis, evaluate, substitute
-from stridewise.dtypes import Array, DType, bf16, f32
+from stridewise.coords import Index, axis, substitute
+from stridewise.dtypes import DType, bf16, f32
 
 THREAD, ELEMENT = axis(64, "wave_thread"), axis(64, "fragment_element")
 
@@ -33,12 +31,6 @@ class Fragment:
         """How many rows and columns a thread has elements of."""
         rows, columns = zip(*(self.at(0, element) for element in range(self.count)))
         return len(set(rows)), len(set(columns))
-
-    def table(self, wave: int) -> tuple[Array, Array]:
-        """The rows and the columns, each as [element, thread]."""
-        element, thread = np.indices((self.count, wave))
-        values = {THREAD: thread, ELEMENT: element}
-        return evaluate(self.row, values), evaluate(self.column, values)
 
 
 @dataclass(frozen=True)
