@@ -14,6 +14,7 @@ from stridewise.coords import MAX_SIZE, Index, Var, bounds, evaluate, stride, su
 from stridewise.dtypes import Array, DType, i64
 from stridewise.errors import InputError
 from stridewise.signature import Branch, Fixed, Input, Leaf, Signature, Size, Tree
+from stridewise.signature.trees import named_leaves
 
 BATCH, LENGTH = 1, 128
 
@@ -153,15 +154,9 @@ def described(signature: Signature, inputs: Sequence[Input]) -> dict[str, dict[s
 
 
 def _slots(signature: Signature) -> Iterator[tuple[str, Leaf | Size]]:
-    def visit(name: str, tree: Tree) -> Iterator[tuple[str, Leaf | Size]]:
-        if isinstance(tree, Branch):
-            for key, child in zip(tree.keys, tree.children):
-                yield from visit(f"{name}.{key}", child)
-        elif isinstance(tree, Leaf | Size):
-            yield name, tree
 
     for name, tree in signature.parameters:
-        yield from visit(name, tree)
+        yield from named_leaves(tree, name, "{}.{}")
 
 
 def _call(signature: Signature, values: Mapping[Tree, Any]) -> ModelInputs:

@@ -13,6 +13,7 @@ import torch
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.state import reachable, snapshot
 from stridewise.signature import Branch, Fixed, Leaf, Tree
+from stridewise.signature.trees import named_leaves
 from stridewise.torch_private import pytree, pytree_node_type
 
 _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -133,13 +134,5 @@ def with_leaves(tree: Tree, leaves: list[Tree]) -> Tree:
 
 def leaf_names(name: str, spec: pytree.TreeSpec) -> list[str]:
     """What a caller would call each leaf of the argument `name`."""
-    tree = from_spec(spec, iter([Fixed(None)] * spec.num_leaves))
-
-    def visit(path: str, tree: Tree) -> Iterator[str]:
-        if not isinstance(tree, Branch):
-            yield path
-            return
-        for key, child in zip(tree.keys, tree.children):
-            yield from visit(f"{path}[{key!r}]", child)
-
-    return list(visit(name, tree))
+    tree = from_spec(spec, map(Leaf, range(spec.num_leaves)))
+    return [path for path, _ in named_leaves(tree, name)]

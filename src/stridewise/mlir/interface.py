@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stridewise import coords
@@ -16,7 +16,8 @@ from stridewise.mlir.syntax import affine
 from stridewise.mlir.syntax.parser import as_integer
 from stridewise.mlir.syntax.scanner import Scanner, quoted
 from stridewise.mlir.syntax.types import Type
-from stridewise.signature import Branch, Leaf, Size, Tree
+from stridewise.signature import Leaf, Size
+from stridewise.signature.trees import named_leaves
 
 
 class Port(NamedTuple):
@@ -99,17 +100,10 @@ def read_index(sizes: Mapping[str, Var], text: Any) -> Index:
 # Writing
 
 
-def _leaves(tree: Tree, name: str) -> Iterator[tuple[str, Leaf | Size]]:
-    if isinstance(tree, Branch):
-        for key, child in zip(tree.keys, tree.children):
-            yield from _leaves(child, f"{name}[{key!r}]")
-    elif isinstance(tree, Leaf | Size):
-        yield name, tree
-
-
 def arguments(program: Program) -> list[tuple[str, Value | Size]]:
     """The function's arguments: what a caller passes, and then the model's own state."""
-    passed = [pair for name, tree in program.signature.parameters for pair in _leaves(tree, name)]
+    parameters = program.signature.parameters
+    passed = [pair for name, tree in parameters for pair in named_leaves(tree, name)]
     found = [(name, program.inputs[x.position] if isinstance(x, Leaf) else x) for name, x in passed]
     passed_inputs = {x for _, x in found}
     return found + [(x.name, x) for x in program.inputs if x not in passed_inputs]
@@ -117,7 +111,7 @@ def arguments(program: Program) -> list[tuple[str, Value | Size]]:
 
 def results(program: Program) -> list[tuple[Value | Size, int | None]]:
     """The function's results, each with the position of the argument that it is written to."""
-    leaves = (leaf for _, leaf in _leaves(program.signature.returns, ""))
+    leaves = (leaf for _, leaf in named_leaves(program.signature.returns, ""))
     found: list[tuple[Value | Size, int | None]] = [
         (program.results[x.position] if isinstance(x, Leaf) else x, None) for x in leaves
     ]

@@ -84,6 +84,17 @@ def build_value(tree: Tree, results: Sequence[Any], sizes: Mapping[Var, int]) ->
     return tree.make([build_value(child, results, sizes) for child in tree.children])
 
 
+def named_leaves(
+    tree: Tree, name: str, member: str = "{}[{!r}]"
+) -> Iterator[tuple[str, Leaf | Size]]:
+    """The tensors and sizes in `tree`. `member` makes a name from a container's name and a key."""
+    if isinstance(tree, Branch):
+        for key, child in zip(tree.keys, tree.children):
+            yield from named_leaves(child, member.format(name, key), member)
+    elif isinstance(tree, Leaf | Size):
+        yield name, tree
+
+
 def count_tensors(tree: Tree) -> int:
     if isinstance(tree, Branch):
         return sum(map(count_tensors, tree.children))
