@@ -1,4 +1,4 @@
-"""Matrix multiplication and attention."""
+"""Matrix multiplication, and attention with its gradients."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def matmul(b: Context, x: Value, y: Value) -> Value:
     return b.contract(" ".join(pattern), x, y, shape)
 
 
-def transposed(b: Context, x: Value) -> Value:
+def _transposed(b: Context, x: Value) -> Value:
     """`x` with its last two dimensions exchanged."""
     order = list(range(len(x.shape)))
     return b.permute(x, [*order[:-2], *reversed(order[-2:])])
@@ -45,7 +45,7 @@ def biased(b: Context, x: Value, bias: Value | None, shape: Shape | None = None)
 
 @rule("linear")
 def linear(b: Context, x: Value, weight: Value, bias: Value | None) -> Value:
-    return biased(b, matmul(b, x, transposed(b, weight)), bias)
+    return biased(b, matmul(b, x, _transposed(b, weight)), bias)
 
 
 @rule("addmm baddbmm addmv")
@@ -104,16 +104,16 @@ def scaled_mm_by_recipe(b: Context, x: Value, y: Value, *args: Any) -> Value:
     return scaled_mm(b, x, y, x_scales[0], y_scales[0], bias, None, None, fast)
 
 
-def attention_scale(query: Value, scale: Scalar | None) -> Node:
+def _attention_scale(query: Value, scale: Scalar | None) -> Node:
     default = apply(Op.RSQRT, scalar(query.shape[-1], f64))
     return scalar(default if scale is None else scale, query.dtype.arithmetic)
 
 
-def attention_scores(
+def _attention_scores(
     b: Context, query: Value, key: Value, mask: Value | None, is_causal: bool, scale: Scalar | None
 ) -> Value:
-    factor = attention_scale(query, scale)
-    scores = b.map(lambda s: s * factor, matmul(b, query, transposed(b, key)))
+    factor = _attention_scale(query, scale)
+    scores = b.map(lambda s: s * factor, matmul(b, query, _transposed(b, key)))
     if mask and mask.dtype == boolean:  # Added as in eager, so a masked NaN still spreads.
         zero = const(0, scores.dtype)
         scores = b.map(lambda s, keep: s + select(keep, zero, -math.inf), scores, mask)
@@ -124,7 +124,7 @@ def attention_scores(
     return b.generate(scores.shape, lambda at, s: select(at[-1] <= at[-2], s, -math.inf), [scores])
 
 
-def with_heads(b: Context, x: Value, heads: Index) -> Value:
+def _with_heads(b: Context, x: Value, heads: Index) -> Value:
     """`x` with each of its heads repeated for a group of adjacent query heads."""
     dim = len(x.shape) - 3
     if dim < 0 or heads == 1 or x.shape[dim] in (1, heads):
@@ -140,8 +140,8 @@ def _attention(
     if dropout:
         raise Declined
     if len(query.shape) > 2:
-        key, value = (with_heads(b, x, query.shape[-3]) for x in (key, value))
-    scores = attention_scores(b, query, key, mask, is_causal, scale)
+        key, value = (_with_heads(b, x, query.shape[-3]) for x in (key, value))
+    scores = _attention_scores(b, query, key, mask, is_causal, scale)
     peak, weights, total = softmax_parts(b, scores, -1)
     logarithm = b.map(lambda m, t: select(m.eq(-math.inf), 0, m + apply(Op.LOG, t)), peak, total)
     result = matmul(b, normalized(b, peak, weights, total), value)
@@ -160,3 +160,40 @@ def flash_attention(
     attn_mask: Value | None, scale: Scalar | None,
 ) -> list[Value]:  # fmt: skip
     return _attention(b, query, key, value, attn_mask, dropout, is_causal, scale)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_gradients(
+    b: Context, gradient: Value, query: Value, key: Value, value: Value, result: Value,
+    logarithm: Value, dropout: float, is_causal: bool, attn_mask: Value | None,
+    scale: Scalar | None,
+) -> list[Value]:  # fmt: skip
+    """Attention's backward. The softmax is recomputed from each row's log-sum-exp."""
+    if dropout:
+        raise Declined
+    heads = query.shape[1]
+    gradient, query, result = map(b.wide, (gradient, query, result))
+    keys, values = (_with_heads(b, b.wide(x), heads) for x in (key, value))
+    scores = _attention_scores(b, query, keys, attn_mask, is_causal, scale)
+    row = (*logarithm.shape, 1)
+    weights = b.map(lambda s, log: apply(Op.EXP, s - log), scores, b.reshape(logarithm, row))
+    mean = b.reduce(Op.ADD, b.map(Node.__mul__, gradient, result), [3])
+    factor = _attention_scale(query, scale)
+    for_scores = b.map(
+        lambda g, m, w: (g - m) * w * factor,
+        matmul(b, gradient, _transposed(b, values)),
+        mean,
+        weights,
+    )
+
+    def for_shared_heads(left: Value, right: Value) -> Value:
+        batch, groups = left.shape[0], (key.shape[1], heads // key.shape[1])
+        left, right = (b.reshape(x, (batch, *groups, *x.shape[2:])) for x in (left, right))
+        shape = batch, groups[0], left.shape[-1], right.shape[-1]
+        return b.contract("n h g q k, n h g q d -> n h k d", left, right, shape)
+
+    return [
+        matmul(b, for_scores, keys),
+        for_shared_heads(for_scores, query),
+        for_shared_heads(weights, gradient),
+    ]
