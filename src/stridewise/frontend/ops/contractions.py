@@ -132,16 +132,17 @@ def _with_heads(b: Context, x: Value, heads: Index) -> Value:
     return b.view(x, Chain(x.shape).add_dim(dim + 1, heads // x.shape[dim]).merge(dim, 2))
 
 
-def _attention(
-    b: Context, query: Value, key: Value, value: Value, mask: Value | None, dropout: float,
-    is_causal: bool, scale: Scalar | None,
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    b: Context, query: Value, key: Value, value: Value, dropout: float, is_causal: bool,
+    attn_mask: Value | None, scale: Scalar | None,
 ) -> list[Value]:  # fmt: skip
     """Attention's result, which fusion makes one kernel of, and each row's log-sum-exp."""
     if dropout:
         raise Declined
     if len(query.shape) > 2:
         key, value = (_with_heads(b, x, query.shape[-3]) for x in (key, value))
-    scores = _attention_scores(b, query, key, mask, is_causal, scale)
+    scores = _attention_scores(b, query, key, attn_mask, is_causal, scale)
     peak, weights, total = softmax_parts(b, scores, -1)
     logarithm = b.map(lambda m, t: select(m.eq(-math.inf), 0, m + apply(Op.LOG, t)), peak, total)
     result = matmul(b, normalized(b, peak, weights, total), value)
@@ -151,15 +152,7 @@ def _attention(
 @rule("scaled_dot_product_attention")
 def attention(b: Context, *args: Any, scale: Scalar | None, enable_gqa: bool) -> Value:
     query, key, value, mask, dropout, is_causal = args
-    return _attention(b, query, key, value, mask, dropout, is_causal, scale)[0]
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(
-    b: Context, query: Value, key: Value, value: Value, dropout: float, is_causal: bool,
-    attn_mask: Value | None, scale: Scalar | None,
-) -> list[Value]:  # fmt: skip
-    return _attention(b, query, key, value, attn_mask, dropout, is_causal, scale)
+    return flash_attention(b, query, key, value, dropout, is_causal, mask, scale)[0]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")

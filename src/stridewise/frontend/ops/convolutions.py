@@ -47,8 +47,11 @@ def _slides(
 class _Convolution:
     """Images are `[n, groups * channels, ...]`; weights `[groups * filters, channels, ...]`."""
 
-    def __init__(self, b: Context, weight: Shape, slides: Sequence[_Slide], groups: int) -> None:
-        self.b, self.slides, self.weight = b, slides, weight
+    def __init__(self, b: Context, weight: Shape, groups: int, *settings: Any) -> None:
+        """`settings` are the stride, the padding and the dilation."""
+        if 0 in weight:
+            raise Declined
+        self.b, self.slides, self.weight = b, _slides(weight[2:], *settings), weight
         self.groups = (groups,) if groups != 1 else ()
         self.filters, self.channels, self.taps = weight[0] // groups, weight[1], weight[2:]
 
@@ -194,17 +197,14 @@ def convolution(
     _: Any,
     groups: int,
 ) -> Value:
-    if 0 in weight.shape:
-        raise Declined
-    slides = _slides(weight.shape[2:], stride, padding, dilation)
-    geometry = _Convolution(b, weight.shape, slides, groups)
+    geometry = _Convolution(b, weight.shape, groups, stride, padding, dilation)
     batch = (1,) * (len(weight.shape) - len(x.shape))
     x, shape = b.reshape(x, batch + x.shape), batch + b.shape
     if is_transposed:
         y = geometry.data_gradient(x, weight, shape)
     else:
         y = geometry.forward(x, weight, shape[2:])
-    return b.reshape(biased(b, y, bias, (shape[1], *(1 for _ in slides))), b.shape)
+    return b.reshape(biased(b, y, bias, (shape[1], *(1 for _ in geometry.slides))), b.shape)
 
 
 @rule("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
@@ -223,10 +223,7 @@ def transposed(b: Context, *args: Any) -> Value:
 def gradients(b: Context, gradient: Value, x: Value, weight: Value, *args: Any) -> list[Value]:
     """All three gradients. Unused ones are later dropped as dead code."""
     _, stride, padding, dilation, is_transposed, _, groups, _ = args
-    if 0 in weight.shape:
-        raise Declined
-    slides = _slides(weight.shape[2:], stride, padding, dilation)
-    geometry = _Convolution(b, weight.shape, slides, groups)
+    geometry = _Convolution(b, weight.shape, groups, stride, padding, dilation)
     if is_transposed:
         for_data = geometry.forward(gradient, weight, x.shape[2:])
         for_weight = geometry.weight_gradient(gradient, x)

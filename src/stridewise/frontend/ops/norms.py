@@ -63,9 +63,11 @@ def rms_norm(
     return _affine(b, y, weight, None, x.shape[-len(shape) :])
 
 
-def _group_norm(
-    b: Context, x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: Scalar
+@rule("native_group_norm")
+def native_group_norm(
+    b: Context, x: Value, weight: Value | None, bias: Value | None, *settings: Any
 ) -> list[Value]:
+    *_, groups, epsilon = settings
     batch, channels, *spatial = x.shape
     grouped = b.reshape(x, (batch, groups, channels // groups, *spatial))
     y, *statistics = _standardized(b, grouped, set(range(2, len(grouped.shape))), epsilon)
@@ -75,13 +77,8 @@ def _group_norm(
 
 @rule("group_norm")
 def group_norm(b: Context, *args: Any) -> Value:
-    return _group_norm(b, *args[:5])[0]
-
-
-@rule("native_group_norm")
-def native_group_norm(b: Context, x: Value, weight: Any, bias: Any, *sizes: Any) -> list[Value]:
-    *_, groups, epsilon = sizes
-    return _group_norm(b, x, groups, weight, bias, epsilon)
+    x, groups, weight, bias, epsilon = args[:5]
+    return native_group_norm(b, x, weight, bias, groups, epsilon)[0]
 
 
 @rule("_native_batch_norm_legit_no_training")
