@@ -19,13 +19,12 @@ from stridewise.frontend.modes import Modes
 from stridewise.frontend.size_guards import traced_sizes
 from stridewise.frontend.state.arguments import examples, tensors_in
 from stridewise.frontend.state.entry_points import EntryPoint
-from stridewise.frontend.state.runs import is_random
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
 from stridewise.runtime.placement import identical_pairs, storage_views
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import LayoutGuard, Signature
-from stridewise.torch_private import pytree
+from stridewise.torch_private import is_random, pytree
 
 
 def trace(
@@ -154,5 +153,5 @@ def _fingerprint(exported: ExportedProgram, signature: Signature) -> set[Any]:
     flags: set[Any] = {
         (node.target, x) for node in exported.graph.nodes for x in node.args if type(x) is bool
     }
-    flags.add(("random", sum(map(is_random, exported.graph.nodes))))
+    flags.add(("random", sum(is_random(node.target) for node in exported.graph.nodes)))
     return flags | {zlib.crc32(to_host(x).ravel().view(np.uint8).data) for x in weights}

@@ -21,7 +21,7 @@ from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Call, Value
 from stridewise.ir.scalar import Const, Node, index_value, substitute
 from stridewise.runtime.tensors import is_on_gpu, to_host, torch_framework
-from stridewise.torch_private import OperatorBase, op_name, pytree
+from stridewise.torch_private import OperatorBase, is_random, leaves_of, op_name, pytree
 
 _serial = itertools.count()
 _TOO_LARGE = re.compile("can't allocate memory|size calculation overflowed")
@@ -60,16 +60,13 @@ def fallback(op: Any, node: torch.fx.Node, args: Any, kwargs: Any, results: Any)
     if name.startswith("aten."):  # The graph has autocast's casts, but not those in a custom op.
         modes = modes.without_autocast
     function = _EagerCall(name, call, leaves, spec, pytree.tree_leaves(results), modes)
-    operands, made = (
-        tuple(x for x in xs if isinstance(x, Value)) for xs in (leaves, function.results)
-    )
-    return Call(operands, made, name, function)
+    return Call(tuple(leaves_of(Value, leaves)), tuple(leaves_of(Value, results)), name, function)
 
 
 def _where_traced(op: Any, node: torch.fx.Node) -> Any:
     """`op` with its operands moved back to the GPU if it was traced there, as it may need one."""
     examples = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
-    tensors = [x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor)]
+    tensors = leaves_of(torch.Tensor, examples)
     if not any(map(is_on_gpu, tensors)):
         return op
     devices = [x.device for x in tensors]
@@ -86,9 +83,8 @@ def _where_traced(op: Any, node: torch.fx.Node) -> Any:
 
 def _in_eagers_order(op: Any, node: torch.fx.Node) -> Any:
     """`op` with its operand in the traced layout if it is random, as it draws in memory order."""
-    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     first = torch.fx.node.map_arg(node.args[:1], lambda x: x.meta.get("val"))
-    if not (is_random and first and isinstance(first[0], torch.Tensor)):
+    if not (is_random(op) and first and isinstance(first[0], torch.Tensor)):
         return op
     order = memory_order(first[0])
 

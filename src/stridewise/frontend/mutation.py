@@ -18,9 +18,9 @@ from stridewise.torch_private import (
     HigherOrderOperator,
     OpOverload,
     is_mutating,
+    leaves_of,
     op_name,
     overload_name,
-    pytree,
     schema_of,
 )
 from stridewise.torch_private.export import example_value
@@ -82,9 +82,8 @@ def _untraceable_write(node: torch.fx.Node) -> str | None:
             "writes through a view whose elements overlap or leave gaps, as unfold and expand "
             "make. Write to a slice or a reshape of the tensor instead."
         )
-    if len(targets) > 1 and any(
-        len([x for x in _nodes_in(node.args) if storages(x) & storages(y)]) > 1 for y in targets
-    ):
+    operands = leaves_of(torch.fx.Node, node.args) if len(targets) > 1 else []
+    if any(len([x for x in operands if storages(x) & storages(y)]) > 1 for y in targets):
         return "writes to several tensors that share memory. Write to them one at a time."
     return None
 
@@ -93,12 +92,8 @@ def _is_not_invertible(view: Any) -> bool:
     name = op_name(view.target)
     if name not in ("unfold", "expand", "expand_as", "broadcast_to"):
         return False
-    grows = math.prod(_sizes(view.meta["val"])) != math.prod(_sizes(view.args[0].meta["val"]))
-    return grows or (name == "unfold" and view.args[2] != view.args[3])
-
-
-def _sizes(example: torch.Tensor) -> list[int]:
-    return [*map(example_value, example.shape)]
+    new, old = (math.prod(map(example_value, x.meta["val"].shape)) for x in (view, view.args[0]))
+    return new != old or (name == "unfold" and view.args[2] != view.args[3])
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:
@@ -131,18 +126,13 @@ def is_functional(graph: torch.fx.Graph) -> bool:
 def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
     """The operands that `node` writes to."""
     if _writes_statistics(node):
-        return _nodes_in(node.args[3:5])
+        return leaves_of(torch.fx.Node, node.args[3:5])
     if not is_mutating(node.target):
         return []
     arguments = schema_of(node.target).arguments
     given = dict(zip((x.name for x in arguments), node.args)) | dict(node.kwargs)
-    return _nodes_in(
-        [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
-    )
-
-
-def _nodes_in(structure: Any) -> list[torch.fx.Node]:
-    return [x for x in pytree.tree_leaves(structure) if isinstance(x, torch.fx.Node)]
+    targets = [given.get(x.name) for x in arguments if x.alias_info and x.alias_info.is_write]
+    return leaves_of(torch.fx.Node, targets)
 
 
 def _is_transform(op: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.errors import PromotionError
-from stridewise.torch_private import pytree
+from stridewise.torch_private import leaves_of
 
 MAY_MIX_TYPES = frozenset(
     {
@@ -41,8 +41,7 @@ class PromotionErrorMode(TorchFunctionMode):
 
 
 def _mixture(name: str, arguments: Any) -> str | None:
-    tensors = (x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor))
-    floats = {x.dtype for x in tensors if x.is_floating_point()}
+    floats = {x.dtype for x in leaves_of(torch.Tensor, arguments) if x.is_floating_point()}
     if len(floats) < 2 or floats.isdisjoint(TORCH_FLOAT8) or name.rstrip("_") in MAY_MIX_TYPES:
         return None
     mixed = " and ".join(sorted(str(x).removeprefix("torch.") for x in floats))

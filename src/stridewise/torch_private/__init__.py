@@ -25,6 +25,11 @@ NATIVE_LIBRARY: str = _C.__file__
 pytree_node_type = pytree._get_node_type
 register_namedtuple = pytree._register_namedtuple
 
+
+def leaves_of(kind: Any, tree: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, kind)]
+
+
 # Ops
 schema_of = attrgetter("_schema")
 overload_name = attrgetter("_overloadname")
@@ -39,6 +44,10 @@ def op_name(op: Any) -> str:
 
 def is_mutating(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 # Tensors and their storage

@@ -14,6 +14,7 @@ from stridewise import dtypes
 from stridewise.compiler.settings import Settings
 from stridewise.errors import Error, MismatchError
 from stridewise.frontend.modes import Modes
+from stridewise.frontend.state.arguments import tensors_in
 from stridewise.frontend.state.snapshot import is_traced
 from stridewise.ir.program import Origin
 from stridewise.runtime.calling import Caller
@@ -49,7 +50,7 @@ def check_build(
         args, kwargs = (args, kwargs) if args or kwargs else model.example_inputs
         modes = modes.without_autocast
     example = Arguments(tuple(args), dict(kwargs or {}))
-    if reason := why_unchecked(settings, examples.tensors(example)):
+    if reason := why_unchecked(settings, tensors_in(example)):
         compiled.checked = Checked(unchecked=reason)
         return
     if not signature.guard:
@@ -207,7 +208,7 @@ def _diagnose(
     first, last = calls[0], examples.copied(calls[-1])
     which = "the examples" if len(calls) == 1 else f"call {len(calls)} in a row"
     if calls[-1] is not first:
-        which = f"arguments of the shapes {[list(x.shape) for x in examples.tensors(last)]}"
+        which = f"arguments of the shapes {[list(x.shape) for x in tensors_in(last)]}"
     head = f"The build disagrees with eager on {which}. In {wrong.op}, {wrong.worst}."
     try:
         with warnings.catch_warnings(action="ignore"):  # The build has warned already.

@@ -17,14 +17,16 @@ from stridewise.dtypes import Array
 from stridewise.frontend.capture import trace
 from stridewise.frontend.importer import ImportedGraph
 from stridewise.frontend.origins import origin_of
+from stridewise.frontend.state.arguments import as_tensor
 from stridewise.ir.program import Constant, Value
-from stridewise.runtime.tensors import to_array, torch_framework
+from stridewise.runtime.tensors import to_array
 from stridewise.support.debug_hooks import recording
 from stridewise.torch_private import (
     TorchDispatchMode,
     buffer_dict,
     is_alias_of,
     is_mutating,
+    leaves_of,
     pytree,
 )
 from stridewise.verification.reference import SourceOp
@@ -47,11 +49,10 @@ class Eager:
         self.steps: Sequence[SourceOp] = list(self._steps.values())
 
     def _values(self, *nodes: torch.fx.Node) -> tuple[Value, ...]:
-        leaves = pytree.tree_leaves([self._graph.known[node] for node in nodes])
-        return tuple(x for x in leaves if isinstance(x, Value))
+        return tuple(leaves_of(Value, [self._graph.known[node] for node in nodes]))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_only(np.ndarray, _tensor, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(np.ndarray, as_tensor, (args, kwargs))
         with torch.no_grad(), NoTrapMode(), _buffers_kept_bound(self._model):
             return self._model(*args, **kwargs)
 
@@ -65,7 +66,7 @@ class Eager:
         for node in module.graph.nodes:
             if node.op == "placeholder":
                 x = known[node]
-                x = _tensor(arrays[x]) if isinstance(x, Value) else x
+                x = as_tensor(arrays[x]) if isinstance(x, Value) else x
                 interpreter.env[node] = evaluate(x, sizes) if isinstance(x, Expr) else x
             elif node.op != "output":
                 with torch.no_grad():
@@ -79,7 +80,7 @@ class Eager:
                     operands = [interpreter.env[x] for x in node.all_input_nodes]
                     for x, tensor in pairs:
                         if x in forced and _owns_its_values(node, tensor, operands):
-                            tensor.copy_(_tensor(forced[x]))  # In place, to keep eager's strides.
+                            tensor.copy_(as_tensor(forced[x]))  # In place, to keep eager's strides.
             for unread in interpreter.user_to_last_uses.get(node, []):
                 del interpreter.env[unread]
 
@@ -106,7 +107,7 @@ class NoTrapMode(TorchFunctionMode):
 def _may_trap(function: Any, operands: Sequence[Any]) -> bool:
     if not _DIVISION.search(getattr(function, "__name__", "")):
         return False
-    wide = [x for x in _tensors(operands) if x.dtype in (torch.int32, torch.int64)]
+    wide = [x for x in leaves_of(torch.Tensor, operands) if x.dtype in (torch.int32, torch.int64)]
     has_least = any((x == torch.iinfo(x.dtype).min).any() for x in wide)
     numbers = (x for x in operands if isinstance(x, int | torch.Tensor))
     return has_least and any(torch.as_tensor(x == -1).any() for x in numbers)
@@ -121,22 +122,14 @@ class _RecordingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        self.tensors += [x.clone() for x in _tensors(result)]
+        self.tensors += [x.clone() for x in leaves_of(torch.Tensor, result)]
         return result
-
-
-def _tensor(array: Array) -> Any:
-    return torch_framework().from_array(array)
-
-
-def _tensors(structure: Any) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(structure) if isinstance(x, torch.Tensor)]
 
 
 def _owns_its_values(node: torch.fx.Node, result: torch.Tensor, operands: Any) -> bool:
     """Whether `result` may be overwritten: it aliases no operand, or the op is in-place."""
     writes = is_mutating(node.target)
-    return writes or not any(is_alias_of(result, x) for x in _tensors(operands))
+    return writes or not any(is_alias_of(result, x) for x in leaves_of(torch.Tensor, operands))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import torch
 
 from stridewise.coords import Var, evaluate
 from stridewise.errors import Error
-from stridewise.runtime.tensors import torch_framework
+from stridewise.frontend.state.arguments import as_tensor
 from stridewise.signature import Branch, Input, Leaf, Signature, Size, Tree
 from stridewise.torch_private import pytree
 
@@ -23,10 +23,6 @@ _STEPS = (-1, 1, 2, 4, 8, 16)
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-def tensors(call: Arguments) -> list[Any]:
-    return [x for x in pytree.tree_leaves(call) if isinstance(x, torch.Tensor | np.ndarray)]
 
 
 def plain(call: Arguments) -> Arguments:
@@ -92,7 +88,7 @@ def _resized(value: Any, tree: Tree, shapes: Sequence[Any], sizes: Mapping[Var, 
     if isinstance(tree, Size):
         return evaluate(tree.value, sizes)
     if isinstance(tree, Leaf):
-        tensor = _tensor(value)
+        tensor = as_tensor(value)
         for dim, (old, new) in enumerate(zip(tensor.shape, shapes[tree.position])):
             if old != new:  # Repeating the example keeps its values valid, as for token ids.
                 tensor = tensor[(slice(None),) * dim + (torch.arange(new) % max(old, 1),)]
@@ -107,10 +103,6 @@ def _mapped(call: Arguments, change: Callable[[torch.Tensor], torch.Tensor]) -> 
     kinds = (torch.Tensor, np.ndarray)
 
     def changed(x: Any) -> torch.Tensor:
-        return change(_tensor(x)).requires_grad_(getattr(x, "requires_grad", False))
+        return change(as_tensor(x)).requires_grad_(getattr(x, "requires_grad", False))
 
     return Arguments(*pytree.tree_map_only(kinds, changed, tuple(call)))
-
-
-def _tensor(x: Any) -> Any:
-    return torch_framework().from_array(x) if isinstance(x, np.ndarray) else x

@@ -15,6 +15,7 @@ from stridewise.frontend.state.snapshot import is_traced
 from stridewise.runtime.tensors import own_behaviour, torch_framework
 from stridewise.torch_private import (
     DisableTorchFunctionSubclass,
+    leaves_of,
     pytree,
     pytree_node_type,
     storage_id,
@@ -29,7 +30,11 @@ The two sequences say which argument each tensor stands for, before and after.
 
 
 def tensors_in(arguments: Any) -> list[Any]:
-    return [x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor | np.ndarray)]
+    return leaves_of(torch.Tensor | np.ndarray, arguments)
+
+
+def as_tensor(x: torch.Tensor | Array) -> Any:
+    return torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
 
 
 def with_tensors(arguments: Any, tensors: Iterable[Any]) -> Any:
@@ -47,7 +52,7 @@ def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] 
     seen = {storage_id(x) for x in held}
 
     def example(x: torch.Tensor | Array) -> torch.Tensor:
-        tensor: torch.Tensor = torch_framework().from_array(x) if isinstance(x, np.ndarray) else x
+        tensor: torch.Tensor = as_tensor(x)
         if not is_traced(tensor) and (reason := own_behaviour(tensor, classes)):
             raise UnsupportedError(f"An example is {reason}")
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -103,9 +108,7 @@ def depends_on_order(arguments: Any, parameters: Collection[str], differs: Probe
     moved = rotated(with_tensors(arguments, map(_Position, positions)))
     if pytree.tree_structure(moved) == pytree.tree_structure(arguments):
         return False
-    return differs(
-        rotated, positions, [x for x in pytree.tree_leaves(moved) if type(x) is _Position]
-    )
+    return differs(rotated, positions, leaves_of(_Position, moved))
 
 
 class _Position(int):

@@ -17,7 +17,7 @@ from stridewise.frontend.eager_layout import storages
 from stridewise.frontend.mutation import written_by
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import to_host
-from stridewise.torch_private import FakeTensor, op_name, storage_id
+from stridewise.torch_private import FakeTensor, is_random, op_name, storage_id
 from stridewise.torch_private.export import detect_fake_mode, example_value
 
 _READ_NO_VALUES = {
@@ -61,10 +61,6 @@ def constants(nodes: Iterable[Node]) -> Iterator[tuple[torch.Tensor, int]]:
             yield from ((tensor, x) for x in (storage_id(fake), *storages(node)))
 
 
-def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
 def written_storages(nodes: Iterable[Node]) -> set[int]:
     return {x for node in nodes for target in written_by(node) for x in storages(target)}
 
@@ -81,7 +77,8 @@ def varying(run: Run, live: Collection[int]) -> set[int]:
     found = {x for node in run.inputs for x in storages(node)} | set(live)
     numbers: set[Node] = set()
     for node in run.nodes:
-        if is_random(node) or any(x in numbers or storages(x) & found for x in _values_read(node)):
+        reads_varying = any(x in numbers or storages(x) & found for x in _values_read(node))
+        if is_random(node.target) or reads_varying:
             found |= storages(node) | written_storages([node])
             numbers.add(node)
     return found

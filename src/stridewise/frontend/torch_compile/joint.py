@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from stridewise.frontend.eager_layout import storages, view_chain
+from stridewise.torch_private import is_random
 from stridewise.torch_private.compile import (
     InputMutationAOTOutput,
     default_partition,
@@ -45,8 +46,7 @@ def partition(
 
 
 def _is_forward_draw(node: Node) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random and not _is_backward(node)
+    return is_random(node.target) and not _is_backward(node)
 
 
 def _is_backward(node: Node) -> bool:

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.torch_compile.aot import Run
-from stridewise.torch_private import backward_hooks, pytree
+from stridewise.torch_private import backward_hooks, leaves_of, pytree
 from stridewise.torch_private.compile import PlainAOTOutput, TangentAOTInput
 
 aten = torch.ops.aten
@@ -100,7 +100,7 @@ def _without(backward: GraphModule, unused: Collection[int]) -> GraphModule:
     missing = {x for x, position in differentiable_results(graph).items() if position in unused}
     for node in graph.nodes:
         sources = flowing.intersection(node.all_input_nodes)
-        if sources and _holds_tensors(node):
+        if sources and leaves_of(torch.Tensor, node.meta.get("val")):
             flowing.add(node)
             if sources <= missing:
                 missing.add(node)
@@ -114,7 +114,3 @@ def _without(backward: GraphModule, unused: Collection[int]) -> GraphModule:
             zeros.meta = source.meta
             node.replace_input_with(source, zeros)
     return GraphModule(backward, graph)
-
-
-def _holds_tensors(node: Node) -> bool:
-    return any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(node.meta.get("val")))
