@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from stridewise.frontend.threads import tracing
+from stridewise.support.contexts import setting
 
 _DEVICES = ("cpu", "cuda")
 
@@ -55,9 +56,5 @@ _captured: ContextVar[Modes | None] = ContextVar("captured", default=None)
 def importing() -> Iterator[None]:
     """Disable autocast to import a graph that has explicit casts. `of_capture` still reports it."""
     modes = Modes.current()
-    token = _captured.set(modes)
-    try:
-        with modes.without_autocast.applied():
-            yield
-    finally:
-        _captured.reset(token)
+    with setting(_captured, modes), modes.without_autocast.applied():
+        yield

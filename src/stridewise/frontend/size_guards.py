@@ -33,6 +33,7 @@ from stridewise.frontend.size_branches import small_size_test
 from stridewise.frontend.sizes import Sizes, is_about_indices
 from stridewise.frontend.threads import tracing
 from stridewise.frontend.view_or_copy import stays_a_copy, written_copies
+from stridewise.support.contexts import setting
 from stridewise.torch_private import HigherOrderOperator, op_name, pytree
 from stridewise.torch_private.export import SymNodeVariable, guards_function, guards_source
 
@@ -187,7 +188,7 @@ def branches_taken() -> Iterator[list[Any]]:
             facts.append(_CHOSEN_IN_A_SUBGRAPH)
         return decide(number, *args)
 
-    with tracing, ExitStack() as patches, _collecting(facts):
+    with tracing, ExitStack() as patches, setting(_facts, facts):
         for (owner, name), implied in _IMPLICATIONS.items():
             recording = _recording(getattr(owner, name), implied)
             patches.enter_context(mock.patch.object(owner, name, recording))
@@ -198,16 +199,7 @@ def branches_taken() -> Iterator[list[Any]]:
 
 def branches_ignored() -> AbstractContextManager[None]:
     """In this context no facts are recorded: the caller knows that all branches on sizes agree."""
-    return _collecting(None)
-
-
-@contextmanager
-def _collecting(facts: list[Any] | None) -> Iterator[None]:
-    token = _facts.set(facts)
-    try:
-        yield
-    finally:
-        _facts.reset(token)
+    return setting(_facts, None)
 
 
 def _recording(method: Any, implied: _Implication) -> Any:

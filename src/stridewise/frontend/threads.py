@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -44,8 +45,5 @@ def tracing_alone() -> Iterator[None]:
 
     with tracing:
         original = Patcher.patch_method
-        Patcher.patch_method = patch_method  # type: ignore[method-assign, assignment]
-        try:
+        with mock.patch.object(Patcher, "patch_method", patch_method):
             yield
-        finally:
-            Patcher.patch_method = original  # type: ignore[method-assign]

@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -18,6 +18,7 @@ from stridewise.hf.build_cache import Build, BuildCache, Declined, ModelVersion
 from stridewise.hf.forward_capture import ForwardCall, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
 from stridewise.saving import Compiled
+from stridewise.support.contexts import setting
 from stridewise.torch_private import global_forward_hook_dicts, is_functorch_active
 
 _in_pytorch = contextvars.ContextVar("in_pytorch", default=False)
@@ -114,7 +115,7 @@ class CompiledForward:
             return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
     def eager(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _running_in_pytorch(), tracing:
+        with setting(_in_pytorch, True), tracing:
             return self.__wrapped__(*args, **kwargs)
 
     def _compiled(self, version: ModelVersion, call: ForwardCall) -> Any:
@@ -165,15 +166,6 @@ class CompiledForward:
             return self.build_cache.build(version, make)
         except UnsupportedError as error:
             raise _Failed(str(error)) from None
-
-
-@contextmanager
-def _running_in_pytorch() -> Iterator[None]:
-    token = _in_pytorch.set(True)
-    try:
-        yield
-    finally:
-        _in_pytorch.reset(token)
 
 
 def _positional_names(forward: Callable[..., Any]) -> list[str]:

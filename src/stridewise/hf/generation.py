@@ -20,6 +20,7 @@ from stridewise.hf.decoder import ContextError, Decoder
 from stridewise.hf.forward import CompiledForward, has_global_hooks
 from stridewise.hf.key_values import KeyValues, is_ordinary
 from stridewise.saving import Compiled
+from stridewise.support.contexts import setting
 from stridewise.torch_private import forward_hook_dicts
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
@@ -70,12 +71,8 @@ class _Generate:
         is_stock = getattr(self.__wrapped__, "func", None) is transformers.GenerationMixin.generate
         is_closed = is_stock and "custom_generate" not in kwargs
         is_closed = is_closed and all(map(_is_inert, (*args, *kwargs.values())))
-        token = _undisturbed.set({} if is_closed else None)
-        try:
-            with openmp.one_thread():
-                return self.__wrapped__(*args, **kwargs)
-        finally:
-            _undisturbed.reset(token)
+        with setting(_undisturbed, {} if is_closed else None), openmp.one_thread():
+            return self.__wrapped__(*args, **kwargs)
 
 
 def _is_inert(argument: Any) -> bool:

@@ -14,6 +14,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
+from stridewise.support.contexts import setting
+
 Observer: TypeAlias = Callable[[object], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,15 +60,10 @@ def record(*events: object) -> None:
             observer(event)
 
 
-@contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
+def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
     """Add an observer to this thread, unless an equal one is already there."""
     observers = _observers.get()
-    token = _observers.set(observers if observer in observers else (*observers, observer))
-    try:
-        yield
-    finally:
-        _observers.reset(token)
+    return setting(_observers, observers if observer in observers else (*observers, observer))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -218,11 +219,8 @@ def seeding_refused() -> Iterator[None]:
             return getattr(generator, name)
 
     state = generator.get_state()
-    torch.random.default_generator = Guarded()  # type: ignore[assignment]
-    try:
+    with mock.patch.object(torch.random, "default_generator", Guarded()):
         yield
-    finally:
-        torch.random.default_generator = generator
     if generator.initial_seed() != seed and threading.active_count() == 1:
         generator.set_state(state)
         raise refusal("")

@@ -8,7 +8,7 @@ name and its line.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,20 +24,16 @@ from stridewise.frontend.state.snapshot import (
     is_tensor,
     parts,
 )
+from stridewise.support.contexts import setting
 from stridewise.torch_private import BUFFERS, FakeTensor, storage_id
 
 _DEEPEST = 8
 _refuses_records = ContextVar("refuses_records", default=False)
 
 
-@contextlib.contextmanager
-def records_refused() -> Iterator[None]:
+def records_refused() -> contextlib.AbstractContextManager[None]:
     """Also refuse a model that only logs tensors, for a caller that can fall back to eager."""
-    token = _refuses_records.set(True)
-    try:
-        yield
-    finally:
-        _refuses_records.reset(token)
+    return setting(_refuses_records, True)
 
 
 def refuse_state(
