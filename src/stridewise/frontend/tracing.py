@@ -31,6 +31,7 @@ from stridewise.frontend.promotion import PromotionErrorMode
 from stridewise.frontend.size_guards import branches_taken, layouts_stay, traced_sizes
 from stridewise.frontend.state import python_objects, runs
 from stridewise.frontend.state.arguments import (
+    ArgumentContainers,
     check_dimensions,
     depends_on_identity,
     depends_on_order,
@@ -39,7 +40,6 @@ from stridewise.frontend.state.arguments import (
     with_tensors,
 )
 from stridewise.frontend.state.buffers import Buffers
-from stridewise.frontend.state.edits import ArgumentContainers
 from stridewise.frontend.state.entry_points import EntryPoint, partial_writes
 from stridewise.frontend.state.fake_weights import LAYOUT_QUERIES, FakeWeightMode, seeding_refused
 from stridewise.frontend.state.runs import Run, ValueNumbering
@@ -124,7 +124,6 @@ class Trace:
             self._shell.register_buffer(name, torch.empty_like(torch_framework().from_array(array)))
         # With symbolic sizes, the fake tensor cache costs more to fill than it saves.
         caching = dynamo_config.patch(fake_tensor_cache_enabled=not dynamic_shapes)
-        is_accepted = False
         try:
             with (
                 tracing_alone(),
@@ -144,15 +143,13 @@ class Trace:
                     # A range may have holes, such as the sizes that a view cannot split.
                     prefer_deferred_runtime_asserts_over_guards=True,
                 )
-            is_accepted = True
-        except _Retrace:
-            pass
-        finally:
-            if is_accepted:
-                self._snapshot.restore(is_leftover=is_traced)
-            else:
-                self._snapshot.undo()
-        return is_accepted
+        except BaseException as error:
+            self._snapshot.undo()
+            if isinstance(error, _Retrace):
+                return False
+            raise
+        self._snapshot.restore(is_leftover=is_traced)
+        return True
 
     def _forward(self, args: Any, kwargs: Any) -> list[Any]:
         record_innermost_lines()

@@ -1,9 +1,19 @@
-"""A model's example arguments, and probes of whether their order or identity affects the graph."""
+"""A model's example arguments: whether their order or identity matters, and how it edits them."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import operator
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Sequence,
+)
 from typing import Any
 
 import numpy as np
@@ -11,8 +21,10 @@ import torch
 
 from stridewise.dtypes import Array
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.state.snapshot import is_traced
+from stridewise.frontend import trees
+from stridewise.frontend.state.snapshot import is_traced, parts
 from stridewise.runtime.tensors import own_behaviour, torch_framework
+from stridewise.signature import Edit
 from stridewise.torch_private import (
     DisableTorchFunctionSubclass,
     leaves_of,
@@ -124,3 +136,37 @@ def _rotated(value: Any) -> Any:
         return value
     children, context = node.flatten_fn(value)
     return node.unflatten_fn([*map(_rotated, children)], context)
+
+
+class ArgumentContainers:
+    """A snapshot of the containers in the arguments, taken before the model runs."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._before = [
+            (name, path, container, parts(container))
+            for name, argument in arguments.items()
+            for path, container in _containers(argument, ())
+        ]
+
+    def edits(self, traced: list[Any]) -> Iterator[Edit]:
+        """An `Edit` for each container that changed. The tensors in it are appended to `traced`."""
+        for name, path, container, before in self._before:
+            now = parts(container)
+            if [*now] == [*before] and all(map(operator.is_, now.values(), before.values())):
+                continue
+            if isinstance(container, MutableMapping):
+                yield Edit(name, path, trees.from_value(dict(container), traced))
+            elif isinstance(container, MutableSequence):
+                yield Edit(name, path, trees.from_value(list(container), traced))
+            else:
+                raise UnsupportedError(
+                    f"The model changes the {type(container).__name__} in its argument '{name}'. "
+                    "Use a dict or a list, or return the new value."
+                )
+
+
+def _containers(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if node := pytree.SUPPORTED_NODES.get(pytree_node_type(value)):
+        yield path, value
+        for i, child in enumerate(node.flatten_fn(value)[0]):
+            yield from _containers(child, (*path, i))

@@ -86,17 +86,11 @@ class Member(NamedTuple):
     is_buffer: bool
 
 
-class Variable(NamedTuple):
-    """A global, or an attribute of a class."""
-
-    namespace: Any
-    key: str
-
-
 class Reachable:
     def __init__(self, model: Any) -> None:
         self.objects: dict[int, Found] = {}
-        self.variables: dict[tuple[int, str], Variable] = {}
+        self.variables: dict[tuple[int, str], Any] = {}
+        """The dict or the class that holds each global or class attribute, by its id and a name."""
         self.words: set[str] = set(_USED_IMPLICITLY)
         """The identifiers and the string constants that the reachable code mentions."""
         self.code: set[types.CodeType] = set()
@@ -237,7 +231,7 @@ class Reachable:
         for inner in nested(code):
             self.code.add(inner)
             for name in inner.co_names:
-                self.variables[id(namespace), name] = Variable(namespace, name)
+                self.variables[id(namespace), name] = namespace
                 value = namespace.get(name, sys.modules.get(name))
                 if not _is_dependency(value, namespace):
                     yield Found(value, name, False)
@@ -255,7 +249,7 @@ class Reachable:
         for key, x in [*vars(namespace).items()]:
             if not (callable(x) or key.startswith("__")):
                 holder = namespace if is_class else vars(namespace)
-                self.variables[id(holder), key] = Variable(holder, key)
+                self.variables[id(holder), key] = holder
             found = Found(x, joined(namespace.__name__, key), False)
             if key in self.words:
                 yield found

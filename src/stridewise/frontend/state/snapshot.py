@@ -87,8 +87,8 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self.reach = Reachable(model)
         cells = [cell for found in self.reach.objects.values() for cell in _cells(found)]
-        variables = self.reach.variables.values()
-        cells += (_variable(*x) for x in variables if x.key in self.reach.words)
+        variables = self.reach.variables.items()
+        cells += (_variable(space, key) for (_, key), space in variables if key in self.reach.words)
         self._before = [(cell, cell.read()) for cell in cells]
 
     def changes(self) -> list[Change]:
@@ -181,19 +181,14 @@ def _cells(found: Found) -> Iterator[Cell]:
 
     if is_a(value, dict):
         yield _entries(found)
-    elif is_a(value, list | set | collections.deque):
+    elif is_a(value, list | set | collections.deque | array.array | bytearray):
         yield whole(lambda: tuple(value), functools.partial(_refill, value))
     elif is_a(value, reachable.GENERATORS) and not is_a(value, random.SystemRandom):
         found = found._replace(is_owned=True)
-        yield whole(
-            functools.partial(_generator_state, value),
-            functools.partial(_set_generator_state, value),
-        )
+        yield whole(lambda: _generator_state(value), lambda old: _set_generator_state(value, old))
     elif type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         if value.nbytes <= _LARGEST_ARRAY:
             yield whole(value.tobytes, functools.partial(_overwrite, value))
-    elif is_a(value, array.array | bytearray):
-        yield whole(lambda: tuple(value), functools.partial(_refill, value))
     elif is_a(value, queue.Queue | queue.SimpleQueue):
         yield whole(value.qsize, None)
     elif is_a(value, reachable.MEMOIZED):
@@ -242,13 +237,7 @@ def _variable(namespace: Any, key: str) -> Cell:
     is_class = is_a(namespace, type)
     name = f"{namespace.__name__}.{key}" if is_class else key
     entries = vars(namespace) if is_class else namespace
-
-    def write(_: str, old: Any) -> None:
-        if not is_class:
-            _put(namespace, key, old)
-        else:
-            setattr(namespace, key, old)
-
+    write = functools.partial(setattr if is_class else _put, namespace)
     found = Found(namespace, name, False)
     return Cell(found, lambda _: name, lambda: {key: entries.get(key, ABSENT)}, write, True)
 
