@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise.compiler.compilation import Compilation
@@ -28,14 +28,7 @@ def capture(
 
     The arguments mean what they mean to `torch.export.export`. The weights are copied.
     """
-    with collector_paused():
-        return _trace(model, args, kwargs, dynamic_shapes, copy_weights=True)
-
-
-def borrowing_capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Program:
-    """`capture` without copying the weights, for a program that is compiled at once."""
-    with collector_paused():
-        return _trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
+    return traced(model, args, kwargs, dynamic_shapes, copy_weights=True)
 
 
 def compile(
@@ -83,7 +76,7 @@ def compile(
         return Compiled(build(model, settings), threads)
     with collector_paused():
         call = model, args, kwargs, dynamic_shapes
-        return _checked(build(borrowing_capture(*call), settings), call, settings)
+        return _checked(build(traced(*call, copy_weights=False), settings), call, settings)
 
 
 def compile_module(
@@ -112,7 +105,7 @@ def compile_module(
         for entry in entry_points(model, (args, kwargs, dynamic_shapes), state, dir(Module)):
             name = entry.name
             call = entry.method(), args.get(name, ()), kwargs.get(name), dynamic_shapes.get(name)
-            program = _trace(*call, copy_weights=False, entry=entry)
+            program = traced(*call, copy_weights=False, entry=entry)
             compilation = build(program, settings, shares_panels=bool(entry.peers))
             entries[name] = _checked(compilation, call, settings)
     return Module(entries)
@@ -132,14 +125,11 @@ def _checked(
     return compiled
 
 
-def check_options(options: Mapping[str, Any], others: Collection[str] = ()) -> None:
-    """Validate the options of `compile` early, for a caller that compiles at a later call."""
-    Settings.of(options, others)
-
-
-def _trace(
+@collector_paused()
+def traced(
     model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, copy_weights: bool, entry: Any = None
 ) -> Program:
+    """`capture`. A program that is compiled at once need not copy the weights."""
     try:
         from stridewise.frontend.capture import trace  # Only this needs torch.
     except ModuleNotFoundError as error:

@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 from stridewise import api
 from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.devices import target_for, without_vendor_ops
 from stridewise.frontend.interpolation import decompose_interpolations
+from stridewise.frontend.modes import without_vendor_ops
 from stridewise.frontend.torch_compile.aot import Run, activations, import_graph
 from stridewise.frontend.torch_compile.dynamo import (
     lost_backward,
@@ -30,6 +30,7 @@ from stridewise.frontend.torch_compile.tangents import (
     inner_results,
     refuse_partial_gradients,
 )
+from stridewise.runtime.tensors import is_on_gpu
 from stridewise.torch_private.compile import (
     SkipFrame,
     TracingContext,
@@ -60,7 +61,9 @@ def backend(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `mode` is accepted and has no effect."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    compiler = _Compiler(placeholders, {"target": target_for(examples), **(options or {})})
+    gpu = "amdgpu" if torch.version.hip else "cuda"
+    target = gpu if any(map(is_on_gpu, examples)) else "cpu"
+    compiler = _Compiler(placeholders, {"target": target, **(options or {})})
     if name := lost_backward(module.graph):
         compiler.decline(f"torch.compile drops the backward of {name} under torch.func")
         raise SkipFrame

@@ -53,7 +53,7 @@ class Exported(Model):
         if may_make_up and not is_sized and (examples := self._exported.example_inputs):
             return inputs.ModelInputs(*examples)
         args, kwargs = super().call(may_make_up)
-        named = dict(zip((name for name, _ in self.program.signature.parameters), args)) | kwargs
+        named = self.program.signature.by_name(args, kwargs)
         keywords = self._exported.call_spec.in_spec.child(1).context  # These must go by name.
         positional = tuple(x for name, x in named.items() if name not in keywords)
         return inputs.ModelInputs(positional, {name: named[name] for name in keywords})

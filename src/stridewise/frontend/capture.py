@@ -135,7 +135,7 @@ def _like_the_examples(
     signature: Signature, structure: pytree.TreeSpec, args: Any, kwargs: Any
 ) -> Any:
     """A call's arguments in the structure of the examples, so that both flatten alike."""
-    given = dict(zip((name for name, _ in signature.parameters), args)) | dict(kwargs)
+    given = signature.by_name(args, kwargs)
     positional = [given[name] for name, _ in signature.parameters]
     count, keywords = structure.child(0).num_children, structure.child(1).context
     arguments = tuple(positional[:count]), {name: given[name] for name in keywords}

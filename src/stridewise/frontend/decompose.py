@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Declined
-from stridewise.frontend.devices import without_vendor_ops
 from stridewise.frontend.interpolation import DECOMPOSITIONS
+from stridewise.frontend.modes import without_vendor_ops
 from stridewise.torch_private import (
     OpOverload,
     has_composite_kernel,

@@ -65,17 +65,6 @@ def import_exported(
     exported = functionalized(original)
     if exported is not original:
         check_before_the_call(exported, sizes)
-    with modes.importing():
-        return _imported(original, exported, interface, sizes, copy_weights)
-
-
-def _imported(
-    original: ExportedProgram,
-    exported: ExportedProgram,
-    interface: Interface,
-    sizes: Sizes,
-    copy_weights: bool,
-) -> Program:
     importer, order, storages = Importer(sizes), interface.names, interface.storages
     positional, keywords = (exported.call_spec.in_spec.child(i) for i in (0, 1))
     names = [*order, *(f"arg{i}" for i in range(len(order), positional.num_children))]
@@ -90,7 +79,8 @@ def _imported(
     state = _bind_weights(exported, importer, interface, copy_weights, bound)
     shared |= {name: bound[name] for name in storages}
     arguments = [bound.get(_key(spec)) for spec in exported.graph_signature.input_specs]
-    outputs = importer.run(exported.graph_module, arguments)
+    with modes.importing():
+        outputs = importer.run(exported.graph_module, arguments)
 
     results: list[Value] = []
     returned: list[Tree] = []
@@ -220,6 +210,7 @@ def _returned(output: Any, importer: Importer, results: list[Value]) -> Tree:
     return Size(output) if isinstance(output, Expr) else Fixed(output)
 
 
+@modes.importing()
 def _alias(exported: ExportedProgram, node: Any, sizes: Sizes) -> tuple[str, Chain] | None:
     """The placeholder that `node` is a view of, if it is one, and the chain that leads there."""
     root, *steps = view_chain(node)

@@ -1,16 +1,19 @@
-"""The default dtype and autocast, which change what ops compute. A build keeps those of capture."""
+"""PyTorch's global settings that change what ops compute. A build keeps those of its capture."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stridewise.frontend.threads import tracing
+from stridewise.runtime.tensors import is_on_gpu
 from stridewise.support.contexts import setting
+from stridewise.torch_private import without_cudnn
 
 _DEVICES = ("cpu", "cuda")
 
@@ -57,4 +60,14 @@ def importing() -> Iterator[None]:
     """Disable autocast to import a graph that has explicit casts. `of_capture` still reports it."""
     modes = Modes.current()
     with setting(_captured, modes), modes.without_autocast.applied():
+        yield
+
+
+@contextlib.contextmanager
+def without_vendor_ops(examples: Iterable[Any]) -> Iterator[None]:
+    """Disable the GPU's libraries, which make attention, batch norm and RNNs one opaque op each."""
+    if not any(map(is_on_gpu, examples)):
+        yield
+        return
+    with without_cudnn(), sdpa_kernel(SDPBackend.MATH):
         yield

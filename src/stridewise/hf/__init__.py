@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from stridewise import api
+from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError
 from stridewise.hf.checkpoints import keep_savable, read_model
 from stridewise.hf.forward import accelerate_forward
@@ -32,7 +32,7 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
             are dropped, and the model then computes in f32.
         options: The other keyword options of `stridewise.compile`.
     """
-    api.check_options(options)
+    Settings.of(options)  # Bad options are refused now, and not at the first call.
     weight_format = find_format(weights)
     for part in _pretrained_models(model):
         if weight_format:
@@ -50,7 +50,7 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
     The model computes in f32. Matrices that the checkpoint has in FP8 stay so, whatever `weights`
     says, and by default its other matrices keep their type too.
     """
-    api.check_options(options)
+    Settings.of(options)
     weights = options.pop("weights", None)
     model, exact_type = read_model(name_or_path)
     return accelerate(model, exact_type if weights is None else weights, **options)

@@ -76,7 +76,7 @@ def _capture(
     wrapper.model, wrapper.forward = model, step
     args, shapes = zip(*examples)
     with attention_for_any_length(), torch.inference_mode(False):
-        program = api.borrowing_capture(wrapper, args, None, shapes)
+        program = api.traced(wrapper, args, None, shapes, copy_weights=False)
     returns: Any = program.signature.returns
     logits, new_cache, verdict = returns.children
     # A Python branch on the number of keys leaves only a guard, and nothing in the graph.

@@ -73,7 +73,8 @@ class Signature:
     @cached_property
     def tensor_count(self) -> int:
         """How many tensors a caller passes."""
-        return sum(trees.count_tensors(tree) for _, tree in self.parameters)
+        leaves = (x for name, tree in self.parameters for _, x in trees.named_leaves(tree, name))
+        return sum(isinstance(x, Leaf) for x in leaves)
 
     def flatten(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -103,13 +104,13 @@ class Signature:
         """The keys of a call's dicts and keywords, or () if all are in the examples' order."""
         keywords = [name for name, _ in self.parameters[self.positional :]]
         orders = [(tuple(x for x in kwargs if x in keywords), tuple(keywords))]
-        given = self._by_name(args, kwargs)
+        given = self.by_name(args, kwargs)
         orders += (x for name, tree in self.parameters for x in trees.key_orders(tree, given[name]))
         return tuple(found for found, _ in orders) if any(a != b for a, b in orders) else ()
 
     def edited(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         """The caller's container for each of the edits."""
-        given, containers = self._by_name(args, kwargs), []
+        given, containers = self.by_name(args, kwargs), []
         for name, path, _ in self.edits:
             tree: Any = dict(self.parameters)[name]
             container = given[name]
@@ -123,7 +124,7 @@ class Signature:
             containers.append(container)
         return containers
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip((name for name, _ in self.parameters), args)) | dict(kwargs)
 
     def solve(

@@ -95,12 +95,6 @@ def named_leaves(
         yield name, tree
 
 
-def count_tensors(tree: Tree) -> int:
-    if isinstance(tree, Branch):
-        return sum(map(count_tensors, tree.children))
-    return int(isinstance(tree, Leaf))
-
-
 def key_orders(tree: Tree, given: Any) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
     """For each mapping in an argument: its keys in their order, and in the example's order."""
     if isinstance(tree, Branch):
