@@ -8,16 +8,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from stridewise import api
 from stridewise.compiler.settings import Settings
 from stridewise.errors import BadIndexError, InputError, SizeError, UnsupportedError
 from stridewise.hf.decoder_capture import capture_step
-from stridewise.hf.decoder_check import check_decoder
 from stridewise.hf.forward_capture import options_for
 from stridewise.hf.key_values import Geometry, KeyValues
+from stridewise.runtime.report import Checked
 from stridewise.support.forking import cached_property
+from stridewise.verification.check import compare_calls, why_unchecked
+from stridewise.verification.examples import Arguments
 from stridewise.verification.sandbox import Sandbox
+
+_PIECES = (6, 1, 2)
+"""The tokens in each step of the check: a prompt, a single token, and a few that continue."""
+_PADDING = 2
 
 
 class ContextError(SizeError, IndexError):
@@ -53,7 +60,7 @@ class Decoder:
         program, self._reads_spare = capture_step(model, forward, geometry)
         settings = Settings.of(options_for(options, ("input_ids", "position_ids")))
         self.compiled = api.compile(program, **settings._asdict())
-        self.compiled.checked = check_decoder(self, model, forward, self._vocabulary, settings)
+        self.compiled.checked = self._check(settings)
 
     @cached_property
     def counts_from_zero(self) -> bool:
@@ -122,6 +129,50 @@ class Decoder:
             for name in self._mask_fields:
                 output[name] = mask
         return output
+
+    def _check(self, settings: Settings) -> Checked:
+        """Raises a `MismatchError` unless the logits for a short padded batch are the model's."""
+        if reason := why_unchecked(settings, ()):
+            return Checked(unchecked=reason)
+        forward = self._forward
+
+        def own_step(ids: Any, mask: Any, positions: Any, cache: Any) -> Any:
+            given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+            return forward(**given, cache=cache, use_cache=True, return_dict=True)
+
+        def compiled_step(ids: Any, mask: Any, positions: Any, cache: Any) -> Any:
+            try:
+                return self(ids, mask, positions, 0, cache)
+            except SizeError:  # PyTorch runs such a step in `generate` too.
+                return own_step(ids, mask, positions, cache)
+
+        fast, eager = (_Steps(self._model, step) for step in (compiled_step, own_step))
+        return compare_calls(fast, eager, [_example(self._vocabulary, settings)], settings)
+
+
+class _Steps(torch.nn.Module):
+    def __init__(self, model: Any, step: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self._step = model, step
+
+    def forward(self, ids: Any, mask: Any, positions: Any) -> dict[str, torch.Tensor]:
+        cache, logits, start = DynamicCache(config=self.model.config), {}, 0
+        for number, count in enumerate(_PIECES, start=1):
+            new = slice(start, start + count)
+            output = self._step(ids[:, new], mask[:, : new.stop], positions[:, new], cache)
+            logits[f"step {number}"], start = output.logits, new.stop
+        return logits
+
+
+def _example(vocabulary: int, settings: Settings) -> Arguments:
+    """Two texts, of which the second is padded on the left."""
+    low, high = (settings.ranges or {}).get("input_ids", (0, vocabulary - 1))
+    low, high = max(low, 0), min(high, vocabulary - 1)
+    shape, generator = (2, sum(_PIECES)), torch.Generator().manual_seed(0)
+    ids = torch.randint(low, max(low, high) + 1, shape, generator=generator)
+    mask = torch.ones(shape, dtype=torch.long)
+    mask[1, :_PADDING] = 0
+    return Arguments((ids, mask, (mask.cumsum(1) - 1).clamp(min=0)), {})
 
 
 def _probe(model: Any, forward: Callable[..., Any], mask: torch.Tensor) -> Any:

@@ -6,33 +6,30 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from stridewise.frontend import trees
 
 
 def attach_gradients(
-    result: Any,
-    rerun: Callable[[], Any],
-    parameters: Iterable[torch.Tensor],
-    arguments: Iterable[torch.Tensor],
+    result: Any, rerun: Callable[[], Any], trained: list[Tensor], arguments: Iterable[Tensor]
 ) -> None:
-    """Make the tensors in `result` depend on `parameters` as those that `rerun` returns do."""
-    if trained := [x for x in parameters if x.requires_grad]:
-        # Autograd checks that the saved tensors have not changed by the time they are read again.
-        read = trained + [x for x in arguments if not x.is_inference()]
-        _Recomputed.apply(_floats(result), rerun, *read)  # type: ignore[no-untyped-call]
+    """Make the tensors in `result` depend on `trained` as those that `rerun` returns do."""
+    # Autograd checks that the saved tensors have not changed by the time they are read again.
+    read = trained + [x for x in arguments if not x.is_inference()]
+    _Recomputed.apply(_floats(result), rerun, *read)  # type: ignore[no-untyped-call]
 
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[torch.Tensor], rerun: Any, *read: torch.Tensor) -> Any:
+    def forward(ctx: Any, results: list[Tensor], rerun: Any, *read: Tensor) -> Any:
         ctx.rerun = rerun
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*read)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         read = ctx.saved_tensors
         with torch.enable_grad():
             pairs = zip(_floats(ctx.rerun()), gradients, strict=True)
@@ -51,7 +48,7 @@ class _Recomputed(torch.autograd.Function):
         return None, None, *(next(found) if x.requires_grad else None for x in read)
 
 
-def _floats(result: Any) -> list[torch.Tensor]:
-    tensors: list[torch.Tensor] = []
+def _floats(result: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
     trees.from_value(result, tensors)
     return [x for x in tensors if x.is_floating_point()]

@@ -87,7 +87,9 @@ def _check_variant(
 
 
 def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:
-    """Why a build with these settings cannot be run on these arguments here, if it cannot."""
+    """Why a build with these settings is not checked on these arguments here, or None."""
+    if not settings.check:
+        return "The check was turned off."
     target = find_target(settings.target)
     if not isinstance(target, CpuTarget):
         return f'The target "{settings.target}" does not run on the CPU.'
