@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 import stridewise as sw
-from stridewise.cli import inputs
 from stridewise.cli.models import Eager, Model
 from stridewise.errors import InputError
 from stridewise.runtime.tensors import torch_framework
 from stridewise.torch_private import SERIALIZER_LOGGER, pytree, register_namedtuple
+from stridewise.verification.arrays import Arguments
 from stridewise.verification.result import Verification
 
 _OP = re.compile(rb'"target":\s*"torch\.ops\.(\w+)\.(\w+)')
@@ -47,16 +47,16 @@ class Exported(Model):
     def program(self) -> sw.Program:
         return sw.capture(self._exported)
 
-    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
+    def call(self, may_make_up: bool = True) -> Arguments:
         """Prefers the export's own examples to generated inputs, since their indices are valid."""
         is_sized = self._files or self._arguments.batch or self._arguments.length
         if may_make_up and not is_sized and (examples := self._exported.example_inputs):
-            return inputs.ModelInputs(*examples)
+            return Arguments(*examples)
         args, kwargs = super().call(may_make_up)
         named = self.program.signature.by_name(args, kwargs)
         keywords = self._exported.call_spec.in_spec.child(1).context  # These must go by name.
         positional = tuple(x for name, x in named.items() if name not in keywords)
-        return inputs.ModelInputs(positional, {name: named[name] for name in keywords})
+        return Arguments(positional, {name: named[name] for name in keywords})
 
     def _eager(self) -> Eager:
         """Uses generated inputs only if the export has no examples."""

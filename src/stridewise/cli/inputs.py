@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,9 @@ from stridewise.dtypes import Array, DType, i64
 from stridewise.errors import InputError
 from stridewise.signature import Branch, Fixed, Input, Leaf, Signature, Size, Tree
 from stridewise.signature.trees import named_leaves
+from stridewise.verification.arrays import Arguments
 
 BATCH, LENGTH = 1, 128
-
-
-class ModelInputs(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 def by_name(given: Sequence[Given], names: Sequence[str]) -> dict[str, Given]:
@@ -63,9 +59,7 @@ def converted(given: Given, name: str, dtype: DType) -> Array:
     )
 
 
-def from_files(
-    signature: Signature, inputs: Sequence[Input], given: Sequence[Given]
-) -> ModelInputs:
+def from_files(signature: Signature, inputs: Sequence[Input], given: Sequence[Given]) -> Arguments:
     """The call for these arrays. An integer argument is given as an array of one element."""
     slots = dict(_slots(signature))
     files = by_name(given, list(slots))
@@ -90,7 +84,7 @@ def made_up(
     batch: int | None,
     length: int | None,
     ranges: Mapping[str, tuple[int, int]],
-) -> ModelInputs:
+) -> Arguments:
     """A call with normal floats, and integers that are 1 or nearest to it in `ranges`.
 
     A 1 is valid both as an index and in a mask that hides nothing.
@@ -159,7 +153,7 @@ def _slots(signature: Signature) -> Iterator[tuple[str, Leaf | Size]]:
         yield from named_leaves(tree, name, "{}.{}")
 
 
-def _call(signature: Signature, values: Mapping[Tree, Any]) -> ModelInputs:
+def _call(signature: Signature, values: Mapping[Tree, Any]) -> Arguments:
     def filled(tree: Tree) -> Tree:
         if isinstance(tree, Branch):
             return replace(tree, children=tuple(map(filled, tree.children)))
@@ -170,4 +164,4 @@ def _call(signature: Signature, values: Mapping[Tree, Any]) -> ModelInputs:
         for name, tree in signature.parameters
     ]
     count = signature.positional
-    return ModelInputs(tuple(value for _, value in named[:count]), dict(named[count:]))
+    return Arguments(tuple(value for _, value in named[:count]), dict(named[count:]))

@@ -16,6 +16,7 @@ from stridewise.ir.program import Program
 from stridewise.runtime.report import Checked
 from stridewise.support.debug_hooks import log
 from stridewise.targets.options import PassOptions
+from stridewise.verification.arrays import Arguments
 
 if TYPE_CHECKING:
     from stridewise.verification.result import Verification
@@ -55,7 +56,7 @@ class Model:
     def describe_inputs(self) -> dict[str, dict[str, Any]]:
         return inputs.described(self.interface.signature, self.interface.parameters)
 
-    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
+    def call(self, may_make_up: bool = True) -> Arguments:
         interface = self.interface.signature, self.interface.parameters
         if self._files or not may_make_up:
             return inputs.from_files(*interface, self._files)

@@ -21,6 +21,7 @@ from stridewise.cli.models import Eager, Model
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoints import read_model
 from stridewise.runtime.tensors import torch_framework
+from stridewise.verification.arrays import Arguments
 
 if TYPE_CHECKING:
     from stridewise.verification.result import Verification
@@ -59,10 +60,10 @@ class Pretrained(Model):
         with self._naming_the_inputs():
             return sw.capture(self._module, (), self._examples(), dynamic_shapes=self._shapes())
 
-    def call(self, may_make_up: bool = True) -> inputs.ModelInputs:
+    def call(self, may_make_up: bool = True) -> Arguments:
         if not (may_make_up or self._files or self._arguments.text):
             raise InputError(f"Give {self._module.main_input_name} with --input FILE, or --text.")
-        return inputs.ModelInputs((), dict(self._tensors))
+        return Arguments((), dict(self._tensors))
 
     def verify(self, tolerance: float | None) -> Verification:
         options = {"tolerance": tolerance, "dynamic_shapes": self._shapes(), **self.options}

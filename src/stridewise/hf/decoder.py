@@ -18,8 +18,8 @@ from stridewise.hf.forward_capture import options_for
 from stridewise.hf.key_values import Geometry, KeyValues
 from stridewise.runtime.report import Checked
 from stridewise.support.forking import cached_property
+from stridewise.verification.arrays import Arguments
 from stridewise.verification.check import compare_calls, why_unchecked
-from stridewise.verification.examples import Arguments
 from stridewise.verification.sandbox import Sandbox
 
 _PIECES = (6, 1, 2)

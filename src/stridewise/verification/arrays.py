@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from stridewise.ir.program import Program
 from stridewise.runtime.placement import storage_views
 from stridewise.runtime.tensors import to_array
 from stridewise.signature import Input, Signature
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def repeatable(program: Program) -> Program:

@@ -25,9 +25,9 @@ from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.families import find_target
 from stridewise.verification import examples
+from stridewise.verification.arrays import Arguments
 from stridewise.verification.comparison import Comparison, compare, default_tolerance, relative_l2
 from stridewise.verification.eager import Eager
-from stridewise.verification.examples import Arguments
 from stridewise.verification.rounding import PerturbingMode
 from stridewise.verification.sandbox import Outcome, Sandbox
 from stridewise.verification.search import search
@@ -54,9 +54,9 @@ def check_build(
         compiled.checked = Checked(unchecked=reason)
         return
     if not signature.guard:
-        example = examples.compact(example)
-    elif not signature.guard.views:
-        example = examples.plain(example)  # Any other layout would compile a variant right away.
+        example = examples.cloned(example)
+    elif not signature.guard.views:  # Any other layout would compile a variant right away.
+        example = examples.cloned(example, torch.contiguous_format)
     calls = [example, example, *examples.at_other_sizes(example, signature, compiled.inputs)]
     is_repeatable = not compiled.report.fallbacks
     with modes.applied():
@@ -132,20 +132,13 @@ def compare_calls(
         raise MismatchError(f"The build fails where eager does not: {failure}") from failure
     if not found:
         return Checked(unchecked=f"The build refuses the examples: {failure}")
-    if not settings.is_lossy:
-        for i, (ours, theirs) in enumerate(zip(found, expected)):
-            if wrong := _differences(ours, theirs):
-                so_far = calls[: i + 1]
-                if not _rounding_explains(wrong, theirs, sandbox, eager, so_far, is_repeatable):
-                    with sandbox.undone():
-                        _diagnose(
-                            max(wrong, key=_is_of_another_type),
-                            model,
-                            so_far,
-                            dynamic_shapes,
-                            settings,
-                        )
-                break  # From here on, the two have different state.
+    for i, (ours, theirs) in enumerate(zip(found, expected)):
+        if not settings.is_lossy and (wrong := _differences(ours, theirs)):
+            so_far, worst = calls[: i + 1], max(wrong, key=_is_of_another_type)
+            if not _rounding_explains(wrong, theirs, sandbox, eager, so_far, is_repeatable):
+                with sandbox.undone():
+                    _diagnose(worst, model, so_far, dynamic_shapes, settings)
+            break  # From here on, the two have different state.
     return Checked(error=relative_l2(found[0].results, expected[0].results))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +15,10 @@ from stridewise.errors import Error
 from stridewise.frontend.state.arguments import as_tensor
 from stridewise.signature import Branch, Input, Leaf, Signature, Size, Tree
 from stridewise.torch_private import pytree
+from stridewise.verification.arrays import Arguments
 
 _STEPS = (-1, 1, 2, 4, 8, 16)
 """The offsets to try on a size. A smaller size is cheapest, but it may have to stay a multiple."""
-
-
-class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def plain(call: Arguments) -> Arguments:
-    """`call` with each tensor contiguous and in a storage of its own."""
-    return _mapped(call, lambda x: x.detach().clone(memory_format=torch.contiguous_format))
 
 
 def copied(call: Arguments) -> Arguments:
@@ -49,9 +40,9 @@ def copied(call: Arguments) -> Arguments:
     return _mapped(call, copy)
 
 
-def compact(call: Arguments) -> Arguments:
-    """`call` with each tensor cloned, which drops the rest of any storage that it is a view of."""
-    return _mapped(call, lambda x: x.detach().clone())
+def cloned(call: Arguments, layout: torch.memory_format = torch.preserve_format) -> Arguments:
+    """`call` with each tensor in a storage of its own, without the rest of any that it viewed."""
+    return _mapped(call, lambda x: x.detach().clone(memory_format=layout))
 
 
 def at_other_sizes(

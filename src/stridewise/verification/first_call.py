@@ -19,10 +19,9 @@ from stridewise.ir.program import Origin
 from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled
 from stridewise.torch_private.export import dynamo_config
-from stridewise.verification.arrays import named_arrays
+from stridewise.verification.arrays import Arguments, named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2
-from stridewise.verification.examples import Arguments
 
 
 def checked_at_first_call(

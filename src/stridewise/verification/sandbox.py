@@ -13,9 +13,8 @@ from stridewise.dtypes import BY_NAME, Array
 from stridewise.frontend.state.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
 from stridewise.verification import examples
-from stridewise.verification.arrays import named_arrays
+from stridewise.verification.arrays import Arguments, named_arrays
 from stridewise.verification.eager import NoTrapMode
-from stridewise.verification.examples import Arguments
 
 _LARGEST_BUFFER = 1 << 20
 """In bytes. A larger buffer that the build does not write counts as constant, and is not copied."""
