@@ -7,6 +7,7 @@ import os
 import time
 
 from stridewise.cli import options, output
+from stridewise.cli.inputs import described
 from stridewise.cli.loading import SUFFIXES, load_model
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError, UnsupportedError
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         with replacing(arguments.source, may_stream=True) as file:
             file.write(compiled.source().encode())
     report, seconds = compiled.report, time.perf_counter() - began
-    inputs = model.describe_inputs()
+    inputs = described(model.interface)
     if arguments.json:
         output.print_json(
             {

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from stridewise.cli.tensor_files import Given
 from stridewise.coords import MAX_SIZE, Index, Var, bounds, evaluate, stride, substitute, variables
 from stridewise.dtypes import Array, DType, i64
 from stridewise.errors import InputError
-from stridewise.signature import Branch, Fixed, Input, Leaf, Signature, Size, Tree
+from stridewise.ir.program import Program
+from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
 from stridewise.signature.trees import named_leaves
 from stridewise.verification.arrays import Arguments
 
@@ -59,9 +60,9 @@ def converted(given: Given, name: str, dtype: DType) -> Array:
     )
 
 
-def from_files(signature: Signature, inputs: Sequence[Input], given: Sequence[Given]) -> Arguments:
+def from_files(program: Program, given: Sequence[Given]) -> Arguments:
     """The call for these arrays. An integer argument is given as an array of one element."""
-    slots = dict(_slots(signature))
+    slots, inputs = dict(_slots(program)), program.parameters
     files = by_name(given, list(slots))
     if missing := [name for name in slots if name not in files]:
         raise InputError(
@@ -75,15 +76,11 @@ def from_files(signature: Signature, inputs: Sequence[Input], given: Sequence[Gi
             values[slot] = converted(files[name], name, i64).item()
         else:
             raise InputError(f"'{name}' is one integer, but {files[name].path} gives an array.")
-    return _call(signature, values)
+    return _call(program.signature, values)
 
 
 def made_up(
-    signature: Signature,
-    inputs: Sequence[Input],
-    batch: int | None,
-    length: int | None,
-    ranges: Mapping[str, tuple[int, int]],
+    program: Program, batch: int | None, length: int | None, ranges: Mapping[str, tuple[int, int]]
 ) -> Arguments:
     """A call with normal floats, and integers that are 1 or nearest to it in `ranges`.
 
@@ -103,12 +100,12 @@ def made_up(
         return int(evaluate(size, sizes))
 
     values: dict[Tree, Any] = {}
-    slots = (slot for _, slot in _slots(signature))
+    slots = (slot for _, slot in _slots(program))
     for slot in sorted(slots, key=lambda slot: isinstance(slot, Size)):
         if isinstance(slot, Size):
             values[slot] = chosen(slot.value, is_batch=False)
         else:
-            name, dtype, symbolic = inputs[slot.position]
+            name, dtype, symbolic = program.parameters[slot.position]
             shape = [chosen(size, is_batch=dim == 0) for dim, size in enumerate(symbolic)]
             low, high = ranges.get(name, (1, 1))
             whole = min(max(1, low), high)
@@ -116,7 +113,7 @@ def made_up(
             values[slot] = np.asarray(array).astype(dtype.numpy)
     for flag in (flag for flag, wish in wishes.items() if wish and flag not in used):
         warnings.warn(f"{flag} has no effect: the model has fixed sizes there.", stacklevel=1)
-    return _call(signature, values)
+    return _call(program.signature, values)
 
 
 def _solved(size: Index, symbol: Var, flag: str, wish: int) -> int:
@@ -138,30 +135,26 @@ def _spelled(size: Index) -> int | str:
     return f"{low}.." if high >= MAX_SIZE else f"{low}..{high}"
 
 
-def described(signature: Signature, inputs: Sequence[Input]) -> dict[str, dict[str, Any]]:
+def described(program: Program) -> dict[str, dict[str, Any]]:
     """The dtype and the shape of each argument, with a range in place of each dynamic size."""
-    found = {}
-    for name, slot in _slots(signature):
+    found, inputs = {}, program.parameters
+    for name, slot in _slots(program):
         _, dtype, shape = inputs[slot.position] if isinstance(slot, Leaf) else (name, i64, ())
         found[name] = {"dtype": dtype.name, "shape": [*map(_spelled, shape)]}
     return found
 
 
-def _slots(signature: Signature) -> Iterator[tuple[str, Leaf | Size]]:
-
-    for name, tree in signature.parameters:
+def _slots(program: Program) -> Iterator[tuple[str, Leaf | Size]]:
+    for name, tree in program.signature.parameters:
         yield from named_leaves(tree, name, "{}.{}")
 
 
 def _call(signature: Signature, values: Mapping[Tree, Any]) -> Arguments:
-    def filled(tree: Tree) -> Tree:
+    def filled(tree: Tree) -> Any:
         if isinstance(tree, Branch):
-            return replace(tree, children=tuple(map(filled, tree.children)))
-        return tree if isinstance(tree, Fixed) else Fixed(values[tree])
+            return tree.make([*map(filled, tree.children)])
+        return copy.copy(tree.value if isinstance(tree, Fixed) else values[tree])
 
-    named = [
-        (name, replace(signature, returns=filled(tree)).unflatten((), {}))
-        for name, tree in signature.parameters
-    ]
+    named = [(name, filled(tree)) for name, tree in signature.parameters]
     count = signature.positional
     return Arguments(tuple(value for _, value in named[:count]), dict(named[count:]))

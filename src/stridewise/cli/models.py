@@ -53,15 +53,11 @@ class Model:
         """The program, for its signature and its inputs alone."""
         return self.program
 
-    def describe_inputs(self) -> dict[str, dict[str, Any]]:
-        return inputs.described(self.interface.signature, self.interface.parameters)
-
     def call(self, may_make_up: bool = True) -> Arguments:
-        interface = self.interface.signature, self.interface.parameters
         if self._files or not may_make_up:
-            return inputs.from_files(*interface, self._files)
+            return inputs.from_files(self.interface, self._files)
         batch, length = self._arguments.batch, self._arguments.length
-        return inputs.made_up(*interface, batch, length, self.options.get("ranges", {}))
+        return inputs.made_up(self.interface, batch, length, self.options.get("ranges", {}))
 
     def compile(self) -> sw.Compiled:
         compiled = sw.compile(self.program, **self.options)

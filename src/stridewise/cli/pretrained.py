@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -22,9 +22,7 @@ from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoints import read_model
 from stridewise.runtime.tensors import torch_framework
 from stridewise.verification.arrays import Arguments
-
-if TYPE_CHECKING:
-    from stridewise.verification.result import Verification
+from stridewise.verification.result import Verification
 
 
 class Pretrained(Model):

@@ -7,30 +7,25 @@ other than what was saved, so it refuses the file and names what it does not kno
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from typing import Any
 
 from stridewise.errors import FileError
 
 
-class _Object(Mapping[str, Any]):
+class _Object(UserDict[str, Any]):
     """A JSON object that notes which of its keys have been read."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = fields
+        super().__init__(fields)
         self.unread = set(fields)
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._fields:
+        if key not in self:
             raise _MissingKeyError(key)
         self.unread.discard(key)
-        return self._fields[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
+        return self.data[key]
 
 
 class _MissingKeyError(KeyError):
