@@ -10,7 +10,8 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,10 @@ from stridewise.compiler.settings import Settings, build
 from stridewise.dtypes import Array
 from stridewise.ir.program import Constant, Origin, Program, Value, View
 from stridewise.saving import Compiled
+from stridewise.signature import Branch, Leaf, State
 from stridewise.support.debug_hooks import log
 from stridewise.targets.families import narrowing_for
-from stridewise.verification.arrays import repeatable, restored
+from stridewise.verification.arrays import flat_inputs, named_arrays, repeatable, restored
 from stridewise.verification.comparison import (
     Comparison,
     by_value,
@@ -33,7 +35,6 @@ from stridewise.verification.comparison import (
 )
 from stridewise.verification.reference import Reference, SourceOp
 from stridewise.verification.result import Verification
-from stridewise.verification.trial import Trial
 
 _MAY_CANCEL = {"sum", "mean"}
 """Ops whose terms may cancel, so their errors are measured against the terms, not the result."""
@@ -45,7 +46,7 @@ def search(
     reference: Reference, args: Any, kwargs: Any, settings: Settings, tolerance: float | None = None
 ) -> Verification:
     program = repeatable(reference.program)
-    trial = Trial(program, args, kwargs, settings)
+    trial = _Trial(program, args, kwargs, settings)
     found = trial.outcome(Compiled(build(program, settings), settings.threads))
     visible = _visible(reference.program)
     if narrowing_for(settings.target, settings.narrow).float_tensors == "safe":
@@ -53,9 +54,51 @@ def search(
     return _Search(reference, trial, tolerance, visible).run(found)
 
 
+class _Trial:
+    """One call of a model, which can be repeated with any of its inner values as the results."""
+
+    def __init__(self, program: Program, args: Any, kwargs: Any, settings: Settings):
+        self._program, self._settings = program, settings
+        self.args, self.kwargs = tuple(args), dict(kwargs or {})
+        signature = program.signature
+        self.inputs, self.sizes = flat_inputs(signature, program.parameters, args, self.kwargs)
+        count = len(signature.flatten(self.args, self.kwargs)[0])
+        self._given, self._storages = self.inputs[:count], self.inputs[count:]
+
+    def outcome(self, model: Callable[..., Any]) -> dict[str, Array]:
+        """What a call returns, and what it leaves in its arguments and buffers."""
+        with restored(self.inputs):
+            arrays = named_arrays(model(*self.args, **self.kwargs))
+            inputs = zip(self._program.inputs, self._given)
+            arrays |= {f"'{x.name}' after the call": array for x, array in inputs}
+            return {name: np.array(array) for name, array in arrays.items()}
+
+    def probe(self, values: Iterable[Value]) -> tuple[dict[Value, Array], Compiled]:
+        """Compile and run the program with `values` as its results, so that none is fused away."""
+        results, signature = tuple(dict.fromkeys(values)), self._program.signature
+        positions = tuple(range(len(results)))
+        signature = replace(
+            signature,
+            returns=Branch(list, positions, tuple(map(Leaf, positions))),
+            state=(*signature.state, *(State.holding("storage", x) for x in self._storages)),
+            writes=(),
+            in_place=(),
+            aliases=(),
+            guard=None,
+        )
+        program = replace(self._program, results=results, signature=signature)
+        program = program.with_operations(program.operations)
+        with warnings.catch_warnings(action="ignore"):  # The first build has warned already.
+            settings = self._settings._replace(tune=False)
+            compiled = Compiled(build(program, settings), settings.threads)
+        with restored(self.inputs):
+            tensors = compiled(*self.args, **self.kwargs)
+        return dict(zip(results, named_arrays(tensors).values())), compiled
+
+
 class _Search:
     def __init__(
-        self, reference: Reference, trial: Trial, tolerance: float | None, visible: set[Value]
+        self, reference: Reference, trial: _Trial, tolerance: float | None, visible: set[Value]
     ) -> None:
         self._reference, self._trial, self._tolerance = reference, trial, tolerance
         self._steps = reference.steps
