@@ -61,7 +61,6 @@ def run(arguments: argparse.Namespace) -> None:
             "min_seconds": min(times),
             **output.check_of(compiled.report),
         }
-        tables = []
         if arguments.profile and isinstance(target, CpuTarget):
             kernels = profile(compiled, inputs, sizes, arguments.seconds)
             limits = measure_limits(target.cpu, compiled.threads)
@@ -69,7 +68,6 @@ def run(arguments: argparse.Namespace) -> None:
             results["kernels"] = [
                 asdict(x) | {"share_of_limit": x.share_of(limits)} for x in kernels
             ]
-            tables.append(_table(kernels, limits))
     if arguments.json:
         output.print_json(results)
         return
@@ -81,8 +79,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     print(f"Inputs: {', '.join(shapes[:4]) or 'none'}{', ...' if len(shapes) > 4 else ''}")
     output.print_check(compiled.report)
-    for table in tables:
-        output.console().print(table)
+    if arguments.profile:
+        output.console().print(_table(kernels, limits))
 
 
 def _table(kernels: list[KernelProfile], limits: Limits) -> Table:

@@ -164,11 +164,9 @@ class Sizes:
         if name not in _REAL_RULES:
             raise UnsupportedError(f"The number {expr} cannot be computed from the sizes.")
         op = _REAL_RULES[name]
-        return (
-            apply(op, *operands)
-            if op.arity == 1
-            else functools.reduce(functools.partial(apply, op), operands)
-        )
+        if op.arity == 1:
+            return apply(op, *operands)
+        return functools.reduce(functools.partial(apply, op), operands)
 
     def _margin(self, fact: Any) -> Index:
         if isinstance(fact, sympy.Not):

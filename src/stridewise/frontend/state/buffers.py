@@ -37,10 +37,6 @@ class Buffers:
         """The indices of the members that the model assigns to."""
         self._is_outdated = False
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [x.tensor for x in self._members if _is_ordinary(x.tensor)]
-
     def shell(self) -> torch.nn.Module:
         """The shell: an empty module for export, holding the tensors that become graph inputs."""
         shell = torch.nn.Module()
@@ -117,7 +113,7 @@ class Buffers:
             if storage_id(getattr(shell, name)) in writers:
                 self._live.add(id(members[0].tensor))
         registered = {id(x.tensor) for members in self._homes.values() for x in members}
-        unregistered = {*map(id, self.tensors)} - registered
+        unregistered = {id(x.tensor) for x in self._members if _is_ordinary(x.tensor)} - registered
         if not writers:
             return self._is_outdated
         for tensor, storage in runs.constants(nodes):
