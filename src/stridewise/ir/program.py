@@ -68,9 +68,21 @@ class Operation:
             return any(op.has_effects for branch in self.branches for op in branch.operations)
         return isinstance(self, Assert | Call)
 
+    @property
+    def cuts_program(self) -> bool:
+        """Whether it is a fallback or a branch. What lies on either side is compiled apart."""
+        return isinstance(self, Call | Cond)
+
     def reading(self, values: Mapping[Value, Value]) -> Self:
         """This operation with some operands replaced."""
         return replace(self, operands=tuple(values.get(x, x) for x in self.operands))
+
+    def with_branches(self, change: Callable[[Program], Program]) -> Operation:
+        """This operation with `change` applied to its branches, if it has any."""
+        if not isinstance(self, Cond):
+            return self
+        if_true, if_false = map(change, self.branches)
+        return replace(self, branches=(if_true, if_false))
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,12 +234,7 @@ class Program:
 
     def with_weights(self, weights: WeightStore) -> Self:
         """This program bound to another store. With an empty one, it holds no data at all."""
-        operations = []
-        for op in self.operations:
-            if isinstance(op, Cond):
-                if_true, if_false = (branch.with_weights(weights) for branch in op.branches)
-                op = replace(op, branches=(if_true, if_false))
-            operations.append(op)
+        operations = (op.with_branches(lambda x: x.with_weights(weights)) for op in self.operations)
         return replace(self, operations=tuple(operations), weights=weights)
 
     def with_operations(

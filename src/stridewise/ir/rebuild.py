@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Cond, Operation, Program, Value
+from stridewise.ir.program import Operation, Program, Value
 
 Rule = Callable[[Builder, Operation], Sequence[Value] | None]
 
@@ -16,13 +16,9 @@ def rebuild(program: Program, rule: Rule) -> Program:
     builder = Builder()
     values: dict[Value, Value] = {}
     for original in program.operations:
-        operation, builder.origin = original.reading(values), original.origin
-        if isinstance(operation, Cond):
-            if_true, if_false = (rebuild(branch, rule) for branch in operation.branches)
-            operation = replace(operation, branches=(if_true, if_false))
-        results = rule(builder, operation)
-        values.update(
-            zip(operation.results, builder.add(operation) if results is None else results)
-        )
+        operation = original.reading(values).with_branches(lambda branch: rebuild(branch, rule))
+        builder.origin = operation.origin
+        made = rule(builder, operation)
+        values.update(zip(operation.results, builder.add(operation) if made is None else made))
     results = tuple(values.get(x, x) for x in program.results)
     return replace(program, results=results).with_operations(builder.operations, builder.weights)

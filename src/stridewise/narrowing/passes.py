@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.coords import MAX_SIZE, Index, Var, variables
-from stridewise.ir.program import Call, Cond, Constant, Operation, Program, Value
+from stridewise.ir.program import Cond, Constant, Operation, Program, Value
 from stridewise.ir.ranges import Range
 from stridewise.narrowing.analysis import Analysis
 from stridewise.narrowing.floats import narrow_floats
@@ -87,7 +87,7 @@ def _in_turns(program: Program) -> Program:
     turns: dict[Operation, int] = {}
     first = 0  # Even turns are the host's. Nothing moves past a fallback or a branch.
     for op in program.operations:
-        if isinstance(op, Call | Cond):
+        if op.cuts_program:
             turn = first = (max(turns.values(), default=0) + 2) // 2 * 2
         else:
             turn = max([first, *(made.get(x, 0) for x in op.operands)])

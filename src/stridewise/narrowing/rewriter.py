@@ -13,17 +13,7 @@ from stridewise.coords import Var, dims
 from stridewise.dtypes import Array, DType
 from stridewise.ir.builder import Builder
 from stridewise.ir.interpret import execute
-from stridewise.ir.program import (
-    Call,
-    Cond,
-    Constant,
-    Operation,
-    Origin,
-    Program,
-    Structured,
-    Value,
-    View,
-)
+from stridewise.ir.program import Constant, Operation, Origin, Program, Structured, Value, View
 from stridewise.ir.scalar import Const, Node, walk
 from stridewise.narrowing.bodies import Output, closed, element, reading, tabulated
 from stridewise.weights.store import without_repeats
@@ -31,7 +21,7 @@ from stridewise.weights.store import without_repeats
 
 def is_opaque(op: Operation) -> bool:
     """Whether `op` takes and gives 64-bit tensors, as the program's caller does."""
-    return op.on_host or isinstance(op, Call | Cond)
+    return op.on_host or op.cuts_program
 
 
 def _mapping(function: Callable[[Node], Node], x: Value, name: str) -> Structured:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +12,7 @@ from stridewise.coords import Index, Symbol, at_most, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.ir import interpret
-from stridewise.ir.program import (
-    Assert,
-    Call,
-    Cond,
-    Constant,
-    Operation,
-    Program,
-    Structured,
-    Value,
-    View,
-)
+from stridewise.ir.program import Assert, Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.quantized import is_dequantize
 from stridewise.ir.scalar import walk
 from stridewise.passes.program.trim import trim_weights
@@ -87,9 +76,7 @@ def _plan(program: Program) -> _Plan:
     footprint: dict[Value, Index] = {}  # The bytes of weights behind each known value.
     asserted: set[object] = set()
     for operation in program.operations:
-        if isinstance(operation, Cond):
-            if_true, if_false = map(fold_constants, operation.branches)
-            operation = replace(operation, branches=(if_true, if_false))
+        operation = operation.with_branches(fold_constants)
         if isinstance(operation, Assert):
             claim = operation.operands, operation.low, operation.high
             if claim in asserted:
@@ -120,7 +107,7 @@ def _holds(operation: Assert, values: Array) -> bool:
 def _can_fold(operation: Operation, known: Container[Value], stored: Index) -> bool:
     if isinstance(operation, Constant):
         return True
-    if isinstance(operation, Call | Cond) or not all(x in known for x in operation.operands):
+    if operation.cuts_program or not all(x in known for x in operation.operands):
         return False
     body = operation.body if isinstance(operation, Structured) else ()
     if _has_symbols(operation) or any(map(is_dequantize, walk(*body))):

@@ -12,7 +12,7 @@ from dataclasses import replace
 from stridewise.coords.loops import estimate
 from stridewise.dtypes import FLOAT8_FORMATS, i8
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Call, Cond, Operation, Program, Structured, Value, View
+from stridewise.ir.program import Operation, Program, Structured, Value, View
 from stridewise.ir.quantized import dequantize, is_dequantize
 from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Apply, Arg, Node, Op, rewrite, walk
@@ -38,7 +38,7 @@ class _Raiser:
         self._views: dict[Value, Value] = {}
 
     def rule(self, b: Builder, op: Operation) -> Sequence[Value] | None:
-        is_static = self._static.issuperset(op.operands) and not isinstance(op, Call | Cond)
+        is_static = self._static.issuperset(op.operands) and not op.cuts_program
         if is_static:
             self._static.update(x for x in op.results if isinstance(x.size, int))
         if isinstance(op, View):
