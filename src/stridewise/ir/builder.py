@@ -159,9 +159,6 @@ class Builder:
         for name, row in named.TABLE.items():
             if row.pattern == pattern and row.body is named.multiply_add:
                 return self.named(name, operands, dtype, shape, **windows)
-        operation = named.instantiate(
-            "contract", operands, dtype, shape, pattern=pattern, **windows
-        )
-        if windows:  # Linalg's `contract` takes no strides or dilations.
-            operation = replace(operation, name="generic", attributes=())
-        return self.add(operation)[0]
+        op = named.instantiate("contract", operands, dtype, shape, pattern=pattern, **windows)
+        # Linalg's `contract` takes no strides or dilations.
+        return self.add(op.as_generic() if windows else op)[0]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from stridewise.coords import Chain, Index, Shape, Var, product
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
-from stridewise.ir.scalar import COMBINERS, Apply, Arg, Const, Extract, IndexValue, Node, Op, walk
+from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, as_update, walk
 from stridewise.signature import Input, Signature
 from stridewise.weights.store import NO_WEIGHTS, WeightStore
 
@@ -127,16 +127,17 @@ class Structured(Operation):
         initial_count = len(self.results) if self.accumulates else 0
         return self.operands[: len(self.operands) - initial_count]
 
+    def as_generic(self, **changes: Any) -> Structured:
+        """This op without its name, which would be untrue once its body or maps have `changes`."""
+        return replace(self, name="generic", attributes=(), **changes)
+
     def reduction(self, result: int) -> tuple[Op, Node] | None:
         """The combiner and the term, if `result` is updated as `combiner(so_far, term)`."""
         so_far = Arg(self.results[result].dtype, len(self.inputs) + result)
-        match self.body[result]:
-            case Apply(_, op, (a, b)) if op in COMBINERS and so_far in (a, b):
-                term = b if a is so_far else a
-                args = (node for node in walk(term) if isinstance(node, Arg))
-                if all(arg.position < len(self.inputs) for arg in args):
-                    return op, term
-        return None
+        if not (update := as_update(self.body[result], so_far)):
+            return None
+        args = (node for node in walk(update[1]) if isinstance(node, Arg))
+        return update if all(arg.position < len(self.inputs) for arg in args) else None
 
 
 @dataclass(frozen=True, eq=False)

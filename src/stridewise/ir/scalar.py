@@ -258,6 +258,14 @@ def identity(combiner: Op, dtype: DType) -> Const:
     return const({Op.MUL: 1, Op.AND: -1, Op.MAX: least, Op.MIN: greatest}.get(combiner, 0), dtype)
 
 
+def as_update(node: Node, so_far: Node) -> tuple[Op, Node] | None:
+    """The combiner and the term, if `node` is `combiner(so_far, term)` in either order."""
+    match node:
+        case Apply(_, op, (a, b)) if op in COMBINERS and so_far in (a, b):
+            return op, b if a is so_far else a
+    return None
+
+
 def apply(op: Op, *operands: Operand) -> Node:
     typed = operands[1:] if op is Op.SELECT else operands
     dtype = next(x.dtype for x in typed if isinstance(x, Node))

@@ -26,10 +26,6 @@ Attributes = dict[str, Any]
 _COMBINING_KINDS = ("add", "mul", "max", "min", "max_unsigned", "min_unsigned")
 
 
-def generalize(op: Structured) -> Structured:
-    return replace(op, name="generic", attributes=())
-
-
 def specialize(op: Structured, names: Iterable[str]) -> Structured | None:
     """`op` as one of `names` that linalg accepts and means the same by, if there is one."""
     # A standard layout comes before the same op with maps of its own.

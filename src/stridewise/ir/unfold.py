@@ -229,5 +229,5 @@ def _fit(b: Builder, op: Structured) -> Sequence[Value]:
         maps.insert(0, unbounded)
         body = tuple(renumber(node, dict(enumerate(range(1, len(operands))))) for node in body)
     if (tuple(maps), body) != (op.maps, op.body):
-        op = replace(op, name="generic", attributes=())
+        op = op.as_generic()
     return b.add(replace(op, operands=tuple(operands), maps=tuple(maps), body=body))

@@ -12,17 +12,7 @@ from stridewise.dtypes import boolean, i64
 from stridewise.errors import BadIndexError, VerificationError
 from stridewise.ir.builder import Read
 from stridewise.ir.program import Scatter, Value
-from stridewise.ir.scalar import (
-    COMBINERS,
-    Apply,
-    Arg,
-    Const,
-    Node,
-    const,
-    index_value,
-    select,
-    walk,
-)
+from stridewise.ir.scalar import Arg, Const, Node, as_update, const, index_value, select, walk
 from stridewise.ir.unfold import padded, sliced
 from stridewise.mlir.read.importer import Importer, Operand, Reader
 from stridewise.mlir.read.site import Datum, Site, integers
@@ -383,10 +373,7 @@ def scatter(
 ) -> Value:
     """`x` after writing `root` to `at` for each point of `loops`. The `Arg` that follows the
     inputs is the element that is there."""
-    there, combiner = Arg(x.dtype, len(inputs)), None
-    match root:
-        case Apply(_, op, (a, b)) if op in COMBINERS and there in (a, b):
-            combiner, root = op, b if a is there else a
+    combiner, root = as_update(root, Arg(x.dtype, len(inputs))) or (None, root)
     if any(isinstance(node, Arg) and node.position >= len(inputs) for node in walk(root)):
         raise VerificationError("a scattered write must replace, add, multiply or take an extremum")
     with im.inside(loops, inputs):

@@ -12,13 +12,13 @@ from stridewise.ir.builder import Read
 from stridewise.ir.named import join_pattern
 from stridewise.ir.program import Scan, Sort, Value
 from stridewise.ir.scalar import (
-    COMBINERS,
     Apply,
     Arg,
     Const,
     Node,
     Op,
     apply,
+    as_update,
     const,
     index_value,
     select,
@@ -46,8 +46,8 @@ def _scan(im: Importer, site: Site) -> list[Datum]:
     inputs = [(x, (*loops[:dim], loops[-1], *loops[dim + 1 : -1]))]
     with im.inside(loops, inputs):
         (combined,) = im.scalars(site.region, [so_far, element], [x.dtype])
-    match combined:
-        case Apply(_, op, operands) if op in COMBINERS and set(operands) == {so_far, element}:
+    match as_update(combined, so_far):
+        case (op, term) if term is element:
             (result,) = im.b.add(Scan((x,), (Value(x.dtype, x.shape),), op, dim))
         case _:  # Each element folds its own prefix.
             step = index_value(loops[-1])

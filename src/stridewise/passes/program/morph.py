@@ -14,7 +14,7 @@ from stridewise.ir.program import Operation, Origin, Program, Structured, Value
 from stridewise.ir.rebuild import rebuild
 from stridewise.ir.scalar import Arg, Const
 from stridewise.ir.signless import only_changes_sign
-from stridewise.ir.specialize import generalize, specialize, why_not
+from stridewise.ir.specialize import specialize, why_not
 from stridewise.ir.unfold import unfold
 from stridewise.mlir import program as mlir
 
@@ -98,7 +98,7 @@ def _step(op: Structured, goal: str) -> Structured | None:
     direction = 1 if there > here else -1
     for rung in range(here + direction, there + direction, direction):
         if FORMS[rung] == "generic":
-            return generalize(op)
+            return op.as_generic()
         if moved := specialize(op, _ROWS[FORMS[rung]]):
             return moved
     return None

@@ -6,7 +6,6 @@ That op is never run by itself. Fusion moves it into the loads of contractions a
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.coords import Chain, Index, Var, axis, variables
@@ -137,4 +136,4 @@ def _reading(op: Structured, unrounded: Mapping[Value, Value]) -> Structured:
         return None
 
     body = tuple(rewrite(node, retyped) for node in op.body)
-    return replace(wide, body=body, name="generic", attributes=())
+    return wide.as_generic(body=body)

@@ -7,7 +7,6 @@ an expression becomes an `Op.DEQUANTIZE` with the same value, and fusion later j
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from stridewise.coords.loops import estimate
 from stridewise.dtypes import FLOAT8_FORMATS, i8
@@ -49,7 +48,7 @@ class _Raiser:
         self._dequantized.update(x for x, node in zip(op.results, body) if is_dequantize(node))
         if body == op.body:
             return None
-        return b.add(replace(op, body=body, name="generic", attributes=()))
+        return b.add(op.as_generic(body=body))
 
     def _base(self, x: Value) -> Value:
         return self._views.get(x, x)
