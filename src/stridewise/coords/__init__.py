@@ -33,10 +33,3 @@ from stridewise.coords.transforms import (
     unflatten,
     unproved,
 )
-
-__all__ = [
-    "MAX_SIZE", "Chain", "Check", "Expr", "Index", "Map", "Shape", "Symbol", "Transform", "Var",
-    "at_most", "atoms", "axis", "bounds", "ceil_div", "clamp", "dims", "evaluate", "flatten",
-    "maximum", "minimum", "product", "round_up", "stride", "substitute", "unflatten", "unproved",
-    "variables", "vector_length", "within",
-]  # fmt: skip

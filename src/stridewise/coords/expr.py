@@ -67,11 +67,8 @@ class Expr(Interned):
         pairs = itertools.product(terms(self).items(), terms(other).items())
         return _polynomial((_times(m, n), a * b) for (m, a), (n, b) in pairs)
 
-    def __radd__(self, other: Index) -> Index:
-        return self + other
-
-    def __rmul__(self, other: Index) -> Index:
-        return self * other
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Index:
         return self * -1

@@ -104,11 +104,6 @@ class Map:
     checked: tuple[int, ...] = ()
     """The padding metadata: which results may fall outside `lower`."""
 
-    def apply(self, coords: Sequence[Index]) -> tuple[tuple[Index, ...], list[Check]]:
-        values = dict(zip(dims(self.upper), coords, strict=True))
-        lower = tuple(substitute(result, values) for result in self.results)
-        return lower, [Check(lower[i], self.lower[i]) for i in self.checked]
-
 
 @dataclass(frozen=True)
 class Chain:
@@ -122,12 +117,18 @@ class Chain:
     def shape(self) -> Shape:
         return self.maps[-1].upper if self.maps else self.source
 
+    @property
+    def pads(self) -> bool:
+        """Whether a point may fall outside the source, and so show the view's fill."""
+        return any(step.checked for step in self.maps)
+
     def apply(self, coords: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Check, ...]]:
         """The source's coordinates for `coords`, which are valid where all the checks hold."""
         lower, checks = tuple(coords), []
         for step in reversed(self.maps):
-            lower, more = step.apply(lower)
-            checks += more
+            values = dict(zip(dims(step.upper), lower, strict=True))
+            lower = tuple(substitute(result, values) for result in step.results)
+            checks += [Check(lower[i], step.lower[i]) for i in step.checked]
         return lower, unproved(checks)
 
     def pass_through(self, order: Sequence[int]) -> Chain:

@@ -140,11 +140,8 @@ def _structured(op: Structured, operands: Sequence[Array], sizes: Sizes) -> list
     parallel = {loop: n for loop, n in extents.items() if loop not in op.reduced}
     rules = [rule for i in range(len(results)) if (rule := op.reduction(i))]
     is_associative = bool(reduced) and len(rules) == len(results)
-    if is_associative:
-        arrays = [*(loops for rule in rules for loops in _spans(op, *rule)), set(parallel)]
-    else:
-        arrays = [set(parallel)]
-    lengths = _block_lengths(extents, arrays)
+    spans = [loops for rule in rules for loops in _spans(op, *rule)] if is_associative else []
+    lengths = _block_lengths(extents, [*spans, set(parallel)])
     for block in _blocks(op, parallel, lengths):
         points = {**sizes, **block}
         first = points | dict.fromkeys(reduced, 0)

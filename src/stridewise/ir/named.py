@@ -79,20 +79,13 @@ class NamedFunction:
         return Row(lambda *xs: self.apply(*xs[:-1]), inputs=self.inputs, kinds=self.kinds)
 
 
+_FLOAT_FUNCTIONS = ["abs", "ceil", "erf", "exp", "floor", "log", "round", "rsqrt", "sqrt", "tanh"]
+
 KINDS: dict[str, NamedFunction] = {
-    "exp": NamedFunction(_op(Op.EXP)),
-    "log": NamedFunction(_op(Op.LOG)),
-    "abs": NamedFunction(_op(Op.ABS)),
-    "ceil": NamedFunction(_op(Op.CEIL)),
-    "floor": NamedFunction(_op(Op.FLOOR)),
+    **{name: NamedFunction(_op(Op[name.upper()])) for name in _FLOAT_FUNCTIONS},
     "negf": NamedFunction(_op(Op.NEG)),
     "reciprocal": NamedFunction(lambda x: 1 / x),
-    "round": NamedFunction(_op(Op.ROUND)),
-    "sqrt": NamedFunction(_op(Op.SQRT)),
-    "rsqrt": NamedFunction(_op(Op.RSQRT)),
     "square": NamedFunction(lambda x: x * x),
-    "tanh": NamedFunction(_op(Op.TANH)),
-    "erf": NamedFunction(_op(Op.ERF)),
     "add": NamedFunction(lambda a, b: a + b, 2, "bif"),
     "sub": NamedFunction(_op(Op.SUB), 2, "if"),
     "mul": NamedFunction(lambda a, b: a * b, 2, "bif"),

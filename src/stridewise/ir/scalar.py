@@ -106,11 +106,8 @@ class Node(Interned):
     def __truediv__(self, other: Operand) -> Node:
         return apply(Op.DIV, self, other)
 
-    def __radd__(self, other: Number) -> Node:
-        return self + other
-
-    def __rmul__(self, other: Number) -> Node:
-        return self * other
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __rsub__(self, other: Number) -> Node:
         return apply(Op.SUB, other, self)

@@ -28,7 +28,7 @@ def unfold(program: Program) -> Program:
 def _unfold(b: Builder, op: Operation) -> Sequence[Value] | None:
     match op:
         case View((x,), _, chain, fill):
-            if not x.shape and "broadcast" in map(view_kind, chain.maps) and _is_whole(chain):
+            if not x.shape and "broadcast" in map(view_kind, chain.maps) and not chain.pads:
                 return [b.named("fill", [x], x.dtype, chain.shape)]
             for kind, steps in itertools.groupby(chain.maps, view_kind):
                 maps = tuple(steps)
@@ -39,10 +39,6 @@ def _unfold(b: Builder, op: Operation) -> Sequence[Value] | None:
         case Assert((x,)) if x.dtype.kind is Kind.UINT:
             return b.add(replace(op, operands=(b.cast(x, i64),)))
     return None
-
-
-def _is_whole(chain: Chain) -> bool:
-    return not any(step.checked for step in chain.maps)
 
 
 def view_kind(step: Map) -> str:

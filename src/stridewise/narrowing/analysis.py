@@ -80,8 +80,7 @@ class Analysis:
                 data = without_repeats(self._weights[name])
                 return [Range(int(data.min()), int(data.max()))]
             case View((x,), chain=chain, fill=fill):
-                pads = any(step.checked for step in chain.maps)
-                return [self[x] | Range(int(fill.value), int(fill.value)) if pads else self[x]]
+                return [self[x] | Range.around([int(fill.value)]) if chain.pads else self[x]]
             case Scan((x,), combiner=combiner, dim=dim):
                 count = Range(1, max(self.count(x.shape[dim]).high, 1))
                 return [combined(combiner, x.dtype, self[x], count)]
