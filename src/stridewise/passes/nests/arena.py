@@ -42,11 +42,8 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
         free[:0] = [slots[x] for x in launch.tensors if x in slots and last_use[x] is launch]
     starts = list(accumulate(sizes, initial=0))
     offsets = {tensor: starts[slot] for tensor, slot in slots.items()}
-    arena = Arena(
-        offsets,
-        starts[-1],
-        _barriers([[slots.get(x, x) for x in launch.tensors] for launch in launches]),
-    )
+    waits = _barriers([[slots.get(x, x) for x in launch.tensors] for launch in launches])
+    arena = Arena(offsets, starts[-1], waits)
     record(arena, tuple(launches))
     return arena
 

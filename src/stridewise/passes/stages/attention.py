@@ -9,18 +9,8 @@ from stridewise.coords import Check, Var, product, unproved
 from stridewise.coords.loops import extents
 from stridewise.dtypes import f32, f64
 from stridewise.ir.scalar import Apply, Const, Node, Op, select, substitute
-from stridewise.ir.stages import (
-    Aggregate,
-    Attend,
-    Element,
-    Graph,
-    Reduce,
-    Stage,
-    find,
-    inside,
-    outermost,
-)
-from stridewise.passes.stages.contraction import factors
+from stridewise.ir.stages import Attend, Element, Graph, Reduce, Stage, find, inside, outermost
+from stridewise.passes.stages.contraction import factors, sole_reduction
 from stridewise.passes.stages.fuse import Dataflow, inlined
 from stridewise.support.debug_hooks import compiler_pass
 
@@ -36,19 +26,16 @@ def fuse_attention(graph: Graph) -> Graph:
 
 def score_product(attend: Attend) -> tuple[Reduce, Node, Node] | None:
     """The one sum in the score, with its query and its key."""
-    sums = list(outermost(Reduce, attend.score))
-    if len(sums) == 1 == len(find(Aggregate, attend.score)) and (pair := factors(sums[0])):
+    if (total := sole_reduction(attend.score)) and (pair := factors(total)):
         for query, key in (pair, pair[::-1]):
             if query.variables.isdisjoint(attend.axes):
-                return sums[0], query, key
+                return total, query, key
     return None
 
 
 def _as_attention(flow: Dataflow, stage: Stage) -> Stage | None:
-    totals = list(outermost(Reduce, stage.value))
-    if len(totals) != 1 or len(find(Aggregate, stage.value)) != 1 or totals[0].dtype != f32:
+    if not (total := sole_reduction(stage.value)) or total.dtype != f32:
         return None
-    (total,) = totals
     pair = factors(total) or ()
     for weights, value in zip(pair, pair[::-1]):
         if not isinstance(weights, Element) or weights.checks:

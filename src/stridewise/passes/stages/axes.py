@@ -6,7 +6,7 @@ import functools
 import itertools
 import weakref
 
-from stridewise.coords import Index, Symbol, Var, atoms, axis, stride
+from stridewise.coords import Index, Var, atoms, axis, stride
 from stridewise.coords.expr import Div, Mod
 from stridewise.coords.loops import estimate, loop_variables
 from stridewise.ir.stages import Aggregate, Ordered, Stage, find
@@ -28,8 +28,8 @@ def _split(stage: Stage) -> Stage:
     loops -= _ordered_axes(stage)
     for atom in (atom for index in stage.indices for atom in atoms(index)):
         if isinstance(atom, Div | Mod) and not loop_variables(atom.divisor):
-            for loop in sorted(loops & atom.variables, key=lambda v: -_slope(atom.dividend, v)):
-                step = stride(atom.dividend, loop)
+            steps = {v: stride(atom.dividend, v) for v in loops & atom.variables}
+            for loop, step in sorted(steps.items(), key=lambda pair: -estimate(pair[1] or 0)):
                 if step is None or estimate(step) <= 0 or atom.divisor % step != 0:
                     continue
                 inner = atom.divisor // step
@@ -67,7 +67,3 @@ def _divisions(index: Index) -> int:
 
 def _ordered_axes(stage: Stage) -> set[Index]:
     return set(stage.value.indices if isinstance(stage.value, Ordered) else ())
-
-
-def _slope(index: Index, loop: Var) -> int:
-    return 0 if isinstance(loop, Symbol) else estimate(stride(index, loop) or 0)

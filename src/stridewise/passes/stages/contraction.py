@@ -39,6 +39,12 @@ class Contraction:
         )
 
 
+def sole_reduction(node: Node) -> Reduce | None:
+    """The reduction in `node`, if that is its only aggregate and is not inside a lookup."""
+    totals: list[Reduce] = list(outermost(Reduce, node))
+    return totals[0] if len(totals) == 1 == len(find(Aggregate, node)) else None
+
+
 def factors(node: Node) -> tuple[Node, ...] | None:
     """The two factors, if `node` is a sum of products with no other loop in it."""
     match node:
@@ -57,12 +63,8 @@ def is_constant(node: Node) -> bool:
 
 def find_contraction(stage: Stage) -> Contraction | None:
     """The matrix product in a stage with split axes. The rest of the stage is its epilogue."""
-    totals = list(outermost(Reduce, stage.value))
-    if len(totals) != 1 or len(find(Aggregate, stage.value)) != 1:
-        return None
-    (total,) = totals
-    pair = factors(total)
-    if pair is None or not total.variables.issuperset(stage.axes):
+    total = sole_reduction(stage.value)
+    if not total or not (pair := factors(total)) or not total.variables.issuperset(stage.axes):
         return None
 
     def own_axes(factor: Node, other: Node) -> tuple[Var, ...]:

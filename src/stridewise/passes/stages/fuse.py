@@ -66,6 +66,13 @@ class Dataflow:
             if tensor in self.stages and not self.readers[tensor]:
                 dropped += [(source, tensor) for source in self.stages.pop(tensor).reads]
 
+    def inline_everywhere(self, producer: Stage) -> None:
+        """Substitute `producer` into all its readers, or into none if one would grow too large."""
+        fused = [inlined(self.stages[reader], producer) for reader in self.readers[producer.tensor]]
+        if all(map(_is_manageable, fused)):
+            for stage in fused:
+                self.update(stage)
+
     def private_producer(self, tensor: Value) -> Stage | None:
         """The stage that makes `tensor`, if it has one reader and can be substituted."""
         stage = self.stages.get(tensor)
@@ -90,10 +97,7 @@ def fuse_dequantize(graph: Graph) -> Graph:
     flow = Dataflow(graph)
     for tensor in list(flow.stages):
         if tensor in flow.stages and is_dequantize((producer := flow.stages[tensor]).value):
-            fused = [inlined(flow.stages[reader], producer) for reader in flow.readers[tensor]]
-            if all(map(_is_manageable, fused)):
-                for stage in fused:
-                    flow.update(stage)
+            flow.inline_everywhere(producer)
     return graph.with_stages(
         replace(stage, value=rewrite(stage.value, simplify_dequantize))
         for stage in flow.stages.values()
@@ -170,10 +174,7 @@ def fuse_producers(graph: Graph) -> Graph:
             continue
         rule = _joins_rows if find(Aggregate, producer.value) else _is_worth_recomputing
         if readers and rule(flow, producer, readers):
-            fused = [inlined(reader, producer) for reader in readers]
-            if all(map(_is_manageable, fused)):
-                for stage in fused:
-                    flow.update(stage)
+            flow.inline_everywhere(producer)
     return flow.graph()
 
 
