@@ -138,10 +138,7 @@ class Translator:
             return Integer(x.word)
         if self._context.is_forced:
             return Integer(x.low, None, x.nearest)
-        high = x.limbs(held).high
-        if not isinstance(high, Const):
-            self.upper.add(high)
-        return Integer(x.low, high, x.nearest)
+        return Integer(x.low, self._emulating(x.limbs(held).high), x.nearest)
 
     def _positions(self, node: Read) -> tuple[Node, ...]:
         def position(x: Node, size: Index) -> Node:

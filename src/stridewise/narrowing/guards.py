@@ -9,21 +9,12 @@ from stridewise.coords import Chain, bounds, product
 from stridewise.coords.transforms import LOSSLESS, Transform
 from stridewise.dtypes import i64, u32
 from stridewise.errors import InputError
-from stridewise.ir.program import (
-    Assert,
-    Constant,
-    Operation,
-    Origin,
-    Program,
-    Structured,
-    Value,
-    View,
-)
+from stridewise.ir.program import Assert, Constant, Operation, Origin, Program, Value, View
 from stridewise.ir.ranges import Range
 from stridewise.narrowing.analysis import Analysis
 from stridewise.narrowing.expressions import WORD
 from stridewise.narrowing.policies import Promises
-from stridewise.narrowing.rewriter import is_opaque
+from stridewise.narrowing.rewriter import is_cheap, is_opaque
 from stridewise.support.debug_hooks import compiler_pass
 
 _REARRANGING = LOSSLESS | {Transform.CONST_DIM}
@@ -51,13 +42,6 @@ def with_promises(program: Program, promises: Promises) -> tuple[Program, dict[V
         check = Assert((x,), (), low, high + 1, message, origin=Origin("ranges"))
         checks.append(replace(check, on_host=x.dtype == u32))  # A device may read it as an i32.
     return replace(program, operations=(*checks, *program.operations)), promised
-
-
-def is_cheap(op: Operation) -> bool:
-    """Whether `op` is a view or a map of integers and bools, which a guard may repeat."""
-    is_map = isinstance(op, Structured) and not op.reduced and None not in op.maps
-    is_integral = not any(x.dtype.is_float for x in (*op.operands, *op.results))
-    return isinstance(op, View) or (is_map and is_integral)
 
 
 def find_guards(program: Program, unchecked: Analysis) -> set[Operation]:

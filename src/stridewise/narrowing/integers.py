@@ -26,15 +26,7 @@ from stridewise.ir.stages import Carried
 from stridewise.narrowing import aggregates
 from stridewise.narrowing.aggregates import Aggregation, Pair
 from stridewise.narrowing.analysis import Analysis
-from stridewise.narrowing.bodies import (
-    Output,
-    closed,
-    element,
-    opened,
-    outputs,
-    picked,
-    tabulated,
-)
+from stridewise.narrowing.bodies import Output, closed, element, opened, outputs, picked, tabulated
 from stridewise.narrowing.expressions import (
     INNER,
     WIDE,
@@ -45,10 +37,10 @@ from stridewise.narrowing.expressions import (
     Translator,
     saturated,
 )
-from stridewise.narrowing.guards import assumptions, find_guards, is_cheap
+from stridewise.narrowing.guards import assumptions, find_guards
 from stridewise.narrowing.limbs import GREATEST, Limbs
 from stridewise.narrowing.policies import Narrow
-from stridewise.narrowing.rewriter import Rewriter
+from stridewise.narrowing.rewriter import Rewriter, is_cheap
 from stridewise.runtime.report import Action, Case, NarrowingReport
 from stridewise.support.debug_hooks import compiler_pass
 

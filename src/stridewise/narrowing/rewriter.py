@@ -24,6 +24,13 @@ def is_opaque(op: Operation) -> bool:
     return op.on_host or op.cuts_program
 
 
+def is_cheap(op: Operation) -> bool:
+    """Whether `op` is a view or a map of integers and bools, which a guard may repeat."""
+    is_map = isinstance(op, Structured) and not op.reduced and None not in op.maps
+    is_integral = not any(x.dtype.is_float for x in (*op.operands, *op.results))
+    return isinstance(op, View) or (is_map and is_integral)
+
+
 def _mapping(function: Callable[[Node], Node], x: Value, name: str) -> Structured:
     loops = dims(x.shape)
     body = function(element(x, loops))
