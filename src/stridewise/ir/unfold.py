@@ -13,6 +13,7 @@ from dataclasses import replace
 from stridewise import coords
 from stridewise.coords import Chain, Index, Map, Shape, Symbol, Var, at_most, dims, maximum, product
 from stridewise.coords.expr import Div, Min, Mod, terms
+from stridewise.coords.loops import loop_variables
 from stridewise.coords.transforms import Transform
 from stridewise.dtypes import Kind, i32, i64
 from stridewise.ir.builder import Builder
@@ -68,13 +69,12 @@ def places(chain: Chain) -> tuple[Index, ...]:
 def extremes(index: Index) -> tuple[Index, Index] | None:
     """The least and greatest value over the loops in `index`, if it is linear in each."""
     low = high = index
-    for loop in coords.variables(index):
-        if not isinstance(loop, Symbol):
-            slope = coords.stride(index, loop)
-            if slope is None or not all(isinstance(v, Symbol) for v in coords.variables(slope)):
-                return None
-            low += coords.minimum(slope, 0) * loop.high - slope * loop
-            high += maximum(slope, 0) * loop.high - slope * loop
+    for loop in loop_variables(index):
+        slope = coords.stride(index, loop)
+        if slope is None or loop_variables(slope):
+            return None
+        low += coords.minimum(slope, 0) * loop.high - slope * loop
+        high += maximum(slope, 0) * loop.high - slope * loop
     return low, high
 
 

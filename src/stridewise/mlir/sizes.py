@@ -14,10 +14,11 @@ from typing import NamedTuple
 from stridewise import coords
 from stridewise.coords import Index, Symbol, Var, at_most, bounds, clamp, maximum, substitute
 from stridewise.coords.expr import terms
+from stridewise.coords.loops import loop_variables
 from stridewise.dtypes import boolean, f64
 from stridewise.errors import VerificationError
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op
-from stridewise.mlir.syntax.affine import combine, is_simple
+from stridewise.mlir.syntax.affine import is_simple
 
 
 class Implied(str):
@@ -113,9 +114,12 @@ def _on_integers(node: Apply, a: Index, b: Index = 0, c: Index = 0) -> Index | N
             return -a
         case Op.ABS:
             return maximum(a, -a)
-        case Op.ADD | Op.SUB | Op.MUL | Op.MIN | Op.MAX:
-            symbols = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.MIN: "min", Op.MAX: "max"}
-            return _if_simple(symbols[node.op], a, b)
+        case Op.ADD | Op.SUB:
+            return a + b if node.op is Op.ADD else a - b
+        case Op.MUL:
+            return a * b
+        case Op.MIN | Op.MAX:
+            return coords.minimum(a, b) if node.op is Op.MIN else maximum(a, b)
         case Op.DIV | Op.REM if at_most(1, b):
             return _truncated(a, b) if node.op is Op.DIV else a - _truncated(a, b) * b
         case Op.LT | Op.LE:
@@ -126,13 +130,6 @@ def _on_integers(node: Apply, a: Index, b: Index = 0, c: Index = 0) -> Index | N
         case Op.SELECT:
             return c if b == 0 and _is_broadcast(node.operands[0], c) else c + a * (b - c)
     return None
-
-
-def _if_simple(operator: str, a: Index, b: Index) -> Index | None:
-    try:
-        return combine(operator, a, b)
-    except VerificationError:
-        return None
 
 
 def _is_broadcast(condition: Node, index: Index) -> bool:
@@ -168,7 +165,7 @@ class Demands:
 
     def wish(self, slack: Index) -> None:
         """Note that the program fails, or is undefined, unless `slack` is not negative."""
-        if all(isinstance(v, Symbol) for v in coords.variables(slack)):
+        if not loop_variables(slack):
             self._wishes[slack] = None
 
     def refinements(self, free: set[Var]) -> dict[Var, Index]:

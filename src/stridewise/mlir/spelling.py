@@ -7,18 +7,8 @@ and `unguarded` recognises its work on the way back in.
 from __future__ import annotations
 
 from stridewise.coords import Index, at_most, within
-from stridewise.dtypes import Kind, boolean, f32, f64, i64
-from stridewise.ir.scalar import (
-    Apply,
-    Node,
-    Op,
-    apply,
-    as_index,
-    const,
-    index_value,
-    rewrite,
-    select,
-)
+from stridewise.dtypes import Kind, boolean, f32, f64
+from stridewise.ir.scalar import Apply, Node, Op, apply, as_index, index_value, rewrite, select
 from stridewise.ir.signless import bits_of, read_as, same, sign_of
 
 
@@ -121,5 +111,5 @@ def clamped(coordinate: Node, size: Index) -> Node:
 def unclamped(coordinate: Node, size: Index) -> Node | None:
     match coordinate:
         case Apply(_, Op.MAX, (Apply(_, Op.MIN, (inner, last)), zero)):
-            return inner if (last, zero) == (index_value(size - 1), const(0, i64)) else None
+            return inner if (last, zero) == (index_value(size - 1), index_value(0)) else None
     return None

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from stridewise import coords
-from stridewise.coords import MAX_SIZE, Index, Shape, Symbol, Var, dims
+from stridewise.coords import MAX_SIZE, Index, Shape, Var, dims
+from stridewise.coords.loops import loop_variables
 from stridewise.dtypes import Array, DType, Kind, boolean, i64
 from stridewise.errors import BadIndexError, InputError, ParsedPromotionError, VerificationError
 from stridewise.ir.builder import Builder, Read
@@ -206,7 +207,7 @@ class Importer:
 
     def size(self, node: Node) -> Index:
         index = self.evaluate(node) if node.dtype.is_integer else None
-        if index is None or not all(isinstance(v, Symbol) for v in coords.variables(index)):
+        if index is None or loop_variables(index):
             raise VerificationError("a size must follow from the arguments' sizes, not from data")
         return index
 

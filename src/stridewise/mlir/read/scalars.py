@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise import coords
 from stridewise.coords import Index, at_most
+from stridewise.coords.loops import loop_variables
 from stridewise.dtypes import boolean, i64
 from stridewise.errors import BadIndexError, DivisionError, InputError, VerificationError
 from stridewise.ir.program import Value
@@ -149,15 +149,11 @@ def _assert(im: Importer, site: Site) -> list[Datum]:
     match condition:
         case Apply(_, Op.AND, (Apply(_, Op.LE, (least, x)), Apply(_, Op.LT, (y, limit)))) if x is y:
             low, high = as_index(least), as_index(limit)
-            if low is not None and high is not None and _are_sizes(low, high):
+            if low is not None and high is not None and not any(map(loop_variables, (low, high))):
                 im.check(x, low, high, message, error)
                 return []
     im.check(condition, 1, 2, message, error)
     return []
-
-
-def _are_sizes(*indices: Index) -> bool:
-    return all(isinstance(v, coords.Symbol) for index in indices for v in coords.variables(index))
 
 
 READERS: dict[str, Reader] = {
