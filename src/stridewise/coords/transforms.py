@@ -176,6 +176,11 @@ class Chain:
         """Drop `dim`, fixing it at `value`."""
         return self._replace(Transform.CONST_DIM, dim, 1, (), lambda: [value])
 
+    def flip(self, dim: int) -> Chain:
+        """Reverse `dim`."""
+        size = self.shape[dim]
+        return self.embed(dim, (2, size), [size - 1, -1]).const_dim(dim, 1)
+
     def reshape(self, shape: Shape) -> Chain:
         """Merge and unmerge the shortest runs of dimensions that have equal products."""
         chain = self

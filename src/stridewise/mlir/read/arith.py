@@ -64,10 +64,12 @@ def ceil_divide(a: Node, b: Node) -> Node:
     return a / b + (remainder.ne(0) & same_sign).to(a.dtype)
 
 
-def _high_product(a: Node, b: Node) -> Node:
-    """The upper half of the exact product, signed or unsigned."""
+def _full_product(a: Node, b: Node) -> tuple[Node, Node]:
+    """The lower and the upper half of the exact product, signed or unsigned."""
     high = read_as(high_product(read_as(a, Kind.UINT), read_as(b, Kind.UINT)), a.dtype.kind)
-    return high - select(a < 0, b, 0) - select(b < 0, a, 0) if a.dtype.kind is Kind.INT else high
+    if a.dtype.kind is Kind.INT:
+        high = high - select(a < 0, b, 0) - select(b < 0, a, 0)
+    return a * b, high
 
 
 def _count_ones(x: Node) -> Node:
@@ -128,10 +130,8 @@ RULES: dict[str, Rule] = {
     "arith.ceildivsi": Rule("ii", _integer(ceil_divide)),
     "arith.ceildivui": Rule("ii", _integer(ceil_divide, Kind.UINT)),
     "arith.addui_extended": Rule("ww", _integer(lambda a, b: (a + b, a + b < a), Kind.UINT)),
-    "arith.mulsi_extended": Rule("ww", _integer(lambda a, b: (a * b, _high_product(a, b)))),
-    "arith.mului_extended": Rule(
-        "ww", _integer(lambda a, b: (a * b, _high_product(a, b)), Kind.UINT)
-    ),
+    "arith.mulsi_extended": Rule("ww", _integer(_full_product)),
+    "arith.mului_extended": Rule("ww", _integer(_full_product, Kind.UINT)),
     "arith.maxnumf": Rule("ff", ignoring_nan(Op.MAX)),
     "arith.minnumf": Rule("ff", ignoring_nan(Op.MIN)),
     "math.cbrt": Rule("f", _cube_root),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array, Kind, boolean
@@ -14,6 +15,7 @@ from stridewise.mlir import interface, loops
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant
 from stridewise.mlir.read.site import Datum, Site
+from stridewise.mlir.syntax.formats import TERMINATORS
 from stridewise.mlir.syntax.parser import ParsedOp, Region
 from stridewise.signature import Signature
 
@@ -34,9 +36,8 @@ def _call(im: Importer, site: Site) -> Sequence[Datum]:
     if "stridewise.size" in callee.op.attributes:
         if not any(isinstance(op, Call) for op in im.b.operations):
             raise VerificationError("a size that depends on data must follow a fallback")
-        return [
-            index_value(interface.read_index(im.sizes, callee.attribute("stridewise.size", str)))
-        ]
+        formula = callee.attribute("stridewise.size", str)
+        return [index_value(interface.read_index(im.sizes, formula))]
     if not callee.region.ops:
         return _fallback(im, site, callee)
     if "stridewise.op" in callee.op.attributes and (op := loops.recognise(im, callee)):
@@ -44,15 +45,11 @@ def _call(im: Importer, site: Site) -> Sequence[Datum]:
     return im.run(callee.region, site.operands, isolated=True)
 
 
-@dataclass(frozen=True)
-class _Missing:
-    name: str
-
-    def __call__(self, arrays: Sequence[Array], sizes: dict[Var, int]) -> Sequence[Array]:
-        raise UnsupportedError(
-            f"The program calls {self.name}, which its MLIR only declares. "
-            "To run a fallback, compile the PyTorch model itself."
-        )
+def _missing(name: str, arrays: Sequence[Array], sizes: dict[Var, int]) -> Sequence[Array]:
+    raise UnsupportedError(
+        f"The program calls {name}, which its MLIR only declares. "
+        "To run a fallback, compile the PyTorch model itself."
+    )
 
 
 def _fallback(im: Importer, site: Site, callee: Site) -> Sequence[Datum]:
@@ -67,7 +64,7 @@ def _fallback(im: Importer, site: Site, callee: Site) -> Sequence[Datum]:
             raise VerificationError("a function with no body must give tensors of known sizes")
         results.append(Value(stated.dtype, interface.read_shape(im.sizes, stated, shape)))
     operands = tuple(map(im.as_tensor, site.operands))
-    return im.b.add(Call(operands, tuple(results), name, _Missing(name)))
+    return im.b.add(Call(operands, tuple(results), name, functools.partial(_missing, name)))
 
 
 def _if(im: Importer, site: Site) -> Sequence[Datum]:
@@ -139,10 +136,8 @@ def _misplaced(im: Importer, site: Site) -> Sequence[Datum]:
     raise VerificationError("it belongs at the top of a module")
 
 
-_YIELDS = [f"{dialect}.yield" for dialect in ("linalg", "scf", "tensor", "tm_tensor", "tosa")]
-
 READERS: dict[str, Reader] = {
-    **dict.fromkeys(["func.return", *_YIELDS], lambda im, site: site.operands),
+    **dict.fromkeys(TERMINATORS, lambda im, site: site.operands),
     **dict.fromkeys(["builtin.module", "func.func", "ml_program.global"], _misplaced),
     **dict.fromkeys(["ml_program.global_load", "ml_program.global_load_const"], _load_global),
     "func.call": _call,

@@ -43,6 +43,7 @@ from stridewise.mlir.read.site import Datum, Site
 from stridewise.mlir.sizes import Demands, Evaluator
 from stridewise.mlir.spelling import unclamped
 from stridewise.mlir.syntax.affine import limited
+from stridewise.mlir.syntax.formats import TERMINATORS
 from stridewise.mlir.syntax.parser import DYNAMIC, ParsedOp, Parser, Region
 from stridewise.mlir.syntax.scanner import MAX_NESTING
 from stridewise.mlir.syntax.types import MAX_RANK, Type
@@ -130,10 +131,10 @@ class Importer:
         yielded: Sequence[Datum] = ()
         with self.changed(_scope=scope, _depth=self._depth + 1):
             for op in region.ops:
-                if op.name.endswith((".yield", ".return")) and op is not region.ops[-1]:
+                if op.name in TERMINATORS and op is not region.ops[-1]:
                     raise self.parser.error(f"{op.name} must come last in its region", op.position)
                 results = self._run(op)
-                yielded = results if op.name.endswith((".yield", ".return")) else ()
+                yielded = results if op.name in TERMINATORS else ()
         return list(yielded)
 
     def _run(self, op: ParsedOp) -> Sequence[Datum]:

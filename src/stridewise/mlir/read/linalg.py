@@ -91,7 +91,8 @@ def _nest(
     dtypes = [x.dtype for x in site.take(Value, first)]
     tensors = [im.as_tensor(x) for x in site.operands]
     loops = _loops(tensors, maps)
-    operands = [(x, _apply(m.results, loops)) for x, m in zip(tensors, maps)]
+    places = (tuple(affine.to_index(formula, loops) for formula in m.results) for m in maps)
+    operands = list(zip(tensors, places))
     _check_sizes(im, loops, operands)
     elements: list[Node] = [Arg(x.dtype, i) for i, x in enumerate(tensors)]
     with im.inside(loops, operands[:first]):
@@ -117,10 +118,6 @@ def _nest(
         else:
             values.append(scatter(im, x, loops, inputs, [*map(index_value, at)], root))
     return values
-
-
-def _apply(formulas: Sequence[Formula], loops: Sequence[Var]) -> tuple[Index, ...]:
-    return tuple(affine.to_index(formula, loops) for formula in formulas)
 
 
 def _is_written_once(output: Operand) -> bool:

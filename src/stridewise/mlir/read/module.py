@@ -32,16 +32,8 @@ from stridewise.mlir.syntax.scanner import decode
 from stridewise.mlir.syntax.types import FunctionType
 from stridewise.signature import Branch, Leaf, Signature, Size, Tree
 
-_READERS = {
-    **control.READERS,
-    **linalg.READERS,
-    **scalars.READERS,
-    **tensor.READERS,
-    **tm_tensor.READERS,
-    **tosa.READERS,
-    **tosa_maps.READERS,
-    **tosa_windows.READERS,
-}
+_DIALECTS = control, linalg, scalars, tensor, tm_tensor, tosa, tosa_maps, tosa_windows
+_READERS = {name: reader for module in _DIALECTS for name, reader in module.READERS.items()}
 
 _HIDDEN = "private", "nested"
 _ROUNDS = 6

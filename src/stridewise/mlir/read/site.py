@@ -47,6 +47,13 @@ class Site:
             raise VerificationError(f"its attribute '{name}' is missing or malformed")
         return value
 
+    def choice(self, name: str, *choices: str) -> str:
+        """An attribute that is an enum. The first choice is its default."""
+        chosen = self.op.attributes.get(name, choices[0])
+        if chosen not in choices:
+            raise VerificationError(f"its attribute '{name}' must be one of {', '.join(choices)}")
+        return str(chosen)
+
     def integer(self, name: str, limit: int) -> int:
         """An attribute from zero up to `limit`, such as a dimension."""
         value = as_integer(self.op.attributes.get(name))

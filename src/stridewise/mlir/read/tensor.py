@@ -227,8 +227,9 @@ def _overlay(im: Importer, piece: Value, offsets: Sequence[Index], x: Value) -> 
     return im.generate(x.shape, element, [im.b.view(piece, padded(piece.shape, widths)), x])
 
 
-def _concat(im: Importer, site: Site) -> list[Datum]:
-    return [concat(im, site.take(Value, 0), site.integer("dim", len(site.tensor(0).shape)))]
+def read_concat(attribute: str, im: Importer, site: Site) -> list[Datum]:
+    """`attribute` names the dimension."""
+    return [concat(im, site.take(Value, 0), site.integer(attribute, len(site.tensor(0).shape)))]
 
 
 def concat(im: Importer, parts: Sequence[Value], dim: int) -> Value:
@@ -386,7 +387,7 @@ def scatter(
 READERS: dict[str, Reader] = {
     "tensor.cast": lambda im, site: [site.tensor(0)],
     "tensor.collapse_shape": _collapse_shape,
-    "tensor.concat": _concat,
+    "tensor.concat": functools.partial(read_concat, "dim"),
     "tensor.dim": _dim,
     "tensor.empty": _empty,
     "tensor.expand_shape": _expand_shape,

@@ -22,7 +22,7 @@ from stridewise.ir.unfold import padded, sliced
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant
 from stridewise.mlir.read.site import Datum, Site
-from stridewise.mlir.read.tensor import concat, index_in, positions, scatter
+from stridewise.mlir.read.tensor import index_in, positions, read_concat, scatter
 from stridewise.mlir.syntax.types import MAX_RANK
 
 _MOVES = ["gather", "pad", "reshape", "reverse", "scatter", "slice", "tile", "transpose"]
@@ -61,20 +61,7 @@ def shape_operand(im: Importer, x: Value, count: int) -> list[int]:
 
 
 def ignores_nan(site: Site) -> bool:
-    return choice(site, "nan_mode", "PROPAGATE", "IGNORE") == "IGNORE"
-
-
-def choice(site: Site, name: str, *choices: str) -> str:
-    """An attribute that is an enum. The first choice is its default."""
-    chosen = site.op.attributes.get(name, choices[0])
-    if chosen not in choices:
-        raise VerificationError(f"its attribute '{name}' must be one of {', '.join(choices)}")
-    return str(chosen)
-
-
-def flipped(chain: Chain, dim: int) -> Chain:
-    size = chain.shape[dim]
-    return chain.embed(dim, (2, size), [size - 1, -1]).const_dim(dim, 1)
+    return site.choice("nan_mode", "PROPAGATE", "IGNORE") == "IGNORE"
 
 
 def _const(im: Importer, site: Site) -> list[Datum]:
@@ -84,10 +71,6 @@ def _const(im: Importer, site: Site) -> list[Datum]:
 
 
 # Moving elements
-
-
-def _concat(im: Importer, site: Site) -> list[Datum]:
-    return [concat(im, site.take(Value, 0), site.integer("axis", len(site.tensor(0).shape)))]
 
 
 def _pad(im: Importer, site: Site) -> list[Datum]:
@@ -117,7 +100,7 @@ def _reshape(im: Importer, site: Site) -> list[Datum]:
 
 def _reverse(im: Importer, site: Site) -> list[Datum]:
     (x,) = ranked(im, site, None)
-    return [im.b.view(x, flipped(Chain(x.shape), site.integer("axis", len(x.shape))))]
+    return [im.b.view(x, Chain(x.shape).flip(site.integer("axis", len(x.shape))))]
 
 
 def _slice(im: Importer, site: Site) -> list[Datum]:
@@ -218,7 +201,7 @@ _COMBINERS = {
 READERS: dict[str, Reader] = {
     **{f"tosa.reduce_{name}": functools.partial(_reduce, op) for name, op in _COMBINERS.items()},
     "tosa.argmax": _argmax,
-    "tosa.concat": _concat,
+    "tosa.concat": functools.partial(read_concat, "axis"),
     "tosa.const": _const,
     "tosa.const_shape": _const,
     "tosa.gather": _gather,

@@ -17,7 +17,7 @@ from stridewise.ir.signless import read_as
 from stridewise.mlir.read import arith
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.site import Datum, Site
-from stridewise.mlir.read.tosa import choice, ignores_nan, ranked, single
+from stridewise.mlir.read.tosa import ignores_nan, ranked, single
 from stridewise.mlir.syntax.types import ELEMENTS, Literal
 
 
@@ -83,7 +83,6 @@ def _arithmetic_right_shift(im: Importer, site: Site) -> Sequence[Datum]:
 
 
 def _extremum(op: Op, im: Importer, site: Site) -> Sequence[Datum]:
-
     return _plain(2, "if", arith.ignoring_nan(op) if ignores_nan(site) else op)(im, site)
 
 
@@ -171,7 +170,7 @@ def _rescale(im: Importer, site: Site) -> Sequence[Datum]:
     dtype = site.type.dtype
     for operand in (*operands, Value(dtype, ())):
         require_alike("i", operand)
-    rounding = choice(site, "rounding_mode", "SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND")
+    rounding = site.choice("rounding_mode", "SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND")
     signs = _sign(site, "input_unsigned"), _sign(site, "output_unsigned")
     before, after = (read_as(single(im, x), sign).to(i64) for x, sign in zip(zero_points, signs))
     channels = x.shape[-1:] if site.attribute("per_channel", bool) else (1,)

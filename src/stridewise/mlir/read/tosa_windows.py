@@ -17,15 +17,7 @@ from stridewise.ir.scalar import Node, Op, apply, const, identity, index_value, 
 from stridewise.mlir.read import arith
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.site import Datum, Site
-from stridewise.mlir.read.tosa import (
-    choice,
-    flipped,
-    ignores_nan,
-    ranked,
-    shape_operand,
-    single,
-    without_nan,
-)
+from stridewise.mlir.read.tosa import ignores_nan, ranked, shape_operand, single, without_nan
 from stridewise.mlir.read.tosa_maps import mapped, require_alike, saturated, scaled
 
 
@@ -144,7 +136,7 @@ def _transpose_conv2d(im: Importer, site: Site) -> list[Datum]:
     pads: list[Index] = []
     for dim, stride in enumerate(_setting(site, "stride", 2), 1):
         spread = spread.add_dim(dim + 1, 1).pad(dim + 1, 0, stride - 1).merge(dim, 2)
-        reverse, reach = flipped(reverse, dim), weight.shape[dim] - 1
+        reverse, reach = reverse.flip(dim), weight.shape[dim] - 1
         pads += reach + extra[2 * dim - 2], reach + extra[2 * dim - 1] - (stride - 1)
     windows = _Windows(weight.shape[1:3], pads, (1, 1), (1, 1))
     x, positions = windows.over(im, im.b.view(x, spread))
@@ -195,7 +187,7 @@ def _resize(im: Importer, site: Site) -> list[Datum]:
     shape, dtype = (x.shape[0], *sizes, x.shape[3]), _accumulator(site)
     for size in sizes:
         im.require(size - 1, "its result is empty")
-    is_nearest = choice(site, "mode", "BILINEAR", "NEAREST_NEIGHBOR") != "BILINEAR"
+    is_nearest = site.choice("mode", "BILINEAR", "NEAREST_NEIGHBOR") != "BILINEAR"
     batch, *loops, channel = dims(shape)
 
     def sample(chosen: tuple[Index, ...]) -> Node:

@@ -12,7 +12,10 @@ Any other word stands for itself. Arithmetic, structured ops, functions and loop
 or too odd a syntax for this table, and a method each in `parser`.
 """
 
-_TERMINATOR = "{} (? %* : T* ?)"
+TERMINATORS = [
+    "func.return", "linalg.yield", "scf.yield", "tensor.yield", "tm_tensor.yield", "tosa.yield",
+]  # fmt: skip
+
 _SLICE = "[static_offsets] [static_sizes] [static_strides] {}"
 _TILES = (
     "(? outer_dims_perm = $outer_dims_perm ?) inner_dims_pos = $inner_dims_pos"
@@ -23,14 +26,9 @@ _UNPACK = "% " + _TILES
 _AFFINE = "$map ( %* ) (? [ %* ] ?) {}"
 
 FORMATS = {
+    **dict.fromkeys(TERMINATORS, "{} (? %* : T* ?)"),
     "builtin.module": "(? @sym_name ?) (? attributes {} ?) REGION",
     "func.call": "@callee ( %* ) {} : T->R",
-    "func.return": _TERMINATOR,
-    "linalg.yield": _TERMINATOR,
-    "scf.yield": _TERMINATOR,
-    "tensor.yield": _TERMINATOR,
-    "tm_tensor.yield": _TERMINATOR,
-    "tosa.yield": _TERMINATOR,
     "affine.apply": _AFFINE,
     "affine.max": _AFFINE,
     "affine.min": _AFFINE,

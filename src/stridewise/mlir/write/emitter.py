@@ -78,10 +78,6 @@ class Emitter:
         mapping = f"affine_map<()[{listed([*operands.values()])}] -> ({formulas})>"
         return self.value(f"affine.{name} {mapping}()[{listed([*operands])}]")
 
-    def entry(self, index: Index) -> str:
-        """An item of a list that mixes numbers and values."""
-        return str(index) if isinstance(index, int) else self.index(index)
-
     def scalars(self, roots: Sequence[Node], leaf: Callable[[Node, list[str]], str]) -> list[str]:
         """Write `roots`. `leaf` writes a node that reads a tensor, given its coordinates."""
         roots = [legalized(root) for root in roots]

@@ -201,7 +201,8 @@ class _Printer(Emitter):
         return self.op(f"arith.constant {resource} : {type_of(x)}")[0]
 
     def _list(self, indices: Sequence[Index]) -> str:
-        return f"[{listed([self.entry(index) for index in indices])}]"
+        """A list that mixes numbers and values."""
+        return f"[{listed(x if isinstance(x, int) else self.index(x) for x in indices)}]"
 
     def _view(self, op: View) -> list[str]:
         (x,), (result,) = op.operands, op.results
