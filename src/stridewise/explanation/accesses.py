@@ -80,15 +80,13 @@ def operands(nest: Nest, kernel: ir.Kernel | None) -> list[Json]:
             places.insert(0, (nest.offset, ()))
         parameters = [x for x in kernel.parameters if x.source == position] if kernel else []
         packings = (x.packing for x in parameters if x.packing)
-        found.append(
-            {
-                "addresses": [_address(buffer, *place) for place in places],
-                "moves": _counted(sum((moves[x.buffer] for x in parameters), Counter())),
-                "packings": [
-                    chain_data("packed ahead of time", x.dtype, x.chain) for x in packings
-                ],
-            }
-        )
+        counts = sum((moves[x.buffer] for x in parameters), Counter[str]())
+        operand = {
+            "addresses": [_address(buffer, *place) for place in places],
+            "moves": [{"move": move, "count": count} for move, count in counts.most_common()],
+            "packings": [chain_data("packed ahead of time", x.dtype, x.chain) for x in packings],
+        }
+        found.append(operand)
     return found
 
 
@@ -126,7 +124,3 @@ def _words(move: ir.Read | ir.Write | ir.Copy) -> Iterator[str]:
         yield "scatter" if is_scattered else "store"
     else:
         yield "copy" if isinstance(move, ir.Copy) else "gather" if is_scattered else "load"
-
-
-def _counted(moves: Counter[str]) -> list[Json]:
-    return [{"move": move, "count": count} for move, count in moves.most_common()]

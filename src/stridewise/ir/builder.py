@@ -140,11 +140,8 @@ class Builder:
         initial = self.full(result.shape, identity(combiner, x.dtype).value, x.dtype)
         body = apply(combiner, Arg(x.dtype, 1), Arg(x.dtype, 0))
         reduced = frozenset(loops) - set(kept)
-        self.add(
-            Structured(
-                (x, initial), (result,), loops, reduced, (loops, kept), (kept,), (body,), True
-            )
-        )
+        maps = loops, kept
+        self.add(Structured((x, initial), (result,), loops, reduced, maps, (kept,), (body,), True))
         if not keep:
             return result
         return self.reshape(result, tuple(1 if d in over else n for d, n in enumerate(x.shape)))

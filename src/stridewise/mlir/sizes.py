@@ -146,7 +146,8 @@ class Demands:
     def __init__(self) -> None:
         self.conditions: dict[Index, str] = {}
         """Indices that must not be negative, which each call checks."""
-        self._wishes: dict[Index, None] = {}
+        self._asserted: dict[Index, None] = {}
+        """Indices that must not be negative, which the program checks itself."""
 
     def require(self, slack: Index, what: str, where: str) -> None:
         if at_most(slack, -1):
@@ -155,23 +156,18 @@ class Demands:
             self.conditions.setdefault(slack, Implied(f"{slack} >= 0, or else {where}: {what}"))
 
     def learn(self, condition: Node, evaluate: Evaluator) -> None:
-        """Note a condition that is asserted by other means."""
+        """Note a condition that is asserted by other means, so the program fails without it."""
         if isinstance(condition, Apply) and condition.op in (Op.EQ, Op.LT, Op.LE):
             a, b = map(evaluate, condition.operands)
-            if a is not None and b is not None:
-                self.wish(b - a - (condition.op is Op.LT))
+            if a is not None and b is not None and not loop_variables(b - a):
+                self._asserted[b - a - (condition.op is Op.LT)] = None
                 if condition.op is Op.EQ:
-                    self.wish(a - b)
-
-    def wish(self, slack: Index) -> None:
-        """Note that the program fails, or is undefined, unless `slack` is not negative."""
-        if not loop_variables(slack):
-            self._wishes[slack] = None
+                    self._asserted[a - b] = None
 
     def refinements(self, free: set[Var]) -> dict[Var, Index]:
         """Replacements for symbols among `free` that settle some conditions: a symbol that equals
         another or a number, or one with a tighter range."""
-        slacks = [*self.conditions, *self._wishes]
+        slacks = [*self.conditions, *self._asserted]
         known, values = set(slacks), dict[Var, Index]()
         for slack in slacks:
             current = substitute(slack, values)

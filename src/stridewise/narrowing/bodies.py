@@ -55,9 +55,8 @@ def closed(loops: tuple[Var, ...], reduced: frozenset[Var], made: Sequence[Outpu
     reads: dict[tuple[Value, tuple[Index, ...] | None], int] = {}
     for node in walk(*(x.body for x in made)):
         if isinstance(node, Element | Read):
-            reads.setdefault(
-                (node.tensor, node.indices if type(node) is Element else None), len(reads)
-            )
+            at = node.at if isinstance(node, Element) else None
+            reads.setdefault((node.tensor, at), len(reads))
 
     def leaf(node: Node) -> Node | None:
         match node:

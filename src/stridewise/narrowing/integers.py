@@ -201,7 +201,10 @@ class _Integers(Rewriter):
     def _emit(
         self, op: Structured, like: Output, body: Node, by: Translator, initial: Value | None = None
     ) -> Value:
-        result = self.emit(op, like, body, initial)
+        """A tensor that is computed over the loops of `op`: `like` itself, if it has its type."""
+        is_same = body.dtype == like.tensor.dtype
+        result = like.tensor if is_same else Value(body.dtype, like.tensor.shape)
+        self.add(closed(op.loops, op.reduced, [Output(result, like.at, body, initial)]))
         if not by.upper.isdisjoint(walk(body)):
             self._current.add(result)
         return result

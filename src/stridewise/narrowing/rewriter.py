@@ -172,12 +172,6 @@ class Rewriter(Builder, ABC):
         assert isinstance(fill, Const)
         return self.add(View((x,), (Value(x.dtype, view.results[0].shape),), view.chain, fill))[0]
 
-    def emit(self, op: Structured, like: Output, body: Node, initial: Value | None = None) -> Value:
-        """A tensor that is computed over the loops of `op`: `like` itself, if it has its type."""
-        is_same = body.dtype == like.tensor.dtype
-        tensor = like.tensor if is_same else Value(body.dtype, like.tensor.shape)
-        return self.add(closed(op.loops, op.reduced, [Output(tensor, like.at, body, initial)]))[0]
-
     def hoisted(self, node: Node, loops: Sequence[Var]) -> Node:
         """A read of `node`, which the host computes. It may only read hosted tensors."""
         varying = [loop for loop in loops if loop in node.variables]

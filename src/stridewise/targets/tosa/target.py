@@ -73,8 +73,9 @@ def _translate(graph: Graph, name: str) -> Part:
         with _blaming(", ".join(map(str, stage.origins)) or "a result"):
             field = Lowering(stored, ranges, stage in exact).field(stage.value)
         stored[stage.tensor] = Stored(field, stage.at)
-        for report in _report(stage, name, [x.op for x in tensors.postorder([field.tensor], seen)]):
-            kernels[stage] = report
+        made = dict.fromkeys(x.op for x in tensors.postorder([field.tensor], seen))
+        if ops := [op for op in made if op not in _UNREPORTED]:
+            kernels[stage] = _report(stage, name, ops)
     record(tuple(kernels))
     for x, tensor in inputs.items():
         with _blaming(f"the argument '{x.name}'"):
@@ -160,9 +161,7 @@ def _has_steps(value: Node) -> bool:
     return any(x.op in _STEPWISE for x in nodes) or not clamps.issuperset(orders)
 
 
-def _report(stage: Stage, name: str, made: Sequence[str]) -> list[KernelReport]:
-    ops = [op for op in dict.fromkeys(made) if op not in _UNREPORTED]
+def _report(stage: Stage, name: str, ops: Sequence[str]) -> KernelReport:
     kinds = (_KINDS[type(node)] for node in walk(stage.value) if type(node) in _KINDS)
     kind = "gemm" if _PRODUCTS.intersection(ops) else next(kinds, "map")
-    origins = tuple(origin.op for origin in stage.origins)
-    return [KernelReport(kind, name, " ".join(ops), origins)] if ops else []
+    return KernelReport(kind, name, " ".join(ops), tuple(origin.op for origin in stage.origins))
