@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from stridewise.dtypes import boolean
 from stridewise.ir.scalar import const
+from stridewise.ir.text import listed
 from stridewise.mlir.syntax.scanner import quoted
 from stridewise.mlir.syntax.types import Type, word
-from stridewise.ir.text import listed
 from stridewise.targets.tosa.tensors import Tensor, postorder
 
 # The serializer takes the file's version from this. LLVM 22 cannot read an empty list.
