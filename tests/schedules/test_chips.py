@@ -17,10 +17,9 @@ from stridewise.targets.cpu.chips import find_cpu
 
 
 class EveryKernel(nn.Module):
-    def __init__(self, chip: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        # The first x86-64 chips cannot convert to float16.
-        self.narrow = [torch.bfloat16] + [torch.float16] * (chip != "x86-64")
+        self.narrow = [torch.bfloat16, torch.float16]
         self.features = nn.Sequential(
             nn.Conv2d(3, 35, 3, stride=2, padding=1),
             nn.Conv2d(35, 35, 3, padding=1, groups=35),
@@ -51,7 +50,7 @@ def example() -> tuple[torch.Tensor, ...]:
     ],
 )
 def test_each_chip_gets_its_own_vectors(example, chip: str, wanted: str, forbidden) -> None:
-    compiled = sw.compile(EveryKernel(chip), example, target=f"cpu:{chip}", strict=True)
+    compiled = sw.compile(EveryKernel(), example, target=f"cpu:{chip}", strict=True)
     (assembly,) = build_objects([compiled.source()], find_cpu(chip).machine, assembly=True)
 
     assert re.search(wanted, assembly.decode())
@@ -61,12 +60,42 @@ def test_each_chip_gets_its_own_vectors(example, chip: str, wanted: str, forbidd
 @pytest.mark.skipif(host()[0] != "x86_64", reason="the code runs natively")
 @pytest.mark.parametrize("chip", ["haswell", "x86-64"])
 def test_older_x86_chips(example, chip: str) -> None:
-    model = EveryKernel(chip)
+    model = EveryKernel()
     assert_close(sw.compile(model, example, target=f"cpu:{chip}")(*example), model(*example))
 
 
+@pytest.mark.skipif(host()[0] != "x86_64", reason="the code runs natively")
+def test_float16_converts_exactly_on_a_chip_with_no_instruction_for_it() -> None:
+    every = torch.arange(1 << 16).to(torch.int16).view(torch.float16)
+    values = torch.cat([every.float(), torch.tensor([65536.0, -65536.0])]).sort().values
+    ties = (values[1:] + values[:-1]) / 2
+    around = [ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
+    wide = torch.cat([every.float(), ties, *around, torch.tensor([1e-40, -1e-30, 1e10, -3e38])])
+
+    def convert(half, single):
+        return half.float(), single.half()
+
+    compiled = sw.compile(convert, (every, wide), target="cpu:x86-64", strict=True)
+
+    for actual, expected in zip(compiled(every, wide), convert(every, wide)):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        assert (actual.signbit() == expected.signbit())[~expected.isnan()].all()
+
+
+@pytest.mark.skipif(host()[0] != "x86_64", reason="the code runs natively")
+def test_a_float16_model_on_a_chip_with_no_instruction_for_it() -> None:
+    layer = nn.TransformerEncoderLayer(32, 2, 50, 0, batch_first=True).half().eval()
+
+    def model(x):
+        return layer(x), x.sort(stable=True).indices, x.cumsum(1), x.mT.contiguous() * 2
+
+    x = randn(2, 9, 32).half()
+    compiled = sw.compile(model, (x,), target="cpu:x86-64", strict=True)
+    torch.testing.assert_close(compiled(x), model(x), rtol=1e-2, atol=1e-2)
+
+
 def test_aarch64_under_qemu(example, tool, tmp_path) -> None:
-    model = EveryKernel("neoverse-n1")
+    model = EveryKernel()
     compiled = sw.compile(model, example, target="cpu:neoverse-n1", strict=True)
     assert_close(emulate(compiled, example, tmp_path, tool), model(*example))
 

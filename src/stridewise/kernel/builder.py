@@ -17,7 +17,7 @@ from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, inde
 from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
-from stridewise.kernel.math.elementary import Unlikely, expand
+from stridewise.kernel.math.elementary import Expander, Unlikely, expand
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.support.interning import Interned
 from stridewise.weights.packing import Matrix, Packing
@@ -37,7 +37,8 @@ class Held(Node):
 
 
 class KernelBuilder:
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], expand: Expander = expand) -> None:
+        self._expand = expand
         self._parameters = [ir.Parameter(buffer, i) for i, buffer in enumerate(buffers)]
         self._scratch: list[tuple[Buffer, Index]] = [(ir.MEMO, 1)]
         self._body: list[ir.Statement] = []
@@ -351,9 +352,6 @@ class KernelBuilder:
 
     def _below(self, a: Index, b: Index) -> Node:
         return index_value(a) < index_value(b)
-
-    def _expand(self, node: Apply) -> Node | None:
-        return expand(node)
 
     def _broadcast_load(self, read: Load, lane: Lane) -> Operand:
         """Read one address that is valid for only some lanes, if any of those lanes counts."""

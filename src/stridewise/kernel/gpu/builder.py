@@ -80,7 +80,7 @@ def guarded(node: Node, checks: Sequence[Check]) -> Node:
 
 class GpuBuilder(KernelBuilder):
     def __init__(self, buffers: Sequence[Buffer], gpu: Gpu) -> None:
-        super().__init__(buffers)
+        super().__init__(buffers, lambda node: _in_32_bits(node) or gpu.expand(node))
         self.gpu = gpu
         self._shared: list[tuple[Buffer, int]] = []
 
@@ -189,9 +189,6 @@ class GpuBuilder(KernelBuilder):
 
     def _below(self, a: Index, b: Index) -> Node:
         return below(a, b)
-
-    def _expand(self, node: Apply) -> Node | None:
-        return _in_32_bits(node) or self.gpu.expand(node)
 
     def _instruction(self, node: Node) -> Operand:
         lane = lane_of(node.variables)

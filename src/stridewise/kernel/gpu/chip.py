@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from stridewise.ir.scalar import Apply, Node
 from stridewise.kernel.math import elementary
 from stridewise.kernel.matrix import MatrixInstruction
 
@@ -38,5 +36,4 @@ class Gpu:
     """Whether `exp2` is one instruction, good to 2 ULP for all but subnormal results."""
     loop_budget: int | None = None
     """How many iterations all of one thread's loops may add up to."""
-    expand: Callable[[Apply], Node | None] = elementary.expand
-    """Spells the scalar ops that the target's printer does not."""
+    expand: elementary.Expander = elementary.expand

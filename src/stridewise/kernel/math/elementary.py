@@ -9,10 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from stridewise.dtypes import FLOAT8_FORMATS, bf16, f32, f64, i32, u16, u32
+from stridewise.dtypes import FLOAT8_FORMATS, bf16, f16, f32, f64, i32, u16, u32
 from stridewise.ir.scalar import Apply, Compound, Node, Op, apply, const, fma, polynomial, select
-from stridewise.kernel.math.float8 import from_float8, to_float8
+from stridewise.kernel.math.float8 import decode, encode
 
+Expander = Callable[[Apply], Node | None]
+"""Spells the scalar ops that a target's printer does not."""
 INSTRUCTIONS = frozenset([Op.TRUNC, Op.ROUNDEVEN, Op.FMA])
 """The ops with a default expansion that every kernel's printer has an instruction for."""
 _LEGAL = INSTRUCTIONS | {
@@ -38,9 +40,9 @@ def expand(node: Apply) -> Node | None:
     if op is Op.CAST and {x.dtype, node.dtype} == {bf16, f32}:
         return _from_bfloat16(x) if x.dtype == bf16 else _to_bfloat16(x)
     if op is Op.CAST and x.dtype in FLOAT8_FORMATS and node.dtype == f32:
-        return from_float8(x)
+        return decode(x)
     if op is Op.CAST and x.dtype == f32 and node.dtype in FLOAT8_FORMATS:
-        return to_float8(x, node.dtype)
+        return encode(x, node.dtype)
     if op is Op.CAST:
         types = x.dtype, node.dtype
         is_low_precision = any(t.arithmetic != t for t in types)
@@ -50,6 +52,14 @@ def expand(node: Apply) -> Node | None:
     if x.dtype == f32 and op in _FUNCTIONS:
         return _FUNCTIONS[op](x)
     return node.expanded(_LEGAL)
+
+
+def expand_without_f16(node: Apply) -> Node | None:
+    """`expand` for a chip that cannot convert f16. LLVM would call functions that libc lacks."""
+    x = node.operands[0]
+    if node.op is Op.CAST and {x.dtype, node.dtype} == {f16, f32}:
+        return decode(x) if x.dtype == f16 else encode(x, f16)
+    return expand(node)
 
 
 def _from_bfloat16(x: Node) -> Node:

@@ -25,7 +25,7 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
     if find(Attend, nest.value):
         return schedule_attention(nest, chip)
     if isinstance(nest.value, ArgSort):
-        return schedule_sort(nest, nest.value)
+        return schedule_sort(nest, nest.value, chip)
     if isinstance(nest.value, Scattered):
         return schedule_scatter(nest, nest.value, chip)
     if isinstance(nest.value, Fold):

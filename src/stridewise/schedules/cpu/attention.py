@@ -50,7 +50,7 @@ def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
 
 class _Attention(Heads):
     def __init__(self, nest: Nest, chip: Chip) -> None:
-        self.b = b = KernelBuilder(nest.buffers)
+        self.b = b = KernelBuilder(nest.buffers, chip.expand)
         super().__init__(b, nest)
 
         def cost(pair: tuple[Tile, Tile]) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stridewise.dtypes import DType
 from stridewise.kernel import matrix
+from stridewise.kernel.math import elementary
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.support.forking import cached_property
 
@@ -74,6 +75,10 @@ class Chip:
     def widens_f16(self) -> bool:
         """Whether one instruction widens a vector of f16."""
         return not {"f16c", "neon"}.isdisjoint(self.vector_unit.features)
+
+    @property
+    def expand(self) -> elementary.Expander:
+        return elementary.expand if self.widens_f16 else elementary.expand_without_f16
 
     def multiply_add(self, dtype: DType) -> MatrixInstruction:
         return matrix.multiply_add(dtype, self.lanes(dtype))

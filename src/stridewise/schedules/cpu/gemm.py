@@ -55,7 +55,7 @@ def schedule_gemm(nest: Nest, config: GemmConfig, chip: Chip) -> Kernel:
 
 class _Emitter:
     def __init__(self, nest: Nest, config: GemmConfig, chip: Chip) -> None:
-        self.b = b = KernelBuilder(nest.buffers)
+        self.b = b = KernelBuilder(nest.buffers, chip.expand)
         self.nest, self.config, self.chip = nest, config, chip
         self.tile, self.layout = tile, layout = config.tile, config.layout
         left, right = config.contraction.left, config.contraction.right

@@ -33,7 +33,7 @@ _STRIDED_CHUNK = 64
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
-    b, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    b, output = KernelBuilder(nest.buffers, chip.expand), nest.buffers[0]
     scan = nest.value if isinstance(nest.value, InclusiveScan) else None
     value = scan.term if scan else nest.value
     totals = find(Reduce, value)

@@ -21,9 +21,9 @@ _CHUNK = 256
 """How many elements of a scatter's vector loop one task takes."""
 
 
-def schedule_sort(nest: Nest, sort: ArgSort) -> Kernel:
+def schedule_sort(nest: Nest, sort: ArgSort, chip: Chip) -> Kernel:
     """A bottom-up merge sort, which is stable, and does not branch on its keys."""
-    b, length = KernelBuilder(nest.buffers), sort.along.extent
+    b, length = KernelBuilder(nest.buffers, chip.expand), sort.along.extent
     rows = [v for v in nest.axes if v is not sort.along]
     # Each pass merges from one half of these into the other.
     keys, positions = b.scratch(sort.key.dtype, 2 * length), b.scratch(i64, 2 * length)
@@ -69,7 +69,7 @@ def _merge_runs(
 
 def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     """Copy the base, then apply the updates in order. Vectors never run along the updates."""
-    b, output = KernelBuilder(nest.buffers), nest.buffers[0]
+    b, output = KernelBuilder(nest.buffers, chip.expand), nest.buffers[0]
     axes = nest.in_stored_order(nest.axes)
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
@@ -109,7 +109,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
 
 def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
     """The steps run in order, so vectors can only run across the results."""
-    b, output, width = KernelBuilder(nest.buffers), nest.buffers[0], 1
+    b, output, width = KernelBuilder(nest.buffers, chip.expand), nest.buffers[0], 1
     inner = min(nest.axes, key=lambda v: step_length(nest.offset, v), default=None)
     if inner and all(is_contiguous(x, inner, 4) for x in find(Load, fold)):
         width = vector_width([nest.offset], inner, chip.lanes(output.dtype))

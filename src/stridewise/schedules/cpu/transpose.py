@@ -34,7 +34,7 @@ def as_transpose(nest: Nest, chip: Chip) -> tuple[Var, Var] | None:
 
 
 def schedule_transpose(nest: Nest, source: Var, target: Var, chip: Chip) -> Kernel:
-    b, lanes = KernelBuilder(nest.buffers), chip.lanes(nest.value.dtype)
+    b, lanes = KernelBuilder(nest.buffers, chip.expand), chip.lanes(nest.value.dtype)
     outer = memory_order(nest.value, [v for v in nest.axes if v not in (source, target)])
     tasks = (*extents(outer), *(ceil_div(v.extent, _SIDE) for v in (source, target)))
     with b.parallel(product(tasks), _SIDE**2) as task:

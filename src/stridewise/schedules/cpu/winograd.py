@@ -191,7 +191,7 @@ def _transformed(matrix: Array, square: Sequence[Sequence[Node]]) -> list[list[N
 
 
 def schedule_winograd(plan: Winograd) -> Kernel:
-    b, tile, channel = KernelBuilder(plan.nest.buffers), plan.tile, plan.channel
+    b, tile, channel = KernelBuilder(plan.nest.buffers, plan.chip.expand), plan.tile, plan.channel
     height, panels = product(plan.patches), ceil_div(plan.filter.extent, tile.nr)
     chain = plan.filters.merge(1, 2).pad(0, 0, panels * tile.nr - plan.filter.extent)
     chain = chain.unmerge(0, (panels, tile.nr)).pass_through([0, 2, 3, 1])

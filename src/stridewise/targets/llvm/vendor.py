@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stridewise.dtypes import FLOAT8_FORMATS, DType, f32
 from stridewise.ir.scalar import Apply, Node, Op
-from stridewise.kernel.math.float8 import from_float8_by_scaling
+from stridewise.kernel.math.float8 import decode_by_scaling
 from stridewise.targets.gpu.target import GpuTarget
 
 
@@ -20,5 +20,5 @@ class Vendor(GpuTarget):
             if self.has_cast(x.dtype, node.dtype):
                 return None
             if x.dtype in FLOAT8_FORMATS and node.dtype == f32:
-                return from_float8_by_scaling(x)
+                return decode_by_scaling(x)
         return super().expand(node)
