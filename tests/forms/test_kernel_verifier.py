@@ -8,8 +8,7 @@ from stridewise.errors import VerificationError
 from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Op, const
 from stridewise.kernel import ir
-from stridewise.kernel.gpu.phases import Phase, Pipeline
-from stridewise.kernel.ir import Cell, Lane, Register
+from stridewise.kernel.ir import Cell, Lane, Phase, Pipeline, Register
 from stridewise.kernel.verifier import verify_kernel
 
 OUT, WEIGHTS = Buffer("b0", f32), Buffer("b1", f32, is_constant=True)

@@ -11,9 +11,9 @@ multiple of 16 bytes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeAlias, dataclass_transform
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, dataclass_transform
 
 from stridewise.coords import Check, Index, Var, unproved
 from stridewise.dtypes import DType, i64
@@ -91,23 +91,14 @@ class Statement:
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False)(cls)
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return ()
-
-    def with_indices(self, change: Callable[[Index], Index]) -> Self:
-        return self
-
 
 class Indexed(Statement):
     index: Index
 
     @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
-
-    def with_indices(self, change: Callable[[Index], Index]) -> Self:
-        return replace(self, index=change(self.index))
+    def indices(self) -> dict[str, Index]:
+        """Its addresses or positions, by the names of their fields."""
+        return {"index": self.index}
 
 
 class Compute(Statement):
@@ -241,11 +232,8 @@ class Copy(Indexed):
     lanes: int
 
     @property
-    def indices(self) -> tuple[Index, ...]:
-        return self.index, self.place
-
-    def with_indices(self, change: Callable[[Index], Index]) -> Self:
-        return replace(self, index=change(self.index), place=change(self.place))
+    def indices(self) -> dict[str, Index]:
+        return {"index": self.index, "place": self.place}
 
 
 class Commit(Statement):
@@ -272,6 +260,36 @@ class If(Block):
     condition: Register
 
 
+class Phase(Block):
+    """A part of an iteration. It may use earlier phases' registers, but not their variables."""
+
+    time: int
+    """When it runs, counted from the start of its iteration."""
+
+
+class Pipeline(Block):
+    """A GPU's loop from zero that starts an iteration once a round: every `interval` units of time.
+
+    Its body is phases. Any other statement among them runs in every round, for no iteration.
+    An iteration must write all that it reads of the workgroup buffers that the loop writes.
+    """
+
+    variable: Var
+    interval: int
+
+    @property
+    def phases(self) -> list[Phase]:
+        return [statement for statement in self.body if isinstance(statement, Phase)]
+
+    def delay(self, phase: Phase) -> int:
+        """How many rounds after its iteration began `phase` runs."""
+        return phase.time // self.interval
+
+    def in_round_order(self) -> list[Phase]:
+        """The phases as one round meets them. At equal times, the older iteration goes first."""
+        return sorted(self.phases, key=lambda x: (x.time % self.interval, -self.delay(x)))
+
+
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, each one before those nested in it."""
     for statement in body:
@@ -283,8 +301,9 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
 def indices_in(body: Iterable[Statement], word: DType) -> Iterator[Index]:
     """The statements' indices, apart from those that become integers wider than `word`."""
     for statement in statements(body):
-        if not (isinstance(statement, IndexToInt) and statement.result.dtype.bits > word.bits):
-            yield from statement.indices
+        is_wide = isinstance(statement, IndexToInt) and statement.result.dtype.bits > word.bits
+        if isinstance(statement, Indexed) and not is_wide:
+            yield from statement.indices.values()
 
 
 class Work(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from stridewise.coords import Index, Var, atoms, substitute, variables
@@ -55,20 +54,17 @@ def _with_counters(loop: ir.Loop, dtype: DType) -> list[Statement]:
         head += _bind(counter.quotient, quotient) + _bind(counter.remainder, remainder)
         foot += _advance(counter, quotient, remainder)
 
-    def counted(index: Index) -> Index:
-        return substitute(index, replaced) if loop.variable in variables(index) else index
+    def counted(statement: Statement) -> Statement:
+        """`statement` with the counters in the place of its divisions."""
+        if isinstance(statement, ir.Block):
+            return replace(statement, body=[*map(counted, statement.body)])
+        if not isinstance(statement, ir.Indexed):
+            return statement
+        moving = {name: x for name, x in statement.indices.items() if loop.variable in variables(x)}
+        return replace(statement, **{name: substitute(x, replaced) for name, x in moving.items()})
 
-    body = _with_indices(loop.body, counted) if counters else loop.body
-    return [*before, replace(loop, body=head + body + foot)]
-
-
-def _with_indices(body: list[Statement], change: Callable[[Index], Index]) -> list[Statement]:
-    return [
-        replace(s, body=_with_indices(s.body, change))
-        if isinstance(s, ir.Block)
-        else s.with_indices(change)
-        for s in body
-    ]
+    body = map(counted, loop.body) if counters else loop.body
+    return [*before, replace(loop, body=[*head, *body, *foot])]
 
 
 def _set(cell: Cell, index: Index) -> list[Statement]:

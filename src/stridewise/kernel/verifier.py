@@ -11,8 +11,7 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.verifier import require, verify_types
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.chip import VECTOR_BYTES
-from stridewise.kernel.gpu.phases import Phase, Pipeline
-from stridewise.kernel.ir import Cell, Lane, Operand, Register, Statement
+from stridewise.kernel.ir import Cell, Lane, Operand, Phase, Pipeline, Register, Statement
 
 CPU_ONLY = (ir.Window, ir.Prefetch)
 GPU_ONLY = (

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from stridewise.coords import Index
 from stridewise.ir.nests import Buffer
 from stridewise.kernel import ir
-from stridewise.kernel.gpu.phases import Phase, Pipeline
+from stridewise.kernel.ir import Phase, Pipeline
 
 
 class _Use(NamedTuple):

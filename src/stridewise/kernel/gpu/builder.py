@@ -29,8 +29,7 @@ from stridewise.ir.stages import Inside, Lookup, find, inside
 from stridewise.kernel import ir
 from stridewise.kernel.builder import Held, KernelBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.gpu.phases import Phase, Pipeline
-from stridewise.kernel.ir import Lane, Operand, Register, lane_of
+from stridewise.kernel.ir import Lane, Operand, Phase, Pipeline, Register, lane_of
 
 
 class Segment(NamedTuple):

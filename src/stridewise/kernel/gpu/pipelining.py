@@ -18,9 +18,8 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.gpu.buffering import multi_buffer
-from stridewise.kernel.gpu.phases import Phase, Pipeline
 from stridewise.kernel.gpu.renaming import copied, registers, renamed
-from stridewise.kernel.ir import Cell, Register, Statement
+from stridewise.kernel.ir import Cell, Phase, Pipeline, Register, Statement
 from stridewise.support.debug_hooks import compiler_pass
 
 
