@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from stridewise import coords
 from stridewise.coords import Chain, Index, Shape, Symbol, Var, at_most, bounds, ceil_div, maximum
@@ -16,13 +16,14 @@ from stridewise.ir.nests import Buffer, Load
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
 from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
-from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_of
+from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_in, lane_of
 from stridewise.kernel.math.elementary import Expander, Unlikely, expand
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.support.interning import Interned
 from stridewise.weights.packing import Matrix, Packing
 
 _STEPS_FOR_A_RUN = 1 << 13
+_Producer = ir.Get | ir.Shuffle | ir.Read | ir.MatrixProduct | ir.Exchange
 
 
 class Held(Node):
@@ -135,6 +136,12 @@ class KernelBuilder:
             yield statement.variable
 
     @contextmanager
+    def loops(self, axes: Iterable[Var]) -> Iterator[dict[Var, Index]]:
+        """Nested loops over `axes`, the first outermost. Yields the value of each."""
+        with ExitStack() as nested:
+            yield {v: nested.enter_context(self.loop(v.extent)) for v in axes}
+
+    @contextmanager
     def when(self, condition: Node) -> Iterator[None]:
         held = self._emit(condition)
         if isinstance(held, Const):
@@ -148,10 +155,14 @@ class KernelBuilder:
     @contextmanager
     def vector(self, start: Index, width: int, end: Index) -> Iterator[Index]:
         """The positions from `start` on, of which those before `end` count. At least one does."""
-        lane = Lane(next(self._names), 0, width - 1, start, end)
-        self._defined.add(lane)
         with self.when(self._below(start, end)):
-            yield lane.position if width > 1 else start
+            yield self.lanes(start, width, end)
+
+    def lanes(self, start: Index, width: int, end: Index | None = None) -> Index:
+        """`width` positions from `start` on. With no `end`, all of them count."""
+        lane = Lane(next(self._names), 0, width - 1, start, start + width if end is None else end)
+        self._defined.add(lane)
+        return lane.position if width > 1 else start
 
     def vectors(
         self, extent: Index, width: int, unroll: int = 0, short_tail: bool = False
@@ -212,30 +223,25 @@ class KernelBuilder:
 
     def get(self, cell: Cell, at: Index = 0) -> Node:
         """The cell's value, whose lanes stand for the positions `at`."""
-        register = Register(cell.dtype, cell.lanes)
-        self._body.append(ir.Get(register, cell))
-        return Held(cell.dtype, register, lane_of(coords.variables(at)))
+        return self._result(ir.Get(Register(cell.dtype, cell.lanes), cell), at)
 
     def shuffle(self, first: Node, second: Node, picks: Sequence[int]) -> Node:
         a, b = self._emit(first), self._emit(second)
         assert isinstance(a, Register) and isinstance(b, Register)
-        register = Register(first.dtype, len(picks))
-        self._body.append(ir.Shuffle(register, a, b, tuple(picks)))
-        return Held(first.dtype, register, None)
+        return self._result(ir.Shuffle(Register(first.dtype, len(picks)), a, b, tuple(picks)))
 
     def join(self, parts: Sequence[Node], at: Index = 0) -> Node:
         """One vector of all the parts' lanes, which stand for the positions `at`."""
         held = self._joined([self._emit(part) for part in parts])
-        return Held(held.dtype, held, lane_of(coords.variables(at)))
+        return Held(held.dtype, held, lane_in(at))
 
     def multiply_add(self, instruction: MatrixInstruction, a: Node, b: Node, c: Node) -> Node:
         """`a @ b.T + c`, for operands that are laid out as the instruction takes them."""
         if instruction.k == 1:
             return scalar.fma(a, b, c)
         result = Register(c.dtype, instruction.c.count)
-        operands = tuple(self._joined([self._emit(x)]) for x in (a, b, c))
-        self._body.append(ir.MatrixProduct(result, instruction, operands))
-        return Held(c.dtype, result, None)
+        operands = tuple(map(self._register, (a, b, c)))
+        return self._result(ir.MatrixProduct(result, instruction, operands))
 
     def across_lanes(self, combine: Callable[[Node, Node], Node], cell: Cell) -> Node:
         """Combine the lanes of a cell, pairwise."""
@@ -248,7 +254,7 @@ class KernelBuilder:
 
     def store(self, buffer: Buffer, offset: Index, value: Node) -> None:
         held = self._emit(value)
-        lane = lane_of(coords.variables(offset))
+        lane = lane_in(offset)
         tail = inside(lane.tail if lane else ())
         varies = lane in tail.variables
         with self.when(inside(()) if varies else tail):
@@ -262,9 +268,7 @@ class KernelBuilder:
 
     def load_whole(self, buffer: Buffer, offset: Index, lanes: int, at: Index = 0) -> Node:
         """Load a vector here and now. Its lanes stand for the positions `at`."""
-        register = Register(buffer.dtype, lanes)
-        self._body.append(ir.Read(offset, buffer, None, register))
-        return Held(buffer.dtype, register, lane_of(coords.variables(at)))
+        return self._result(ir.Read(offset, buffer, None, Register(buffer.dtype, lanes)), at)
 
     def window(self, read: Load, span: int) -> Buffer:
         """A buffer of the `span` elements from `read` on, or of zeros if its checks fail."""
@@ -276,10 +280,14 @@ class KernelBuilder:
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
         self._body.append(ir.Prefetch(offset, buffer))
 
+    def _result(self, statement: _Producer, at: Index = 0) -> Node:
+        """Emit `statement`. The lanes of its result stand for the positions `at`."""
+        self._body.append(statement)
+        return Held(statement.result.dtype, statement.result, lane_in(at))
+
     def _register(self, node: Node) -> Register:
-        held = self._emit(node)
-        assert isinstance(held, Register)
-        return held
+        """`node` in a register, even if it is a constant."""
+        return self._joined([self._emit(node)])
 
     def _joined(self, parts: Sequence[Operand]) -> Register:
         if len(parts) == 1 and isinstance(parts[0], Register):
@@ -329,7 +337,7 @@ class KernelBuilder:
             case Inside(_, (first, *rest)):
                 return self._emit(Inside(boolean, (first,)) & Inside(boolean, tuple(rest)))
             case Load(_, buffer, offset, checks):
-                if lane and not lane_of(coords.variables(offset)):
+                if lane and not lane_in(offset):
                     return self._broadcast_load(node, lane)
                 if lane and lane in coords.variables(offset):
                     checks += lane.tail
@@ -364,7 +372,7 @@ class KernelBuilder:
 
 def _first(offset: Index) -> Index:
     """The first lane's offset if the lanes are consecutive, else the offsets of all."""
-    lane = lane_of(coords.variables(offset))
+    lane = lane_in(offset)
     is_computed = any(isinstance(v, PerLane) for v in coords.variables(offset))
     if lane and not is_computed and coords.stride(offset, lane) == 1:
         return coords.substitute(offset, {lane: 0})

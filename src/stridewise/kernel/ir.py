@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, dataclass_transform
 
-from stridewise.coords import Check, Index, Var, unproved
+from stridewise.coords import Check, Index, Var, unproved, variables
 from stridewise.dtypes import DType, i64
 from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const, Op
@@ -56,13 +56,21 @@ class PerLane(Var):
     lane: Lane
 
 
-def lane_of(variables: Iterable[Var]) -> Lane | None:
-    """The lane that something which depends on `variables` varies with."""
-    lanes = {
-        v.lane if isinstance(v, PerLane) else v for v in variables if isinstance(v, Lane | PerLane)
-    }
+def lane_of(free: Iterable[Var]) -> Lane | None:
+    """The lane that an expression with these free variables varies with."""
+    lanes = {v.lane if isinstance(v, PerLane) else v for v in free if isinstance(v, Lane | PerLane)}
     assert len(lanes) <= 1, f"an expression mixes the vectors {lanes}"
     return lanes.pop() if lanes else None
+
+
+def lane_in(index: Index) -> Lane | None:
+    return lane_of(variables(index))
+
+
+def tail_of(index: Index) -> tuple[Check, ...]:
+    """The checks that fail in the lanes where the vector `index` overhangs its loop."""
+    lane = lane_in(index)
+    return lane.tail if lane else ()
 
 
 @dataclass(frozen=True, eq=False)

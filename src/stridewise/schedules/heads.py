@@ -10,7 +10,7 @@ from stridewise.coords import Index, Var, maximum, minimum
 from stridewise.coords.loops import estimate
 from stridewise.dtypes import f32
 from stridewise.ir.nests import Buffer, Nest, load
-from stridewise.ir.scalar import Apply, Const, IndexValue, Op, substitute
+from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, select, substitute
 from stridewise.ir.stages import Attend, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.passes.stages.attention import score_product
@@ -58,3 +58,8 @@ class Heads:
                     seen = coords.substitute(limit, {**at, self.row: last_row}) + 1
                     return minimum(maximum(seen, 1), self.position.extent)
         return self.position.extent
+
+
+def greater(a: Node, b: Node) -> Node:
+    """The maximum of two scores. It may miss a NaN, which then shows through `exp`."""
+    return select(a > b, a, b)

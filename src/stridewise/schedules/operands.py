@@ -63,18 +63,12 @@ def pack_rows(
     b: KernelBuilder, value: Node, axes: Sequence[Var], into: Buffer, lanes: int, unroll: int = 0
 ) -> None:
     """Evaluate `value` over `axes` into a row-major buffer."""
-    shape = tuple(v.extent for v in axes)
-
-    def nest(value: Node, at: tuple[Index, ...]) -> None:
-        loop = axes[len(at)]
-        if loop is not axes[-1]:
-            with b.loop(loop.extent) as i:
-                nest(substitute(value, {loop: i}), (*at, i))
-            return
-        for i in b.vectors(loop.extent, lanes, unroll):
-            b.store(into, coords.flatten((*at, i), shape), substitute(value, {loop: i}))
-
-    nest(value, ())
+    *outer, inner = axes
+    with b.loops(outer) as at:
+        row = substitute(value, at)
+        for i in b.vectors(inner.extent, lanes, unroll):
+            offset = coords.flatten((*at.values(), i), extents(axes))
+            b.store(into, offset, substitute(row, {inner: i}))
 
 
 def pack_panel(

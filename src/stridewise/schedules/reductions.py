@@ -14,7 +14,7 @@ from stridewise.ir.nests import Load
 from stridewise.ir.scalar import Apply, Node, Op, apply, fma, identity, rewrite, select, substitute
 from stridewise.ir.stages import Reduce, find, inside, outermost
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Cell, lane_of
+from stridewise.kernel.ir import Cell, lane_of, tail_of
 from stridewise.schedules.operands import is_contiguous, memory_order
 
 ACCUMULATORS = 4
@@ -115,8 +115,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
                 with partial_sum(cell, is_long) as inner:
                     nest(inner, here, rest)
                 continue
-            lane = lane_of(coords.variables(i))
-            counted = select(inside(lane.tail if lane else ()), here, neutral)
+            counted = select(inside(tail_of(i)), here, neutral)
             b.set(cell, combine(b.get(cell), counted))
 
     def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:

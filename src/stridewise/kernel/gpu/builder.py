@@ -29,7 +29,7 @@ from stridewise.ir.stages import Inside, Lookup, find, inside
 from stridewise.kernel import ir
 from stridewise.kernel.builder import Held, KernelBuilder
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.ir import Lane, Operand, Phase, Pipeline, Register, lane_of
+from stridewise.kernel.ir import Lane, Operand, Phase, Pipeline, Register, lane_in, lane_of
 
 
 class Segment(NamedTuple):
@@ -126,12 +126,6 @@ class GpuBuilder(KernelBuilder):
         if phase.body:
             self._body.append(phase)
 
-    def lanes(self, start: Index, width: int) -> Index:
-        """`width` positions from `start` on. Unlike `vector`, it checks none of them."""
-        lane = Lane(next(self._names), 0, width - 1, start, start + width)
-        self._defined.add(lane)
-        return lane.position if width > 1 else start
-
     def _define(self, variable: Var, value: Node) -> None:
         index = as_index(value)
         super()._define(variable, value.to(i32) if index is None else index_value(index, i32))
@@ -149,30 +143,27 @@ class GpuBuilder(KernelBuilder):
 
     def exchange(self, value: Node, distance: int) -> Node:
         assert 0 < distance < self.gpu.wave and value.dtype.bits == 32
-        result = Register(value.dtype)
-        self._body.append(ir.Exchange(result, self._joined([self._emit(value)]), distance))
-        return Held(value.dtype, result, None)
+        return self._result(ir.Exchange(Register(value.dtype), self._register(value), distance))
 
     def quick_exp(self, x: Node) -> Node:
         """`exp` of an f32 that is at most zero, to within 2e-7: enough for the terms of a sum."""
         if not self.gpu.has_exp2:
             return apply(Op.EXP, x)
-        power = self._joined([self._emit(x * math.log2(math.e))])
+        power = self._register(x * math.log2(math.e))
         result = replace(power)
         self._body.append(ir.Compute(result, Op.EXP2, (power,)))
         return Held(x.dtype, result, lane_of(x.variables))
 
     def read_matrices(self, buffer: Buffer, offset: Index) -> Node:
         result = Register(buffer.dtype, VECTOR_BYTES // buffer.dtype.itemsize)
-        self._body.append(ir.ReadMatrices(offset, buffer, None, result))
-        return Held(buffer.dtype, result, None)
+        return self._result(ir.ReadMatrices(offset, buffer, None, result))
 
     def store(
         self, buffer: Buffer, offset: Index, value: Node, checks: Sequence[Check] = ()
     ) -> None:
         """Store where all the checks hold. The checks do not guard what `value` reads."""
         value = self.hold(value)
-        for segment in segments(buffer.dtype, offset, checks, lane_of(coords.variables(offset))):
+        for segment in segments(buffer.dtype, offset, checks, lane_in(offset)):
             if not any(check.never_holds for check in segment.checks):
                 part = self.pick(value, segment.first, segment.lanes)
                 mask = self._mask(segment.checks)
@@ -184,7 +175,7 @@ class GpuBuilder(KernelBuilder):
         self._body.append(ir.Copy(segment.offset, source, mask, into, place, segment.lanes))
 
     def _mask(self, checks: tuple[Check, ...]) -> Register | None:
-        return self._joined([self._emit(inside(checks))]) if checks else None
+        return self._register(inside(checks)) if checks else None
 
     def _below(self, a: Index, b: Index) -> Node:
         return below(a, b)

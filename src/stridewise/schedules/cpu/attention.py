@@ -24,7 +24,7 @@ from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, const, fma, index_value, select, substitute
 from stridewise.ir.stages import find, inside
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel, lane_of
+from stridewise.kernel.ir import Kernel, tail_of
 from stridewise.kernel.math.elementary import softmax_exp
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.microkernel import (
@@ -34,7 +34,7 @@ from stridewise.schedules.cpu.microkernel import (
     store_result,
     tiles,
 )
-from stridewise.schedules.heads import Heads
+from stridewise.schedules.heads import Heads, greater
 from stridewise.schedules.operands import is_contiguous, pack_panel, pack_rows, sums_of_lanes
 
 _BLOCK_TILES = 4
@@ -198,13 +198,6 @@ class _Attention(Heads):
         b, is_later = self.b, index_value(block) > 0
         hidden = const(-math.inf, f32)
 
-        def greater(x: Node, y: Node) -> Node:
-            return select(x > y, x, y)  # A NaN may be missed here: it returns through `exp`.
-
-        def counted(value: Node, key: Index, otherwise: float) -> Node:
-            lane = lane_of(coords.variables(key))
-            return select(inside(lane.tail if lane else ()), value, otherwise)
-
         with b.loop(rows) as i:
             peak = b.cell(hidden, self.lanes)
             with b.when(is_later):
@@ -215,7 +208,7 @@ class _Attention(Heads):
                 dot = load(self.weights, offset)
                 score = b.hold(substitute(self.score, {**place, self.dot: dot}))
                 b.store(self.weights, offset, score)
-                b.set(peak, greater(counted(score, key, -math.inf), b.get(peak)))
+                b.set(peak, greater(select(inside(tail_of(key)), score, hidden), b.get(peak)))
             b.store(self.new_peaks, i, b.across_lanes(greater, peak))
         with b.loop(rows) as i:
             new_peak = b.hold(load(self.new_peaks, i))
@@ -226,7 +219,7 @@ class _Attention(Heads):
                 offset = i * self.block_keys + key
                 weight = b.hold(softmax_exp(load(self.weights, offset) - shift))
                 b.store(self.weights, offset, weight)
-                b.set(lane_totals, b.get(lane_totals) + counted(weight, key, 0))
+                b.set(lane_totals, b.get(lane_totals) + select(inside(tail_of(key)), weight, 0))
             total = b.cell(b.across_lanes(Node.__add__, lane_totals))
             with b.when(is_later):
                 decay = b.hold(softmax_exp(load(self.peaks, i) - shift))

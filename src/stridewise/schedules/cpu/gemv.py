@@ -80,11 +80,7 @@ def gemv(
             for cell in cells:
                 b.set(cell, fma(left, next(codes), b.get(cell)))
 
-    def nest(place: dict[Var, Index]) -> None:
-        if len(place) < len(outer):
-            with b.loop(outer[len(place)].extent) as i:
-                nest(place | {outer[len(place)]: i})
-            return
+    with b.loops(outer) as place:
         for read in find(Load, placed(weights.scale, {**place, weights.column: 0})):
             prefetch(read.buffer, read.offset, tile.nr, chip.prefetch_bytes // 8)
         zero = const(0, row.dtype)
@@ -100,8 +96,6 @@ def gemv(
                 scale = placed(weights.scale, {**place, weights.column: j * lanes + lane})
                 so_far = b.load_whole(into, offset + j * lanes, lanes)
                 b.store_whole(into, offset + j * lanes, fma(total, scale, so_far), lanes)
-
-    nest({})
 
 
 def _interleaved(b: KernelBuilder, vectors: Sequence[Node], lanes: int) -> list[Node]:

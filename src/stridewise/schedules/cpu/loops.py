@@ -16,7 +16,7 @@ from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Node, apply, identity, substitute
 from stridewise.ir.stages import InclusiveScan, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel, lane_of
+from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, with_weights_along
 from stridewise.schedules.reductions import (
@@ -76,7 +76,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
             return
         (loop, start, count), *rest = loops
         if scan and loop is scan.along:
-            lane = lane_of(coords.variables(offset))
+            lane = lane_in(offset)
             # Eager keeps the running total of floats in f64.
             wide = f64 if value.dtype.is_float else value.dtype
             running = b.cell(identity(scan.combiner, wide), lane.count if lane else 1)

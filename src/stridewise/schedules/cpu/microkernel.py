@@ -112,27 +112,20 @@ def microkernel(
             for vector, cell in zip(vectors, cells):
                 b.set(cell, b.multiply_add(instruction, left, vector, b.get(cell)))
 
-    def nest(rows: Sequence[Node], right: Node, at: tuple[Index, ...]) -> None:
-        if len(at) < len(outer):
-            loop = outer[len(at)]
-            with b.loop(loop.extent) as i:
-                moved = [substitute(row, {loop: i}) for row in rows]
-                nest(moved, substitute(right, {loop: i}), (*at, i))
-            return
-        rows = [_with_checks_outside(b, row, inner) for row in rows]
+    with b.loops(outer) as at:
+        rows = [_with_checks_outside(b, substitute(row, at), inner) for row in rows]
+        right = substitute(right, at)
         if isinstance(inner.extent, int) and inner.extent <= _MOST_UNROLLED_STEPS:
             for position in range(inner.extent):
                 step(rows, right, position)
         elif prefetch and inner.extent % STRIP == 0:
             with b.loop(strips := inner.extent // STRIP) as strip:
-                prefetch(coords.flatten((*at, strip), (*extents(outer), strips)))
+                prefetch(coords.flatten((*at.values(), strip), (*extents(outer), strips)))
                 with b.loop(STRIP) as k:
                     step(rows, right, strip * STRIP + k)
         else:
             with b.loop(inner.extent) as k:
                 step(rows, right, k)
-
-    nest(rows, right, ())
     return sums if m == 1 else [row for cells in sums for row in _as_rows(b, tile, cells)]
 
 

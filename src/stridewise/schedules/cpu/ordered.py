@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from stridewise import coords
 from stridewise.coords import MAX_SIZE, Index, Var, ceil_div, minimum, product, unflatten
@@ -76,33 +76,37 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     inner = axes[-1] if axes else None
     width = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
 
-    def copy_base(at: dict[Var, Index]) -> None:
-        b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
-
-    def update(at: dict[Var, Index]) -> None:
-        for v, position in zip(scatter.along, scatter.positions):
-            at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
-        offset = coords.substitute(nest.offset, at)
-        old, new = load(output, offset), substitute(scatter.update, at)
-        new = apply(scatter.combiner, old, new) if scatter.combiner else new
-        b.store(output, offset, select(substitute(scatter.lands, at), new, old))
-
     tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
     is_in_place = scatter.base is load(output, nest.offset)
-    passes = [(list(scatter.steps), update)]
-    if not is_in_place:
-        passes.insert(0, (targets, copy_base))
     cost = steps if is_in_place else size + steps
     with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
         row = dict(zip(rows, unflatten(task, tasks)))
-        chunk: list[tuple[Var, Index, Index]] = []
+        chunk: dict[Var, tuple[Index, Index]] = {}
         if inner and inner in rows:
             start = row.pop(inner) * _CHUNK
-            chunk = [(inner, start, b.bind(minimum(_CHUNK, inner.extent - start), 1))]
-        for loops, body in passes:
-            ranges = [*((v, 0, v.extent) for v in loops), *chunk]
-            _for_each(b, ranges, {inner: width}, row, body)
+            chunk[inner] = start, b.bind(minimum(_CHUNK, inner.extent - start), 1)
+
+        def points(loops: Sequence[Var], at: dict[Var, Index]) -> Iterator[dict[Var, Index]]:
+            """Open `loops`. The caller's loop body runs at the bottom."""
+            if not loops:
+                yield at
+                return
+            loop, *rest = loops
+            start, count = chunk.get(loop, (0, loop.extent))
+            for i in b.vectors(count, width if loop is inner else 1):
+                yield from points(rest, at | {loop: start + i})
+
+        if not is_in_place:
+            for at in points([*targets, *chunk], row):
+                b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
+        for at in points([*scatter.steps, *chunk], row):
+            for v, position in zip(scatter.along, scatter.positions):
+                at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
+            offset = coords.substitute(nest.offset, at)
+            old, new = load(output, offset), substitute(scatter.update, at)
+            new = apply(scatter.combiner, old, new) if scatter.combiner else new
+            b.store(output, offset, select(substitute(scatter.lands, at), new, old))
     how = "in place" if is_in_place else "into a copy"
     return b.finish("scatter", f"{steps} updates a row, in order, {how}")
 
@@ -120,27 +124,9 @@ def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
         with b.vector(start, width, end) as here:
             row |= {inner: here} if inner else {}
             cells = [b.cell(substitute(node, row), width) for node in fold.initial]
-
-            def step(at: dict[Var, Index]) -> None:
+            with b.loops(fold.steps) as step:
                 so_far = {Carried(cell.dtype, i): b.get(cell, here) for i, cell in enumerate(cells)}
                 for cell, update in zip(cells, fold.updates):
-                    b.set(cell, substitute(substitute(update, at), so_far))
-
-            _for_each(b, [(v, 0, v.extent) for v in fold.steps], {}, row, step)
+                    b.set(cell, substitute(substitute(update, row | step), so_far))
             b.store(output, coords.substitute(nest.offset, row), b.get(cells[0], here))
     return b.finish("fold", f"{product(extents(fold.steps))} steps in order, vectors of {width}")
-
-
-def _for_each(
-    b: KernelBuilder,
-    loops: Sequence[tuple[Var, Index, Index]],
-    widths: Mapping[Var | None, int],
-    at: dict[Var, Index],
-    body: Callable[[dict[Var, Index]], None],
-) -> None:
-    """Run `body` inside `loops`, each a variable with its start and its count."""
-    if not loops:
-        return body(at)
-    (loop, start, count), *rest = loops
-    for i in b.vectors(count, widths.get(loop, 1)):
-        _for_each(b, rest, widths, at | {loop: start + i}, body)

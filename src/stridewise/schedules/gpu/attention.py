@@ -37,7 +37,7 @@ from stridewise.schedules.gpu.mainloop import INTERVAL, Staged, Times, bring, mu
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
 from stridewise.schedules.gpu.staging import GemmOperand, Stager
 from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
-from stridewise.schedules.heads import Heads
+from stridewise.schedules.heads import Heads, greater
 from stridewise.support.forking import cached_property
 
 _INSTRUCTIONS_A_WEIGHT, _INSTRUCTIONS_AN_EXP, _INSTRUCTIONS_AN_EXCHANGE = 8, 16, 4
@@ -246,11 +246,11 @@ class _Attention(Heads):
         def over_columns(combine: Callable[[Node, Node], Node], vector: Node) -> Node:
             return b.across_lanes(combine, b.cell(vector, dots.columns))
 
-        peaks = self._across_peers(_greater, [over_columns(_greater, x) for x in scores])
+        peaks = self._across_peers(greater, [over_columns(greater, x) for x in scores])
         rows, decays = [], []
         for score, here, peak, total in zip(scores, peaks, self.peaks, self.totals):
             before = b.get(peak)
-            b.set(peak, now := _greater(here, before))
+            b.set(peak, now := greater(here, before))
             # While every score so far is -inf, subtracting their maximum would give NaN.
             shift = select(now.eq(-math.inf), 0, now)
             weights, decay = (b.quick_exp(x - shift) for x in (score, before))
@@ -287,7 +287,3 @@ class _Attention(Heads):
     @cached_property
     def _partials(self) -> Buffer:
         return self.b.shared(f32, self.scoring.left.size * self.plan.peers)
-
-
-def _greater(a: Node, b: Node) -> Node:
-    return select(a > b, a, b)  # A NaN may be missed here: it returns through `exp`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -48,10 +49,7 @@ def schedule_scan(nest: Nest, scan: InclusiveScan, gpu: Gpu) -> Kernel:
     formation = Formation.choose(product(extents(rows)), steps, axes[-1] is not scan.along)
     team = Team(b, extents(rows), formation)
     row = dict(zip(rows, team.row))
-
-    def join(x: Node, y: Node) -> Node:
-        return apply(combiner, x, y)
-
+    join = functools.partial(apply, combiner)
     carry, lost = b.cell(neutral), b.cell(neutral)
     with b.loop(ceil_div(length, team.size * _RUN)) as tile:
         places = [(tile * team.size + team.member) * _RUN + i for i in range(_RUN)]

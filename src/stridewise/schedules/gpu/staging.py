@@ -13,7 +13,7 @@ from stridewise.ir.scalar import Const, Node, const, select, substitute
 from stridewise.ir.stages import Lookup, find, inside, outermost
 from stridewise.kernel.gpu.builder import GpuBuilder, guarded, segments
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
-from stridewise.kernel.ir import lane_of
+from stridewise.kernel.ir import lane_in
 from stridewise.schedules.gpu.shared_tiles import Access, Layout, SharedTile
 from stridewise.schedules.gpu.tiling import Side, Tiling
 
@@ -110,7 +110,7 @@ class Stager:
     def copy(self, rows: Chain, block: Chain) -> None:
         b, dtype = self.b, self.tile.layout.dtype
         for (read, place, exists), _ in self._vectors(rows, block):
-            lane = lane_of(coords.variables(place))
+            lane = lane_in(place)
             with b.when(inside(exists)):
                 if isinstance(read, Load):
                     (source,) = segments(dtype, read.offset, read.checks, lane)

@@ -10,7 +10,7 @@ from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stridewise.coords import Index, Symbol, atoms, product, round_up, variables
+from stridewise.coords import Index, Symbol, atoms, product, round_up
 from stridewise.coords.expr import Div, Mod, terms
 from stridewise.dtypes import DType, bf16, boolean, f16, f32, i32, i64
 from stridewise.ir.nests import Buffer
@@ -158,9 +158,7 @@ class _Printer(Printer):
     def _address(self, buffer: Buffer, index: Index) -> str:
         """Never `inbounds`: a masked access may start outside its buffer."""
         element = element_type(stored(buffer.dtype))
-        varying = sum(
-            product(m) * c for m, c in terms(index).items() if ir.lane_of(variables(product(m)))
-        )
+        varying = sum(product(m) * c for m, c in terms(index).items() if ir.lane_in(product(m)))
         # A plain sum folds into the addressing mode, which an extension from 32 bits can prevent.
         fixed = index - varying
         divides = any(isinstance(atom, Div | Mod) for atom in atoms(fixed))
@@ -191,7 +189,7 @@ class _Printer(Printer):
     def _read(self, read: ir.Read) -> Typed:
         dtype, lanes = stored(read.result.dtype), read.result.lanes
         zero, address = literal(const(0, dtype), lanes), self._address(read.buffer, read.index)
-        gathers = lanes > 1 and ir.lane_of(variables(read.index))
+        gathers = lanes > 1 and ir.lane_in(read.index)
         if gathers or (read.mask and read.mask.lanes > 1):
             pointer = (
                 f"{vector_of('ptr', lanes if gathers else 1)} align {dtype.itemsize} {address}"
@@ -210,7 +208,7 @@ class _Printer(Printer):
         dtype, lanes = stored(write.buffer.dtype), write.lanes
         value, address = self._operand(write.value, lanes), self._address(write.buffer, write.index)
         value = self.cast(value, dtype) if value.dtype == boolean else value
-        scatters = lanes > 1 and ir.lane_of(variables(write.index))
+        scatters = lanes > 1 and ir.lane_in(write.index)
         if scatters or write.mask:
             pointer = (
                 f"{vector_of('ptr', lanes if scatters else 1)} align {dtype.itemsize} {address}"
