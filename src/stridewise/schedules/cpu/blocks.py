@@ -28,6 +28,17 @@ class Task:
     last: Index
     block: Index
     """A number that is equal for tasks that have the same rows."""
+    tile: Tile
+
+    def prefetch(
+        self, b: KernelBuilder, weights: Buffer, start: Index, size: Index, t: Index, strip: Index
+    ) -> None:
+        """While one K block is in use, each tile `t` fetches its share of the next, by strips."""
+        line = CACHE_LINE // weights.dtype.itemsize
+        lines = ceil_div(ceil_div(STRIP * self.tile.nr, line), self.tiles)
+        strips = ceil_div(size, STRIP * self.tile.nr)
+        with b.loop(lines) as j:
+            b.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)
 
 
 @contextmanager
@@ -57,22 +68,4 @@ def tasks(
         first = b.bind(maximum(begin - task * grain, 0))
         last = b.bind(minimum(end - task * grain, minimum(grain, tiles - first_tile)), high=grain)
         block = task // (product(repeats) * panels)
-        yield Task(outer, panel, first_tile * tile.mr, grain, first, last, block)
-
-
-def prefetch_k_block(
-    b: KernelBuilder,
-    weights: Buffer,
-    start: Index,
-    size: Index,
-    task: Task,
-    t: Index,
-    strip: Index,
-    tile: Tile,
-) -> None:
-    """While one K block is in use, each tile fetches its share of the next, strip by strip."""
-    line = CACHE_LINE // weights.dtype.itemsize
-    lines = ceil_div(ceil_div(STRIP * tile.nr, line), task.tiles)
-    strips = ceil_div(size, STRIP * tile.nr)
-    with b.loop(lines) as j:
-        b.prefetch(weights, start + ((t * strips + strip) * lines + j) * line)
+        yield Task(outer, panel, first_tile * tile.mr, grain, first, last, block, tile)

@@ -27,7 +27,7 @@ from stridewise.ir.scalar import Const, Node, const, index_value, select, substi
 from stridewise.ir.stages import find, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
-from stridewise.schedules.cpu.blocks import Task, prefetch_k_block, tasks
+from stridewise.schedules.cpu.blocks import Task, tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.gemm_config import GemmConfig
 from stridewise.schedules.cpu.gemv import gemv
@@ -222,7 +222,7 @@ class _Emitter:
         b, layout = self.b, self.layout
         if weights := self.weights:
             start, size = weights.start(self._in_panel(task, k_block + 1)), layout.k_block_size
-            prefetch_k_block(b, weights.stream.buffer, start, size, task, t, strip, self.tile)
+            task.prefetch(b, weights.stream.buffer, start, size, t, strip)
             return
         if not (source := plain_load(self.right)):
             return

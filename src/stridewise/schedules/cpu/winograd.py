@@ -37,7 +37,7 @@ from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.stages.contraction import Contraction
-from stridewise.schedules.cpu.blocks import prefetch_k_block, tasks
+from stridewise.schedules.cpu.blocks import tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.microkernel import (
     Tile,
@@ -222,14 +222,11 @@ def schedule_winograd(plan: Winograd) -> Kernel:
             left = [load(patches, top + i * channel.extent + channel) for i in range(tile.mr)]
 
             def prefetch(strip: Index) -> None:
-                prefetch_k_block(
-                    b, weights, start + k_block_size, k_block_size, task, t, strip, tile
-                )
+                task.prefetch(b, weights, start + k_block_size, k_block_size, t, strip)
 
             products = microkernel(b, tile, left, right, column, [channel], prefetch)
-            store_accumulators(
-                b, products, sums, point * sum_plane + t * tile.mr * tile.nr, tile.nr
-            )
+            offset = point * sum_plane + t * tile.mr * tile.nr
+            store_accumulators(b, products, sums, offset, tile.nr)
         last = coords.minimum(task.last * tile.mr, height - task.top)
         with b.loop(last, task.first * tile.mr) as row:
             corner = _corner(b, plan, task.top + row)
