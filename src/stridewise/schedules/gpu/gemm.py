@@ -20,22 +20,24 @@ from typing import NamedTuple
 
 from stridewise import coords
 from stridewise.coords import Index, Var, axis, ceil_div, flatten, product
-from stridewise.coords.loops import extents, trip_count
+from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import DType
 from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.quantized import QuantizedOperand
 from stridewise.ir.scalar import Node, const, rewrite, substitute
 from stridewise.kernel.gpu.builder import GpuBuilder
-from stridewise.kernel.gpu.chip import Gpu
+from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel
+from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
+from stridewise.passes.stages.split_reductions import Split
 from stridewise.schedules.gpu import costs
 from stridewise.schedules.gpu.accumulators import Sums
 from stridewise.schedules.gpu.costs import Usage
 from stridewise.schedules.gpu.instructions import best_instruction, widened
 from stridewise.schedules.gpu.mainloop import Staged, multiply
 from stridewise.schedules.gpu.staging import Feed, GemmOperand, Stager
-from stridewise.schedules.gpu.tiling import Tiling, in_tiles, tilings
+from stridewise.schedules.gpu.tiling import SIZES, Tiling, in_tiles, tilings
 from stridewise.schedules.operands import memory_order, weights_chain
 
 _FEWEST_SUMS = 16
@@ -43,29 +45,32 @@ _FEWEST_SUMS = 16
 _GUESSES = (128, 4096)
 """A dynamic size gets the tiling that does best at both, by the geometric mean."""
 _SHORTEST_K_BLOCK = 4
+_K_PARTS = (2, 3, 4, 6, 7, 8, 9, 12, 16, 24, 32, 64)
+_K_GRAIN = 64
+"""Each part of a split K is a multiple of this, to keep vectors and blocks of scales whole."""
 
 
-class Sizes(NamedTuple):
+class _Sizes(NamedTuple):
     batch: int
     m: int
     n: int
     k: int
 
     @staticmethod
-    def of(found: Contraction, guess: float) -> Sizes:
+    def of(found: Contraction, guess: float) -> _Sizes:
         """A dynamic size is taken to be as near to `guess` as its range allows."""
         loops = found.batch, found.m_axes, found.n_axes, found.k_axes
         ranges = (coords.bounds(product(extents(axes))) for axes in loops)
-        return Sizes(*(int(min(max(guess, low), high)) for low, high in ranges))
+        return _Sizes(*(int(min(max(guess, low), high)) for low, high in ranges))
 
 
-def suits_tiles(found: Contraction) -> bool:
+def _suits_tiles(found: Contraction) -> bool:
     rows, columns = trip_count(found.m_axes), trip_count(found.n_axes)
     is_matrix = min(rows, columns) > 1 and rows * columns >= _FEWEST_SUMS
     return is_matrix and found.total.dtype.bits >= 32
 
 
-def with_usage(
+def _with_usage(
     candidates: Iterable[Tiling], feeds: Sequence[Feed], gpu: Gpu, scales_k_blocks: bool = False
 ) -> list[tuple[Tiling, Usage]]:
     """The tilings that fit the chip, each with the resources that one round of its loop uses."""
@@ -79,16 +84,50 @@ def with_usage(
     return [(x, own) for x in candidates if (own := usage(x)).fits(gpu)]
 
 
-def cycles(tiling: Tiling, usage: Usage, sizes: Sizes, gpu: Gpu) -> float:
+def _cycles(tiling: Tiling, usage: Usage, sizes: _Sizes, gpu: Gpu) -> float:
     tiles = math.ceil(sizes.m / tiling.left.size) * math.ceil(sizes.n / tiling.right.size)
     rounds = math.ceil(sizes.k / tiling.kc)
     return costs.cycles(usage, tiling, sizes.batch * tiles, rounds, gpu)
 
 
+def best_k_split(found: Contraction, gpu: Gpu) -> Split | None:
+    """Where to split K, if too few tiles would leave the chip idle even at the largest sizes."""
+    if not _suits_tiles(found):
+        return None
+    sizes = _Sizes.of(found, guess=math.inf)
+    sums = sizes.batch * sizes.m * sizes.n
+    is_static = all(isinstance(x, int) for x in extents(found.k_axes))
+    if not is_static or sums >= gpu.processors * max(SIZES) ** 2:
+        return None
+    splits: dict[int, Split] = {}
+    for loop in sorted(found.k_axes, key=lambda v: -estimate(v.extent)):
+        for count in _K_PARTS:
+            if loop.extent % count == 0 and sizes.k % (count * _K_GRAIN) == 0:
+                splits.setdefault(count, Split(loop, count, loop.extent // count))
+    left, right = (QuantizedOperand.of(x).unscaled for x in (found.left, found.right))
+    instruction = best_instruction(left, right, gpu)
+    return splits.get(_best_count(sizes, instruction, tuple(splits), gpu)) if splits else None
+
+
+@functools.lru_cache(maxsize=256)
+def _best_count(
+    sizes: _Sizes, instruction: MatrixInstruction, counts: tuple[int, ...], gpu: Gpu
+) -> int:
+    feed = Feed(VECTOR_BYTES // instruction.a.dtype.itemsize, is_plain=True)  # Layouts come later.
+    options = _with_usage(tilings(instruction, gpu), [feed, feed], gpu)
+
+    def total_cycles(count: int) -> float:
+        each = sizes._replace(batch=sizes.batch * count, k=sizes.k // count)
+        adding = costs.streaming(each.batch * each.m * each.n * instruction.c.dtype.itemsize, gpu)
+        return min(_cycles(*x, each, gpu) for x in options) + adding * (count > 1)
+
+    return min((1, *counts), key=total_cycles)
+
+
 def as_gpu_gemm(nest: Nest, gpu: Gpu) -> Contraction | None:
     """The nest's contraction if tiles suit it, with the result's contiguous axis in N."""
     found = find_contraction(nest.stage)
-    if not found or not suits_tiles(found):
+    if not found or not _suits_tiles(found):
         return None
     if gpu.loop_budget and trip_count(found.k_axes) > gpu.loop_budget * _SHORTEST_K_BLOCK:
         return None
@@ -121,11 +160,11 @@ def schedule_gemm(nest: Nest, found: Contraction, gpu: Gpu) -> Kernel:
         operand(right_codes, instruction.b.dtype, columns, column),
     )
     feeds = [x.feed() for x in operands]
-    options = with_usage(candidates, feeds, gpu, scales_k_blocks=k in scale.variables)
-    guesses = dict.fromkeys(Sizes.of(found, guess) for guess in _GUESSES)
+    options = _with_usage(candidates, feeds, gpu, scales_k_blocks=k in scale.variables)
+    guesses = dict.fromkeys(_Sizes.of(found, guess) for guess in _GUESSES)
 
     def cost(option: tuple[Tiling, Usage]) -> float:
-        return math.prod(cycles(*option, own, gpu) for own in guesses)
+        return math.prod(_cycles(*option, own, gpu) for own in guesses)
 
     tiling, _ = min(options, key=cost)
     counts = (ceil_div(x.row.extent, side.size) for x, side in zip(operands, tiling.sides))

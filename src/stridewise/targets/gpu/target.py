@@ -22,7 +22,7 @@ from stridewise.runtime.executable import Part, Runner
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.plan import Plan
 from stridewise.schedules.gpu import schedule
-from stridewise.schedules.gpu.split_k import best_k_split
+from stridewise.schedules.gpu.gemm import best_k_split
 from stridewise.support.debug_hooks import record
 from stridewise.targets.gpu.chips import find_gpu
 from stridewise.targets.options import PassOptions
