@@ -15,13 +15,11 @@ from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.hip import CodeObjects
 from stridewise.runtime.gpu.launcher import Launcher
-from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.llvm.codegen import Accelerator
 from stridewise.runtime.plan import Plan
-from stridewise.support.debug_hooks import record
-from stridewise.targets.llvm.gpu import BANK_ROW, GLOBAL, GpuPrinter, bytes_of
+from stridewise.targets.llvm.gpu import BANK_ROW, GLOBAL, GpuPrinter, Vendor, bytes_of
 from stridewise.targets.llvm.instructions import Typed, literal
 from stridewise.targets.llvm.printer import stored
-from stridewise.targets.llvm.vendor import Vendor
 
 _TRIPLE = "amdgcn-amd-amdhsa"
 _WAVE = 64
@@ -45,9 +43,7 @@ class AmdGpu(Vendor):
 
     def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
         machine = Accelerator(_TRIPLE, self.chip.name)
-        record(machine)
-        built = build_objects((f.text for f in plan.code.functions), machine, assembly=True)
-        return Launcher(plan, CodeObjects(machine)), _as_one(text.decode() for text in built)
+        return Launcher(plan, CodeObjects(machine)), _as_one(self.assembly(plan, machine).values())
 
 
 def _as_one(modules: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stridewise.coords import Index, Var
 from stridewise.dtypes import DType, bf16, e4m3fn, e5m2, f16, f32, i32, u16, u32
@@ -13,12 +13,10 @@ from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.cuda import Ptx
 from stridewise.runtime.gpu.launcher import Launcher
-from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.llvm.codegen import Accelerator
 from stridewise.runtime.plan import Plan
-from stridewise.support.debug_hooks import record
-from stridewise.targets.llvm.gpu import BANK_ROW, SHARED, GpuPrinter
+from stridewise.targets.llvm.gpu import BANK_ROW, SHARED, GpuPrinter, Vendor
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
-from stridewise.targets.llvm.vendor import Vendor
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _VERSION = "ptx84"  # The first with FP8 in `mma`. It needs the driver of CUDA 12.4.
@@ -39,14 +37,11 @@ class Cuda(Vendor):
         return _Printer(kernel, name, sizes).function()
 
     def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
-        machine = Accelerator(_TRIPLE, self.chip.name, (_VERSION,))
-        record(machine)
-        built = build_objects((f.text for f in plan.code.functions), machine, assembly=True)
-        modules = {f.name: text.decode() for f, text in zip(plan.code.functions, built)}
-        return Launcher(plan, Ptx(self.chip.name, modules)), _as_one(list(modules.values()))
+        modules = self.assembly(plan, Accelerator(_TRIPLE, self.chip.name, (_VERSION,)))
+        return Launcher(plan, Ptx(self.chip.name, modules)), _as_one(modules.values())
 
 
-def _as_one(modules: list[str]) -> str:
+def _as_one(modules: Iterable[str]) -> str:
     """PTX that `ptxas` takes as one file, which may have only one header."""
     return "".join(
         text.partition(_END_OF_HEADER)[2].replace("$L__BB0_", f"$L__BB{i}_") if i else text
@@ -159,5 +154,5 @@ class _Printer(GpuPrinter):
             rounded = (f"call i32 @llvm.nvvm.f2tf32.rna({element})" for element in self.elements(x))
             return [f"i32 {self.assign(call)}" for call in rounded]
         kind = "<2 x half>" if x.dtype == f16 else "i32"
-        words = self.elements(self.words(x))
+        words = self.elements(self.reinterpret(x, i32))
         return [f"{kind} {self.assign(f'bitcast {word} to {kind}')}" for word in words]

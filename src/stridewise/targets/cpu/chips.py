@@ -18,7 +18,6 @@ class Cpu:
     tuning: str
     """LLVM's name for the pipeline to schedule instructions for."""
     chip: Chip
-    has_64_bits = True
 
 
 def _chip(unit: VectorUnit, l1_kib: int, l2_kib: int, *more_features: str) -> Chip:

@@ -113,17 +113,13 @@ class _Printer(Printer):
 
     def _statement(self, statement: ir.Statement) -> Typed | None:
         match statement:
-            case ir.MatrixProduct(_, instruction, operands):
-                return self._matrix_product(instruction, *(self._registers[x] for x in operands))
             case ir.Read():
                 return self._read(statement)
             case ir.Write():
                 self._write(statement)
             case ir.Window(index, buffer, valid, span, window):
                 address = self._address(buffer, index)
-                self._pointers[window] = self._or_zeros(
-                    valid, address, span * buffer.dtype.itemsize
-                )
+                self._pointers[window] = self._or_zeros(valid, address, buffer, span)
             case ir.Prefetch(index, buffer):
                 address = self._address(buffer, index)
                 self.do(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
@@ -169,11 +165,11 @@ class _Printer(Printer):
         offsets = self._index(varying, i32 if fits_32_bits(varying) else i64)
         return self.assign(f"getelementptr {element}, ptr {base}, {offsets}")
 
-    def _or_zeros(self, valid: ir.Register, address: str, size: int) -> str:
-        self._zero_bytes = max(self._zero_bytes, size)
-        return self.assign(
-            f"select {self._registers[valid]}, ptr {address}, ptr @{self._name}.zeros"
-        )
+    def _or_zeros(self, valid: ir.Register, address: str, buffer: Buffer, count: int) -> str:
+        """`address` if `valid`, or else that of `count` zeros of the buffer's type."""
+        self._zero_bytes = max(self._zero_bytes, count * buffer.dtype.itemsize)
+        zeros = f"@{self._name}.zeros"
+        return self.assign(f"select {self._registers[valid]}, ptr {address}, ptr {zeros}")
 
     def _mask(self, mask: ir.Register | None, dtype: DType, lanes: int) -> Typed:
         active = self._operand(mask or const(True, boolean), lanes)
@@ -191,15 +187,13 @@ class _Printer(Printer):
         zero, address = literal(const(0, dtype), lanes), self._address(read.buffer, read.index)
         gathers = lanes > 1 and ir.lane_in(read.index)
         if gathers or (read.mask and read.mask.lanes > 1):
-            pointer = (
-                f"{vector_of('ptr', lanes if gathers else 1)} align {dtype.itemsize} {address}"
-            )
+            pointer = _pointers(address, dtype, lanes if gathers else 1)
             call = f"@llvm.masked.{'gather' if gathers else 'load'}"
             mask = self._mask(read.mask, dtype, lanes)
             text = f"call {zero.type} {call}({pointer}, {mask}, {zero})"
         else:
             if read.mask:
-                address = self._or_zeros(read.mask, address, lanes * dtype.itemsize)
+                address = self._or_zeros(read.mask, address, read.buffer, lanes)
             text = f"load {zero.type}, ptr {address}, align {dtype.itemsize}"
         value = self.value(text, dtype, lanes)
         return self.cast(value, boolean) if read.result.dtype == boolean else value
@@ -210,10 +204,12 @@ class _Printer(Printer):
         value = self.cast(value, dtype) if value.dtype == boolean else value
         scatters = lanes > 1 and ir.lane_in(write.index)
         if scatters or write.mask:
-            pointer = (
-                f"{vector_of('ptr', lanes if scatters else 1)} align {dtype.itemsize} {address}"
-            )
+            pointer = _pointers(address, dtype, lanes if scatters else 1)
             call = f"@llvm.masked.{'scatter' if scatters else 'store'}"
             self.do(f"call void {call}({value}, {pointer}, {self._mask(write.mask, dtype, lanes)})")
         else:
             self.do(f"store {value}, ptr {address}, align {dtype.itemsize}")
+
+
+def _pointers(address: str, dtype: DType, count: int) -> str:
+    return f"{vector_of('ptr', count)} align {dtype.itemsize} {address}"

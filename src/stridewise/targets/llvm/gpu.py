@@ -1,4 +1,4 @@
-"""GPU kernels as LLVM IR, apart from the intrinsics that each vendor has of its own.
+"""What the targets for NVIDIA and AMD share: all but the intrinsics of their LLVM IR.
 
 A kernel takes the address of each parameter, then the value of each size symbol as an i64.
 """
@@ -6,7 +6,7 @@ A kernel takes the address of each parameter, then the value of each size symbol
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -14,10 +14,14 @@ from stridewise.coords import Index
 from stridewise.dtypes import FLOAT8_FORMATS, DType, boolean, f32, i32
 from stridewise.errors import UnsupportedError
 from stridewise.ir.nests import Buffer
-from stridewise.ir.scalar import Op, const
+from stridewise.ir.scalar import Apply, Node, Op, const
 from stridewise.kernel import ir
-from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.runtime.gpu.code import GpuFunction
+from stridewise.kernel.math.float8 import decode_by_scaling
+from stridewise.runtime.gpu.code import GpuCode, GpuFunction
+from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.plan import Plan
+from stridewise.support.debug_hooks import record
+from stridewise.targets.gpu.target import GpuTarget
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
 from stridewise.targets.llvm.printer import Printer, stored
 
@@ -27,7 +31,30 @@ BANK_ROW = 128
 _MOST_ARGUMENTS = 4096 // 8
 
 
-class GpuPrinter(Printer, ABC):
+class Vendor(GpuTarget):
+    def has_cast(self, source: DType, result: DType) -> bool:
+        """A chip that multiplies a variant of FP8 can also widen it."""
+        multiplied = {x.a.dtype for x in self.chip.matrices}
+        return source in FLOAT8_FORMATS and source in multiplied and result == f32
+
+    def expand(self, node: Apply) -> Node | None:
+        if node.op is Op.CAST:
+            (x,) = node.operands
+            if self.has_cast(x.dtype, node.dtype):
+                return None
+            if x.dtype in FLOAT8_FORMATS and node.dtype == f32:
+                return decode_by_scaling(x)
+        return super().expand(node)
+
+    def assembly(self, plan: Plan[GpuCode], machine: Accelerator) -> dict[str, str]:
+        """The assembly of each function, by its name."""
+        record(machine)
+        functions = plan.code.functions
+        built = build_objects((x.text for x in functions), machine, assembly=True)
+        return {x.name: text.decode() for x, text in zip(functions, built)}
+
+
+class GpuPrinter(Printer):
     family: ClassVar[str]
     stack: ClassVar[int]
     """The address space of an `alloca`."""
@@ -113,10 +140,8 @@ class GpuPrinter(Printer, ABC):
             case ir.Barrier():
                 self._barrier()
             case ir.Exchange(result, source, distance):
-                bits = self._exchange(self.words(self._registers[source]), distance)
+                bits = self._exchange(self.reinterpret(self._registers[source], i32), distance)
                 return self.convert("bitcast", bits, result.dtype)
-            case ir.MatrixProduct(_, instruction, operands):
-                return self._matrix_product(instruction, *(self._registers[x] for x in operands))
             case _:
                 return super()._statement(statement)
         return None
@@ -146,9 +171,6 @@ class GpuPrinter(Printer, ABC):
         """The same bits, in as many lanes of `dtype` as they fill."""
         result = Typed("", dtype, x.lanes * x.dtype.bits // dtype.bits)
         return result._replace(text=self.assign(f"bitcast {x} to {result.type}"))
-
-    def words(self, x: Typed) -> Typed:
-        return self.reinterpret(x, i32)
 
     # Memory
 
@@ -199,11 +221,6 @@ class GpuPrinter(Printer, ABC):
 
     @abstractmethod
     def _exchange(self, word: Typed, distance: int) -> Typed: ...
-
-    @abstractmethod
-    def _matrix_product(
-        self, instruction: MatrixInstruction, a: Typed, b: Typed, c: Typed
-    ) -> Typed: ...
 
 
 def bytes_of(x: Typed) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from stridewise.dtypes import DType, boolean, i32, i64, u8
 from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Const, const
 from stridewise.kernel import ir
+from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.targets.llvm.instructions import Instructions, Typed, literal
 
 
@@ -57,7 +59,12 @@ class Printer(Instructions):
                 mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {i}' for i in picks)}>"
                 return self.value(f"shufflevector {a}, {b}, {mask}", a.dtype, result.lanes)
             case ir.Join(_, operands):
-                return self._join(operands)
+                parts = (
+                    literal(x) if isinstance(x, Const) else self._registers[x] for x in operands
+                )
+                return self.vector([x for part in parts for x in self.elements(part)])
+            case ir.MatrixProduct(_, instruction, operands):
+                return self._matrix_product(instruction, *(self._registers[x] for x in operands))
             case ir.IndexToInt(index, result):
                 return self.splat(self._index(index, result.dtype), result.lanes)
             case ir.InBounds(index, size, result):
@@ -99,9 +106,10 @@ class Printer(Instructions):
             result = result._replace(text=self.assign(f"insertelement {result}, {x}, i32 {lane}"))
         return result
 
-    def _join(self, operands: Sequence[ir.Operand]) -> Typed:
-        parts = (self._operand(x, x.lanes if isinstance(x, ir.Register) else 1) for x in operands)
-        return self.vector([x for part in parts for x in self.elements(part)])
+    @abstractmethod
+    def _matrix_product(
+        self, instruction: MatrixInstruction, a: Typed, b: Typed, c: Typed
+    ) -> Typed: ...
 
     # Control flow
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from stridewise.coords import Index, Symbol, Var, bounds, variables
 from stridewise.coords.arithmetic import last_operation, saturated
@@ -163,10 +164,7 @@ class _Printer(Scalars):
                 return self._arrays[buffer].read(self, self._index(index), result.lanes, valid)
             case ir.Write(index, buffer, mask, value, lanes):
                 at, values = self._index(index), self._operand(value, lanes)
-                if mask:
-                    with self.block(f"if {self._registers[mask][0]}"):
-                        self._arrays[buffer].write(self, at, values)
-                else:
+                with self.block(f"if {self._registers[mask][0]}") if mask else nullcontext():
                     self._arrays[buffer].write(self, at, values)
             case ir.Barrier():
                 self.do("workgroupBarrier();")
