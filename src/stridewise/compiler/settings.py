@@ -122,15 +122,10 @@ def _interpreter(program: Program) -> Caller:
 def _report_fallbacks(program: Program, strict: bool) -> None:
     calls = program.calls
     if calls and strict:
-        places = dict.fromkeys(f"  {call.origin._replace(op=call.name)}" for call in calls)
+        places = dict.fromkeys(f"  {call.origin._replace(op=call.name)}\n" for call in calls)
         raise UnsupportedError(
-            "\n".join(
-                [
-                    "These ops cannot be compiled:",
-                    *places,
-                    "Pass strict=False to run them in PyTorch.",
-                ]
-            )
+            f"These ops cannot be compiled:\n{''.join(places)}"
+            "Pass strict=False to run them in PyTorch."
         )
     if calls:
         names = ", ".join(dict.fromkeys(call.name for call in calls))

@@ -98,9 +98,8 @@ def to_array(tensor: Any, name: str = "") -> Array:
         if tensor.numel() and tensor.untyped_storage().nbytes() < _bytes_reached(tensor):
             raise RuntimeError("its memory has been freed, or has shrunk.")
         if dtype and dtype.variant:  # NumPy knows these only through ml_dtypes.
-            return np.asarray(
-                tensor.view(getattr(torch, f"uint{dtype.bits}")).numpy().view(dtype.numpy)
-            )
+            bits = tensor.view(getattr(torch, f"uint{dtype.bits}"))
+            return np.asarray(bits.numpy().view(dtype.numpy))
         return np.asarray(tensor.numpy())
     except (RuntimeError, TypeError) as error:
         raise InputError(f"Argument '{name}' must be a dense tensor on the CPU: {error}") from None
@@ -152,11 +151,8 @@ class _NumPy:
         array = to_array(tensor, expected.name)
         if array.dtype != expected.dtype.numpy:
             raise wrong_dtype(expected, array.dtype)
-        return (
-            array
-            if array.flags.c_contiguous and array.flags.aligned
-            else np.array(array, order="C")
-        )
+        is_plain = array.flags.c_contiguous and array.flags.aligned
+        return array if is_plain else np.array(array, order="C")
 
     def address(self, tensor: Any) -> int:
         return int(tensor.ctypes.data)

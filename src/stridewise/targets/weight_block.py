@@ -7,9 +7,9 @@ is shared only if every byte matches, so an edit to the model can never leave a 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.plan import WEIGHTS, Address
 from stridewise.weights.packing import Packing, pack, packed_bytes
 from stridewise.weights.store import Packed
-
-T = TypeVar("T")
 
 _MOST_THREADS = 8
 _FEWEST_SHARED_BYTES = 1 << 14
@@ -49,9 +47,6 @@ class _Slot(NamedTuple):
     def fill(self, memory: Array) -> None:
         pack(self.weight.data, self.packing, memory)
 
-    def holding(self, memory: Array) -> Packed:
-        return Packed(self.offset, memory, self.weight.sources, self.packing)
-
     def live_copy(self) -> Array | None:
         """Another build's piece that has exactly this slot's bytes."""
         if (candidate := _live.get(self.key)) is None:
@@ -77,16 +72,12 @@ class Weights:
         """The pieces, each where a live build has it already, or else in one new block."""
         slots = [*self._slots.values()]
         large = [slot for slot in slots if slot.size >= _FEWEST_SHARED_BYTES]
-        copies = zip(large, _in_parallel(_Slot.live_copy, large))
-        memory = {slot: copy for slot, copy in copies if copy is not None}
-        new = [slot for slot in slots if slot not in memory]
-        parts = allocate_parts([slot.size for slot in new])
-        _in_parallel(_Slot.fill, new, parts)
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+            copies = zip(large, threads.map(_Slot.live_copy, large))
+            memory = {slot: copy for slot, copy in copies if copy is not None}
+            new = [slot for slot in slots if slot not in memory]
+            parts = allocate_parts([slot.size for slot in new])
+            list(threads.map(_Slot.fill, new, parts))
         memory.update(zip(new, parts))
         _live.update({slot.key: memory[slot] for slot in large})
-        return tuple(slot.holding(memory[slot]) for slot in slots)
-
-
-def _in_parallel(function: Callable[..., T], *columns: Iterable[object]) -> list[T]:
-    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
-        return [*threads.map(function, *columns)]
+        return tuple(Packed(x.offset, memory[x], x.weight.sources, x.packing) for x in slots)

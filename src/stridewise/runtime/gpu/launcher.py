@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from stridewise.dtypes import Array, DType
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
-from stridewise.runtime.gpu.device import Binaries, Device
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.plan import ERROR_SLOT_BYTES, Plan
 from stridewise.runtime.sizing import PlanRunner, SizedPlan
@@ -26,6 +25,54 @@ from stridewise.runtime.tensors import Framework, to_array
 _DEFAULT_STREAM = 0
 _driver_owner: int | None = None
 """The process that first used a GPU. The drivers do not survive a fork."""
+
+
+class Device(Protocol):
+    """One GPU, through its vendor's driver. Handles and device addresses are plain integers.
+
+    Every other method must be called within `current`, and raises `Error` on failure.
+    Copies and launches only join a stream's queue, of which 0 is the default one.
+    """
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Make this the calling thread's GPU, and afterwards restore the one that was."""
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def upload(self, address: int, array: Array, stream: int) -> None: ...
+
+    def download(self, array: Array, address: int, stream: int) -> None: ...
+
+    def load(self, image: bytes) -> int: ...
+
+    def unload(self, module: int) -> None: ...
+
+    def find(self, module: int, function: GpuFunction) -> int: ...
+
+    def launch(
+        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
+    ) -> None:
+        """`arguments` is the address of an array of the addresses of the kernel's arguments."""
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def drain(self) -> None:
+        """Wait for all streams."""
+
+
+class Binaries(Protocol):
+    """A plan's kernels in the form that a vendor's driver loads."""
+
+    @property
+    def is_for_rocm(self) -> bool: ...
+
+    def open(self, ordinal: int) -> Device:
+        """That GPU, or an `Error` that says what this machine lacks to run the code."""
+
+    def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
+        """What `Device.load` takes, for each function."""
 
 
 class _Launches(NamedTuple):
