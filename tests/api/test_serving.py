@@ -63,7 +63,7 @@ def test_with_one_thread_callers_overlap_in_their_own_threads_and_arenas(compile
         inside.wait()  # A lock around the call would keep the others from here.
         return native(team, job, threads)
 
-    with mock.patch.multiple(pool, _run=run, _hiring=None), ThreadPoolExecutor(8) as callers:
+    with mock.patch.multiple(pool, _run=run, _spawning=None), ThreadPoolExecutor(8) as callers:
         list(callers.map(compiled, randn(8, 5000, 16)))
     assert [len(set(column)) for column in zip(*calls)] == [1, 1, 8, 8]
     assert calls.pop()[:2] == (None, 1)
