@@ -123,7 +123,8 @@ def test_folding_takes_memory_near_the_size_of_the_constant(name: str) -> None:
     finally:
         tracemalloc.stop()
     assert peak < 5 * weight.nbytes
-    assert_close(sw.interpret(folded, x), x @ FOLDED[name](weight))
+    # In f32, eager's sum of a million squares is off by an amount that depends on the chip.
+    assert_close(sw.interpret(folded, x), x @ FOLDED[name](weight.double()).float())
 
 
 @pytest.mark.parametrize("block", [1, 7, 50])

@@ -174,4 +174,4 @@ def test_no_option_is_forgotten() -> None:
     """A new option that changes results belongs in the manifest."""
     written = container.read(np.fromfile(HERE / "version2.sw", np.uint8), "").manifest["options"]
     names = {field.name for field in dataclasses.fields(PassOptions)}
-    assert names == {*written, "tuning_seconds", "weights"}
+    assert names == {*written, "tuning_seconds", "weights", "shares_panels"}
