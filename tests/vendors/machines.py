@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stridewise as sw
+from stridewise.runtime import tensors
 from vendors.drivers import StandIn
 
 
@@ -60,6 +61,8 @@ class Emulated(Machine):
         self.driver = driver
         self._thread, self._handles = threading.local(), itertools.count(1 << 42, 16)
         monkeypatch.setattr(_OnGpu, "machine", self, raising=False)
+        # These tensors stand for plain ones, so what their class overrides must not be refused.
+        monkeypatch.setattr(tensors, "_BOILERPLATE", {*tensors._BOILERPLATE, *vars(_OnGpu)})
         monkeypatch.setattr(torch.version, "hip", "7.0" if target.startswith("amdgpu") else None)
         monkeypatch.setattr(
             torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream)

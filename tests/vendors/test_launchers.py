@@ -188,6 +188,13 @@ def test_the_wrong_gpu_or_none(present, target, message, plug_in, x):
         machine.call(sw.compile(program(), target=target), x)
 
 
+def test_a_subclass_with_its_own_ops_is_refused(emulated, x):
+    moved = emulated.put(x)
+    odd = moved.as_subclass(type("Odd", (type(moved),), {"__add__": torch.Tensor.__sub__}))
+    with pytest.raises(sw.InputError, match="with its own __add__"):
+        sw.compile(program(), target=emulated.target)(odd)
+
+
 def test_a_forked_child_is_told_to_spawn(emulated, x, monkeypatch):
     compiled = emulated.compile(program())
     compiled(x)

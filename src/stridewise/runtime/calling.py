@@ -20,7 +20,7 @@ from stridewise.runtime.tensors import (
     footprint,
     framework_of,
     is_on_gpu,
-    own_behaviour,
+    refuse_subclass,
     refuse_tracers,
     torch_framework,
 )
@@ -61,7 +61,8 @@ class Caller:
         if framework is not NUMPY:
             refuse_tracers(given)
         if signature.classes:
-            self._check_classes(given)
+            for tensor, expected in zip(given, self.inputs):
+                refuse_subclass(tensor, expected, signature.classes)
         tensors = [*map(framework.checked, given, self.inputs)]
         key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
@@ -95,11 +96,6 @@ class Caller:
         for container, edit in zip(containers, signature.edits):
             effects.refill(container, build_value(edit.tree, results, sizes))
         return signature.unflatten(results, sizes)
-
-    def _check_classes(self, given: Sequence[Any]) -> None:
-        for tensor, expected in zip(given, self.inputs):
-            if reason := own_behaviour(tensor, self.signature.classes):
-                raise InputError(f"Argument '{expected.name}' is {reason}")
 
     def _variant(self, guard: LayoutGuard, key: Any, args: Any, kwargs: Any) -> Caller:
         if not (variant := self._variants.get(key)):

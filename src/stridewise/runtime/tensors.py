@@ -65,6 +65,11 @@ def own_behaviour(tensor: Any, named: Collection[str] = ()) -> str | None:
     return None
 
 
+def refuse_subclass(tensor: Any, expected: Input, named: Collection[str] = ()) -> None:
+    if reason := own_behaviour(tensor, named):
+        raise InputError(f"Argument '{expected.name}' is {reason}")
+
+
 def refuse_tracers(tensors: Sequence[Any]) -> None:
     """Raise under a tracer, which would record the results' allocation but not the kernels."""
     torch, private = sys.modules["torch"], _torch_private()
@@ -146,8 +151,7 @@ def footprint(tensor: Any) -> Array:
 
 class _NumPy:
     def checked(self, tensor: Any, expected: Input) -> Any:
-        if reason := own_behaviour(tensor):
-            raise InputError(f"Argument '{expected.name}' is {reason}")
+        refuse_subclass(tensor, expected)
         array = to_array(tensor, expected.name)
         if array.dtype != expected.dtype.numpy:
             raise wrong_dtype(expected, array.dtype)

@@ -16,6 +16,7 @@ from stridewise.runtime.tensors import (
     Framework,
     framework_of,
     is_on_gpu,
+    refuse_subclass,
     to_host,
     torch_framework,
     wrong_dtype,
@@ -41,6 +42,7 @@ class TorchOnGpu:
     def checked(self, tensor: Any, expected: Input) -> Any:
         if not is_on_gpu(tensor):
             return self.from_array(NUMPY.checked(tensor, expected))
+        refuse_subclass(tensor, expected)
         if tensor.device.index != self.ordinal:
             raise InputError(
                 f"Argument '{expected.name}' is on {tensor.device}, but an earlier one is on "
