@@ -426,3 +426,14 @@ def test_a_thread_runs_the_model_undisturbed():
         server.join()
     assert results
     assert_close([*results, fast(x)], [expected] * (len(results) + 1))
+
+
+def test_an_assertion_with_no_message_survives_a_write():
+    def model(x, count):
+        torch._assert_async((x > 0).all())
+        count += 1
+        return x + 1
+
+    compiled = sw.compile(model, (torch.ones(2), torch.zeros(1)))
+    with pytest.raises(sw.InputError, match="An assertion in the model failed"):
+        compiled(-torch.ones(2), torch.zeros(1))

@@ -26,6 +26,7 @@ from stridewise.torch_private import (
 from stridewise.torch_private.export import example_value
 
 aten = torch.ops.aten
+ASSERTION_FAILED = "An assertion in the model failed."
 _STATISTICS = {
     aten.batch_norm.default,
     aten.instance_norm.default,
@@ -63,9 +64,14 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
     # Functionalization sees a write to running statistics only once the op is decomposed.
     hidden = {node.target for node in exported.graph.nodes if _writes_statistics(node)}
     table = torch.export.default_decompositions() if hidden else {}
+    decompositions = {op: table[op] for op in hidden if op in table}
+    # The second trace drops an assertion as dead code, unless it has a message.
+    decompositions[aten._assert_async.default] = lambda x: aten._assert_async.msg(
+        x, ASSERTION_FAILED
+    )
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            exported = exported.run_decompositions({op: table[op] for op in hidden if op in table})
+            exported = exported.run_decompositions(decompositions)
     except Exception as error:
         raise UnsupportedError(f"PyTorch could not trace the model's writes: {error}") from error
     return exported
