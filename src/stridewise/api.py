@@ -8,7 +8,7 @@ from typing import Any
 
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.settings import Settings, build, collector_paused
-from stridewise.errors import Error
+from stridewise.errors import Error, InputError
 from stridewise.ir import program as ir
 from stridewise.mlir.program import Program
 from stridewise.narrowing.policies import Narrow
@@ -100,14 +100,19 @@ def compile_module(
 
     settings = Settings.of(options)
     kwargs, dynamic_shapes = kwargs or {}, dynamic_shapes or {}
-    entries = {}
+    entries, promises = {}, settings.for_passes().ranges
+    unused = {name for name, _, _ in promises}
     with collector_paused():
         for entry in entry_points(model, (args, kwargs, dynamic_shapes), state, dir(Module)):
             name = entry.name
             call = entry.method(), args.get(name, ()), kwargs.get(name), dynamic_shapes.get(name)
             program = traced(*call, copy_weights=False, entry=entry)
-            compilation = build(program, settings, shares_panels=bool(entry.peers))
-            entries[name] = _checked(compilation, call, settings)
+            taken = {x.name for x in program.inputs}
+            own = settings._replace(ranges={x: ends for x, *ends in promises if x in taken})
+            unused -= taken
+            entries[name] = _checked(build(program, own, bool(entry.peers)), call, own)
+    if unused:
+        raise InputError(f"ranges names {min(unused)!r}, which no method takes.")
     return Module(entries)
 
 

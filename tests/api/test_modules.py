@@ -3,8 +3,10 @@
 import copy
 import pickle
 import platform
+import random
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -16,6 +18,8 @@ import stridewise as sw
 from stridewise.cli import main
 
 WIDTH, CAPACITY = 128, 24
+ROWS = 4096
+"""State with this many rows of 8 is too large to be updated through a copy."""
 
 
 class Decoder(nn.Module):
@@ -169,7 +173,7 @@ class Pair(nn.Module):
 
     def __init__(self, write):
         super().__init__()
-        self.register_buffer("total", torch.zeros(4, 8))
+        self.register_buffer("total", torch.zeros(ROWS, 8))
         self.register_buffer("late", None)
         self.kept, self.log, self.count, self._write = torch.zeros(8), [], 0, write
 
@@ -200,6 +204,27 @@ def within_a_view(m, x):
     m.total[1, torch.tensor([2])] = x[0]
 
 
+def by_rows(m, x):
+    m.total[-7::3, 2:] = x[:6]
+
+
+def within_a_slice(m, x):
+    m.total[5:9].index_add_(0, torch.tensor([3, 3]), x.expand(2, 8))
+
+
+def adding_to_old_rows(m, x):
+    m.total[torch.tensor([1, 2])] += x
+
+
+def shifting(m, x):
+    m.total[:-1] = m.total[1:].clone()
+    m.total[-1] = x
+
+
+def by_mask(m, x):
+    m.total[m.total < x] = 3
+
+
 def after_clearing(m, x):
     m.total.zero_()
     m.total[1] = x
@@ -213,9 +238,15 @@ def before_a_fallback(m, x):
     "write",
     [
         by_index,
+        by_slice,
+        by_rows,
+        within_a_view,
+        within_a_slice,
+        shifting,
+        by_mask,
         after_clearing,
         lambda m, x: m.total.add_(x),
-        lambda m, x: m.total.view(-1).copy_(x.repeat(4)),
+        lambda m, x: m.total.view(-1).copy_(x.repeat(ROWS)),
         lambda m, x: m.total.index_add_(0, torch.tensor([0, 0]), x.expand(2, 8)),
         lambda m, x: m.total.scatter_(0, x[None].long(), x[None]),
     ],
@@ -231,8 +262,7 @@ def test_a_reader_sees_each_write(write):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (by_slice, r"'total' would be copied whole for .*test_modules.py:\d+"),
-        (within_a_view, "'total' would be copied whole"),
+        (adding_to_old_rows, r"'total' would be copied whole for .*test_modules.py:\d+"),
         (before_a_fallback, "'total' would be copied whole"),
         (lambda m, x: setattr(m, "total", m.total + x), "assigns a new tensor to the state"),
         (lambda m, x: setattr(m, "kept", x * 2), "'write' changes 'kept' in Python, and 'read'"),
@@ -244,6 +274,129 @@ def test_a_reader_sees_each_write(write):
 def test_state_that_is_not_updated_in_place_is_refused(write, message):
     with pytest.raises(sw.UnsupportedError, match=message):
         pair(write)
+
+
+@pytest.mark.parametrize("write", [adding_to_old_rows, before_a_fallback])
+@pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
+def test_small_state_may_be_written_in_any_way(write, monkeypatch):
+    monkeypatch.setitem(globals(), "ROWS", 4)
+    test_a_reader_sees_each_write(write)
+
+
+class Layers(nn.Module):
+    """A cache for all layers in one tensor, written by slices and then by position."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(2, 3, 512, 8))
+        self.register_buffer("length", torch.zeros(1, dtype=torch.long))
+        self.register_buffer("table", torch.randn(5))
+
+    def prefill(self, x):
+        for layer in range(2):
+            self.cache[layer, :, : x.shape[1]] = x
+            x = x + self.cache[layer].sum(1, keepdim=True)
+        self.length.fill_(x.shape[1])
+        return x
+
+    def step(self, x, token):
+        for layer in range(2):
+            self.cache[layer].index_copy_(1, self.length, x)
+            x = x + self.cache[layer].sum(1, keepdim=True)
+        self.length += 1
+        return x * self.table[token]
+
+
+def test_slices_of_a_stacked_cache_are_written_in_place_or_after_an_error_not_at_all():
+    model, x, token = Layers(), torch.randn(3, 7, 8), torch.tensor([2])
+    eager = copy.deepcopy(model)
+    module = sw.compile_module(
+        model,
+        {"prefill": (x,), "step": (x[:, :1], token)},
+        dynamic_shapes={"prefill": [{1: Dim("tokens", max=512)}]},
+        state=["cache", "length"],
+    )
+    assert all(x.signature.in_place for x in module.entries.values())
+    for length in (7, 1, 4):
+        torch.testing.assert_close(module.prefill(x[:, :length]), eager.prefill(x[:, :length]))
+        torch.testing.assert_close(module.step(x[:, :1], token), eager.step(x[:, :1], token))
+        with pytest.raises(IndexError):
+            module.step(x[:, :1], token + 5)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+class Configured(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU(), nn.Dropout())
+        self.normed = nn.utils.weight_norm(nn.Linear(2, 2))
+        self.written = self.read_as = {"scale": 1}
+        self.last, self._change = None, change
+
+    def write(self, x):
+        self._change(self)
+        self.last = self.normed(x)
+        return self.last
+
+    def read(self, x):
+        return self.normed(self.layers(x)) * self.read_as["scale"]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda m: m.layers[2].train(), "layers.2.training"),
+        (lambda m: setattr(m.layers[1], "negative_slope", 0.5), "layers.1.negative_slope"),
+        (lambda m: setattr(m.layers[0], "bias", None), "layers.0.bias"),
+        (lambda m: m.layers.append(nn.ReLU()), "layers.3"),
+        (lambda m: m.written.update(scale=2), r"\w+\['scale'\]"),
+    ],
+)
+def test_a_setting_that_a_peer_reads_without_naming_it_is_refused(change, name):
+    examples = dict.fromkeys(["write", "read"], (torch.ones(2),))
+    with pytest.raises(sw.UnsupportedError, match=f"'write' changes '{name}' in Python"):
+        sw.compile_module(Configured(change).eval(), examples, check=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_change_that_no_peer_reads_is_allowed():
+    model, x = Configured(lambda _: None).eval(), torch.ones(2)
+    module = sw.compile_module(model, {"write": (x,), "read": (x,)})
+    torch.testing.assert_close([module.write(x), module.read(x)], [model.write(x), model.read(x)])
+
+
+def test_a_peer_that_lists_attributes_may_read_any():
+    class Listing(Pair):
+        def read(self, x):
+            return x * sum(vars(self.kept).values())
+
+    model, x = Listing(lambda m, _: setattr(m.kept, "scale", 2)), torch.ones(8)
+    model.kept = types.SimpleNamespace(scale=1)
+    with pytest.raises(sw.UnsupportedError, match=r"changes 'kept\.scale' in Python"):
+        sw.compile_module(model, {"write": (x,), "read": (x,)}, check=False)
+
+
+@pytest.mark.parametrize("name", ["late", "kept"])
+def test_state_that_is_aliased_through_numpy_is_refused(name):
+    model = Pair(by_index)
+    view = model.total.numpy()[1]
+    setattr(model, name, torch.from_numpy(view) if name == "late" else view)
+    with pytest.raises(sw.UnsupportedError, match="shares memory with the state"):
+        sw.compile_module(model, {"read": (torch.ones(8),)}, state="*", check=False)
+
+
+def test_a_range_applies_to_the_methods_that_take_its_argument():
+    model, x, token = Layers(), torch.ones(3, 1, 8), torch.tensor([2])
+    examples = {"prefill": (x,), "step": (x, token)}
+    module = sw.compile_module(model, examples, state=["cache", "len*"], ranges={"token": (0, 2)})
+    with pytest.raises(sw.InputError, match="token"):
+        module.step(x, token + 1)
+
+
+def test_a_module_is_no_tosa_file(fresh, tmp_path):
+    with pytest.raises(sw.InputError, match="holds one function"):
+        fresh[1].save(tmp_path / "module.tosa")
 
 
 def test_a_written_buffer_must_be_declared():
@@ -291,6 +444,8 @@ def test_forward_runs_its_hooks_and_makes_the_module_callable():
         ({}, {}, "by the names of the methods"),
         ({"raed": ()}, {}, "no method 'raed'"),
         ({"total": ()}, {}, "no method 'total'"),
+        ({"read": (torch.ones(8),)}, {"dynamic_shapes": {"x": {}}}, "no method 'x'. Give args"),
+        ({"read": (torch.ones(8),)}, {"ranges": {"i": (0, 1)}}, "'i', which no method takes"),
         ({"save": ()}, {}, "has its own 'save'"),
         ({"read": torch.ones(8)}, {}, "must be a tuple"),
         ({"read": (torch.ones(8),)}, {"state": ["totl"]}, "'totl', which names no buffer"),
@@ -305,3 +460,52 @@ def test_bad_arguments_are_named(args, options, message):
 def test_an_unknown_entry_point_lists_the_others(fresh):
     with pytest.raises(AttributeError, match=r"no 'stpe'.*'prefill', 'step'"):
         fresh[1].stpe()
+
+
+def random_write(draw):
+    """A write to a part of a tensor of 6 x 7 x 512, through up to two views."""
+
+    def window(size):
+        start, stop = sorted(draw.sample(range(size + 1), 2))
+        return slice(draw.choice([start, start - size]), stop, draw.choice([1, 1, 2, 3]))
+
+    first = draw.choice([draw.randrange(-6, 6), slice(draw.randrange(6), None, 6)])
+    second = (..., draw.choice([draw.randrange(-7, 7), window(7), slice(None)]), window(512))
+    how = draw.choice(["fill_", "copy_", "index_fill_", "index_add_", "index_put_"])
+    last = draw.choice([0, -1])
+
+    def write(total, x):
+        view = total[first][second]
+        index = torch.tensor([view.shape[last] - 1, 0])
+        rows = (x + torch.arange(view.numel()).view(view.shape)).index_select(last, index)
+        arguments = {
+            "fill_": (x,),
+            "copy_": (x + torch.arange(view.shape[-1]),),
+            "index_fill_": (last, index, x),
+            "index_add_": (last, index, rows),
+            "index_put_": ((torch.tensor([-1]),), x),
+        }
+        getattr(view, how)(*arguments[how])
+
+    return write
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_writes_through_views_are_in_place(seed):
+    draw = random.Random(seed)
+    writes = [random_write(draw) for _ in range(2)]
+
+    class Writer(nn.Module):
+        def forward(self, x):
+            for write in writes:
+                write(self.total, x)
+            return self.total.sum(-1)
+
+    model, x = Writer(), torch.tensor(3.0)
+    model.register_buffer("total", torch.randint(9, (6, 7, 512)).float())
+    eager = copy.deepcopy(model)
+    module = sw.compile_module(model, {"forward": (x,)}, state="total", check=False)
+    assert module.forward.signature.in_place
+    for scale in (1, 2):
+        torch.testing.assert_close(module(x * scale), eager(x * scale))
+        torch.testing.assert_close(model.total, eager.total)

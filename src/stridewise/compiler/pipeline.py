@@ -98,6 +98,7 @@ def _refuse_copies(program: Program, executable: Executable) -> None:
         if not executable.updates_in_place(position):
             raise UnsupportedError(
                 f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
-                "A part of it is updated in place only on the CPU, with no fallback or cond, and "
-                "by index_copy_, index_put_ or scatter_ on the buffer itself rather than on a view."
+                "A part of it is updated in place only on the CPU, with no fallback, cond or "
+                "narrowing, through indices and slices, and if its old values are not used in or "
+                "after the write. To add to them, use index_add_."
             )

@@ -13,7 +13,7 @@ from stridewise.dtypes import DType, Number
 from stridewise.errors import BadIndexError, InputError, PromotionError, UnsupportedError
 from stridewise.frontend.promotion import ADVICE
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Assert, Value, sources
+from stridewise.ir.program import Assert, Operation, Scatter, Value, View, sources
 from stridewise.ir.scalar import Node, const, index_value
 
 Scalar: TypeAlias = Number | Expr | Node
@@ -75,6 +75,8 @@ class Context(Builder):
         """The types that PyTorch gives the current op's results."""
         self.is_backward = False
         """Whether autograd derived the graph, so a pool's backward gets its own indices."""
+        self.in_place: set[Value] = set()
+        """The inputs that are written only in part, and must not be copied for that."""
 
     @property
     def shape(self) -> Shape:
@@ -83,6 +85,15 @@ class Context(Builder):
     @property
     def dtype(self) -> DType:
         return self.results[0].dtype
+
+    def maker(self, x: Value) -> Operation | None:
+        return next((op for op in reversed(self.operations) if x in op.results), None)
+
+    def is_in_place(self, x: Value) -> bool:
+        """Whether only views and scatters lead to `x` from an input that is updated in place."""
+        while self.in_place and isinstance(op := self.maker(x), View | Scatter):
+            x = op.operands[0]
+        return x in self.in_place
 
     def expand(self, x: Value, shape: Shape) -> Value:
         """Broadcast `x`. Where two symbols must be equal, copy it, which guards that they are."""

@@ -44,6 +44,8 @@ class Interface(NamedTuple):
     """The model's name for a small parameter or buffer, which export lifts without one."""
     declared: Collection[int] = ()
     """The ids of the buffers that are inputs even if the model only reads them."""
+    in_place: Collection[int] = ()
+    """The ids of those of them that are written only in part, and must not be copied."""
 
 
 def weights_read(exported: ExportedProgram) -> Iterator[torch.Tensor]:
@@ -183,6 +185,8 @@ def _bind_weights(
         if key in written or key in interface.assigned or (key in declared and node.users):
             bound[key] = importer.input(weight, found.name)
             state.append(found)
+            if id(found.tensor) in interface.in_place:
+                importer.builder.in_place.add(bound[key])
         elif node.users:
             importer.type_of(weight, found.name)  # Only a dense tensor has an address.
             identity = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
@@ -192,8 +196,9 @@ def _bind_weights(
             bound[key] = tied[identity]
             if any(np.shares_memory(footprint(weight), target) for target in targets):
                 raise UnsupportedError(
-                    f"'{found.name}' shares memory with a buffer that the model "
-                    "writes to. Keep one of them, and take the other as a view of it in forward."
+                    f"'{interface.name_of(weight) or found.name}' shares memory with a buffer that "
+                    "the model writes to. Keep one of them, and take the other as a view of it in "
+                    "forward."
                 )
     bound |= {x: importer.input(exported.state_dict[x], x) for x in interface.storages}
     return state

@@ -79,6 +79,7 @@ class Trace:
         """A `layout` is given when an earlier trace has found out what the model depends on."""
         self._model, self._entry, self._layout = model, entry, layout or Layout()
         self._declared = entry.declared() if entry else {}
+        self._partial_writes: dict[int, str] = {}
         self._is_studied, self._probes_arguments = False, layout is None
         self.depends_on_order = self.depends_on_identity = False
         self._idle: set[str] = set()
@@ -103,7 +104,8 @@ class Trace:
         self.dependence: LayoutDependence = max([dependence, *(LAYOUT_QUERIES[x] for x in queries)])
 
     def program(self, copy_weights: bool) -> Program:
-        program = import_exported(self.exported, self._interface, self._sizes, copy_weights)
+        interface = self._interface._replace(in_place=self._partial_writes)
+        program = import_exported(self.exported, interface, self._sizes, copy_weights)
         signature = replace(program.signature, classes=self._classes)
         if self._entry:
             signature = self._entry.with_state(signature, self._partial_writes)
@@ -260,7 +262,8 @@ def _explained_failures(code: Collection[CodeType]) -> Iterator[None]:
         if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
             cause = (
                 "Python needs a value that depends on a tensor's data. Use torch.where or "
-                "torch.cond, or compile with torch.compile, which splits the model there."
+                "torch.cond, or compile with torch.compile, which splits the model there. An "
+                "index with no dimensions is read by Python too: give it one, as in n.view(1)."
             )
         where = "".join(lines[-1:])
         raise UnsupportedError(f"torch.export could not trace the model{where}: {cause}") from error

@@ -8,6 +8,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from stridewise.errors import InputError
 from stridewise.runtime.cpu.pool import check_threads
 from stridewise.saving.compiled import Compiled, live_fields
 from stridewise.saving.model_file import UNNAMED, file_name, read_bytes, read_file, write_entries
@@ -47,7 +48,9 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module to one file for `stridewise.load`: completely, or not at all."""
-        with replacing(file_name(path)) as file:
+        if (name := file_name(path)).lower().endswith(".tosa"):
+            raise InputError("A TOSA file holds one function. Save an entry point of the module.")
+        with replacing(name) as file:
             write_entries({name: x.compilation for name, x in self.entries.items()}, file)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from stridewise.coords import Chain, Index, bounds, clamp
 from stridewise.dtypes import DType, Kind, boolean
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
-from stridewise.ir.program import Value
+from stridewise.ir.program import Scatter, Value, View
 from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
@@ -126,8 +127,7 @@ def unbind(b: Context, x: Value, dim: int) -> list[Value]:
 def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
     chain = Chain(x.shape)
     for dim in (wrap(dim, x) for dim in dims if x.shape):
-        size = x.shape[dim]
-        chain = chain.embed(dim, (2, size), [size - 1, -1]).const_dim(dim, 1)
+        chain = chain.flip(dim)
     return b.view(x, chain)
 
 
@@ -223,6 +223,11 @@ def slice_scatter(
 ) -> Value:
     dim = wrap(dim, x)
     start, span = _start(start, x.shape[dim]), source.shape[dim] * step
+    if b.is_in_place(x):
+        window = strided(Chain(x.shape), dim, start, source.shape[dim], step)
+        updates, at, combiner = _updates(b, x, window, source)
+        at[dim] = b.map(lambda i: i * step + index_value(start), at[dim])
+        return b.add(Scatter((x, updates, *at), (Value(x.dtype, x.shape),), combiner))[0]
     chain = Chain(source.shape).add_dim(dim + 1, step).merge(dim, 2)
     placed = b.view(b.cast(source, x.dtype), chain.pad(dim, start, x.shape[dim] - start - span))
 
@@ -239,5 +244,23 @@ def slice_scatter(
 @rule("select_scatter")
 def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Index) -> Value:
     dim = wrap(dim, x)
+    if b.is_in_place(x):
+        index = _position(index, x.shape[dim])
+        updates, at, combiner = _updates(b, x, Chain(x.shape).const_dim(dim, index), source)
+        at.insert(dim, b.generate(updates.shape, lambda _: index_value(index)))
+        return b.add(Scatter((x, updates, *at), (Value(x.dtype, x.shape),), combiner))[0]
     layer = b.view(source, Chain(source.shape).add_dim(dim, 1))
     return slice_scatter(b, x, layer, dim, index, None, 1)
+
+
+def _updates(
+    b: Context, x: Value, window: Chain, source: Value
+) -> tuple[Value, list[Value], Op | None]:
+    """The updates, positions and combiner of a scatter that makes a window of `x` into `source`."""
+    if isinstance(inner := b.maker(source), Scatter):
+        base, updates, *positions = inner.operands
+        view = b.maker(base)
+        if isinstance(view, View) and view.operands == (x,) and view.chain == window:
+            return updates, positions, inner.combiner
+    everywhere = [b.generate(source.shape, itemgetter(dim)) for dim in range(len(source.shape))]
+    return b.cast(source, x.dtype), everywhere, None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -16,11 +18,18 @@ from stridewise.frontend.eager_layout import storages
 from stridewise.frontend.mutation import written_by
 from stridewise.frontend.origins import origin_of
 from stridewise.frontend.state.reachable import Reachable
-from stridewise.frontend.state.snapshot import Change
+from stridewise.frontend.state.snapshot import Change, is_tensor
+from stridewise.runtime.tensors import footprint
 from stridewise.signature import Signature
 from stridewise.torch_private import op_name, storage_id
 
+_BY_METHOD = (
+    'Give args, kwargs and dynamic_shapes by the names of the methods, as in {"forward": (x,)}.'
+)
 _INDEXED_WRITES = ("index_", "scatter", "put")
+_MOST_BYTES_COPIED = 1 << 16
+"""State of up to this size may be updated through a copy, which costs about as much as a call."""
+_READ_ANY_ATTRIBUTE = {"getattr", "hasattr", "vars", "__dict__", "asdict"}
 
 
 class EntryPoint(NamedTuple):
@@ -36,7 +45,7 @@ class EntryPoint(NamedTuple):
         name = name or self.name
         found = getattr(self.model, name, None)
         if getattr(found, "__self__", None) is not self.model:
-            raise InputError(f"{type(self.model).__name__} has no method {name!r} to compile.")
+            raise InputError(f"{type(self.model).__name__} has no method {name!r}. {_BY_METHOD}")
         return self.model if name == "forward" else found
 
     def declared(self) -> dict[int, str]:
@@ -51,15 +60,25 @@ class EntryPoint(NamedTuple):
                 if not tensors[name].is_contiguous():
                     raise InputError(f"The state '{name}' must be contiguous.")
                 names.setdefault(id(tensors[name]), name)
+        found = Reachable(self.method()).objects.values()
+        memory = [(x.name, x.value) for x in found if type(x.value) is np.ndarray]
+        for name in names.values():
+            own = footprint(tensors[name])
+            for other in (other for other, x in memory if np.may_share_memory(own, x)):
+                raise UnsupportedError(
+                    f"'{other}' shares memory with the state '{name}'. Keep one of them, and take "
+                    "the other as a view of it in each method."
+                )
+            memory.append((name, own))
         return names
 
     def refuse_python_state(self, changes: Sequence[Change]) -> None:
         """Raise if a peer could read one of the changes that this entry point makes in Python."""
         for peer in self.peers if changes else ():
             reach = Reachable(self.method(peer))
-            if change := next((x for x in changes if reach.reads(x.variable)), None):
+            if change := next((x for x in changes if _may_read(reach, x)), None):
                 raise UnsupportedError(
-                    f"'{self.name}' changes '{change.name}' in Python, and '{peer}' reads it. "
+                    f"'{self.name}' changes '{change.name}' in Python, and '{peer}' may read it. "
                     "Keep it in a buffer of a fixed shape, write that in place, and name it in "
                     "state=. Or return it, and pass it in."
                 )
@@ -88,6 +107,21 @@ class EntryPoint(NamedTuple):
         )
 
 
+def _may_read(reach: Reachable, change: Change) -> bool:
+    """Whether the code in `reach` could notice `change`. In doubt, it could."""
+    owner = change.cell.found
+    if owner.is_owned and not reach.words.isdisjoint(_READ_ANY_ATTRIBUTE):
+        return True
+    if not change.cell.has_attributes:
+        return id(owner.value) in reach.objects
+    # Torch's layers read their settings in code that is not searched. A plain tensor on one of
+    # them is no setting, but a weight that a hook such as weight_norm's sets before each use.
+    kinds = (x for x in type(owner.value).__mro__ if x is not torch.nn.Module)
+    is_layer = any(x.__module__.startswith("torch.") for x in kinds)
+    is_setting = change.key == "training" or (is_layer and not is_tensor(change.old))
+    return is_setting or reach.reads(change.variable)
+
+
 def entry_points(
     model: Any, tables: Sequence[Any], state: str | Sequence[str], reserved: Collection[str]
 ) -> list[EntryPoint]:
@@ -95,9 +129,9 @@ def entry_points(
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if not all(isinstance(x, Mapping) for x in tables) or not any(tables):
-        raise InputError('Give the examples by the names of the methods, as in {"forward": (x,)}.')
+        raise InputError(_BY_METHOD)
     names = [*dict.fromkeys(str(name) for table in tables for name in table)]
-    patterns = [state] if isinstance(state, str) else [*map(str, state)]
+    patterns = [state] if isinstance(state, str) else [*map(str, state or ())]
     entries = [EntryPoint(model, x, [y for y in names if y != x], patterns) for x in names]
     for entry in entries:
         if entry.name in reserved:
@@ -109,19 +143,23 @@ def entry_points(
 def partial_writes(
     nodes: Sequence[Node], fakes: Iterator[tuple[torch.Tensor, torch.Tensor]]
 ) -> dict[int, str]:
-    """The ids of the tensors that `nodes` write only in part, each with the last such write.
+    """The ids of the large tensors of which `nodes` write little, each with the last such write.
 
-    Copying such a tensor would cost more than the writes do. `fakes` pairs each with its fake.
+    Copying such a tensor would cost far more than the writes do. `fakes` pairs each with its fake.
     """
     writes = [(node, target) for node in nodes for target in written_by(node)]
     found = {}
     for tensor, fake in fakes:
         own = [(node, target) for node, target in writes if storage_id(fake) in storages(target)]
-        if own and not any(_covers(node, target, fake) for node, target in own):
+        is_most = statically_known_true(2 * sum(starmap(_visited, own)) >= tensor.numel())
+        if own and tensor.nbytes > _MOST_BYTES_COPIED and not is_most:
             found[id(tensor)] = str(origin_of(own[-1][0]))
     return found
 
 
-def _covers(write: Node, target: Node, whole: torch.Tensor) -> bool:
-    is_indexed = op_name(write.target).startswith(_INDEXED_WRITES)
-    return not is_indexed and statically_known_true(target.meta["val"].numel() == whole.numel())
+def _visited(write: Node, target: Node) -> Any:
+    """How many elements `write` goes over. One at given positions counts none, one by mask all."""
+    operands = (x.meta.get("val") for x in write.all_input_nodes if x is not target)
+    has_mask = any(getattr(x, "dtype", None) == torch.bool for x in operands)
+    is_indexed = op_name(write.target).startswith(_INDEXED_WRITES) and not has_mask
+    return 0 if is_indexed else target.meta["val"].numel()

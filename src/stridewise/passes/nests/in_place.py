@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise import coords
@@ -15,12 +15,18 @@ from stridewise.support.debug_hooks import compiler_pass
 
 
 @compiler_pass
-def update_in_place(nests: Nests, writes: Iterable[tuple[int, int]]) -> Nests:
+def update_in_place(nests: Nests, writes: Sequence[tuple[int, int]]) -> Nests:
     """Let an input be its own output, where only scatters lead from the one to the other.
 
     `writes` pairs outputs with the inputs that they replace, by position.
     """
     launches, outputs = list(nests.launches), list(nests.outputs)
+    scatters = [
+        _scatters_between(launches, nests.inputs[i], outputs[x], outputs) for x, i in writes
+    ]
+    # The other writes are skipped after an error, so the scatters should be too.
+    if any(scatters) and not all(scatters):
+        launches = _checks_first(nests, {nests.launches[i].tensors[0] for x in scatters for i in x})
     for result, position in writes:
         home = nests.inputs[position]
         if not (steps := _scatters_between(launches, home, outputs[result], outputs)):
@@ -35,6 +41,19 @@ def update_in_place(nests: Nests, writes: Iterable[tuple[int, int]]) -> Nests:
         ]
         outputs[result] = home
     return replace(nests, launches=tuple(launches), outputs=tuple(outputs))
+
+
+def _checks_first(nests: Nests, scattered: set[Value]) -> list[Launch]:
+    """The launches, starting with the checks that need none of `scattered`, and what those read."""
+    later = set(scattered)
+    for launch in nests.launches:
+        if not later.isdisjoint(launch.tensors):
+            later.add(launch.tensors[0])
+    first = nests.error_slots.keys() - later
+    for launch in reversed(nests.launches):
+        if launch.tensors[0] in first:
+            first.update(launch.tensors)
+    return sorted(nests.launches, key=lambda x: x.tensors[0] not in first)
 
 
 def _scatters_between(
