@@ -27,7 +27,9 @@ def reloaded(path: Path) -> Callable[[sw.Compiled], list[sw.Compiled]]:
         with mock.patch.object(pipeline, "compile_folded", side_effect=AssertionError):
             sw.load(path).save(path)
             cached = sw.load(path)
-        with mock.patch("stridewise.saving.code.release", return_value="a later one") as release:
+        with mock.patch(
+            "stridewise.saving.model_file.release", return_value="a later one"
+        ) as release:
             recompiled = sw.load(path)
         assert release.called
         recompiled.save(path)
