@@ -108,10 +108,10 @@ class AttributeGuard:
         self._gather()
 
     def are_current(self) -> bool:
-        if self._guards.hold() and not any(self._empty):
+        if self._guards.hold():
             return True
         for position, old in enumerate(self._records):
-            if any(old.empty) or not all(guard.holds() for guard in old.guards):
+            if not all(guard.holds() for guard in old.guards):
                 new = _Record(old.subject, self._names, old.is_root)
                 if new.value != old.value:
                     return False
@@ -131,7 +131,6 @@ class AttributeGuard:
     def _gather(self) -> None:
         guards = {(x.probe, id(x.subject)): x for r in self._records for x in r.guards}
         self._guards = GuardSet(guards.values())
-        self._empty = [x for record in self._records for x in record.empty]
         tensors = {key: x for record in self._records for key, x in record.buffers.items()}
         buffers = {*map(id, tensors.values())}
         others = (x.subject for x in self._records if isinstance(x.subject, torch.Tensor))
@@ -146,8 +145,6 @@ class _Record:
     def __init__(self, subject: Any, names: Collection[str], is_root: bool) -> None:
         self.subject, self.is_root, self._names = subject, is_root, names
         self.guards: list[Guard] = []
-        self.empty: list[Any] = []
-        """Containers that must stay empty. Most of a module's are, and this test is cheap."""
         self.references: list[Any] = []
         self.buffers: dict[Hashable, torch.Tensor] = {}
         self.mentions: set[str] = set()
@@ -270,10 +267,8 @@ class _Record:
         self.guards.append(Guard.of(probe, subject))
 
     def _watch(self, container: Collection[Any], probe: Probe) -> None:
-        if container:
-            self._probe(probe, container)
-        else:
-            self.empty.append(container)
+        """Most of a module's containers are empty, and their length is the cheapest probe."""
+        self._probe(probe if container else len, container)
 
 
 def _package(namespace: Mapping[str, Any]) -> str:

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from stridewise.torch_private.fields import WORD, fields_of
+
 Probe = Callable[[Any], Any]
+
+_MEMORY = np.ctypeslib.as_array((ctypes.c_uint64 * 2**56).from_address(WORD))
+"""The address space as an array of words, from the second on: NumPy refuses a null pointer."""
 
 
 class Guard(NamedTuple):
@@ -24,14 +32,39 @@ class Guard(NamedTuple):
 
 
 class GuardSet:
-    """Guards grouped by probe, so that `map` applies a probe written in C with no bytecode."""
+    """Many guards. Where a probe's fields are known, it is called only once they have changed.
+
+    Between calls of a model its objects leave the processor's caches. One gather of their fields
+    overlaps those misses, which a probe of each would wait for one by one.
+    """
 
     def __init__(self, guards: Iterable[Guard]) -> None:
-        self._groups: dict[Probe, tuple[list[Any], list[Any]]] = {}
-        for probe, subject, value in guards:
-            subjects, values = self._groups.setdefault(probe, ([], []))
-            subjects.append(subject)
-            values.append(value)
+        self._guards = [*guards]
+        self._copy_fields()
 
     def hold(self) -> bool:
-        return all([*map(probe, xs)] == values for probe, (xs, values) in self._groups.items())
+        if self._copies and all(_MEMORY.take(at).tobytes() == copy for at, copy in self._copies):
+            return all([*map(probe, xs)] == values for probe, (xs, values) in self._others.items())
+        if not all(map(Guard.holds, self._guards)):
+            return False
+        self._copy_fields()
+        return True
+
+    def _copy_fields(self) -> None:
+        """Copy the known fields. The other guards are grouped, so that `map` runs their probes."""
+        self._others: dict[Probe, tuple[list[Any], list[Any]]] = {}
+        own: set[int] = set()
+        behind: set[int] = set()
+        for guard in self._guards:
+            if fields := fields_of(guard.probe, guard.subject):
+                own.update(fields.own)
+                behind.update(fields.behind)
+            else:
+                subjects, values = self._others.setdefault(guard.probe, ([], []))
+                subjects.append(guard.subject)
+                values.append(guard.value)
+        places = (np.array(sorted(x), np.intp) // WORD - 1 for x in (own, behind))
+        self._copies = [(at, _MEMORY.take(at).tobytes()) for at in places]
+        # A field that had changed before it was copied would never be noticed.
+        if not all(map(Guard.holds, self._guards)):
+            self._copies = []

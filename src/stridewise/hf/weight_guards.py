@@ -162,7 +162,7 @@ class WeightGuard:
         """
         if tensors is not self._tensors or self._writes != _writes or not self._layouts.hold():
             return self._check_all(tensors, is_trusted)
-        cleared = [*filterfalse(is_marked, self._marked)]
+        cleared = [] if self._marks.hold() else [*filterfalse(is_marked, self._marked)]
         if not cleared and not self._unmarked:
             return set()
         written = self._check(cleared + self._unmarked, is_trusted)
@@ -191,6 +191,7 @@ class WeightGuard:
 
     def _arm(self) -> None:
         self._marked = [*filter(_has_mark, self._keys)]
+        self._marks = GuardSet(Guard(is_marked, x, True) for x in self._marked)
         self._unmarked = [*filterfalse(_has_mark, self._keys)]
         dense = filter(_is_dense, self._keys)
         self._layouts = GuardSet(chain.from_iterable(map(layout_guards, dense)))
