@@ -111,6 +111,7 @@ def _mask_limit(array: Array) -> float:
     return float(dtype.finfo.max) / 2 if dtype.is_float and dtype.bits > 8 else math.inf
 
 
+@np.errstate(invalid="ignore")  # Converting a signalling NaN would warn.
 def _wide(array: Array) -> Array:
     is_wide = array.dtype.kind == "c" or array.dtype in (np.float32, np.float64)
     return array if is_wide else array.astype(np.float64)
