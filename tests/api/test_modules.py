@@ -325,6 +325,24 @@ def test_slices_of_a_stacked_cache_are_written_in_place_or_after_an_error_not_at
         torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
+@pytest.mark.parametrize("rows", [4, ROWS])
+def test_a_slice_may_have_a_dynamic_step(rows):
+    class Stepping(nn.Module):
+        def forward(self, x):
+            self.total[1 :: x.shape[0]] = x.sum()
+
+    model = Stepping()
+    model.register_buffer("total", torch.zeros(rows * 4, 8))
+    eager, shapes = copy.deepcopy(model), {"forward": [{0: Dim.AUTO}]}
+    module = sw.compile_module(
+        model, {"forward": (torch.ones(5),)}, state="*", dynamic_shapes=shapes
+    )
+    for step in (5, 3, 7):
+        module(torch.ones(step))
+        eager(torch.ones(step))
+        torch.testing.assert_close(model.total, eager.total)
+
+
 class Configured(nn.Module):
     def __init__(self, change):
         super().__init__()

@@ -8,7 +8,7 @@ import torch
 from stridewise.hf.guards import Guard, GuardSet
 from stridewise.hf.weight_guards import is_marked, layout_guards, mark
 from stridewise.torch_private import dict_version
-from stridewise.torch_private.fields import fields_of
+from stridewise.torch_private.fields import dict_address, fields_of
 
 TENSOR_CHANGES = {
     "storage": lambda x: setattr(x, "data", x.clone()),
@@ -16,6 +16,8 @@ TENSOR_CHANGES = {
     "strides": lambda x: x.transpose_(0, -1),
     "rank": lambda x: x.unsqueeze_(-1),
     "offset": lambda x: x.as_strided_(x.shape, x.stride(), 0),
+    "dtype": lambda x: setattr(x, "data", x.view(torch.int32)),
+    "sign": lambda x: setattr(x, "data", torch._neg_view(x)),
     "swap": lambda x: torch.utils.swap_tensors(x, x.clone()),
 }
 
@@ -48,6 +50,14 @@ def test_a_change_to_a_dict_is_noticed(kind, probe, key):
     guards = GuardSet([Guard.of(probe, table := kind(old=1))])
     assert guards.hold()
     table[key] = 2
+    assert not guards.hold()
+
+
+def test_a_replaced_namespace_is_noticed():
+    layer = torch.nn.ReLU()
+    old, guards = vars(layer), GuardSet([Guard.of(dict_address, layer)])
+    assert guards.hold()
+    layer.__dict__ = dict(old)
     assert not guards.hold()
 
 

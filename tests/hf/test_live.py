@@ -170,6 +170,15 @@ def test_other_tracers_and_transforms_see_the_model_itself():
     assert_close(gradients(fast), gradients(eager))
 
 
+def test_dynamo_traces_a_decorated_forward():
+    config = transformers.BertConfig(
+        vocab_size=128, hidden_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    fast, eager = twins(transformers.BertModel(config).eval())
+    x = ids(2, 5)
+    assert_close(torch.compile(lambda x: fast(x)[0], backend="eager")(x), eager(x)[0])
+
+
 def test_hooks_for_all_modules():
     fast, eager = twins(Tiny())
     x = ids(2, 5)

@@ -99,6 +99,6 @@ def _refuse_copies(program: Program, executable: Executable) -> None:
             raise UnsupportedError(
                 f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
                 "A part of it is updated in place only on the CPU, with no fallback, cond or "
-                "narrowing, through indices and slices, and if its old values are not used in or "
-                "after the write. To add to them, use index_add_."
+                "narrowing, through indices and slices, and if it is not read before the write. "
+                "To add to a part, use index_add_."
             )

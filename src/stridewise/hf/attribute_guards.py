@@ -37,6 +37,7 @@ from stridewise.torch_private import (
     dict_version,
     forward_hook_dicts,
 )
+from stridewise.torch_private.fields import dict_address
 
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
 """The packages whose functions and helper objects hold nothing that decides a model's results."""
@@ -217,6 +218,7 @@ class _Record:
 
     def _instance(self, instance: Any, names: Iterable[str]) -> tuple[Any, ...]:
         self._probe(type, instance)
+        self._probe(dict_address, instance)
         return type(instance), self._selected(vars(instance), names)
 
     def _read(self, namespace: Mapping[str, Any], aliased: Iterable[str] = ()) -> set[str]:

@@ -76,6 +76,9 @@ class CompiledForward:
         self.reset(state["_options"])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not vars(self)["__wrapped__"]:
+            # Dynamo would guard a bound method by way of `model.forward`, which is this object.
+            return type(self._model).forward(self._model, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or _in_pytorch.get():
             return self.__wrapped__(*args, **kwargs)
         named = dict(zip(_positional_names(self.__wrapped__), args)) | kwargs if args else kwargs

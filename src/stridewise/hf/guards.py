@@ -12,8 +12,9 @@ from stridewise.torch_private.fields import WORD, fields_of
 
 Probe = Callable[[Any], Any]
 
-_MEMORY = np.ctypeslib.as_array((ctypes.c_uint64 * 2**56).from_address(WORD))
-"""The address space as an array of words, from the second on: NumPy refuses a null pointer."""
+_gather = np.ctypeslib.as_array((ctypes.c_uint64 * 2**56).from_address(WORD)).take
+"""Reads words of memory by number, counted from the second: NumPy refuses a null pointer.
+The array has no name, because a debugger that printed it would crash."""
 
 
 class Guard(NamedTuple):
@@ -43,7 +44,7 @@ class GuardSet:
         self._copy_fields()
 
     def hold(self) -> bool:
-        if self._copies and all(_MEMORY.take(at).tobytes() == copy for at, copy in self._copies):
+        if self._copies and all(_gather(at).tobytes() == copy for at, copy in self._copies):
             return all([*map(probe, xs)] == values for probe, (xs, values) in self._others.items())
         if not all(map(Guard.holds, self._guards)):
             return False
@@ -64,7 +65,7 @@ class GuardSet:
                 subjects.append(guard.subject)
                 values.append(guard.value)
         places = (np.array(sorted(x), np.intp) // WORD - 1 for x in (own, behind))
-        self._copies = [(at, _MEMORY.take(at).tobytes()) for at in places]
+        self._copies = [(at, _gather(at).tobytes()) for at in places]
         # A field that had changed before it was copied would never be noticed.
         if not all(map(Guard.holds, self._guards)):
             self._copies = []

@@ -31,6 +31,7 @@ from stridewise.torch_private import (
     use_count,
     version_of,
 )
+from stridewise.torch_private.fields import LAYOUT_GETTERS
 
 is_marked = is_copy_on_write
 
@@ -45,8 +46,8 @@ def mark(tensor: Tensor) -> bool:
 
 
 def layout_guards(tensor: Tensor) -> list[Guard]:
-    """Guards on the storage, sizes and strides of `tensor`, which assigning to `.data` changes."""
-    probes: list[Probe] = [Tensor.untyped_storage, Tensor.size, Tensor.stride]
+    """Guards on how `tensor` views its storage, which assigning to `.data` changes."""
+    probes: list[Probe] = [*LAYOUT_GETTERS]
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         probes.append(Tensor.storage_offset)
     return [Guard.of(probe, tensor) for probe in probes]
@@ -138,7 +139,8 @@ def _value(tensor: Tensor, owners: Counter[Any], is_trusted: bool) -> tuple[Any,
     if not _is_dense(tensor):  # Its bytes cannot be read, so rely on the version counter.
         return tensor.device, tensor.dtype, None if tensor.is_inference() else version_of(tensor)
     checksum = _checksum(tensor, owners.get(tensor.untyped_storage(), 1), is_trusted)
-    return checksum, tensor.dtype, tensor.storage_offset(), tensor.size(), tensor.stride()
+    place = tensor.storage_offset(), tensor.size(), tensor.stride()
+    return checksum, tensor.dtype, tensor.is_neg(), place
 
 
 class WeightGuard:

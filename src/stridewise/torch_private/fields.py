@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,14 @@ from stridewise.torch_private import (
 WORD = 8
 _INLINE_DIMS = 5
 """A `TensorImpl` with more dimensions keeps its sizes and strides in another allocation."""
-_LAYOUT_GETTERS = Tensor.untyped_storage, Tensor.size, Tensor.stride, Tensor.storage_offset
+_HAS_DICT_BEFORE_IT = 1 << 4  # CPython's `Py_TPFLAGS_MANAGED_DICT`.
+
+dtype_of = attrgetter("dtype")
+LAYOUT_GETTERS = Tensor.untyped_storage, Tensor.size, Tensor.stride, dtype_of, Tensor.is_neg
+
+
+def dict_address(x: Any) -> int:
+    return id(vars(x))
 
 
 class Fields(NamedTuple):
@@ -46,6 +54,9 @@ def fields_of(getter: Callable[[Any], Any], x: Any) -> Fields | None:
     """The fields that `getter` reads for `x`. Those of its storage need that to be kept alive."""
     if getter is type:
         return Fields([id(x) + object.__basicsize__ - WORD])
+    if getter is dict_address and type(x).__flags__ & _HAS_DICT_BEFORE_IT:
+        offset = _find(dict_address(x), id(x) - 3 * WORD, WORD)
+        return None if offset is None else Fields([id(x) - 3 * WORD])
     if getter in (len, dict_version):
         offset = _dict_offset(getter) if isinstance(x, dict) else None
         return Fields([id(x) + offset]) if offset else None
@@ -53,7 +64,7 @@ def fields_of(getter: Callable[[Any], Any], x: Any) -> Fields | None:
         return None
     if getter is is_copy_on_write:
         return Fields([id(x) + offsets.impl], [storage_id(x) + i for i in offsets.data_pointer])
-    if getter in _LAYOUT_GETTERS:
+    if getter in (*LAYOUT_GETTERS, Tensor.storage_offset):
         return Fields([id(x) + offsets.impl], [x._cdata + i for i in offsets.layout])
     return None
 
@@ -77,7 +88,8 @@ def _tensor_offsets() -> _TensorOffsets | None:
         )
     impl = _find(sample._cdata, id(sample), Tensor.__basicsize__)
     known = storage_id(sample), *sample.shape, *sample.stride(), sample.storage_offset()
-    layout = [x for value in known if (x := _find(int(value), sample._cdata, 20 * WORD))]
+    known += (torch._C._dispatch_keys(sample).raw_repr(),)  # The dtype lies just before these.
+    layout = [x for value in known if (x := _find(int(value), sample._cdata, 22 * WORD))]
     data = _find(sample.untyped_storage().data_ptr(), storage_id(sample), 6 * WORD)
     if not (impl and data and len(layout) == len(known)):
         return None

@@ -219,14 +219,14 @@ def stack(b: Context, pieces: Sequence[Value], dim: int) -> Value:
 
 @rule("slice_scatter")
 def slice_scatter(
-    b: Context, x: Value, source: Value, dim: int, start: Index | None, end: Any, step: int
+    b: Context, x: Value, source: Value, dim: int, start: Index | None, end: Any, step: Index
 ) -> Value:
     dim = wrap(dim, x)
     start, span = _start(start, x.shape[dim]), source.shape[dim] * step
     if b.is_in_place(x):
         window = strided(Chain(x.shape), dim, start, source.shape[dim], step)
         updates, at, combiner = _updates(b, x, window, source)
-        at[dim] = b.map(lambda i: i * step + index_value(start), at[dim])
+        at[dim] = b.map(lambda i: i * index_value(step) + index_value(start), at[dim])
         return b.add(Scatter((x, updates, *at), (Value(x.dtype, x.shape),), combiner))[0]
     chain = Chain(source.shape).add_dim(dim + 1, step).merge(dim, 2)
     placed = b.view(b.cast(source, x.dtype), chain.pad(dim, start, x.shape[dim] - start - span))
@@ -235,7 +235,7 @@ def slice_scatter(
         offset = position[dim] - index_value(start)
         is_written = (offset >= 0) & (offset < index_value(span))
         if step != 1:
-            is_written &= (offset / step * step).eq(offset)
+            is_written &= (offset / index_value(step) * index_value(step)).eq(offset)
         return select(is_written, new, old)
 
     return b.generate(x.shape, element, [x, placed])
