@@ -108,7 +108,7 @@ class Trace:
         program = import_exported(self.exported, interface, self._sizes, copy_weights)
         signature = replace(program.signature, classes=self._classes)
         if self._entry:
-            signature = self._entry.with_state(signature, self._partial_writes)
+            signature = self._entry.with_state(signature, self._declared, self._partial_writes)
         return replace(program, signature=signature)
 
     def _export(self, args: Any, kwargs: Any, dynamic_shapes: Any) -> bool:

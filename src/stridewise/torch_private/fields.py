@@ -55,8 +55,8 @@ def fields_of(getter: Callable[[Any], Any], x: Any) -> Fields | None:
     if getter is type:
         return Fields([id(x) + object.__basicsize__ - WORD])
     if getter is dict_address and type(x).__flags__ & _HAS_DICT_BEFORE_IT:
-        offset = _find(dict_address(x), id(x) - 3 * WORD, WORD)
-        return None if offset is None else Fields([id(x) - 3 * WORD])
+        slot = id(x) - 3 * WORD
+        return Fields([slot]) if ctypes.c_uint64.from_address(slot).value == id(vars(x)) else None
     if getter in (len, dict_version):
         offset = _dict_offset(getter) if isinstance(x, dict) else None
         return Fields([id(x) + offset]) if offset else None

@@ -83,9 +83,10 @@ class EntryPoint(NamedTuple):
                     "state=. Or return it, and pass it in."
                 )
 
-    def with_state(self, signature: Signature, partial: Mapping[int, str]) -> Signature:
+    def with_state(
+        self, signature: Signature, declared: Mapping[int, str], partial: Mapping[int, str]
+    ) -> Signature:
         """`signature` once its state has been checked. `partial` is from `partial_writes`."""
-        declared = self.declared()
         inputs = dict(enumerate(signature.state, signature.tensor_count))
         for state in (x for x in signature.state if id(x.tensor) not in declared):
             raise UnsupportedError(
