@@ -8,7 +8,7 @@ TOSA := .venv/tosa
 export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
 BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face mlir \
-	overheads serving training tuning watch webgpu)
+	ops overheads serving training tuning watch webgpu)
 BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision saved-generation \
 	transcription)
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import precision, samples
+from benchmarks import ops, precision, samples
 from benchmarks.contender import EngineError
 from benchmarks.race import Result, relative_error
 from benchmarks.report import BASELINES, mean_speedup, speedup
@@ -76,3 +77,13 @@ def test_the_cosine_is_the_worst_text_s_and_leaves_out_padding():
 def test_calibration_and_test_share_nothing():
     assert set(samples.paragraphs("calibration")).isdisjoint(samples.paragraphs("test"))
     assert set(samples.PHOTOGRAPHS["calibration"]).isdisjoint(samples.PHOTOGRAPHS["test"])
+
+
+def test_an_op_must_give_eagers_values_and_types():
+    floats, integers = torch.ones(4), torch.arange(4) + 10**6
+
+    assert ops.agree((floats + 1e-6, [integers]), (floats, [integers]))
+    assert not ops.agree(floats + 1e-3, floats)
+    assert not ops.agree(floats * torch.nan, floats)
+    assert not ops.agree(floats.double(), floats)
+    assert not ops.agree((floats, integers + 1), (floats, integers))
