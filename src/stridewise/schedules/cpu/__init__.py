@@ -11,8 +11,9 @@ from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
-from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter, schedule_sort
+from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter
 from stridewise.schedules.cpu.rounding import schedule_rounding
+from stridewise.schedules.cpu.sorting import schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.cpu.winograd import as_winograd, schedule_winograd
