@@ -18,7 +18,7 @@ from torch.nn.utils import prune
 import stridewise as sw
 from hf.test_forward import Tiny, builds, ids, twins
 from stridewise import hf
-from stridewise.hf import forward, stored
+from stridewise.hf import codes, forward, loans
 from stridewise.hf.build_cache import BuildCache
 
 pytestmark = pytest.mark.filterwarnings("error:PyTorch will run")
@@ -325,7 +325,7 @@ def test_narrow_weights_are_compiled_again_only_for_an_edit(traces):
     before, copy_read = fast(x).logits, weakref.ref(fast.head.weight)
     fast.table.weight.numpy().sum()
     assert_close(fast(x).logits, before)
-    assert len(traces) == 1 and copy_read() is None and not stored._loans
+    assert len(traces) == 1 and copy_read() is None and not loans._loans
 
     fast.head.weight.data.zero_()
     assert_close(fast(x).logits, fast.head.bias.expand(2, 5, 3))
@@ -339,7 +339,7 @@ def test_pytorch_widens_narrow_weights_once_and_follows_their_codes(monkeypatch)
     hf.accelerate(fast).model.norm.register_forward_hook(lambda *_: None)
     with pytest.warns(match="forward hooks"):
         assert_close(fast(PROMPT).logits, eager(PROMPT).logits)
-    with mock.patch.object(stored, "_dequantized", side_effect=AssertionError):
+    with mock.patch.object(codes.Codes, "dequantized", side_effect=AssertionError):
         assert torch.equal(*(x.generate(PROMPT, max_new_tokens=3) for x in (fast, eager)))
 
     fast.model.layers[0].mlp.up_proj.weight_scales.data *= 2
@@ -354,7 +354,7 @@ def test_pytorch_widens_narrow_weights_once_and_follows_their_codes(monkeypatch)
         hook.remove()
     assert_close(fast.state_dict()["lm_head.weight"], eager.lm_head.weight)
 
-    monkeypatch.setattr(stored, "_IDLE_CALLS", 1)
+    monkeypatch.setattr(loans, "_IDLE_CALLS", 1)
     wide = fast.forward.__wrapped__.build_cache.wide
     with wide.in_use():
         copy_read = weakref.ref(fast.model.layers[0].mlp.up_proj.weight)

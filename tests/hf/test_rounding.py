@@ -9,6 +9,7 @@ import transformers
 from families import models
 
 import stridewise as sw
+from hf.test_forward import Tiny
 from stridewise import hf
 
 
@@ -69,6 +70,21 @@ def test_max_error_holds_for_the_compiled_model_and_names_are_the_holders():
     for name in report.wide:
         own = original.get_submodule(name.removeprefix("inner."))
         assert torch.equal(holder.get_submodule(name).weight, own.weight)
+
+
+def test_an_unmet_max_error_leaves_the_model_alone():
+    model, calls = Tiny(), [(torch.randint(9, (2, 5)),)]
+    model.table = torch.nn.Embedding(9, 64)
+    model.head = torch.nn.Sequential(torch.nn.Linear(64, 16), torch.nn.Softmax(-1))
+    unmet = {"weights": "int8", "calibration": calls, "max_error": 1e-12}
+    with pytest.raises(sw.InputError, match="cannot be met"):
+        hf.accelerate(model.eval(), **unmet)
+    assert not vars(model).keys() & {"forward", "generate", "save_pretrained"}
+
+    hf.accelerate(model, threads=1)
+    with pytest.raises(sw.InputError, match="cannot be met"):
+        hf.accelerate(model, **unmet)
+    assert model.forward.options == {"threads": 1}
 
 
 def test_bad_calibration_leaves_the_model_alone():

@@ -167,8 +167,9 @@ def test_options_reach_the_saved_model_and_stay(stridewise):
 
 def test_layers_are_calibrated_and_kept_wide(stridewise):
     line = "compile net.pt2 --weights int4 --no-check --keep-wide"
-    layers = stridewise(f"{line} 'tab*' --calibration in.npz --max-error 0.5")[1]["layers"]
-    assert {x["module"]: x["measured_on"] for x in layers} == {
+    found = stridewise(f"{line} 'tab*' --calibration in.npz --max-error 0.5")[1]
+    assert 0 < found["calibration_error"] < 0.5
+    assert {x["module"]: x["measured_on"] for x in found["layers"]} == {
         "table": None,
         "linear": "calibration",
     }

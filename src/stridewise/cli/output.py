@@ -40,7 +40,12 @@ def _finite(value: Any) -> Any:
 def check_of(report: Report) -> dict[str, Any]:
     """The result of the check, for JSON. The key `error` is kept for a command that failed."""
     layers = {"layers": [x._asdict() for x in report.layers]} if report.layers else {}
-    return {"error_against_eager": report.error, "unchecked": report.unchecked, **layers}
+    return {
+        "error_against_eager": report.error,
+        "unchecked": report.unchecked,
+        "calibration_error": report.calibration_error,
+        **layers,
+    }
 
 
 def print_check(report: Report) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,19 +12,22 @@ import transformers
 
 from stridewise.compiler.settings import ROUNDING_OPTIONS, Settings
 from stridewise.errors import InputError
+from stridewise.frontend.threads import tracing
 from stridewise.hf.checkpoints import keep_savable, read_model
 from stridewise.hf.exporters import export
-from stridewise.hf.forward import accelerate_forward
+from stridewise.hf.forward import accelerate_forward, compiled_forward
 from stridewise.hf.generation import accelerate_generation
+from stridewise.hf.reporting import BuildReport, ModelReport
 from stridewise.hf.rounding import KeptWide, round_matrices
 from stridewise.hf.rounding_cost import RoundingCost
 from stridewise.hf.weight_guards import mark_weights
 from stridewise.weights.formats import find_compute
 from stridewise.weights.wide import read_patterns, resolved
 
-__all__ = ["accelerate", "export", "load"]
+__all__ = ["accelerate", "export", "load", "report"]
 
 _Model = TypeVar("_Model")
+_REPLACED = "forward", "generate", "save_pretrained"
 
 
 def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
@@ -56,7 +61,8 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
             accelerate_generation(part)
 
     if any(settings.storage):
-        install(*round_matrices(root, parts, settings, install))
+        with _methods_restored_on_failure(parts):
+            install(*round_matrices(root, parts, settings, install))
     else:
         resolved(read_patterns(settings.keep_wide), root.named_modules(remove_duplicate=False))
         install({})
@@ -76,6 +82,43 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
     return accelerate(model, **options)
 
 
+def report(model: Any) -> ModelReport:
+    """What `model` has built, what it ran in PyTorch, and why it last compiled again.
+
+    `model` is what `accelerate` returned. `str()` of the result is a table.
+    """
+    root, parts = _pretrained_models(model)
+    paths = {x: f" ({path})" if path else "" for path, x in root.named_modules()}
+    forwards = {type(x).__name__ + paths[x]: compiled_forward(x) for x in parts}
+    caches = {name: x.build_cache for name, x in forwards.items() if x}
+    if not caches:
+        raise InputError(f"This {type(model).__name__} is not accelerated. Call accelerate first.")
+    with tracing:
+        builds = [
+            BuildReport.of(name, build.compiled, cache.origins[build])
+            for name, cache in caches.items()
+            for build in cache.builds
+        ]
+        return ModelReport.of(builds, {name: x.history for name, x in caches.items()})
+
+
+@contextlib.contextmanager
+def _methods_restored_on_failure(parts: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """To meet `max_error`, rounding accelerates the models on trial."""
+    methods = [{name: x for name, x in vars(part).items() if name in _REPLACED} for part in parts]
+    options = {x: x.options for x in map(compiled_forward, parts) if x}
+    try:
+        yield
+    except BaseException:
+        for part, own in zip(parts, methods):
+            for name in _REPLACED:
+                vars(part).pop(name, None)
+            vars(part).update(own)
+        for forward, earlier in options.items():
+            forward.reset(earlier)
+        raise
+
+
 def _pretrained_models(holder: Any) -> tuple[torch.nn.Module, list[transformers.PreTrainedModel]]:
     """The outermost module, and all models in it: an encoder or a tower may be called alone."""
     root = holder if isinstance(holder, torch.nn.Module) else getattr(holder, "model", None)
@@ -84,6 +127,6 @@ def _pretrained_models(holder: Any) -> tuple[torch.nn.Module, list[transformers.
     ):
         return root, models
     raise InputError(
-        "accelerate takes a transformers model, a pipeline or a SentenceTransformer, not "
+        "Expected a transformers model, a pipeline or a SentenceTransformer, not "
         f"{type(holder).__name__}. Use stridewise.compile for other models."
     )

@@ -120,6 +120,15 @@ class AttributeGuard:
         self._gather()
         return True
 
+    def first_change(self, model: nn.Module) -> str:
+        """Names something that differs from the snapshot."""
+        for old in self._records:
+            if (new := _Record(old.subject, self._names, old.is_root)).value != old.value:
+                before, after = (dict(_named_values(x.value)) for x in (old, new))
+                names = (x for x in before | after if before.get(x, ()) != after.get(x, ()))
+                return _described(old.subject, next(names, None), model)
+        return "the model"
+
     def _reachable(self, model: nn.Module, forward: Any) -> list[_Record]:
         records: dict[int, _Record] = {}
         pending = [forward, model]
@@ -271,6 +280,25 @@ class _Record:
     def _watch(self, container: Collection[Any], probe: Probe) -> None:
         """Most of a module's containers are empty, and their length is the cheapest probe."""
         self._probe(probe if container else len, container)
+
+
+def _named_values(frozen: Any) -> Iterator[tuple[str, Any]]:
+    """The outermost pairs of a name and a value in a record's `value`."""
+    match frozen:
+        case (kind, str(name), value) if kind is tuple:
+            yield name, value
+        case tuple():
+            for part in frozen:
+                yield from _named_values(part)
+
+
+def _described(subject: Any, attribute: str | None, model: nn.Module) -> str:
+    paths = {id(x): path for path, x in model.named_modules(prefix="model")}
+    own = subject if isinstance(subject, type | FunctionType | ModuleType) else type(subject)
+    holder = paths.get(id(subject)) or getattr(own, "__qualname__", own.__name__)
+    if attribute in (SUBMODULES, PARAMETERS):
+        return f"one of the {attribute.strip('_')} of {holder}"
+    return f"{holder}.{attribute}" if attribute else holder
 
 
 def _package(namespace: Mapping[str, Any]) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import time
 import warnings
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +14,11 @@ from torch import nn
 
 from stridewise.frontend.state.python_objects import records_refused
 from stridewise.hf.attribute_guards import AttributeGuard, foreign_hooks, home, recording_reads
-from stridewise.hf.stored import WideCopies, settle_loans
+from stridewise.hf.loans import WideCopies, settle_loans
+from stridewise.hf.reporting import FIRST_CALL, Compile, Entry, History, listed
 from stridewise.hf.weight_guards import WeightGuard
 from stridewise.saving import Compiled
+from stridewise.torch_private import buffer_dict
 
 _MOST_BUILDS = 8
 """A build that shares no weights holds its own copy, so this bounds the memory that is used."""
@@ -53,6 +57,8 @@ class ModelVersion:
 
     attributes: AttributeGuard
     obstacle: str | None
+    cause: str
+    """Why it needs a first build."""
     weights: WeightGuard | None = None
     builds: list[Build] = field(default_factory=list)
     failures: dict[Hashable, str] = field(default_factory=dict)
@@ -76,6 +82,8 @@ class BuildCache:
         self._short_lives = 0
         self._has_warned = False
         self.wide = WideCopies()
+        self.history = History()
+        self.origins: weakref.WeakKeyDictionary[Build, Compile] = weakref.WeakKeyDictionary()
 
     @property
     def builds(self) -> list[Build]:
@@ -99,8 +107,13 @@ class BuildCache:
         if version.calls == _LONG_LIFE and version.builds:
             self._short_lives = 0
 
-    def build(self, version: ModelVersion, make: Callable[[], Build]) -> Build:
-        """Add to the current version's builds, or raise `Declined`."""
+    def build(
+        self, version: ModelVersion, make: Callable[[], Build], entry: Entry, reason: str
+    ) -> Build:
+        """Add to the current version's builds, or raise `Declined`.
+
+        `reason` says why those that it has do not serve the call.
+        """
         if version is not self._matching():
             raise Declined("another thread changed it during the call.")
         if len(version.builds) >= _MOST_BUILDS:
@@ -113,12 +126,16 @@ class BuildCache:
             version.was_traced = True
         while sum(len(x.builds) for x in self._versions) >= _MOST_BUILDS:
             self._versions.pop()
+        reason, began = reason if version.builds else version.cause, time.perf_counter()
         try:
             with recording_reads(self._names), records_refused(), WideCopies(_KEPT_BYTES).in_use():
                 build = make()
             version.builds.append(build)
         finally:
             self._renew(version)
+        ended = time.perf_counter()
+        self.origins[build] = Compile(entry, reason, ended - began, ended)
+        self.history.add(self.origins[build])
         return build
 
     def keep_failures(self, version: ModelVersion) -> None:
@@ -129,7 +146,7 @@ class BuildCache:
     def _matching(self) -> ModelVersion:
         version = next((x for x in self._versions if x.attributes.are_current()), None)
         if version is None:
-            version = ModelVersion(self._attributes(), _obstacle(self._model))
+            version = ModelVersion(self._attributes(), _obstacle(self._model), self._cause())
         elif version is self._versions[0]:
             return version
         # A version must not keep alive the weights that the model has dropped.
@@ -141,6 +158,12 @@ class BuildCache:
         ]
         return version
 
+    def _cause(self) -> str:
+        """Why no version matches the model."""
+        if built := next((x for x in self._versions if x.builds), None):
+            return f"{built.attributes.first_change(self._model)} changed."
+        return self._versions[0].cause if self._versions else FIRST_CALL
+
     def _attributes(self) -> AttributeGuard:
         return AttributeGuard(self._model, self._forward, self._names)
 
@@ -148,6 +171,8 @@ class BuildCache:
         if version.weights is None:
             version.weights = WeightGuard(version.attributes.tensors)
         elif written := version.weights.written(version.attributes.tensors, is_trusted):
+            if version.builds:
+                version.cause = f"{_names_of(written, self._model)} changed."
             version.builds = [x for x in version.builds if written <= x.state]
             if not version.builds:
                 self._versions, version.calls, version.was_traced = [version], 0, False
@@ -171,6 +196,14 @@ class BuildCache:
                 "the model its own copies.",
                 stacklevel=2,
             )
+
+
+def _names_of(keys: Collection[Hashable], model: nn.Module) -> str:
+    """The tensors that have these keys in an `AttributeGuard`."""
+    names: dict[Hashable, str] = {id(x): name for name, x in model.named_parameters("model")}
+    for path, module in model.named_modules(prefix="model"):
+        names |= {home(buffer_dict(module), x): f"{path}.{x}" for x in buffer_dict(module)}
+    return listed(name for key, name in names.items() if key in keys) or "a tensor that it reads"
 
 
 def _obstacle(model: nn.Module) -> str | None:

@@ -17,7 +17,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoint_layouts import Coded, Tensors, has_codes, take_matrices
 from stridewise.hf.checkpoint_stacks import Stack, stacked
-from stridewise.hf.stored import buffer_names, store, stored_weights
+from stridewise.hf.codes import buffer_names
+from stridewise.hf.stored import store, stored_weights
 from stridewise.torch_private import parameter_dict
 from stridewise.weights import nibbles
 from stridewise.weights.formats import LINEAR_INT4, Quantized

@@ -6,8 +6,7 @@ import contextvars
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -18,6 +17,7 @@ from stridewise.hf import openmp
 from stridewise.hf.build_cache import Build, BuildCache, Declined, ModelVersion
 from stridewise.hf.forward_capture import ForwardCall, compile_call
 from stridewise.hf.forward_gradients import attach_gradients
+from stridewise.hf.reporting import Entry
 from stridewise.hf.rounding_cost import RoundingCost
 from stridewise.hf.stored import stored_weights
 from stridewise.saving import Compiled
@@ -32,10 +32,15 @@ uncompiled = contextvars.ContextVar("uncompiled", default=False)
 """Set while calibration watches a model's ops, which generating must not bypass either."""
 
 
+def compiled_forward(model: torch.nn.Module) -> CompiledForward | None:
+    """What `accelerate` put in the place of the model's `forward`, below any wrappers."""
+    forward = inspect.unwrap(model.forward, stop=lambda x: isinstance(x, CompiledForward))
+    return forward if isinstance(forward, CompiledForward) else None
+
+
 def accelerate_forward(model: torch.nn.Module, cost: RoundingCost | None, **options: Any) -> None:
     """Replace `model.forward`. Doing so again changes the options, and adds to the `cost`."""
-    forward = inspect.unwrap(model.forward, stop=lambda x: isinstance(x, CompiledForward))
-    if isinstance(forward, CompiledForward):
+    if forward := compiled_forward(model):
         forward.reset(options)
     else:
         model.forward = forward = CompiledForward(model, options)
@@ -124,6 +129,7 @@ class CompiledForward:
                 version.failures[kind] = reason
             self.build_cache.keep_failures(version)
         self.refuse_if_strict(reason)
+        self.count_in_pytorch("forward", reason)
         if reason not in self._warned:
             self._warned.add(reason)
             name = type(self._model).__name__
@@ -133,6 +139,10 @@ class CompiledForward:
     def refuse_if_strict(self, reason: str) -> None:
         if self.options.get("strict"):
             raise UnsupportedError(f"{type(self._model).__name__} cannot run compiled: {reason}")
+
+    def count_in_pytorch(self, entry: Entry, reason: str) -> None:
+        with tracing:
+            self.build_cache.history.in_pytorch[entry, reason] += 1
 
     def is_traced(self) -> bool:
         if is_functorch_active() or uncompiled.get():
@@ -154,12 +164,16 @@ class CompiledForward:
             raise Declined(reason)
         tensors = version.attributes.tensors.values() if torch.is_grad_enabled() else ()
         trained = [x for x in tensors if x.requires_grad]
-        for build in self._builds_for(version, call):
+        misfits: dict[Build, str] = {}
+        while True:
+            build = self._next_build(version, call, misfits)
             if trained and build.state:  # A backward pass would run the model, and write, again.
                 raise Declined("it writes to its buffers, and gradients are on. Use no_grad().")
-            with suppress(SizeError):
+            try:
                 result = build.compiled(**call.tensors)
                 break
+            except SizeError as error:
+                misfits[build] = str(error)
         if trained:
             rerun = functools.partial(self._rerun, call, build)
             attach_gradients(result, rerun, trained, call.tensors.values())
@@ -172,19 +186,21 @@ class CompiledForward:
                     "The model's weights, settings or mode changed between forward and backward. "
                     "Call backward first."
                 )
+            self.count_in_pytorch("forward", "backward() recomputed it.")
             return self.fall_back(**call.arguments({}))
 
-    def _builds_for(self, version: ModelVersion, call: ForwardCall) -> Iterator[Build]:
-        """Yield the existing builds for the call's kind, then new ones, until one fits."""
+    def _next_build(
+        self, version: ModelVersion, call: ForwardCall, misfits: Mapping[Build, str]
+    ) -> Build:
+        """A build for the call's kind, or a new one. `misfits` have refused its sizes, and why."""
         kind = call.kind
-        tried: list[Build] = []
-        while True:
-            with tracing:
-                untried = (x for x in version.builds if x.kind == kind and x not in tried)
-                tried.append(next(untried, None) or self._build(version, call, tried))
-            yield tried[-1]
+        with tracing:
+            untried = (x for x in version.builds if x.kind == kind and x not in misfits)
+            return next(untried, None) or self._build(version, call, misfits)
 
-    def _build(self, version: ModelVersion, call: ForwardCall, earlier: list[Build]) -> Build:
+    def _build(
+        self, version: ModelVersion, call: ForwardCall, earlier: Mapping[Build, str]
+    ) -> Build:
         if failure := version.failures.get(call.kind):
             raise Declined(failure)
 
@@ -193,8 +209,12 @@ class CompiledForward:
             compiled = compile_call(self._model, self.eager, call, shapes, self.options)
             return Build(call.kind, self.completed(compiled), call.shapes)
 
+        if earlier:
+            reason = f"the sizes were new. {[*earlier.values()][-1]}"
+        else:
+            reason = f"it was called with other arguments, types or flags: {call}."
         try:
-            return self.build_cache.build(version, make)
+            return self.build_cache.build(version, make, "forward", reason)
         except UnsupportedError as error:
             raise _Failed(str(error)) from None
 

@@ -37,6 +37,10 @@ class ForwardCall:
                 self._leaves |= {f"{name}_{i}": x for i, x in enumerate(leaves)}
         self.tensors = {k: x for k, x in self._leaves.items() if isinstance(x, torch.Tensor)}
 
+    def __str__(self) -> str:
+        values = {name: getattr(x, "dtype", repr(x)) for name, x in self._leaves.items()}
+        return ", ".join(f"{name}={x}" for name, x in values.items())
+
     @property
     def opaque(self) -> Any:
         """An argument that capture cannot look into, such as a key-value cache, or None."""
@@ -77,7 +81,7 @@ def compile_call(
     """A function of `call`'s tensors. `earlier` has the shapes that were compiled for before.
 
     Batch sizes and lengths are symbols from the start. Other sizes, such as an image's, make
-    faster code while they are constants, so they become symbols once they have changed.
+    faster code while they are constants, so they become symbols once any of them has changed.
     """
 
     def by_name(**tensors: torch.Tensor) -> Any:
@@ -114,12 +118,10 @@ def options_for(options: Mapping[str, Any], arguments: Collection[str]) -> dict[
 
 
 def _symbols(example: torch.Size, now: torch.Size, earlier: Sequence[torch.Size]) -> dict[int, Any]:
-    leading = 2 if len(example) <= 3 else 1
-    return {
-        dim: Dim.AUTO
-        for dim, size in enumerate(example)
-        if size > 1 and (dim < leading or any(shape[dim] != now[dim] for shape in earlier))
-    }
+    free = 2 if len(example) <= 3 else 1
+    if any(shape[free:] != now[free:] for shape in earlier):
+        free = len(example)
+    return {dim: Dim.AUTO for dim, size in enumerate(example[:free]) if size > 1}
 
 
 def _without_ones(tensor: torch.Tensor) -> torch.Tensor:

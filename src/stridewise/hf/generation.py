@@ -224,6 +224,7 @@ class CachedForward:
         forward = self.__wrapped__
         if failure := version.failures.get(kind):
             forward.refuse_if_strict(failure)
+            forward.count_in_pytorch("generate", failure)
             return None
 
         def make() -> Build:
@@ -231,7 +232,7 @@ class CachedForward:
             return Build(kind, forward.completed(adapter.engine.module.step), adapter)
 
         try:
-            forward.build_cache.build(version, make)
+            forward.build_cache.build(version, make, "generate", "it began to generate.")
         except UnsupportedError as error:
             version.failures[kind] = str(error)
             self._decline(str(error))
@@ -243,6 +244,7 @@ class CachedForward:
         message = f"{type(self._model).__name__} cannot generate compiled: {reason}"
         if self.__wrapped__.options.get("strict"):
             raise UnsupportedError(message) from None
+        self.__wrapped__.count_in_pytorch("generate", reason)
         warnings.warn(message, stacklevel=3)
 
 

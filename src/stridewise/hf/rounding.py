@@ -22,8 +22,9 @@ from stridewise.compiler.rounding import Rounding
 from stridewise.compiler.settings import Settings
 from stridewise.errors import InputError
 from stridewise.hf.forward import uncompiled
+from stridewise.hf.loans import settle_loans
 from stridewise.hf.rounding_cost import RoundingCost
-from stridewise.hf.stored import StoredLayers, f32_converter, settle_loans
+from stridewise.hf.stored import StoredLayers, f32_converter
 from stridewise.runtime.report import MeasuredOn
 from stridewise.support.contexts import setting
 from stridewise.torch_private import pytree

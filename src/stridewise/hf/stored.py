@@ -1,20 +1,15 @@
 """Modules that hold their weights quantized, and dequantize each when it is read.
 
 A tracer sees the format's own `dequantize` as ordinary ops, which any exporter understands and the
-compiler raises to `Op.DEQUANTIZE`. Other readers are lent an f32 copy, which becomes the module's
-parameter if it turns out to have been edited. A model that PyTorch runs keeps its copies.
+compiler raises to `Op.DEQUANTIZE`. Other readers are lent an f32 copy (`loans`).
 """
 
 from __future__ import annotations
 
-import contextvars
 import functools
-import math
-import operator
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,38 +19,24 @@ from transformers.pytorch_utils import Conv1D
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.guards import Guard, GuardSet
-from stridewise.hf.weight_guards import WeightGuard, aliases, is_marked, layout_guards, mark
+from stridewise.hf import loans
+from stridewise.hf.codes import Codes, buffer_names
+from stridewise.hf.loans import Loan, settle_loans
 from stridewise.runtime.tensors import to_array, torch_framework
-from stridewise.support.contexts import setting
 from stridewise.torch_private import (
     PARAMETERS,
-    buffer_dict,
     parameter_dict,
     state_dict_loader,
     state_dict_saver,
     tensor_converter,
 )
 from stridewise.weights import nibbles
-from stridewise.weights.formats import (
-    Matrix,
-    Quantized,
-    Storage,
-    scaled,
-    stored_format,
-)
+from stridewise.weights.formats import Matrix, Quantized, Storage
 from stridewise.weights.layers import Layer, RoundedLayers
-from stridewise.weights.rotation import block_length, rotation
-
-_IDLE_CALLS = 256
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 _classes: dict[tuple[type[nn.Module], frozenset[str]], type[nn.Module]] = {}
 _modules: weakref.WeakSet[_Stored] = weakref.WeakSet()
 """Every module with a quantized weight. Those with the same codes are tied."""
-_loans: list[_Loan] = []
-_keepers: weakref.WeakSet[WideCopies] = weakref.WeakSet()
-_keeper = contextvars.ContextVar["WideCopies | None"]("keeper", default=None)
 
 
 def store(
@@ -79,11 +60,6 @@ def store(
 def stored_weights(module: nn.Module) -> tuple[str, ...]:
     """The names of the module's own weights that it holds quantized."""
     return module.stored_names if isinstance(module, _Stored) else ()
-
-
-def buffer_names(name: str) -> tuple[str, str, str]:
-    """Where a module has the fields of the `Quantized` for its weight `name`."""
-    return f"{name}_codes", f"{name}_scales", f"{name}_zero_points"
 
 
 class StoredLayers:
@@ -197,37 +173,32 @@ class _Stored(nn.Module):
 
     def _read(self, name: str) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            loan = self._loan(name)
+            loan = loans.find_loan(self, name)
             return self.dequantized(name) if loan is None else loan.weight
         with tracing:
             if torch.compiler.is_compiling() or torch.jit.is_tracing():
-                loan = self._loan(name)
+                loan = loans.find_loan(self, name)
                 return loan.weight if loan and loan.is_touched() else self.dequantized(name)
-            if (keeper := _keeper.get()) and keeper.has_room_for(self, name):
-                return keeper.weight(self, name)
+            lend = functools.partial(self._new_loan, name)
+            if (kept := loans.kept_copy(self._source(name), lend)) is not None:
+                return kept
             settle_loans()
             if name not in stored_weights(self):
                 return getattr(self, name)
-            if not (loan := self._loan(name)):
-                _loans.append(loan := _Loan(self, name))
-            return loan.weight
+            return (loans.find_loan(self, name) or loans.open_loan(lend())).weight
 
     def quantized(self, name: str = "weight") -> Quantized:
         return Quantized(*(getattr(self, buffer, None) for buffer in buffer_names(name)))
 
     def dequantized(self, name: str = "weight") -> torch.Tensor:
-        return _dequantized(*self._source(name))
+        return self._source(name).dequantized()
 
-    def _source(self, name: str) -> tuple[Quantized, str, int]:
+    def _source(self, name: str) -> Codes:
         format_name, dim = getattr(self, f"{name}_format"), getattr(self, f"{name}_packed_dim")
-        return self.quantized(name), format_name, dim
+        return Codes(self.quantized(name), format_name, dim)
 
-    def _loan(self, name: str) -> _Loan | None:
-        # A tracer may have copied the module, or swapped its buffers, but not both.
-        for loan in _loans:
-            if (loan.lender is self and loan.name == name) or loan.is_of(self, name):
-                return loan
-        return None
+    def _new_loan(self, name: str) -> Loan:
+        return Loan(self, name, self._source(name), _install)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.stored_names:
@@ -244,8 +215,7 @@ class _Stored(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         with tracing:
-            kept = (x for keeper in _keepers for x in keeper.loans.values())
-            if loan := next((x for x in (*_loans, *kept) if x.weight is param), None):
+            if loan := loans.loan_of(param):
                 if loan.is_of(self, name):
                     return  # It is tied to that already, or `+=` is putting it back.
                 loan.adopt()
@@ -264,9 +234,9 @@ class _Stored(nn.Module):
             settle_loans()
             for name in stored_weights(self):
                 if prefix + name in state_dict:
-                    (self._loan(name) or _Loan(self, name)).adopt()
+                    (loans.find_loan(self, name) or self._new_loan(name)).adopt()
                 elif prefix + buffer_names(name)[0] in state_dict:
-                    _loans[:] = [x for x in _loans if not x.is_of(self, name)]  # Outdated.
+                    loans.cancel_loans(self, name)
         plain: Any = super() if isinstance(self, _Stored) else self
         state_dict_loader(plain)(state_dict, prefix, *args, **how)
 
@@ -287,166 +257,10 @@ class _Stored(nn.Module):
         return _blank, (_plain_class(self), self.stored_names), vars(self).copy()
 
 
-def _dequantized(quantized: Quantized, format_name: str, packed_dim: int) -> torch.Tensor:
-    weight_format, (codes, *grid) = stored_format(format_name), quantized
-    codes = _unpacked(codes, packed_dim) if weight_format.is_packed else codes.float()
-    arrays = weight_format.decode(codes), *grid
-    in_f32 = Quantized(*(x if x is None or x.dtype is torch.float32 else x.float() for x in arrays))
-    weight: torch.Tensor = scaled(in_f32)
-    if not weight_format.is_rotated:
-        return weight
-    shared = (dim for dim, count in enumerate(in_f32.scales.shape) if count != weight.shape[dim])
-    return _unrotated(weight, next(shared))
-
-
-def _unpacked(packed: torch.Tensor, dim: int) -> torch.Tensor:
-    """The 4-bit codes in the bytes `packed`, in int8."""
-    shifts = torch.arange(0, 8, 4, dtype=torch.uint8).view(2, *[1] * (packed.ndim - dim))
-    codes: torch.Tensor = nibbles.nibble(
-        packed.view(nibbles.in_words(packed.shape, dim, 1)), shifts
-    )
-    return codes.to(torch.int8).reshape(nibbles.unpacked_shape(packed.shape, dim))
-
-
-def _unrotated(weight: torch.Tensor, dim: int) -> torch.Tensor:
-    if (length := block_length(weight.shape[dim])) == 1:
-        return weight
-    blocks = weight.movedim(dim, -1).unflatten(-1, (-1, length))
-    with torch.autocast("cpu", enabled=False):
-        product = nn.functional.linear(blocks, torch.from_numpy(rotation(length)))
-    return product.flatten(-2).movedim(-1, dim).contiguous()
-
-
-class _Loan:
-    """The f32 copy of a quantized weight, for as long as anyone can write to it."""
-
-    def __init__(self, lender: _Stored, name: str) -> None:
-        self.lender, self.name, self.source = lender, name, lender._source(name)
-        self._codes = lender.quantized(name).codes
-        with torch.inference_mode(False):
-            self.weight = nn.Parameter(lender.dequantized(name), requires_grad=False)
-        mark(self.weight)
-        self._placement = self._place()
-
-    def is_of(self, module: nn.Module, name: str) -> bool:
-        return getattr(module, buffer_names(name)[0], None) is self._codes
-
-    def is_touched(self) -> bool:
-        return not is_marked(self.weight) or self._place() != self._placement
-
-    def guards(self) -> list[Guard]:
-        """Any later edit of the copy breaks one of these."""
-        is_frozen = Guard(_REQUIRES_GRAD, self.weight, False)
-        return [Guard(is_marked, self.weight, True), is_frozen, *layout_guards(self.weight)]
-
-    def _place(self) -> list[Any]:
-        return [x.value for x in layout_guards(self.weight)]  # A guard would hold the copy.
-
-    def is_edited(self) -> bool:
-        if self.weight.requires_grad or self.weight.dtype is not torch.float32:
-            return True
-        if not self.is_touched():
-            return False
-        original = _dequantized(*self.source)
-        return not torch.equal(self.weight.view(torch.int32), original.view(torch.int32))
-
-    def is_returned(self) -> bool:
-        """Whether no one else holds the copy, or a view of it. If so, it is freed."""
-        if aliases(self.weight):
-            return False
-        reference = weakref.ref(self.weight)
-        del self.weight
-        if (weight := reference()) is not None:
-            self.weight = weight
-        return weight is None
-
-    def adopt(self) -> None:
-        """Make the copy the parameter of each module that shares the codes."""
-        if self in _loans:
-            _loans.remove(self)
-        places = [(x, name) for x in _modules for name in x.stored_names if self.is_of(x, name)]
-        for module, name in places:
-            _unstore(module, name, self.weight)
-
-
-def _key_of(module: _Stored, name: str) -> tuple[int, ...]:
-    return tuple(map(id, map(buffer_dict(module).get, buffer_names(name))))
-
-
-class WideCopies:
-    """The f32 copies that a model reads in PyTorch, which take longer to make than to use."""
-
-    def __init__(self, most_bytes: float = math.inf) -> None:
-        self._room = most_bytes
-        self.loans: dict[tuple[int, ...], _Loan] = {}
-        self._read: set[tuple[int, ...]] = set()
-        self._calls = 0
-        self._watch()
-
-    def _watch(self) -> None:
-        sources = (x for loan in self.loans.values() for x in loan.source[0] if x is not None)
-        self._sources = dict(enumerate(sources))
-        self._guard = WeightGuard(self._sources)
-        self._untouched = GuardSet(x for loan in self.loans.values() for x in loan.guards())
-
-    def settle(self) -> None:
-        if not self._untouched.hold():
-            self._adopt_edits()
-
-    def _adopt_edits(self) -> None:
-        edited = {key for key, loan in self.loans.items() if loan.is_edited()}
-        for key in edited:
-            self.loans[key].adopt()
-        self._keep_only(self.loans.keys() - edited)
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        if self._guard.written(self._sources):
-            self._keep_only(())
-        count = len(self.loans)
-        try:
-            with setting(_keeper, self):
-                yield
-        finally:
-            if len(self.loans) != count:
-                self._adopt_edits()
-
-    def has_room_for(self, module: _Stored, name: str) -> bool:
-        return self._room > 0 or _key_of(module, name) in self.loans
-
-    def weight(self, module: _Stored, name: str) -> nn.Parameter:
-        if (key := _key_of(module, name)) not in self.loans:
-            self.loans[key] = _Loan(module, name)
-            self._room -= self.loans[key].weight.nbytes
-            _keepers.add(self)
-        self._read.add(key)
-        return self.loans[key].weight
-
-    def count_call(self) -> None:
-        """Now and then, free the copies that no call has read since the last time."""
-        self._calls += 1
-        if self.loans and not self._calls % _IDLE_CALLS:
-            with tracing:
-                self._keep_only(self._read)
-                self._read = set()
-
-    def _keep_only(self, keys: Collection[tuple[int, ...]]) -> None:
-        if self._guard.written(self._sources):  # The next guard would not know of that write.
-            keys = ()
-        self.loans = {key: x for key, x in self.loans.items() if key in keys}
-        self._watch()
-
-
-def settle_loans() -> None:
-    """Keep the edits that were made to stored matrices, and free the copies that were only read."""
-    with tracing:
-        for loan in [*_loans]:
-            if loan.is_edited():
-                loan.adopt()
-            elif loan.is_returned():
-                _loans.remove(loan)
-        for keeper in _keepers:
-            keeper.settle()
+def _install(loan: Loan) -> None:
+    places = [(x, name) for x in _modules for name in x.stored_names if loan.is_of(x, name)]
+    for module, name in places:
+        _unstore(module, name, loan.weight)
 
 
 def _unstore(module: _Stored, name: str, weight: nn.Parameter | None) -> None:

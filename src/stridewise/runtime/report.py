@@ -115,7 +115,7 @@ class Report:
         rows = [("#", "kind", "function", "schedule", "ops")]
         for i, kernel in enumerate(self.kernels):
             rows.append((str(i), kernel.kind, kernel.name, kernel.schedule, " ".join(kernel.ops)))
-        lines = _table(rows)
+        lines = table(rows)
         distinct = len({kernel.name for kernel in self.kernels})
         lines.append(
             f"{len(self.kernels)} kernels ({distinct} distinct), {self.weight_bytes / 1e6:.2f} MB "
@@ -131,7 +131,7 @@ class Report:
         lines += self.rounding_lines()
         if self.narrowing:
             heads = "narrowed", "case", "range", "action", "how", "source"
-            lines += "", *_table([heads, *(entry.cells for entry in self.narrowing)])
+            lines += "", *table([heads, *(entry.cells for entry in self.narrowing)])
         return "\n".join(lines)
 
     def rounding_lines(self) -> list[str]:
@@ -145,10 +145,10 @@ class Report:
             worst = rounded[:_WORST_LAYERS]
             heads = f"worst {len(worst)} of {len(rounded)} layers", "format", "error", "measured on"
             rows = ((x.name, x.format, f"{x.error:.2g}", str(x.measured_on)) for x in worst)
-            lines += "", *_table([heads, *rows])
+            lines += "", *table([heads, *rows])
         return lines
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
