@@ -14,9 +14,11 @@ from models.architectures import ARCHITECTURES
 from models.test_transformers import tensors
 from oracle import assert_close
 from sentence_transformers import SentenceTransformer
+from torch.export import Dim
 
 import stridewise as sw
 from stridewise import hf
+from stridewise.hf.image_sizes import images_of_any_size
 
 TEXTS = ["a", "b c d e f a b", "c a", "f e d c b a f e d c b a", ""]
 
@@ -114,12 +116,42 @@ def test_a_model_that_takes_no_batches() -> None:
 
 def test_a_second_image_size_is_the_last_to_be_compiled_for() -> None:
     model = Tiny()
-    model.table = torch.nn.Conv2d(2, 4, 3, padding=1).eval()
+    model.table, model.head = torch.nn.Conv2d(2, 4, 3, padding=1), torch.nn.Identity()
+    model.eval()
     fast, eager = twins(model, strict=True)
-    for height, count in ((5, 1), (8, 2), (11, 2), (5, 2)):
-        image = torch.randn(1, 2, height, 4)
+    for shape, count in (((1, 5, 4), 1), ((1, 8, 4), 2), ((3, 11, 4), 2), ((1, 5, 9), 2)):
+        image = torch.randn(shape[0], 2, *shape[1:])
         assert_close(fast(image), eager(image))
         assert len(builds(fast)) == count
+
+
+@torch.no_grad()
+def test_one_trace_of_a_vit_serves_the_size_of_its_positions_too() -> None:
+    config = transformers.ViTConfig(hidden_size=4, num_hidden_layers=0, image_size=12, patch_size=4)
+    layer, sides = transformers.ViTModel(config).eval().embeddings, dict.fromkeys((2, 3), Dim.AUTO)
+    with images_of_any_size():
+        example = torch.randn(1, 3, 20, 20), None, True
+        traced = torch.export.export(layer, example, dynamic_shapes=(sides, None, None)).module()
+    for size in ((12, 12), (9, 21), (12, 13)):
+        image = torch.randn(1, 3, *size)
+        assert_close(traced(image, None, True), layer(image, None, True))
+
+
+class Windows(torch.nn.Module):
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(image, (0, (4 - image.shape[-1] % 4) % 4))
+        return padded.view(*image.shape[:-1], padded.shape[-1] // 4, 4).cumsum(-1)
+
+
+@torch.no_grad()
+def test_images_that_are_padded_to_whole_windows() -> None:
+    model = Tiny()
+    model.table = Windows().eval()
+    fast, eager = twins(model, strict=True, check=False)
+    for width in (9, 14, 11, 21, 18):
+        image = torch.randn(1, 2, 3, width)
+        assert_close(fast(image), eager(image))
+    assert len(builds(fast)) == 2
 
 
 def test_gradients_are_eagers() -> None:

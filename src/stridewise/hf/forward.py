@@ -173,7 +173,7 @@ class CompiledForward:
                 result = build.compiled(**call.tensors)
                 break
             except SizeError as error:
-                misfits[build] = str(error)
+                misfits[build] = str(error).partition(" Compile it ")[0]  # It is about to be.
         if trained:
             rerun = functools.partial(self._rerun, call, build)
             attach_gradients(result, rerun, trained, call.tensors.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from stridewise import api
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.size_guards import branches_ignored
 from stridewise.hf.complex_pairs import traced_in_pairs
+from stridewise.hf.image_sizes import images_of_any_size
 from stridewise.saving import Compiled
 from stridewise.torch_private import pytree
 
@@ -81,7 +82,7 @@ def compile_call(
     """A function of `call`'s tensors. `earlier` has the shapes that were compiled for before.
 
     Batch sizes and lengths are symbols from the start. Other sizes, such as an image's, make
-    faster code while they are constants, so they become symbols once any of them has changed.
+    faster code while they are constants, so they become symbols once they have changed.
     """
 
     def by_name(**tensors: torch.Tensor) -> Any:
@@ -97,7 +98,9 @@ def compile_call(
             name: _symbols(x.shape, call.shapes[name], [seen[name] for seen in earlier])
             for name, x in examples.items()
         }
-        with attention_for_any_length(), torch.inference_mode(False):
+        has_image = any(dim > 2 for dims in shapes.values() for dim in dims)
+        images = images_of_any_size() if has_image else nullcontext()
+        with attention_for_any_length(), images, torch.inference_mode(False):
             return api.compile(
                 wrapper, (), examples, dynamic_shapes=shapes, **options_for(options, examples)
             )
@@ -118,10 +121,12 @@ def options_for(options: Mapping[str, Any], arguments: Collection[str]) -> dict[
 
 
 def _symbols(example: torch.Size, now: torch.Size, earlier: Sequence[torch.Size]) -> dict[int, Any]:
-    free = 2 if len(example) <= 3 else 1
-    if any(shape[free:] != now[free:] for shape in earlier):
-        free = len(example)
-    return {dim: Dim.AUTO for dim, size in enumerate(example[:free]) if size > 1}
+    dims = range(len(example))
+    varied = {dim for dim in dims if any(shape[dim] != now[dim] for shape in earlier)}
+    if not varied.isdisjoint(sides := dims[-2:]):  # A new height foretells a new width.
+        varied.update(sides)
+    varied.update(dims[: 2 if len(example) <= 3 else 1])
+    return {dim: Dim.AUTO for dim in sorted(varied) if example[dim] > 1}
 
 
 def _without_ones(tensor: torch.Tensor) -> torch.Tensor:
