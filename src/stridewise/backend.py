@@ -24,6 +24,7 @@ from stridewise.frontend.torch_compile.dynamo import (
 )
 from stridewise.frontend.torch_compile.freezing import Frozen, note_writes
 from stridewise.frontend.torch_compile.joint import partition
+from stridewise.frontend.torch_compile.optimizers import allow_any_rate, keep_rates_variable
 from stridewise.frontend.torch_compile.overlap import apart, assumed_offsets, overlaps
 from stridewise.frontend.torch_compile.tangents import (
     UnusedResults,
@@ -33,6 +34,7 @@ from stridewise.frontend.torch_compile.tangents import (
 )
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.torch_private.compile import (
+    PlainTensorMeta,
     SkipFrame,
     TracingContext,
     aot_autograd,
@@ -61,6 +63,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `mode` is accepted and has no effect."""
+    keep_rates_variable()
     placeholders = module.graph.find_nodes(op="placeholder")
     gpu = "amdgpu" if torch.version.hip else "cuda"
     target = gpu if any(map(is_on_gpu, examples)) else "cpu"
@@ -72,6 +75,7 @@ def backend(
         compiler.decline("the model assigns to a tensor's .data, which copy_() would avoid")
         return _in_eager(module, rebound)
     decompose_interpolations(module)
+    allow_any_rate(module)
     trace = aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,
@@ -155,7 +159,7 @@ class _Compiler:
             )
         _metadata().bw_donated_idxs = []  # Saved tensors stay intact, so `retain_graph` may vary.
         self._channels_last = activations(graph.graph, _metadata().num_forward)
-        return _guarded(graph, self._checked(graph, _metadata().num_forward, {}))
+        return _guarded(graph, self._checked(graph, _metadata().num_forward, {}, {}))
 
     def backward(self, graph: GraphModule, _: Any) -> Run:
         def compile_variant(variant: GraphModule) -> Run:
@@ -165,7 +169,7 @@ class _Compiler:
         return boxed(self._unused.skipping(graph, compile_variant))
 
     def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
-        compile_with = functools.partial(self._checked, graph, _metadata().num_forward)
+        compile_with = functools.partial(self._checked, graph, _metadata().num_forward, _updates())
         if not self._freezes:
             return _guarded(graph, compile_with({}))
         if any(isinstance(x, torch.SymInt) for x in examples):
@@ -173,14 +177,20 @@ class _Compiler:
         weights = _positions(_metadata().static_input_indices) - _written()
         return _guarded(graph, Frozen(compile_with, weights))
 
-    def _checked(self, graph: GraphModule, visible: int, frozen: Mapping[int, torch.Tensor]) -> Run:
+    def _checked(
+        self,
+        graph: GraphModule,
+        visible: int,
+        updates: Mapping[int, int],
+        frozen: Mapping[int, torch.Tensor],
+    ) -> Run:
         placeholders, settings = graph.graph.find_nodes(op="placeholder"), self._settings
         is_plain = len(placeholders) == len(self._names)
         names = self._names if is_plain else [node.name for node in placeholders]
         if whole := Whole(placeholders, frozen) if frozen and any(settings.storage) else None:
             names = [whole.names.get(i, name) for i, name in enumerate(names)]
             settings = whole.own(settings._replace(**self._rounding))
-        imported = import_graph(graph, names, frozen, self._channels_last)
+        imported = import_graph(graph, names, frozen, self._channels_last, updates=updates)
         program = whole.renamed(imported.program) if whole else imported.program
         # A range may be for another graph of the model, where this one has a float of that name.
         taken = {x.name for x in program.inputs if x.dtype.is_integer}
@@ -188,7 +198,7 @@ class _Compiler:
         compiled = api.compile(program, **settings._replace(ranges=ranges)._asdict())
         settings = self._settings._replace(ranges=ranges)
         run = imported.adapt(compiled)
-        return checked_at_first_call(run, compiled, graph, frozen, visible, settings)
+        return checked_at_first_call(run, compiled, graph, frozen, updates, visible, settings)
 
 
 def _guarded(graph: GraphModule, run: Run) -> Run:
@@ -213,6 +223,15 @@ def _metadata() -> Any:
 def _written() -> set[int]:
     inputs = enumerate(_metadata().input_info)
     return _positions([i for i, x in inputs if x.mutates_data or x.mutates_metadata])
+
+
+def _updates() -> dict[int, int]:
+    """Maps the results that are the new contents of arguments to those arguments' positions."""
+    metadata = _metadata()
+    if metadata.tokens or not all(type(x) is PlainTensorMeta for x in metadata.subclass_inp_meta):
+        return {}  # The positions in the graph are then not those in the metadata.
+    written = enumerate(metadata.mutated_inp_runtime_indices)
+    return {result: i for result, i in written if not metadata.input_info[i].mutates_metadata}
 
 
 def _positions(inputs: Sequence[int]) -> set[int]:

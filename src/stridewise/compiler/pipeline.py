@@ -17,6 +17,7 @@ from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
 from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
 from stridewise.passes.nests.in_place import update_in_place
+from stridewise.passes.nests.updates import join_updates
 from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.quantize import quantize_weights
 from stridewise.passes.program.raise_dequantize import raise_dequantize
@@ -116,6 +117,7 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
     nests = legalize(nests, target.legalize)
     if target.updates_in_place:
         nests = update_in_place(nests, program.signature.writes)
+        nests = join_updates(nests, program.signature.writes)
         nests = hoist_starts(nests)
 
     log.info("generating code")

@@ -26,6 +26,7 @@ from stridewise.ir.stages import (
     Rounded,
     Scattered,
     Stage,
+    Stores,
     Weight,
     find,
 )
@@ -42,14 +43,14 @@ def verify_graph(graph: Graph) -> None:
     for number, stage in enumerate(graph.stages):
         with _located(f"Stage {number}"):
             _verify_stage(stage)
-    _verify_dataflow(graph, [(stage.tensor, *stage.reads) for stage in graph.stages])
+    _verify_dataflow(graph, [(stage.written, stage.reads) for stage in graph.stages])
 
 
 def verify_nests(nests: Nests) -> None:
     for number, launch in enumerate(nests.launches):
         with _located(f"Launch {number}"):
             _verify_launch(launch)
-    _verify_dataflow(nests, [launch.tensors for launch in nests.launches])
+    _verify_dataflow(nests, [(x.written, x.tensors[len(x.written) :]) for x in nests.launches])
 
 
 @contextlib.contextmanager
@@ -60,17 +61,20 @@ def _located(place: str) -> Iterator[None]:
         raise VerificationError(f"{place}: {error}.") from None
 
 
-def _verify_dataflow(form: Graph | Nests, steps: Iterable[Sequence[Value]]) -> None:
-    """Each of `steps` writes its first tensor, and reads the others."""
+def _verify_dataflow(
+    form: Graph | Nests, steps: Iterable[tuple[Sequence[Value], Sequence[Value]]]
+) -> None:
+    """Each of `steps` has the tensors that it writes, and those that it reads."""
     defined = set(form.inputs)
     in_place = defined.intersection(form.outputs) if isinstance(form, Nests) else set()
-    for number, (written, *read) in enumerate(steps):
+    for number, (written, read) in enumerate(steps):
         with _located(f"Step {number}"):
             computed = (x for x in read if not isinstance(x, Weight))
             require(defined.issuperset(computed), "it reads a tensor that is not yet written")
-            is_new = written not in defined and not isinstance(written, Weight)
-            require(is_new or written in in_place, "it writes a tensor that is already written")
-        defined.add(written)
+            for x in written:
+                is_new = x not in defined and not isinstance(x, Weight)
+                require(is_new or x in in_place, "it writes a tensor that is already written")
+        defined.update(written)
     needed = (x for x in (*form.outputs, *form.error_slots) if x.size != 0)
     require(defined.issuperset(needed), "An output or an error slot is never written.")
 
@@ -82,7 +86,7 @@ def _verify_stage(stage: Stage) -> None:
     if isinstance(stage.value, Rounded):
         written = (*written[:-1], stage.value.row_length)
     covers = shapes_agree((product(written),), (stage.tensor.size,))
-    require(covers, "the axes do not cover the result")
+    require(covers or isinstance(stage.value, Stores), "the axes do not cover the result")
     _verify_loops(stage.axes, stage.at, stage.value, STAGE_NODES)
 
 
@@ -106,7 +110,7 @@ def _verify_nest(nest: Nest) -> None:
     require(nest.value.dtype == nest.buffers[0].dtype, "the value has the wrong type")
     read = {x.buffer for x in find(Load, nest.value)}
     require(read.issubset(nest.buffers), "it loads from a buffer that is not its own")
-    may_read_result = isinstance(nest.value, Scattered)
+    may_read_result = isinstance(nest.value, Scattered | Stores)
     require(may_read_result or nest.buffers[0] not in read, "only a scatter may read its result")
     _verify_loops(nest.axes, (nest.offset,), nest.value, NEST_NODES)
 
@@ -130,7 +134,7 @@ def _verify_loops(
 def _verify_node(node: Node, root: Node) -> None:
     if isinstance(node, Ordered):
         require(node is root, "an ordered node must be the root")
-        has_loops = find(Aggregate, node) and not isinstance(node, Rounded)
+        has_loops = find(Aggregate, node) and not isinstance(node, Rounded | Stores)
         require(not has_loops, "an ordered node cannot hold an aggregate")
     match node:
         case Element(dtype, tensor, at):
@@ -151,6 +155,10 @@ def _verify_node(node: Node, root: Node) -> None:
         case Fold(_, _, initial, updates):
             same = [x.dtype for x in initial] == [x.dtype for x in updates]
             require(same, "each accumulator needs an update of its type")
+        case Stores(_, _, targets, values):
+            same = [x.dtype for x in targets] == [x.dtype for x in values]
+            require(same, "each target needs a value of its type")
+            require(all(isinstance(x, Element | Load) for x in targets), "a target is no place")
         case Carried(dtype, position):
             initial = root.initial if isinstance(root, Fold) else ()
             exists = position < len(initial) and initial[position].dtype == dtype

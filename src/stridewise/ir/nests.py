@@ -14,7 +14,7 @@ from stridewise.coords.loops import extents, step_length
 from stridewise.dtypes import DType
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Node, const
-from stridewise.ir.stages import STAGE_NODES, Aggregate, Element, Lookup, Stage, find
+from stridewise.ir.stages import STAGE_NODES, Aggregate, Element, Lookup, Stage, Stores, find
 from stridewise.support.forking import cached_property
 
 
@@ -87,6 +87,11 @@ class Launch:
     origins: tuple[Origin, ...]
     starts: Mapping[Buffer, Index] = field(default_factory=dict)
     """The buffers that begin some way into their tensors, and how many elements."""
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        value = self.nest.value
+        return self.tensors[: len(value.targets) if isinstance(value, Stores) else 1]
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -223,6 +223,26 @@ class Scattered(Ordered):
         return self.steps
 
 
+class Stores(Ordered):
+    """Several results of one kernel. Each of `values` is stored where its target would read.
+
+    That happens at every value of the `loops` that the target depends on, and after all the values
+    there have been computed. The stage that holds this node has no axes of its own.
+    """
+
+    loops: tuple[Var, ...]
+    targets: tuple[Node, ...]
+    values: tuple[Node, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.loops
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.loops
+
+
 class Carried(Node):
     """The value so far of one of a `Fold`'s accumulators."""
 
@@ -316,8 +336,15 @@ class Stage:
         return [*self.at, *(index for node in walk(self.value) for index in node.indices)]
 
     @property
+    def written(self) -> list[Value]:
+        if isinstance(self.value, Stores):
+            return [node.tensor for node in find(Element, *self.value.targets)]
+        return [self.tensor]
+
+    @property
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(node.tensor for node in find(Element, self.value)))
+        values = self.value.values if isinstance(self.value, Stores) else [self.value]
+        return list(dict.fromkeys(node.tensor for node in find(Element, *values)))
 
 
 def no_failure(dtype: DType) -> Const:
@@ -341,7 +368,7 @@ class Graph:
         for stage in reversed(list(stages)):
             x = stage.tensor
             cannot_fail = x in self.error_slots and stage.value is no_failure(x.dtype)
-            if x in live and x.size != 0 and not cannot_fail:
+            if any(y in live and y.size != 0 for y in stage.written) and not cannot_fail:
                 live.update(stage.reads)
                 kept.append(stage)
         kept.reverse()

@@ -15,7 +15,7 @@ from stridewise.dtypes import DType
 from stridewise.ir.nests import Buffer, Load, Nest, Nests
 from stridewise.ir.program import Origin, Value
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, walk
-from stridewise.ir.stages import Element, Graph, Weight
+from stridewise.ir.stages import Element, Graph, Stores, Weight
 
 _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
@@ -43,10 +43,10 @@ def buffer_text(buffer: Buffer) -> str:
 
 
 def graph_text(graph: Graph) -> str:
-    names = _Tensors(graph, (x for stage in graph.stages for x in (*stage.reads, stage.tensor)))
+    names = _Tensors(graph, (x for stage in graph.stages for x in (*stage.reads, *stage.written)))
     lines = []
     for stage in graph.stages:
-        lines.append(names.declared(stage.tensor) + _comment(stage.origins))
+        lines.append(listed(map(names.declared, stage.written)) + _comment(stage.origins))
         body = _Body(stage.axes, stage.value, names)
         lines.append(_indented(body.lines(names[stage.tensor], stage.at)))
     return names.function("stages", lines)
@@ -64,7 +64,8 @@ def nests_text(nests: Nests) -> str:
             for buffer, x in zip(launch.nest.buffers, launch.tensors)
         )
         call = f"nest{number}({listed(arguments)})"
-        lines.append(f"{names.declared(launch.tensors[0])} by {call}{_comment(launch.origins)}")
+        written = listed(map(names.declared, launch.written))
+        lines.append(f"{written} by {call}{_comment(launch.origins)}")
     definitions = []
     for nest, number in numbers.items():
         body = _Body(nest.axes, nest.value, {}).lines(nest.buffers[0].name, [nest.offset])
@@ -123,7 +124,8 @@ class _Body:
                 lines.append(f"e{len(lines)} = {text}")
                 text = f"e{len(lines) - 1}"
             self._texts[node] = text
-        lines.append(f"{result}[{self._field(tuple(at))}] = {self._texts[self._value]}")
+        place = "" if isinstance(self._value, Stores) else f"{result}[{self._field(tuple(at))}] = "
+        lines.append(place + self._texts[self._value])
         return [f"for {self._ranges(self._axes)}:", _indented(lines)] if self._axes else lines
 
     def _ranges(self, loops: Iterable[Var]) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import SkipFrame
+from torch._dynamo.exc import SkipFrame, TensorifyScalarRestartAnalysis
+from torch._dynamo.pgo import auto_dynamic, get_code_state
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
@@ -17,6 +18,7 @@ from torch._functorch._aot_autograd.descriptors import (
     PlainAOTOutput,
     TangentAOTInput,
 )
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch._functorch.partitioners import (
     default_partition,
     is_sym_node,
@@ -36,6 +38,17 @@ def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], l
     """Tell AOTAutograd to pass `function` its arguments as one list."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
+
+
+def trace_again_with_variable(is_wanted: Callable[[str], bool]) -> None:
+    """Restart Dynamo if it made constants of floats whose sources' names are wanted as inputs."""
+    states = get_code_state().values()
+    entries = (entry for state in states for entry in state.automatic_dynamic.items())
+    if constants := [x for name, x in entries if type(x.scalar) is float and is_wanted(name)]:
+        for entry in constants:
+            entry.scalar = auto_dynamic
+        InstructionTranslator.current_tx().speculation_log.clear()
+        raise TensorifyScalarRestartAnalysis  # No other restart gets out of a backend.
 
 
 def running_compiled() -> tuple[Any, Any]:

@@ -23,31 +23,48 @@ from stridewise.verification.arrays import Arguments, named_arrays
 from stridewise.verification.check import compare_calls, why_unchecked
 from stridewise.verification.comparison import compare, relative_l2
 
+_LARGEST_CHECKED_UPDATE = 64 << 20
+"""In bytes. Checking an optimizer's step takes two more copies of the weights and of its state."""
+
 
 def checked_at_first_call(
     run: Run,
     compiled: Compiled,
     graph: GraphModule,
     frozen: Mapping[int, torch.Tensor],
+    updates: Mapping[int, int],
     visible: int,
     settings: Settings,
 ) -> Run:
-    """Wrap `run`, the build of `graph`, to check its first `visible` results at its first call."""
+    """Wrap `run`, the build of `graph`, to check its first `visible` results at its first call.
+
+    `updates` maps results to the arguments that `run` overwrites with them.
+    """
     if reason := _obstacle(graph, settings):
         compiled.checked = Checked(unchecked=reason)
         return run
     compiled.checked = Checked(unchecked="It has not been called yet.")
     # Hold detached aliases, so that `Frozen` still sees the weights themselves being freed.
     eager = _in_eager(graph, {i: x.detach() for i, x in frozen.items()})
-    placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
-    shapes = tuple(_dynamic(node.meta["val"]) for i, node in placeholders if i not in frozen)
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    taken = [i for i in range(len(placeholders)) if i not in frozen]
+    shapes = tuple(_dynamic(placeholders[i].meta["val"]) for i in taken)
+    written = {taken.index(i) for i in updates.values()}
+
+    def pure(arguments: list[Any]) -> list[Any]:
+        return run([x.clone() if i in written else x for i, x in enumerate(arguments)])
 
     current: Run
 
     def first_call(arguments: list[Any]) -> list[Any]:
         nonlocal current
+        size = sum(arguments[i].nbytes for i in written)
+        if len(updates) == visible and size > _LARGEST_CHECKED_UPDATE:
+            compiled.checked = Checked(unchecked="It only updates tensors, and they are large.")
+            current = run
+            return run(arguments)
         try:
-            results, compiled.checked = _compared(run, eager, arguments, visible, shapes, settings)
+            results, compiled.checked = _compared(pure, eager, arguments, visible, shapes, settings)
         except MismatchError as error:
             if not dynamo_config.suppress_errors:
                 raise

@@ -15,7 +15,7 @@ from stridewise.dtypes import FLOAT8_FORMATS, DType, boolean
 from stridewise.errors import DivisionError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar, to_dtype
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Const, Node, Op, apply, const, select
+from stridewise.ir.scalar import Const, Node, Op, apply, const, fma, select
 
 rule = Rules()
 Body = TypeVar("Body", bound=Callable[..., Node])
@@ -108,6 +108,7 @@ _SCALAR_OPS = (
 )
 _ARITHMETIC: dict[str, Callable[..., Node]] = {
     **{name: functools.partial(apply, Op[name.upper()]) for name in _SCALAR_OPS.split()},
+    "prims.fma": fma,
     "floor": _if_float(Op.FLOOR),
     "ceil": _if_float(Op.CEIL),
     "trunc": _if_float(Op.TRUNC),

@@ -95,18 +95,27 @@ def import_graph(
     frozen: Mapping[int, torch.Tensor] = {},
     channels_last: Collection[str] = (),
     is_backward: bool = False,
+    updates: Mapping[int, int] = {},
 ) -> Imported:
     """The arguments at the positions in `frozen` become weights, and are left out of the call.
 
+    `updates` maps results to the arguments that they replace. The program writes them there.
     Results of a backward graph never share memory, since gradients must not.
     """
     graph, shares_memory = _Graph(module, channels_last, is_backward), not is_backward
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for position, node in enumerate(placeholders):
         graph.take(node, names[position] if names else node.name, frozen.get(position))
     outputs = _outputs(module.graph)
-    roots = [graph.root_of(node) if shares_memory else node for node in outputs]
-    for node, root, value in zip(outputs, roots, graph.run(roots), strict=True):
-        graph.give(node, root, value, shares_memory)
+    roots = [
+        graph.root_of(node) if shares_memory and i not in updates else node
+        for i, node in enumerate(outputs)
+    ]
+    for i, (node, root, value) in enumerate(zip(outputs, roots, graph.run(roots), strict=True)):
+        if i in updates:
+            graph.overwrite(placeholders[updates[i]], value)
+        else:
+            graph.give(node, root, value, shares_memory)
     return graph.finish()
 
 
@@ -167,6 +176,8 @@ class _Graph:
         self._devices: list[torch.device] = []
         self._sources: list[tuple[int | None, bool]] = []
         self._returned: list[Tree] = []
+        self._inputs: dict[Node, int] = {}
+        self._writes: list[tuple[int, int]] = []
 
     def take(self, node: Node, name: str, weight: torch.Tensor | None) -> None:
         importer, example = self._importer, _example(node)
@@ -182,7 +193,8 @@ class _Graph:
             self._places[node] = len(self._parameters)
             if order != sorted(order):
                 self._orders[len(self._parameters)] = order
-            self._parameters.append((name, Leaf(len(importer.inputs))))
+            self._inputs[node] = len(importer.inputs)
+            self._parameters.append((name, Leaf(self._inputs[node])))
             ordered = importer.input(example.permute(order), name)
             self._arguments.append(importer.builder.permute(ordered, _inverse(order)))
 
@@ -224,12 +236,21 @@ class _Graph:
         self._sources.append((self._places[root], geometry is not None))
         self._returned.append(_number(geometry))
 
+    def overwrite(self, argument: Node, value: Value) -> None:
+        """Add a result that is `argument` itself, so AOTAutograd's own copy has nothing to do."""
+        self._writes.append((len(self._owners), self._inputs[argument]))
+        self._owners.append(self._importer.builder.permute(value, self._order(argument)))
+        self._devices.append(argument.meta["val"].device)
+        self._sources.append((self._places[argument], False))
+        self._returned.append(_number(None))
+
     def finish(self) -> Imported:
         owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
         returns = _container(tuple, [owners, _container(list, self._returned)])
         computed = self._sizes.computed.values()
         parameters = (*self._parameters, *((x.name, Size(x)) for x in computed))
-        signature = Signature(parameters, len(parameters), returns, is_from_torch=True)
+        writes = tuple(self._writes)
+        signature = Signature(parameters, len(parameters), returns, writes, is_from_torch=True)
         program = self._importer.program(self._owners, signature)
         uses_gpu = any(is_on_gpu(_example(node)) for node in self._module.graph.nodes)
         host_sizes = self._sizes.evaluator(self._examples)

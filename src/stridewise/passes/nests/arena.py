@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -29,8 +29,7 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
     sizes: list[Index] = []
     free: list[int] = []  # The latest first, as it is the likeliest to be in cache.
     for launch in launches:
-        written = launch.tensors[0]
-        if written not in outside:
+        for written in (x for x in launch.written if x not in outside):
             size = round_up(written.size * written.dtype.itemsize, alignment)
             slot = min(free, key=lambda i: abs(estimate(sizes[i] - size)), default=len(sizes))
             if free:
@@ -42,20 +41,21 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
         free[:0] = [slots[x] for x in launch.tensors if x in slots and last_use[x] is launch]
     starts = list(accumulate(sizes, initial=0))
     offsets = {tensor: starts[slot] for tensor, slot in slots.items()}
-    waits = _barriers([[slots.get(x, x) for x in launch.tensors] for launch in launches])
+    waits = _barriers(launches, slots)
     arena = Arena(offsets, starts[-1], waits)
     record(arena, tuple(launches))
     return arena
 
 
-def _barriers(launches: Sequence[Sequence[Hashable]]) -> list[bool]:
+def _barriers(launches: Sequence[Launch], slots: Mapping[Value, int]) -> list[bool]:
     written: set[Hashable] = set()
     touched: set[Hashable] = set()
     waits = []
-    for target, *sources in launches:
-        waits.append(target in touched or not written.isdisjoint(sources))
+    for launch in launches:
+        targets, places = ({slots.get(x, x) for x in xs} for xs in (launch.written, launch.tensors))
+        waits.append(not (touched.isdisjoint(targets) and written.isdisjoint(places)))
         if waits[-1]:
             written, touched = set(), set()
-        written.add(target)
-        touched.update([target, *sources])
+        written |= targets
+        touched |= places
     return waits

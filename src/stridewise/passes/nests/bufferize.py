@@ -87,7 +87,7 @@ def _buffer(name: str, tensor: Value) -> Buffer:
 
 
 def _launch(stage: Stage, layouts: Layouts) -> Launch:
-    tensors = (stage.tensor, *stage.reads)
+    tensors = (*stage.written, *stage.reads)
     buffers = {x: _buffer(f"b{i}", x) for i, x in enumerate(tensors)}
 
     def flat(node: Node) -> Node | None:

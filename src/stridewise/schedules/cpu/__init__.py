@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stridewise.ir.nests import Nest
-from stridewise.ir.stages import ArgSort, Attend, Fold, Rounded, Scattered, find
+from stridewise.ir.stages import ArgSort, Attend, Fold, Rounded, Scattered, Stores, find
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.schedules.cpu.attention import schedule_attention
@@ -15,6 +15,7 @@ from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter
 from stridewise.schedules.cpu.rounding import schedule_rounding
 from stridewise.schedules.cpu.sorting import schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
+from stridewise.schedules.cpu.updates import schedule_updates
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.schedules.cpu.winograd import as_winograd, schedule_winograd
 from stridewise.support.debug_hooks import compiler_pass
@@ -28,6 +29,8 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) ->
 def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
     if find(Attend, nest.value):
         return schedule_attention(nest, chip)
+    if isinstance(nest.value, Stores):
+        return schedule_updates(nest, nest.value, chip)
     if isinstance(nest.value, Rounded):
         return schedule_rounding(nest, nest.value, chip)
     if isinstance(nest.value, ArgSort):
