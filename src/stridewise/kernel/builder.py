@@ -17,7 +17,7 @@ from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, inde
 from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_in, lane_of
-from stridewise.kernel.math.elementary import Expander, Unlikely, expand
+from stridewise.kernel.math.elementary import Expander, Native, Unlikely, expand
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.kernel.words import EachPart
 from stridewise.support.interning import Interned
@@ -339,6 +339,8 @@ class KernelBuilder:
                 lanes = max(x.lanes if isinstance(x, Register) else 1 for x in held)
                 result = Register(dtype, lanes)
                 self._body.append(ir.Compute(result, op, held))
+            case Native(_, op, operands):
+                self._body.append(ir.Compute(result, op, tuple(map(self._emit, operands))))
             case IndexValue(_, index):
                 self._body.append(ir.IndexToInt(index, result))
             case Inside(_, (check,)):

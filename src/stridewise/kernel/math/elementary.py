@@ -32,6 +32,13 @@ class Unlikely(Compound):
     usual: Node
 
 
+class Native(Compound):
+    """An op that is not expanded: the printer uses an instruction, or the C library."""
+
+    op: Op
+    operands: tuple[Node, ...]
+
+
 def expand(node: Apply) -> Node | None:
     """`node` in simpler ops, or None if the printer takes it as it is."""
     op, (x, *_) = node.op, node.operands

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stridewise.dtypes import DType
 from stridewise.ir.scalar import Apply, Const, Node, Op
 from stridewise.kernel import cpu_instructions, matrix
-from stridewise.kernel.math import elementary
+from stridewise.kernel.math import cpu, elementary
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.support.forking import cached_property
 
@@ -96,7 +96,8 @@ class Chip:
         """`node` in simpler ops, or None if the printer takes it as it is."""
         if node.op is Op.CHOOSE and all(isinstance(x, Const) for x in node.operands[1:]):
             return None
-        return elementary.expand(node) if self.widens_f16 else elementary.expand_without_f16(node)
+        # The oldest unit alone has no fused multiply-add, and cannot convert f16.
+        return elementary.expand_without_f16(node) if self.vector_unit is SSE2 else cpu.expand(node)
 
     def multiply_add(self, dtype: DType) -> MatrixInstruction:
         return matrix.multiply_add(dtype, self.lanes(dtype))
