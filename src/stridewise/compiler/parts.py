@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from stridewise.ir.program import Call, Cond, Program, Value
+from stridewise.ir.program import Call, Cond, Loop, Program, Value
 from stridewise.passes.program.partition import Piece, partition
-from stridewise.runtime.executable import Choice, Executable, Fallback, Part
+from stridewise.runtime.executable import Choice, Executable, Fallback, Part, Repeat
 from stridewise.signature import Input
 from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.target import CpuTarget
@@ -35,6 +35,16 @@ def compile_in_parts(
                 for x, side in zip(piece.branches, ("then_", "else_"))
             )
             return Part(Choice(branches), operands=operands)
+        if isinstance(piece, Loop):
+            body, state = _with_state_in_rows(piece)
+            repeat = Repeat(
+                compile_in_parts(body, target, compile_whole, name + "loop_"),
+                state,
+                _types(piece.split(piece.operands)[1]),
+                _types(piece.results),
+                piece.reverse,
+            )
+            return Part(repeat, operands=operands)
         runs_on_target = _runs_on(target, piece)
         built = compile_whole(piece, target if runs_on_target else CpuTarget.named("cpu"), name)
         record(built)
@@ -46,6 +56,24 @@ def compile_in_parts(
         parts.append(part(piece, prefix + label, {x: i for i, x in enumerate(tensors)}))
         tensors += piece.results
     return Executable(len(program.inputs), tuple(parts), _returned(program.results, tensors))
+
+
+def _types(values: Sequence[Value]) -> tuple[Input, ...]:
+    return tuple(Input(x.name, x.dtype, x.shape) for x in values)
+
+
+def _with_state_in_rows(loop: Loop) -> tuple[Program, tuple[int, ...]]:
+    """The body, and which of its results is each tensor of the next state.
+
+    State that is also stacked is made only once, in its row. The rest may be updated in place.
+    """
+    body = loop.body
+    state, rows = body.results[: loop.carried], body.results[loop.carried :]
+    own = [i for i, x in enumerate(state) if x not in rows]
+    places = (own.index(i) if i in own else len(own) + rows.index(x) for i, x in enumerate(state))
+    signature = replace(body.signature, writes=tuple(enumerate(own)))
+    results = (*(state[i] for i in own), *rows)
+    return replace(body, results=results, signature=signature), tuple(places)
 
 
 def _is_for_the_host(piece: Piece) -> bool:

@@ -22,6 +22,7 @@ from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.quantize import quantize_weights
 from stridewise.passes.program.raise_dequantize import raise_dequantize
 from stridewise.passes.program.routes import route_products
+from stridewise.passes.program.unroll import unroll_loops
 from stridewise.passes.program.views import copies_to_views
 from stridewise.passes.stages.attention import fuse_attention
 from stridewise.passes.stages.fuse import fuse_dequantize, fuse_epilogues, fuse_producers
@@ -73,7 +74,8 @@ def folded(program: Program) -> Program:
 def compile_folded(program: Program, target: str, options: PassOptions) -> Compilation:
     """The passes that depend on the target. A saved model holds the program as it is here."""
     check_compute(target, options.compute)
-    narrowed, report = narrow(program, narrowing_for(target, options.narrow), options.ranges)
+    unrolled = unroll_loops(program, find_target(target).most_unrolled)
+    narrowed, report = narrow(unrolled, narrowing_for(target, options.narrow), options.ranges)
     compile_whole = functools.partial(_compile_whole, options=options)
     executable = compile_in_parts(narrowed, find_target(target), compile_whole)
     _refuse_copies(narrowed, executable)
@@ -88,7 +90,7 @@ def compile_folded(program: Program, target: str, options: PassOptions) -> Compi
 
 
 def _compile_whole(program: Program, target: Target, prefix: str, options: PassOptions) -> Part:
-    """The passes for a program with no fallback and no branch. Its functions get `prefix`."""
+    """The passes for a program with no fallback, branch or loop. Its functions get `prefix`."""
     graph = lower(program, word=i64 if target.has_64_bits else i32)
     if not target.has_kernels:
         log.info("generating code")
@@ -129,7 +131,7 @@ def _refuse_copies(program: Program, executable: Executable) -> None:
         if not executable.updates_in_place(position):
             raise UnsupportedError(
                 f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
-                "A part of it is updated in place only on the CPU, with no fallback, cond or "
-                "narrowing, through indices and slices, and if it is not read before the write. "
-                "To add to a part, use index_add_."
+                "A part of it is updated in place only on the CPU, with no fallback, cond, "
+                "loop or narrowing, through indices and slices, and if it is not read before the "
+                "write. To add to a part, use index_add_."
             )

@@ -19,6 +19,7 @@ from stridewise.ir.program import (
     Call,
     Cond,
     Constant,
+    Loop,
     Operation,
     Program,
     Scan,
@@ -78,6 +79,8 @@ def execute(
             return [_scatter(operation, *operands)]
         case Cond(branches=(if_true, if_false)):
             return run(if_true if operands[0] else if_false, operands[1:], sizes)
+        case Loop():
+            return _loop(operation, operands, sizes)
         case Assert():
             low, high = concrete((operation.low, operation.high), sizes)
             values = operands[0].astype(np.int64)
@@ -87,6 +90,22 @@ def execute(
     assert isinstance(operation, Call)
     assert isinstance(sizes, dict)
     return operation.function(operands, sizes)
+
+
+def _loop(op: Loop, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+    """Each iteration gets a copy of the sizes, to which its fallbacks add their own."""
+    state, sequences, captured = op.split(operands)
+    if not sequences:
+        while state[0]:
+            state = run(op.body, [*state, *captured], dict(sizes))
+        return state
+    stacked = [np.empty(concrete(x.shape, sizes), x.dtype.numpy) for x in op.results[op.carried :]]
+    for i in op.order(len(sequences[0])):
+        made = run(op.body, [*state, *(x[i, ...] for x in sequences), *captured], dict(sizes))
+        state = made[: op.carried]
+        for whole, row in zip(stacked, made[op.carried :]):
+            whole[i] = row
+    return [*state, *stacked]
 
 
 def _exact(dtype: DType) -> np.dtype[Any]:

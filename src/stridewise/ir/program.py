@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from stridewise.coords import Chain, Index, Shape, Var, product
 from stridewise.dtypes import Array, DType
@@ -13,6 +13,8 @@ from stridewise.errors import InputError
 from stridewise.ir.scalar import Apply, Arg, Const, Extract, IndexValue, Node, Op, as_update, walk
 from stridewise.signature import Input, Signature
 from stridewise.weights.store import NO_WEIGHTS, WeightStore
+
+T = TypeVar("T")
 
 BODY_NODES = (Const, IndexValue, Apply, Arg, Extract)
 """The nodes that the body of a `Structured` op may hold."""
@@ -64,25 +66,26 @@ class Operation:
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its results."""
-        if isinstance(self, Cond):
-            return any(op.has_effects for branch in self.branches for op in branch.operations)
-        return isinstance(self, Assert | Call)
+        inner = (op for region in self.regions for op in region.operations)
+        return isinstance(self, Assert | Call) or any(op.has_effects for op in inner)
+
+    @property
+    def regions(self) -> tuple[Program, ...]:
+        """The programs inside it: the branches of a `Cond`, or the body of a `Loop`."""
+        return ()
 
     @property
     def cuts_program(self) -> bool:
-        """Whether it is a fallback or a branch. What lies on either side is compiled apart."""
-        return isinstance(self, Call | Cond)
+        """Whether it is a fallback or has regions. What lies on either side is compiled apart."""
+        return isinstance(self, Call | Cond | Loop)
 
     def reading(self, values: Mapping[Value, Value]) -> Self:
         """This operation with some operands replaced."""
         return replace(self, operands=tuple(values.get(x, x) for x in self.operands))
 
-    def with_branches(self, change: Callable[[Program], Program]) -> Operation:
-        """This operation with `change` applied to its branches, if it has any."""
-        if not isinstance(self, Cond):
-            return self
-        if_true, if_false = map(change, self.branches)
-        return replace(self, branches=(if_true, if_false))
+    def with_regions(self, change: Callable[[Program], Program]) -> Operation:
+        """This operation with `change` applied to each of its regions."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +184,55 @@ class Cond(Operation):
 
     branches: tuple[Program, Program]
 
+    @property
+    def regions(self) -> tuple[Program, ...]:
+        return self.branches
+
+    def with_regions(self, change: Callable[[Program], Program]) -> Operation:
+        if_true, if_false = map(change, self.branches)
+        return replace(self, branches=(if_true, if_false))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Operation):
+    """Runs `body` once for each row of some sequences, and hands a state from run to run.
+
+    The operands are the first state, the sequences, and tensors that stay the same. The body takes
+    the state, a row of each sequence, and those tensors. It gives the next state, and then rows of
+    its own. The results are the last state, and those rows stacked.
+
+    With no sequence, it runs while the first tensor of the state, a bool of rank 0, is true. Then
+    it stacks nothing.
+    """
+
+    body: Program
+    carried: int
+    """How many tensors the state has."""
+    scanned: int
+    """How many sequences there are."""
+    reverse: bool = False
+    """Whether the rows are read, and stacked, from the last to the first."""
+
+    @property
+    def regions(self) -> tuple[Program, ...]:
+        return (self.body,)
+
+    def with_regions(self, change: Callable[[Program], Program]) -> Operation:
+        return replace(self, body=change(self.body))
+
+    @property
+    def count(self) -> Index | None:
+        """The number of iterations, unless the state decides it."""
+        return self.operands[self.carried].shape[0] if self.scanned else None
+
+    def order(self, count: int) -> range:
+        return range(count)[:: -1 if self.reverse else 1]
+
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The state, the sequences and the rest, of its operands or of the body's inputs."""
+        end = self.carried + self.scanned
+        return operands[: self.carried], operands[self.carried : end], operands[end:]
+
 
 @dataclass(frozen=True, eq=False)
 class Assert(Operation):
@@ -210,32 +262,32 @@ class Program:
     results: tuple[Value, ...]
     signature: Signature
     weights: WeightStore = field(default_factory=dict)
-    """The data of its constants, and of those in its branches. See `with_weights`."""
+    """The data of its constants, and of those in its regions. See `with_weights`."""
 
     @property
     def parameters(self) -> tuple[Input, ...]:
         return tuple(Input(x.name, x.dtype, x.shape) for x in self.inputs)
 
     def every_operation(self) -> Iterator[Operation]:
-        """The operations, with those inside branches."""
+        """The operations, with those inside regions."""
         for op in self.operations:
             yield op
-            for branch in op.branches if isinstance(op, Cond) else ():
-                yield from branch.every_operation()
+            for region in op.regions:
+                yield from region.every_operation()
 
     @property
     def calls(self) -> list[Call]:
-        """The fallbacks, with those inside branches."""
+        """The fallbacks, with those inside regions."""
         return [op for op in self.every_operation() if isinstance(op, Call)]
 
     @property
     def constants(self) -> list[Constant]:
-        """The constants, with those inside branches."""
+        """The constants, with those inside regions."""
         return [op for op in self.every_operation() if isinstance(op, Constant)]
 
     def with_weights(self, weights: WeightStore) -> Self:
         """This program bound to another store. With an empty one, it holds no data at all."""
-        operations = (op.with_branches(lambda x: x.with_weights(weights)) for op in self.operations)
+        operations = (op.with_regions(lambda x: x.with_weights(weights)) for op in self.operations)
         return replace(self, operations=tuple(operations), weights=weights)
 
     def with_operations(
@@ -255,8 +307,8 @@ class Program:
         for op in kept:
             if isinstance(op, Constant):
                 weights[op.name] = (added if op.name in added else self.weights)[op.name]
-            for branch in op.branches if isinstance(op, Cond) else ():
-                weights |= branch.weights
+            for region in op.regions:
+                weights |= region.weights
         return replace(self, operations=tuple(kept), weights=weights)
 
     def __repr__(self) -> str:

@@ -12,11 +12,11 @@ Rule = Callable[[Builder, Operation], Sequence[Value] | None]
 
 
 def rebuild(program: Program, rule: Rule) -> Program:
-    """Offer each operation, in branches too, to `rule`, which builds its results or declines."""
+    """Offer each operation, in regions too, to `rule`, which builds its results or declines."""
     builder = Builder()
     values: dict[Value, Value] = {}
     for original in program.operations:
-        operation = original.reading(values).with_branches(lambda branch: rebuild(branch, rule))
+        operation = original.reading(values).with_regions(lambda region: rebuild(region, rule))
         builder.origin = operation.origin
         made = rule(builder, operation)
         values.update(zip(operation.results, builder.add(operation) if made is None else made))

@@ -16,6 +16,7 @@ from stridewise.ir.program import (
     Call,
     Cond,
     Constant,
+    Loop,
     Operation,
     Program,
     Scan,
@@ -122,12 +123,36 @@ def verify_operation(operation: Operation) -> None:
             for branch in map(verify, branches):
                 fits = _alike(branch.inputs, arguments) and _alike(branch.results, results)
                 require(fits, "a branch has other types than the op")
+        case Loop():
+            _verify_loop(operation)
         case Assert((source,)):
             require(not source.dtype.is_float, "only integers and bools can be asserted on")
         case Structured():
             _verify_structured(operation)
         case _:
             raise VerificationError("no kind of operation has such operands and results")
+
+
+def _verify_loop(op: Loop) -> None:
+    """Sizes must be the same expressions, since no kernel stands between two iterations."""
+
+    def types(values: Sequence[Value], *leading: Index) -> list[tuple[DType, Shape]]:
+        return [(x.dtype, (*leading, *x.shape)) for x in values]
+
+    body, (state, sequences, captured) = verify(op.body), op.split(op.operands)
+    require((len(state), len(sequences)) == (op.carried, op.scanned), "it has too few operands")
+    require(all(x.shape for x in sequences), "a sequence needs a dimension")
+    if op.count is None:
+        has_flag = types(state[:1]) == [(dtypes.boolean, ())]
+        require(has_flag, "with no sequence, its state must start with one bool")
+        require(len(op.results) == op.carried, "with no sequence, it cannot stack rows")
+    count = 0 if op.count is None else op.count
+    taken, rows, rest = op.split(body.inputs)
+    given, made = body.results[: op.carried], body.results[op.carried :]
+    require(types(state) == types(taken) == types(given), "the state must keep its types and sizes")
+    fits = types(rows, count) == types(sequences) and _alike(rest, captured)
+    fits &= types(given) + types(made, count) == types(op.results)
+    require(fits, "the body has other types than the op")
 
 
 def verify_in_bounds(index: Index, size: Index) -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise.coords import MAX_SIZE, Index, Var, variables
-from stridewise.ir.program import Cond, Constant, Operation, Program, Value
+from stridewise.ir.program import Cond, Constant, Loop, Operation, Program, Value
 from stridewise.ir.ranges import Range
 from stridewise.narrowing.analysis import Analysis
 from stridewise.narrowing.floats import narrow_floats
@@ -51,7 +51,7 @@ class _Stages:
 
     def run(self, program: Program, given: Mapping[Value, Range]) -> Program:
         policy = self._policy
-        program, given = self._in_branches(program, given)
+        program, given = self._in_regions(program, given)
         if (policy.scalar_floats, policy.float_tensors) != ("keep", "keep"):
             program, entries = narrow_floats(program, policy)
             self.entries += entries
@@ -64,11 +64,11 @@ class _Stages:
             self.entries += entries
         return _in_turns(program)
 
-    def _in_branches(
+    def _in_regions(
         self, program: Program, given: Mapping[Value, Range]
     ) -> tuple[Program, Mapping[Value, Range]]:
-        """Narrow each `Cond`'s branches, and note their results' ranges before that hides them."""
-        if not any(isinstance(op, Cond) for op in program.operations):
+        """Narrow each op's regions, and note their results' ranges before that hides them."""
+        if not any(op.regions for op in program.operations):
             return program, given
         analysis, known, operations = Analysis(program, given, MAX_SIZE), dict(given), []
         for op in program.operations:
@@ -77,6 +77,9 @@ class _Stages:
                 a, b = (self.run(x, dict(zip(x.inputs, held))) for x in op.branches)
                 op = replace(op, branches=(a, b))
                 known |= {x: analysis[x] for x in op.results}
+            elif isinstance(op, Loop):  # The first state's range says nothing of a later one's.
+                pairs = [*zip(op.body.inputs, op.operands)][op.carried :]
+                op = replace(op, body=self.run(op.body, {x: analysis[y] for x, y in pairs}))
             operations.append(op)
         return replace(program, operations=tuple(operations)), known
 
@@ -85,7 +88,7 @@ def _in_turns(program: Program) -> Program:
     """`program` in an order in which the host and the device take as few turns as they can."""
     made: dict[Value, int] = {}
     turns: dict[Operation, int] = {}
-    first = 0  # Even turns are the host's. Nothing moves past a fallback or a branch.
+    first = 0  # Even turns are the host's. Nothing moves past a fallback, a branch or a loop.
     for op in program.operations:
         if op.cuts_program:
             turn = first = (max(turns.values(), default=0) + 2) // 2 * 2

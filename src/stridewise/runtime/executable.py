@@ -1,4 +1,8 @@
-"""A compiled program: generated code, fallbacks and branches, and the tensors between them."""
+"""A compiled program: generated code, fallbacks, branches and loops, and the tensors between them.
+
+What holds only code for the CPU is assembled into a script, and is one native call. Python drives
+the rest.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stridewise.coords import Index, Var
+from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.runtime.calling import Body
 from stridewise.runtime.cpu.runner import CpuRunner
+from stridewise.runtime.cpu.script import Assembler, Register, Script, TensorType, size_of
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.report import KernelReport
 from stridewise.runtime.tensors import Framework, to_array, to_host
@@ -59,10 +65,113 @@ class Choice:
         branch = self.branches[not to_host(inputs[0])]
         return branch(inputs[1:], sizes, framework, threads)
 
+    def result_types(self, sizes: Mapping[Var, int]) -> Sequence[TensorType]:
+        return self.branches[0].result_types(sizes)
+
+    def assemble(
+        self, a: Assembler, inputs: Sequence[Register], outputs: Sequence[Register]
+    ) -> None:
+        is_true = a.flag(inputs[0])
+        for branch, is_taken in zip(self.branches, (is_true, a.register(is_true, -1))):
+            with a.when(is_taken):
+                branch.assemble(a, inputs[1:], outputs)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs the body of a `Loop`, whose inputs and results it has."""
+
+    body: Executable
+    state: tuple[int, ...]
+    """Which of the body's results is each tensor of the next state. One may be stacked too."""
+    sequences: tuple[Input, ...]
+    results: tuple[Input, ...]
+    reverse: bool
+
+    def __call__(
+        self, inputs: Sequence[Any], sizes: dict[Var, int], framework: Framework, threads: int
+    ) -> list[Any]:
+        if self._script:
+            return self._script(inputs, sizes, framework, threads)
+        state, sequences, captured = self._split(inputs)
+        results = [framework.empty(*x) for x in self.result_types(sizes)]
+        stacked = results[len(state) :]
+
+        def iterate(*rows: Any) -> list[Any]:
+            # Fallbacks add the sizes that depend on data, which differ from one run to the next.
+            return self.body([*state, *rows, *captured], dict(sizes), framework, threads)
+
+        while not sequences and to_host(state[0]):
+            state = [*map(iterate().__getitem__, self.state)]
+        for i in range(len(sequences[0]) if sequences else 0)[:: -1 if self.reverse else 1]:
+            made = iterate(*map(framework.checked, (x[i, ...] for x in sequences), self.sequences))
+            state = [made[j] for j in self.state]
+            for whole, row in zip(stacked, made[len(made) - len(stacked) :]):
+                whole[i] = row
+        for result, last in zip(results, state):
+            result[...] = last
+        return results
+
+    def result_types(self, sizes: Mapping[Var, int]) -> Sequence[TensorType]:
+        return [(concrete(x.shape, sizes), x.dtype) for x in self.results]
+
+    def assemble(
+        self, a: Assembler, inputs: Sequence[Register], outputs: Sequence[Register]
+    ) -> None:
+        """No iteration copies anything: registers walk the rows, and the state's buffers swap."""
+        (initial, sequences, captured), carried = self._split(inputs), len(self.state)
+        types = [(concrete(x.shape, a.sizes), x.dtype) for x in (*self.sequences, *self.results)]
+        count = types[0][0][0] if sequences else 0
+        sizes = [*map(size_of, types[len(sequences) : len(sequences) + carried])]
+        del types[len(sequences) : len(sequences) + carried]
+        steps = [size_of((shape[1:], dtype)) for shape, dtype in types]
+        first, sign = (count - 1, -1) if self.reverse else (0, 1)
+        wholes = (*sequences, *outputs[carried:])
+        rows = [a.register(x, first * step) for x, step in zip(wholes, steps)]
+
+        for output, x, size in zip(outputs, initial, sizes):
+            a.copy(output, x, size)
+        state = [a.register(x) for x in outputs[:carried]]
+        unstacked = len(self.body.results) - len(outputs[carried:])
+        spares = {
+            i: a.allocate(sizes[i])
+            for i, j in enumerate(self.state)
+            if j < unstacked and not self.body.updates_in_place(i)
+        }
+        made = [spares.get(i, state[i]) for i, j in enumerate(self.state) if j < unstacked]
+        made += rows[len(sequences) :]
+
+        left = a.register(offset=count)
+        start = a.here
+        with a.when(left if sequences else a.flag(state[0])):
+            self.body.assemble(a, [*state, *rows[: len(sequences)], *captured], made)
+            for i, j in enumerate(self.state):
+                previous = a.register(state[i])
+                a.set(state[i], made[j])
+                if i in spares:
+                    a.set(spares[i], previous)
+            for row, step in zip(rows, steps):
+                a.set(row, row, sign * step)
+            a.set(left, left, -1)
+            a.jump(start)
+        for output, x, size in zip(outputs, state, sizes):
+            a.copy(output, x, size)
+        for spare in spares.values():
+            a.free(spare)
+
+    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        start, end = len(self.state), len(self.state) + len(self.sequences)
+        return inputs[:start], inputs[start:end], inputs[end:]
+
+    @cached_property
+    def _script(self) -> Script | None:
+        runners = self.body.cpu_runners
+        return Script(self, self.body.input_count, runners) if runners else None
+
 
 @dataclass(frozen=True)
 class Part:
-    run: Runner | Fallback | Choice
+    run: Runner | Fallback | Choice | Repeat
     kernels: tuple[KernelReport, ...] = ()
     source: str = ""
     weights: tuple[Packed, ...] = ()
@@ -70,10 +179,22 @@ class Part:
     """Positions in the list of the executable's inputs and all earlier parts' results."""
 
     @property
+    def regions(self) -> tuple[Executable, ...]:
+        if isinstance(self.run, Repeat):
+            return (self.run.body,)
+        return self.run.branches if isinstance(self.run, Choice) else ()
+
+    @property
     def takes_gpu_tensors(self) -> bool:
-        if isinstance(self.run, Choice):
-            return all(branch.takes_gpu_tensors for branch in self.run.branches)
+        if self.regions:
+            return all(region.takes_gpu_tensors for region in self.regions)
         return getattr(self.run, "takes_gpu_tensors", False)
+
+    def result_types(self, sizes: Mapping[Var, int]) -> Sequence[TensorType]:
+        if isinstance(self.run, CpuRunner):
+            return [(shape, dtype) for shape, dtype, _ in self.run.prepared(sizes).outputs]
+        assert isinstance(self.run, Choice | Repeat)
+        return self.run.result_types(sizes)
 
 
 @dataclass(frozen=True)
@@ -99,6 +220,44 @@ class Executable:
                 tensors[position] = None
         return [*map(at, self.results)]
 
+    def result_types(self, sizes: Mapping[Var, int]) -> Sequence[TensorType]:
+        made = [x for part in self.parts for x in part.result_types(sizes)]
+        return [made[position - self.input_count] for position in self.results]
+
+    def assemble(
+        self, a: Assembler, inputs: Sequence[Register], outputs: Sequence[Register]
+    ) -> None:
+        tensors, homes = list(inputs), dict(zip(self.results, outputs))
+        temporary = set()
+        for part, finished in zip(self.parts, self._last_uses):
+            operands, first = [tensors[i] for i in part.operands], len(tensors)
+            for position, x in enumerate(part.result_types(a.sizes), first):
+                if position not in homes:
+                    temporary.add(position)
+                tensors.append(homes[position] if position in homes else a.allocate(size_of(x)))
+            if isinstance(part.run, CpuRunner):
+                a.run(part.run, [*operands, *tensors[first:]])
+            else:
+                assert isinstance(part.run, Choice | Repeat)
+                part.run.assemble(a, operands, tensors[first:])
+            for position in temporary.intersection(finished):
+                a.free(tensors[position])
+            temporary.difference_update(finished)
+        for position in temporary:
+            a.free(tensors[position])
+
+    @property
+    def cpu_runners(self) -> list[CpuRunner]:
+        """The runners of all the parts, if a script can do all that it does, and else none."""
+        parts = list(self.walk())
+        for x in (self, *(region for part in parts for region in part.regions)):
+            # Only complex tensors, which no kernel copies, are returned without being made.
+            if len({i for i in x.results if i >= x.input_count}) < len(x.results):
+                return []
+        runs = [part.run for part in parts if not part.regions]
+        runners = [run for run in runs if isinstance(run, CpuRunner)]
+        return runners if len(runners) == len(runs) else []
+
     @property
     def body(self) -> Body:
         """The quickest way to call it. A lone CPU part needs no routing of its tensors."""
@@ -108,6 +267,9 @@ class Executable:
                 positions = tuple(range(count + len(runner.plan.outputs)))
                 if (operands, self.results) == (positions[:count], positions[count:]):
                     return runner.__call__
+        runners = self.cpu_runners
+        if runners and not any(map(self.updates_in_place, range(self.input_count))):
+            return Script(self, self.input_count, runners).__call__
         return self.__call__
 
     @property
@@ -124,12 +286,11 @@ class Executable:
         return any(operands[i] == position for operands, plan in plans for _, i in plan.in_place)
 
     def walk(self) -> Iterator[Part]:
-        """Every part, those within branches included."""
+        """Every part, those within branches and loops included."""
         for part in self.parts:
             yield part
-            if isinstance(part.run, Choice):
-                for branch in part.run.branches:
-                    yield from branch.walk()
+            for region in part.regions:
+                yield from region.walk()
 
     @cached_property
     def _last_uses(self) -> list[list[int]]:

@@ -23,7 +23,7 @@ from stridewise import dtypes
 from stridewise.coords import Var
 from stridewise.dtypes import Array, DType, Kind
 from stridewise.errors import Error, UnsupportedError
-from stridewise.runtime.executable import Choice, Executable
+from stridewise.runtime.executable import Executable
 from stridewise.runtime.plan import ErrorSlot
 from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support.files import replacing, write_scratch
@@ -96,12 +96,12 @@ class TosaGraph:
 
 def only_graph(executable: Executable) -> TosaGraph:
     """What a `.tosa` file of `executable` holds."""
-    parts = [part.run for part in executable.walk()]
-    graphs = [part for part in parts if isinstance(part, TosaGraph)]
-    if len(graphs) != 1 or any(isinstance(part, Choice) for part in parts):
+    graphs = [part.run for part in executable.walk() if isinstance(part.run, TosaGraph)]
+    if len(graphs) != 1 or any(part.regions for part in executable.parts):
         raise UnsupportedError(
             f"A .tosa file holds one TOSA graph, but this model is {len(graphs)}. Compile it with "
-            'target="tosa" and no torch.cond, or save it under a name with another ending.'
+            'target="tosa" and no torch.cond or while loop, or save it under a name with another '
+            "ending."
         )
     return graphs[0]
 

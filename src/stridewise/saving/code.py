@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu import pool
 from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
-from stridewise.runtime.executable import Choice, Executable, Part
+from stridewise.runtime.executable import Choice, Executable, Part, Repeat
 from stridewise.runtime.plan import Address, ErrorSlot, Plan, Step
 from stridewise.runtime.report import KernelReport, NarrowingReport
 from stridewise.saving.container import Data, spanned
@@ -55,7 +56,7 @@ def write_cache(compilation: Compilation, data: Data) -> dict[str, Any] | None:
         "machine": [machine.architecture, machine.features, machine.triple],
         "host": sorted(host()[2]),
         "driver": w.code(pool.driver_code(machine.architecture)),
-        "inputs": [[x.name, x.dtype.name, w.indices(x.shape)] for x in compilation.inputs],
+        "inputs": w.inputs(compilation.inputs),
         # Narrowing adds conditions, and leaves the rest of the signature as the manifest has it.
         "conditions": [
             [w.index(index), without_folders(meaning)]
@@ -88,7 +89,7 @@ def read_cache(
     conditions = tuple((r.index(index), meaning) for index, meaning in cache["conditions"])
     return Compilation(
         replace(portable.signature, conditions=conditions),
-        tuple(Input(name, BY_NAME[x], r.indices(shape)) for name, x, shape in cache["inputs"]),
+        r.inputs(cache["inputs"]),
         r.executable(cache["executable"]),
         tuple(
             NarrowingReport(value, case, action, bounds and tuple(bounds), *rest)
@@ -109,6 +110,9 @@ class _CacheWriter(Writer):
     def code(self, code: bytes) -> list[int]:
         return self._data.add(np.frombuffer(code, np.uint8))
 
+    def inputs(self, inputs: Sequence[Input]) -> list[Any]:
+        return [[x.name, x.dtype.name, self.indices(x.shape)] for x in inputs]
+
     def executable(self, executable: Executable) -> list[Any]:
         return [executable.input_count, [*map(self._part, executable.parts)], executable.results]
 
@@ -117,6 +121,14 @@ class _CacheWriter(Writer):
             return {
                 "operands": part.operands,
                 "branches": [*map(self.executable, part.run.branches)],
+            }
+        if isinstance(part.run, Repeat):
+            return {
+                "operands": part.operands,
+                "body": self.executable(part.run.body),
+                "state": part.run.state,
+                "types": [self.inputs(part.run.sequences), self.inputs(part.run.results)],
+                "reverse": part.run.reverse,
             }
         assert isinstance(part.run, CpuRunner)
         plan = part.run.plan
@@ -166,6 +178,9 @@ class _CacheReader(Reader):
         with self._store.unchanged():
             return spanned(self._data, span).tobytes()
 
+    def inputs(self, entries: Any) -> tuple[Input, ...]:
+        return tuple(Input(name, BY_NAME[x], self.indices(shape)) for name, x, shape in entries)
+
     def executable(self, entry: Any) -> Executable:
         input_count, parts, results = entry
         return Executable(input_count, tuple(map(self._part, parts)), tuple(results))
@@ -174,6 +189,11 @@ class _CacheReader(Reader):
         operands = tuple(entry["operands"])
         if "branches" in entry:
             return Part(Choice(tuple(map(self.executable, entry["branches"]))), operands=operands)
+        if "body" in entry:
+            body, state = self.executable(entry["body"]), tuple(entry["state"])
+            sequences, results = map(self.inputs, entry["types"])
+            repeat = Repeat(body, state, sequences, results, entry["reverse"])
+            return Part(repeat, operands=operands)
         objects = tuple(map(self.code, entry["objects"]))
         plan = Plan(
             MachineCode(self._machine, objects, self.index(entry["scratch_bytes"])),

@@ -13,7 +13,7 @@ from stridewise.compiler.portable import PortableProgram
 from stridewise.coords import evaluate, variables
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.cpu.pool import MAX_THREADS, check_threads
-from stridewise.runtime.executable import Choice, Executable, Fallback
+from stridewise.runtime.executable import Choice, Executable, Fallback, Repeat
 from stridewise.runtime.report import Checked, Report
 from stridewise.saving.model_file import UNNAMED, file_name, read_bytes, write_entries
 from stridewise.signature import Signature, State
@@ -56,7 +56,7 @@ class Compiled:
     @property
     def report(self) -> Report:
         parts = list(self.executable.walk())
-        runners = [part.run for part in parts if not isinstance(part.run, Fallback | Choice)]
+        runners = [x.run for x in parts if not isinstance(x.run, Fallback | Choice | Repeat)]
         memory = sum(x.arena_bytes for x in runners)
         least = {symbol: symbol.bounds[0] for symbol in variables(memory)}
         return Report(

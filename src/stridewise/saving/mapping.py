@@ -92,7 +92,7 @@ class MappedRunner(CpuRunner):
 
     def __init__(self, plan: Plan[MachineCode], file: MappedFile) -> None:
         super().__init__(plan)
-        self._file = file
+        self._file, self.watch = file, file.unchanged
 
     def __call__(self, *call: Any) -> list[Any]:
         stamp = self._file.check()  # `unchanged` would add a microsecond to each call.

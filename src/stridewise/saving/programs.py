@@ -12,6 +12,7 @@ from stridewise.ir.program import (
     Assert,
     Cond,
     Constant,
+    Loop,
     Operation,
     Origin,
     Program,
@@ -77,6 +78,14 @@ def _details(w: Writer, op: Operation, weights: Mapping[str, int]) -> dict[str, 
             return {"op": "scatter", "combiner": op.combiner and op.combiner.name.lower()}
         case Cond():
             return {"op": "cond", "branches": [write_program(w, x, weights) for x in op.branches]}
+        case Loop():
+            return {
+                "op": "loop",
+                "body": write_program(w, op.body, weights),
+                "carried": op.carried,
+                "scanned": op.scanned,
+                "reverse": bool(op.reverse),
+            }
         case Assert():
             return {
                 "op": "assert",
@@ -134,6 +143,9 @@ def _read_details(
             return Scatter, op["combiner"] and SCALAR_OPS[op["combiner"]]
         case "cond":
             return Cond, tuple(read_program(r, branch, names) for branch in op["branches"])
+        case "loop":
+            body = read_program(r, op["body"], names)
+            return Loop, body, op["carried"], op["scanned"], op["reverse"]
         case "assert":
             return Assert, *r.indices(op["range"]), op["message"], ERRORS[op["error"]]
     raise KeyError(op["op"])

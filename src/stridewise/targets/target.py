@@ -26,6 +26,8 @@ class Target(ABC):
     """If so, the threads of a kernel cannot wait for those of another workgroup."""
     updates_in_place = False
     """Whether its runner lets kernels write into an input, and address a slice of a tensor."""
+    most_unrolled = 32
+    """A loop of up to this many iterations is unrolled, since Python would drive it."""
     compute_types: tuple[str, ...] = ()
     """The values of the `compute` option that it takes."""
 

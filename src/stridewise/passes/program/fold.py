@@ -84,7 +84,7 @@ def _plan(program: Program) -> _Plan:
     footprint: dict[Value, Index] = {}  # The bytes of weights behind each known value.
     asserted: set[object] = set()
     for operation in program.operations:
-        operation = operation.with_branches(fold_constants)
+        operation = operation.with_regions(fold_constants)
         if isinstance(operation, Assert):
             claim = operation.operands, operation.low, operation.high
             if claim in asserted:

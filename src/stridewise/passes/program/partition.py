@@ -1,4 +1,4 @@
-"""Cutting a program at fallbacks, at branches and around the host, into whole parts."""
+"""Cutting a program at fallbacks, at branches, at loops and around the host, into whole parts."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import numpy as np
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array, Kind
-from stridewise.ir.program import Call, Cond, Constant, Operation, Program, Value, View
+from stridewise.ir.program import Call, Cond, Constant, Loop, Operation, Program, Value, View
 from stridewise.signature import Signature
 
-Piece: TypeAlias = Program | Call | Cond
+Piece: TypeAlias = Program | Call | Cond | Loop
 
 
 def partition(program: Program) -> list[Piece]:
@@ -25,7 +25,7 @@ def partition(program: Program) -> list[Piece]:
     shared: list[Operation] = []
     weights: set[Value] = set()
     constants: dict[Value, Array] = {}
-    cuts: list[Call | Cond | None] = []
+    cuts: list[Call | Cond | Loop | None] = []
     runs: list[list[Operation]] = [[]]
     for operation in program.operations:
         if isinstance(operation, Constant):
@@ -33,7 +33,7 @@ def partition(program: Program) -> list[Piece]:
         if isinstance(operation, Constant | View) and weights.issuperset(operation.operands):
             shared.append(operation)
             weights.update(operation.results)
-        elif isinstance(operation, Call | Cond):
+        elif isinstance(operation, Call | Cond | Loop):
             cuts.append(operation)
             runs.append([])
         elif runs[-1] and runs[-1][-1].on_host != operation.on_host:

@@ -18,7 +18,7 @@ from stridewise.coords.arrays import on_grid
 from stridewise.coords.transforms import LOSSLESS
 from stridewise.dtypes import Array
 from stridewise.ir.builder import Builder
-from stridewise.ir.program import Cond, Constant, Operation, Program, Structured, Value, View
+from stridewise.ir.program import Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.rebuild import rebuild
 from stridewise.weights.store import generated_name, is_splat
 
@@ -70,8 +70,8 @@ def _reads_of_constants(program: Program) -> Iterable[tuple[Constant, set[_Regio
         else:
             for operand in from_weights.intersection(op.operands):
                 reads[operand].add(_all(operand.shape))
-        for branch in op.branches if isinstance(op, Cond) else ():
-            yield from _reads_of_constants(branch)
+        for inner in op.regions:
+            yield from _reads_of_constants(inner)
 
 
 def _all(shape: Shape) -> _Region:

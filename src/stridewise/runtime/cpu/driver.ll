@@ -346,3 +346,67 @@ read:
 done:
   ret i64 %i
 }
+
+; Perform a script's instructions from %start up to %end. `script.py` writes them, in four words each:
+;   0 SET           a b c   register a becomes register b plus c
+;   1 LOAD_FLAG     a b     register a becomes the byte at the address in register b
+;   2 JUMP_IF_ZERO  a b     go to instruction b if register a is zero
+;   3 COPY          a b c   copy c bytes to the address in register a, from that in register b
+;   4 RUN           a b c   run the job that starts at register a on at most b threads; c is its work
+; Returns the next instruction, which is before %end if much work has been done. If a job reports a
+; failure, returns the complement of its instruction instead.
+define i64 @perform(ptr %pool, ptr %script, i64 %start, i64 %end, ptr %registers, ptr %memmove, i64 %threads) {
+entry:
+  br label %next
+next:
+  %place = phi i64 [%start, %entry], [%following, %set], [%following, %load_flag], [%chosen, %jump], [%following, %copy], [%following, %run]
+  %work = phi i64 [0, %entry], [%work, %set], [%work, %load_flag], [%work, %jump], [%work, %copy], [%more, %run]
+  %finished = icmp eq i64 %place, %end
+  %should_pause = icmp ugt i64 %work, 17179869184
+  %stops = or i1 %finished, %should_pause
+  br i1 %stops, label %done, label %decode
+decode:
+  %instruction = getelementptr [4 x i64], ptr %script, i64 %place
+  %op = call i64 @word(ptr %instruction, i64 0)
+  %a = call i64 @word(ptr %instruction, i64 1)
+  %b = call i64 @word(ptr %instruction, i64 2)
+  %c = call i64 @word(ptr %instruction, i64 3)
+  %register = getelementptr i64, ptr %registers, i64 %a
+  %following = add i64 %place, 1
+  switch i64 %op, label %start_job [i64 0, label %set  i64 1, label %load_flag  i64 2, label %jump  i64 3, label %copy]
+set:
+  %base = call i64 @word(ptr %registers, i64 %b)
+  %sum = add i64 %base, %c
+  store i64 %sum, ptr %register
+  br label %next
+load_flag:
+  %tensor = call ptr @pointer(ptr %registers, i64 %b)
+  %byte = load i8, ptr %tensor
+  %flag = zext i8 %byte to i64
+  store i64 %flag, ptr %register
+  br label %next
+jump:
+  %value = load i64, ptr %register
+  %is_zero = icmp eq i64 %value, 0
+  %chosen = select i1 %is_zero, i64 %b, i64 %following
+  br label %next
+copy:
+  %target = load ptr, ptr %register
+  %source = call ptr @pointer(ptr %registers, i64 %b)
+  call ptr %memmove(ptr %target, ptr %source, i64 %c)
+  br label %next
+start_job:
+  %useful = call i64 @llvm.smin(i64 %threads, i64 %b)
+  %first_failure = call i64 @run(ptr %pool, ptr %register, i64 %useful)
+  %slots = call i64 @word(ptr %register, i64 4)
+  %passed = icmp eq i64 %first_failure, %slots
+  br i1 %passed, label %run, label %failed
+run:
+  %more = add i64 %work, %c
+  br label %next
+failed:
+  %complement = xor i64 %place, -1
+  ret i64 %complement
+done:
+  ret i64 %place
+}

@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
 }
 _FUNCTIONS, _WORKER_SLOTS, _SLOT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
+_MEMMOVE = ctypes.cast(ctypes.memmove, _pointer).value
 
 
 def check_threads(threads: object) -> None:
@@ -84,6 +85,9 @@ class Pool:
         self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
             _word, _pointer, _pointer, _word
         )(_driver().address("run"))
+        self._perform: Callable[..., int] = ctypes.CFUNCTYPE(
+            _word, _pointer, _pointer, _word, _word, _pointer, _pointer, _word
+        )(_driver().address("perform"))
         self._spawning = threading.RLock()
         self._workers: dict[int, threading.Thread] = {}
         self._size = 1
@@ -109,12 +113,21 @@ class Pool:
         """
         if threads == 1:
             return self._run(None, job, 1)
+        return self._run(self._address, job, self._gather(threads))
+
+    def perform(self, script: int, start: int, end: int, registers: int, threads: int) -> int:
+        """Like `run`, for the instructions of a script. Returns where it stopped."""
+        threads = self._gather(threads)
+        return self._perform(self._address, script, start, end, registers, _MEMMOVE, threads)
+
+    def _gather(self, threads: int) -> int:
+        """Start the workers that a job on `threads` needs. Returns how many threads it can have."""
         if self._size < threads:
             with self._spawning:
                 while self._size < threads:
                     if not self._spawn():
                         threads = self._size
-        return self._run(self._address, job, threads)
+        return threads
 
     def _spawn(self) -> bool:
         """Start a worker for the next slot, unless the system has no more threads to give."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from stridewise.runtime.plan import ARENA, FIRST_TENSOR, IMMEDIATE, WEIGHTS, Pla
 from stridewise.runtime.sizing import PlanRunner, SizedPlan
 from stridewise.runtime.tensors import Framework
 
-_HEADER = 5  # The words before the regions in the driver's `%Job`.
-_TENSORS = slice(_HEADER + FIRST_TENSOR, None)
+JOB_HEADER = 5  # The words before the regions in the driver's `%Job`.
+_TENSORS = slice(JOB_HEADER + FIRST_TENSOR, None)
 _WORK_FOR_A_THREAD = 1 << 18
 
 
@@ -43,6 +44,8 @@ class _Launches(NamedTuple):
     scratch_bytes: int
     outputs: tuple[tuple[tuple[int, ...], DType, Recycler | int | None], ...]
     """Each with the source of its memory: a recycler, an input's position, or the framework."""
+    work: int
+    """The operations and the bytes of all the steps."""
     useful_threads: int
 
 
@@ -51,7 +54,7 @@ class _Workspace:
 
     def __init__(self, plan: Plan[MachineCode]) -> None:
         regions = FIRST_TENSOR + plan.input_count + len(plan.outputs)
-        self.job = (ctypes.c_int64 * (_HEADER + regions))()
+        self.job = (ctypes.c_int64 * (JOB_HEADER + regions))()
         self.address = ctypes.addressof(self.job)
         self.memory = allocate(0)
         self._plan = plan
@@ -65,12 +68,16 @@ class _Workspace:
             self.memory = allocate(needed)
         arena, plan = self.memory.ctypes.data, self._plan
         scratch = arena + launches.arena_bytes, launches.scratch_bytes
-        self.job[:_HEADER] = [launches.address, len(plan.steps), *scratch, len(plan.error_slots)]
-        self.job[_HEADER + ARENA] = arena
+        header = [launches.address, len(plan.steps), *scratch, len(plan.error_slots)]
+        self.job[:JOB_HEADER] = header
+        self.job[JOB_HEADER + ARENA] = arena
         self.launches, self.threads = launches, threads
 
 
 class CpuRunner(PlanRunner[MachineCode, _Launches]):
+    watch: Callable[[], AbstractContextManager[None]] | None = None
+    """For weights that lie in a file: what must surround a script that runs the plan."""
+
     def __init__(self, plan: Plan[MachineCode]) -> None:
         super().__init__(plan)
         self._workspaces: list[_Workspace] = []
@@ -156,6 +163,7 @@ class CpuRunner(PlanRunner[MachineCode, _Launches]):
             sized.arena_bytes,
             value(plan.code.scratch_bytes) + aligned(8 * driver_words),
             tuple(outputs),
+            amount,
             # Threads past a quota would only use it up sooner, and then all stall together.
             min(max(amount // _WORK_FOR_A_THREAD, 1), quota_cores()),
         )

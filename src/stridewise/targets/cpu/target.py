@@ -21,6 +21,7 @@ from stridewise.weights.formats import COMPUTE_TYPES
 class CpuTarget(Target):
     cpu: Cpu
     updates_in_place = True
+    most_unrolled = 1
     compute_types = tuple(COMPUTE_TYPES)
 
     @classmethod

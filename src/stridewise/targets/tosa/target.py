@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from stridewise import coords
-from stridewise.coords import Symbol, Var
+from stridewise.coords import MAX_SIZE, Symbol, Var
 from stridewise.coords.arrays import concrete
 from stridewise.dtypes import f32
 from stridewise.errors import UnsupportedError
@@ -45,6 +45,7 @@ class Tosa(Target):
 
     has_64_bits = False
     has_kernels = False
+    most_unrolled = MAX_SIZE  # A file holds one graph.
 
     @classmethod
     def named(cls, name: str) -> Self:
