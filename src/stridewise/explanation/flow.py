@@ -10,11 +10,12 @@ from stridewise.coords.loops import estimate
 from stridewise.explanation.accesses import Json, Views, loops, operands
 from stridewise.explanation.assembly import assembly_data
 from stridewise.ir.nests import Launch, Nest
-from stridewise.ir.program import Call, Cond, Origin, Program, Value, source_text
+from stridewise.ir.program import Call, Cond, Loop, Origin, Program, Value, source_text
 from stridewise.ir.stages import Graph, Stage, Weight
 from stridewise.ir.text import type_text
 from stridewise.passes.nests.arena import Arena
 from stridewise.passes.program.partition import Piece
+from stridewise.profiling import Timed
 from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.executable import Fallback, Part
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 
 class Flow:
-    """Nodes in the order they run: inputs, kernels, fallbacks, and branches before their sides."""
+    """Nodes in the order they run: inputs, kernels, fallbacks, and regions after their ops."""
 
     def __init__(self, program: Program, sizes: Mapping[Var, int]) -> None:
         self.nodes: list[Json] = []
@@ -39,10 +40,11 @@ class Flow:
         for x in program.inputs:
             self._add({"kind": "input", "name": x.name}, (), (), (x,))
 
-    def add_pieces(
-        self, records: Sequence[object], timed: Iterable[tuple[Part, list[float]]]
-    ) -> None:
-        times = {id(x.run.function if isinstance(x.run, Fallback) else x.run): t for x, t in timed}
+    def add_pieces(self, records: Sequence[object], timed: Iterable[Timed]) -> None:
+        times = {
+            id(x.run.function if isinstance(x.run, Fallback) else x.run): (took, count)
+            for x, took, count in timed
+        }
         for piece, made in _by_piece(records):
             first = len(self.nodes)
             runs: object = getattr(piece, "function", None)
@@ -50,14 +52,20 @@ class Flow:
                 part = _of(Part, made)[0]
                 runs = part.run
                 self._add_kernels(piece, part.kernels, made)
+            elif isinstance(piece, Loop):
+                node: Json = {"kind": "loop", "name": ""}
+                self._add(node, (piece.origin,), piece.operands, piece.results)
+                self._aliases |= zip(piece.body.inputs, piece.operands)
             else:
                 kind, name = ("fallback", piece.name) if isinstance(piece, Call) else ("cond", "")
-                node: Json = {"kind": kind, "name": name}
+                node = {"kind": kind, "name": name}
                 self._add(node, (piece.origin,), piece.operands, piece.results)
                 for branch in piece.branches if isinstance(piece, Cond) else ():
                     self._aliases |= zip(branch.inputs, piece.operands[1:])
-            for node, seconds in zip(self.nodes[first:], times.get(id(runs), ())):
+            took, count = times.get(id(runs), ((), 1))
+            for node, seconds in zip(self.nodes[first:], took):
                 node["seconds"] = seconds
+                node |= {key: count * node[key] for key in ("flops", "bytes") if key in node}
 
     def _add_kernels(
         self, piece: Program, kernels: Sequence[KernelReport], made: Sequence[object]

@@ -22,6 +22,7 @@ from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
 from stridewise.frontend.eager_layout import READS_STRIDES, storage_of
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
+from stridewise.frontend.loops import LOOPS, Graph
 from stridewise.frontend.mutation import out_of_place
 from stridewise.frontend.ops import RULES
 from stridewise.frontend.origins import origin_of
@@ -157,6 +158,8 @@ class Importer:
             attempts = [self._by_rule, self._by_decomposition]
         elif op is torch.ops.higher_order.cond:
             attempts = [self._by_branches]
+        elif op in LOOPS:
+            attempts = [self._by_loop]
         else:
             attempts = []
         start, assumed = len(self.builder.operations), len(self.sizes.assumed)
@@ -279,6 +282,17 @@ class Importer:
         flag = b.reshape(b.tensor(condition, boolean), ())
         b.add(Cond((flag, *passed), tuple(expected), (branches[0], branches[1])))
         return use.types
+
+    def _by_loop(self, use: _OpCall) -> Any:
+        def importing(module: torch.fx.GraphModule) -> Graph:
+            return lambda *arguments: self.run(module, arguments)
+
+        origin, self.builder.results = self.builder.origin, use.results
+        args = (importing(x) if isinstance(x, torch.fx.GraphModule) else x for x in use.args)
+        try:
+            return LOOPS[use.op](self.builder, *args)
+        finally:
+            self.builder.origin = origin
 
     def _skipping(self, use: _OpCall) -> tuple[Index, Index]:
         """For each branch of a `cond`, an index that is nonnegative where sizes rule it out."""

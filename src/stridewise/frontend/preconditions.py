@@ -64,6 +64,15 @@ def well_formed(operation: Operation) -> Conditions:
         yield from (_equal(product(step.lower), product(step.upper)) for step in unmerges)
 
 
+@PRECONDITIONS(
+    "lstm.input gru.input rnn_tanh.input rnn_relu.input "
+    "stridewise.lstm stridewise.gru stridewise.rnn_tanh stridewise.rnn_relu"
+)
+def _recurrent(_: Any, x: Value, *args: Any) -> Conditions:
+    is_batch_first = args[-1]
+    yield _at_least(x.shape[is_batch_first], 1)
+
+
 # Views
 
 

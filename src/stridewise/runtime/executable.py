@@ -93,7 +93,7 @@ class Repeat:
     ) -> list[Any]:
         if self._script:
             return self._script(inputs, sizes, framework, threads)
-        state, sequences, captured = self._split(inputs)
+        state, sequences, captured = self.split(inputs)
         results = [framework.empty(*x) for x in self.result_types(sizes)]
         stacked = results[len(state) :]
 
@@ -119,7 +119,7 @@ class Repeat:
         self, a: Assembler, inputs: Sequence[Register], outputs: Sequence[Register]
     ) -> None:
         """No iteration copies anything: registers walk the rows, and the state's buffers swap."""
-        (initial, sequences, captured), carried = self._split(inputs), len(self.state)
+        (initial, sequences, captured), carried = self.split(inputs), len(self.state)
         types = [(concrete(x.shape, a.sizes), x.dtype) for x in (*self.sequences, *self.results)]
         count = types[0][0][0] if sequences else 0
         sizes = [*map(size_of, types[len(sequences) : len(sequences) + carried])]
@@ -159,7 +159,8 @@ class Repeat:
         for spare in spares.values():
             a.free(spare)
 
-    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """The state, the sequences and the rest."""
         start, end = len(self.state), len(self.state) + len(self.sequences)
         return inputs[:start], inputs[start:end], inputs[end:]
 

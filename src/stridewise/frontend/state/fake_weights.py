@@ -16,6 +16,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.eager_layout import with_zeros
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import users_line
+from stridewise.frontend.recurrent_ops import stand_in
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import own_behaviour
 from stridewise.signature import LayoutDependence
@@ -93,6 +94,7 @@ class FakeWeightMode(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         args = self.replaced(tuple(args))
         kwargs = {key: self.replaced(x) for key, x in (kwargs or {}).items()}
+        func = stand_in(func, args, kwargs)
         if name in _DROPOUTS and _drops_nothing(args, kwargs):
             return args[0]  # Eager returns the argument itself, but tracing would make a copy.
         if name in LAYOUT_QUERIES and _is_called_by_the_model():
