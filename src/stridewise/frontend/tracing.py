@@ -50,6 +50,7 @@ from stridewise.runtime.tensors import torch_framework
 from stridewise.signature import IdenticalPairs, LayoutDependence, StorageView
 from stridewise.torch_private import FAKE_TENSOR_LOGGER
 from stridewise.torch_private.export import DataDependentOutputException, dynamo_config
+from stridewise.torch_private.scan import scan_operands
 
 
 class Layout(NamedTuple):
@@ -190,7 +191,7 @@ class Trace:
         containers = ArgumentContainers(dict(zip(self._names, args)) | kwargs)
         pairs = self._buffers.fakes(self._shell)
         self._mode = FakeWeightMode(pairs, given, self._snapshot.reach.name_of, lies)
-        with PromotionErrorMode(), self._mode:
+        with PromotionErrorMode(), self._mode, scan_operands(self._mode.faked):
             result = self._model(*args, **kwargs)
         assigned = self._buffers.take_assignments(self._shell, self._mode.replaced)
         traced = [*assigned.values()]

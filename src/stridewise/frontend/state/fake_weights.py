@@ -84,6 +84,10 @@ class FakeWeightMode(TorchFunctionMode):
             raise UnsupportedError(f"{self._name_of(value)} is {reason}")
         return self._pairs.get(id(value), (value, value))[1]
 
+    def faked(self, value: Any) -> Any:
+        """Like `replaced`, but the small tensors, which have no fake of their own, get one too."""
+        return pytree.tree_map_only(torch.Tensor, lambda x: _traced(self.replaced(x)), value)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It traces the branches of `torch.cond`.
             return func(*args, **(kwargs or {}))
