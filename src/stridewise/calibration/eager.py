@@ -128,6 +128,8 @@ class _Probing(TorchDispatchMode):
             is_true, if_true, if_false, operands = args
             with self:
                 return (if_true if is_true else if_false)(*operands)
+        if op in (torch.ops.higher_order.while_loop, torch.ops.higher_order.scan):
+            return op(*(self._around(x) if callable(x) else x for x in args))
         name, operands = op_name(op), [*args]
         if (first := _FIRST_FACTOR.get(name)) is not None:
             operands[first : first + 2] = self._multiplied(*args[first : first + 2])
@@ -146,6 +148,15 @@ class _Probing(TorchDispatchMode):
         if is_gather and (found := self._finder.viewed(args[0])):
             self._gathered[result.untyped_storage()] = found[0]
         return result
+
+    def _around(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """A loop's function with this mode on, which is off while the loop itself runs."""
+
+        def probed(*operands: Any) -> Any:
+            with self:
+                return body(*operands)
+
+        return probed
 
     def _by_groups(self, x: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """A product for each expert, which so has inputs of its own."""

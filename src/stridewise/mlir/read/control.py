@@ -1,4 +1,4 @@
-"""Control flow. Calls are inlined and loops unrolled; a branch on tensors is a `Cond`."""
+"""Control flow. Calls are inlined, and a branch on tensors is a `Cond`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array, Kind, boolean
 from stridewise.errors import UnsupportedError, VerificationError
 from stridewise.ir.program import Call, Cond, Program, Value
-from stridewise.ir.scalar import Node, const, index_value, select
+from stridewise.ir.scalar import index_value, select
 from stridewise.mlir import interface, loops
 from stridewise.mlir.read.importer import Importer, Reader
 from stridewise.mlir.read.scalars import constant
@@ -116,22 +116,6 @@ def _cond(
     return [im.read(x, []) if t.shape is None else x for x, t in zip(results, types)]
 
 
-def _for(im: Importer, site: Site) -> Sequence[Datum]:
-    limits = site.take(Node, 0, 3)
-    start, stop, step = (im.evaluate(limit) for limit in limits)
-    if not (
-        isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and step > 0
-    ):
-        raise VerificationError("only a loop with constant bounds and a positive step can be read")
-    if "unsignedCmp" in site.op.attributes:
-        start, stop = (limit % (1 << limits[0].dtype.bits) for limit in (start, stop))
-    im.spend(max(0, (stop - start) // step))
-    carried = site.operands[3:]
-    for position in range(start, stop, step):
-        carried = im.run(site.region, [const(position, limits[0].dtype), *carried])
-    return carried
-
-
 def _misplaced(im: Importer, site: Site) -> Sequence[Datum]:
     raise VerificationError("it belongs at the top of a module")
 
@@ -141,7 +125,6 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(["builtin.module", "func.func", "ml_program.global"], _misplaced),
     **dict.fromkeys(["ml_program.global_load", "ml_program.global_load_const"], _load_global),
     "func.call": _call,
-    "scf.for": _for,
     "scf.if": _if,
     "tosa.cond_if": _tosa_if,
 }

@@ -111,8 +111,13 @@ class Importer:
     def changed(self, **state: Any) -> Iterator[None]:
         saved = {name: getattr(self, name) for name in state}
         vars(self).update(state)
-        yield
-        vars(self).update(saved)
+        try:
+            yield
+        finally:
+            vars(self).update(saved)
+
+    def lookup(self, name: str) -> Datum | None:
+        return self._scope.get(name)
 
     # Running
 

@@ -17,6 +17,7 @@ from stridewise.mlir.interface import Port
 from stridewise.mlir.program import Program
 from stridewise.mlir.read import (
     control,
+    iteration,
     linalg,
     scalars,
     tensor,
@@ -32,7 +33,7 @@ from stridewise.mlir.syntax.scanner import decode
 from stridewise.mlir.syntax.types import FunctionType
 from stridewise.signature import Branch, Leaf, Signature, Size, Tree
 
-_DIALECTS = control, linalg, scalars, tensor, tm_tensor, tosa, tosa_maps, tosa_windows
+_DIALECTS = control, iteration, linalg, scalars, tensor, tm_tensor, tosa, tosa_maps, tosa_windows
 _READERS = {name: reader for module in _DIALECTS for name, reader in module.READERS.items()}
 
 _HIDDEN = "private", "nested"

@@ -103,6 +103,8 @@ def _insert(im: Importer, site: Site) -> list[Datum]:
     scalar, x = site.scalar(0), site.tensor(1)
     _same_dtype(scalar, x)
     at = im.read(x, site.take(Node, 2)).children
+    if None in map(im.evaluate, at):
+        return [_placed(im, im.as_tensor(scalar), at, x)]
     is_there = _all([position.eq(i) for position, i in zip(positions(x.shape), at)])
     return [im.generate(x.shape, select(is_there, scalar, Arg(x.dtype, 0)), [x])]
 
@@ -207,6 +209,10 @@ def _insert_slice(im: Importer, site: Site) -> list[Datum]:
     known = [offset for offset in map(im.evaluate, offsets) if offset is not None]
     if len(known) == len(offsets) and set(strides) <= {1}:
         return [_overlay(im, piece, known, x)]
+    if len(known) < len(offsets):  # A scatter into a loop's state costs only what it writes.
+        loops = dims(sizes)
+        places = [offset + index_value(v * n) for offset, v, n in zip(offsets, loops, strides)]
+        return [_placed(im, piece, places, x)]
     at, conditions = [], []
     for position, offset, size, stride in zip(positions(x.shape), offsets, sizes, strides):
         distance, step = position - offset, index_value(stride)
@@ -214,6 +220,12 @@ def _insert_slice(im: Importer, site: Site) -> list[Datum]:
         conditions += [(at[-1] * step).eq(distance), at[-1] >= 0, at[-1] < index_value(size)]
     element = select(_all(conditions), Read(x.dtype, piece, tuple(at)), Arg(x.dtype, 0))
     return [im.generate(x.shape, element, [x])]
+
+
+def _placed(im: Importer, piece: Value, at: Sequence[Node], x: Value) -> Value:
+    """`x` with each element of `piece` at the checked coordinates `at`."""
+    places = (im.generate(piece.shape, coordinate) for coordinate in at)
+    return im.b.add(Scatter((x, piece, *places), (Value(x.dtype, x.shape),), None))[0]
 
 
 def _overlay(im: Importer, piece: Value, offsets: Sequence[Index], x: Value) -> Value:

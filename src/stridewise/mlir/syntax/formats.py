@@ -4,7 +4,7 @@
     T  T*    the next operands' types        $name     an attribute
     R  R*    the next results' types         @name     an attribute that is a symbol
     T->R     a function type                 [name]    a list of integers and operands
-    _        a type that says nothing new    (? ... ?) present if its first item is
+    _  _*    types that say nothing new      (? ... ?) present if its first item is
     %second  the operand at position 1       =name     sets a unit attribute
                                              #name     an attribute that is a bare integer
 
@@ -13,7 +13,8 @@ or too odd a syntax for this table, and a method each in `parser`.
 """
 
 TERMINATORS = [
-    "func.return", "linalg.yield", "scf.yield", "tensor.yield", "tm_tensor.yield", "tosa.yield",
+    "func.return", "linalg.yield", "scf.condition", "scf.yield", "tensor.yield", "tm_tensor.yield",
+    "tosa.yield",
 ]  # fmt: skip
 
 _SLICE = "[static_offsets] [static_sizes] [static_strides] {}"
@@ -43,6 +44,7 @@ FORMATS = {
     ),
     "ml_program.global_load": "@global : R {}",
     "ml_program.global_load_const": "@global : R {}",
+    "scf.condition": "( % ) {} (? %* : _* ?)",
     "scf.if": "% (? -> R* ?) REGION (? else REGION ?) {}",
     "tensor.bitcast": "% {} : T to R",
     "tensor.cast": "% {} : T to R",

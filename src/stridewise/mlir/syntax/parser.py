@@ -111,6 +111,8 @@ class Parser(AttributeParser):
             self._structured(op)
         elif name == "tosa.cond_if":
             self._tosa_if(op)
+        elif name in ("scf.while", "tosa.while_loop"):
+            self._while(op)
         elif name.startswith("tosa."):
             self._tosa(op)
         else:
@@ -196,6 +198,8 @@ class Parser(AttributeParser):
                     self._signature(op)
                 case "_":
                     self.type()
+                case "_*":
+                    self.separated(self.type)
                 case _ if item[0] in "$@":
                     op.attributes[item[1:]] = self.attribute()
                 case _ if item[0] == "#":
@@ -334,6 +338,19 @@ class Parser(AttributeParser):
         op.regions = [self._region([(name, stated, {}) for name, stated in zip(names, types)])]
         self._formatted(op, ["{}"])
 
+    def _while(self, op: ParsedOp) -> None:
+        def carried() -> str:
+            name = self._use().name
+            self._formatted(op, ["=", "%"])
+            return name
+
+        names = self.enclosed("()", carried) if self.sees("(") else []
+        self._formatted(op, [":", "T->R"])
+        if len(names) != len(op.operand_types):
+            raise self.error("each of its arguments needs one type", op.position)
+        op.regions = [self._region([(name, x, {}) for name, x in zip(names, op.operand_types)])]
+        self._formatted(op, _items("do REGION (? attributes {} ?)"))
+
 
 @functools.cache
 def _items(text: str) -> list[Any]:
@@ -369,7 +386,7 @@ def _unknown(name: str, known: Collection[str]) -> str:
         return f'{message}: export with output_type="linalg-on-tensors"'
     close = difflib.get_close_matches(name[:80], known, 1, cutoff=0.85)
     if name.startswith("tosa.") and not close:
-        return f"{message}: only the ops of TOSA 1.0's two profiles can be read, and cond_if"
+        return f"{message}: only the ops of TOSA 1.0's two profiles can be read, and its control flow"
     return f"{message}: did you mean {close[0]}?" if close else message
 
 

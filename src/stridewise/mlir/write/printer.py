@@ -16,6 +16,7 @@ from stridewise.ir.program import (
     Call,
     Cond,
     Constant,
+    Loop,
     Operation,
     Program,
     Structured,
@@ -130,6 +131,8 @@ class _Printer(Emitter):
                 return self._assert(op)
             case Cond():
                 return self._cond(op)
+            case Loop():
+                return self._while(op) if op.count is None else self._for(op, op.count)
             case Call():
                 return self._fallback(op)
         assert isinstance(op, loops.Looped)
@@ -164,14 +167,14 @@ class _Printer(Emitter):
     def _terminator(self, name: str, values: Sequence[Value | Index]) -> None:
         self.line(f"{name} {self._typed(values)}".rstrip())
 
+    def _empty(self, x: Value) -> str:
+        sizes = [self.index(size) for size in x.shape if not isinstance(size, int)]
+        return self.value(f"tensor.empty({listed(sizes)}) : {type_of(x)}")
+
     def _outs(self, op: Structured) -> str:
         if op.accumulates:
             return f"outs({self._typed(op.operands[len(op.inputs) :])})"
-        names = []
-        for x in op.results:
-            sizes = [self.index(size) for size in x.shape if not isinstance(size, int)]
-            names.append(self.value(f"tensor.empty({listed(sizes)}) : {type_of(x)}"))
-        return f"outs({listed(names)} : {_types(op.results)})"
+        return f"outs({listed([*map(self._empty, op.results)])} : {_types(op.results)})"
 
     def _indexing_maps(self, loops: Sequence[Var], maps: Sequence[Sequence[Index] | None]) -> str:
         names: dict[Any, str] = {loop: f"d{i}" for i, loop in enumerate(loops)}
@@ -339,6 +342,58 @@ class _Printer(Emitter):
                 self._terminator("scf.yield", branch.results)
             self._after_fallback = outside
         return names
+
+    def _for(self, op: Loop, count: Index) -> list[str]:
+        """The rows are slices, in the form that `mlir.read.rows` finds again."""
+        (initial, sequences, _), stacked = op.split(op.operands), op.results[op.carried :]
+        starts = [*map(self._tensor, initial), *map(self._empty, stacked)]
+        sizes = {x: self._list((1, *x.shape[1:])) for x in (*sequences, *stacked)}
+        zero, stop, one = map(self.index, (0, count, 1))
+        last = self.index(count - 1) if op.reverse else ""
+        position, *arguments = (self.fresh() for _ in range(1 + len(starts)))
+        pairs = listed([f"{name} = {start}" for name, start in zip(arguments, starts)])
+        carried = f" iter_args({pairs}) -> ({_types(op.results)})" if starts else ""
+        names = self.op(f"scf.for {position} = {zero} to {stop} step {one}{carried} {{", len(starts))
+
+        def row_of(x: Value) -> str:
+            rank = len(x.shape)
+            return f"[{listed([position, *['0'] * (rank - 1)])}] {sizes[x]} {[1] * rank}"
+
+        with self.region():
+            if op.reverse:
+                (position,) = self.op(f"arith.subi {last}, {position} : index")
+            rows = []
+            for x, row in zip(sequences, op.split(op.body.inputs)[1]):
+                types = f"{type_of(x)} to {type_of(row)}"
+                rows += self.op(f"tensor.extract_slice {self._tensor(x)}{row_of(x)} : {types}")
+            made = self._iteration(op, [*arguments[: op.carried], *rows])
+            for i, x in enumerate(stacked, op.carried):
+                place = f"{arguments[i]}{row_of(x)} : {type_of(op.body.results[i])}"
+                (made[i],) = self.op(f"tensor.insert_slice {made[i]} into {place} into {type_of(x)}")
+            self.line(f"scf.yield {listed(made)} : {_types(op.results)}" if made else "scf.yield")
+        return names
+
+    def _while(self, op: Loop) -> list[str]:
+        starts, types = [*map(self._tensor, op.operands[: op.carried])], _types(op.results)
+        tested, state = ([self.fresh() for _ in starts] for _ in range(2))
+        pairs = listed([f"{name} = {start}" for name, start in zip(tested, starts)])
+        names = self.op(f"scf.while ({pairs}) : ({types}) -> ({types}) {{", len(starts))
+        with self.region("} do {"):
+            (flag,) = self.op(f"tensor.extract {tested[0]}[] : tensor<i1>")
+            self.line(f"scf.condition({flag}) {listed(tested)} : {types}")
+        arguments = [f"{name}: {type_of(x)}" for name, x in zip(state, op.results)]
+        self.line(f"^bb0({listed(arguments)}):")
+        with self.region():
+            self.line(f"scf.yield {listed(self._iteration(op, state))} : {types}")
+        return names
+
+    def _iteration(self, op: Loop, arguments: Sequence[str]) -> list[str]:
+        """Write the body, given the names of the state and the rows. Returns its results' names."""
+        captured, outside = op.split(op.operands)[2], self._after_fallback
+        self._names.update(zip(op.body.inputs, [*arguments, *(self._names[x] for x in captured)]))
+        self._operations(op.body.operations)
+        self._after_fallback = outside
+        return [*map(self._tensor, op.body.results)]
 
     def _fallback(self, op: Call) -> list[str]:
         declaration = f"{_function_type(op)} attributes {{stridewise.op = {quoted(op.name)}}}"
