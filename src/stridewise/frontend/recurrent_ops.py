@@ -6,7 +6,7 @@ fixes the length. These ops compute the same, and state their shapes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def _define(name: str) -> Any:
 _STAND_INS = {getattr(torch, x): _define(x) for x in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 
-def stand_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+def stand_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The op to trace for a call of `function`, which is mostly `function` itself."""
     if function not in _STAND_INS or kwargs or len(args) != 9:
         return function

@@ -13,7 +13,16 @@ from stridewise.coords import Var, dims
 from stridewise.dtypes import Array, DType
 from stridewise.ir.builder import Builder
 from stridewise.ir.interpret import execute
-from stridewise.ir.program import Constant, Operation, Origin, Program, Structured, Value, View
+from stridewise.ir.program import (
+    Constant,
+    Loop,
+    Operation,
+    Origin,
+    Program,
+    Structured,
+    Value,
+    View,
+)
 from stridewise.ir.scalar import Const, Node, walk
 from stridewise.narrowing.bodies import Output, closed, element, reading, tabulated
 from stridewise.weights.store import without_repeats
@@ -84,7 +93,9 @@ class Rewriter(Builder, ABC):
             self.origin = op.origin
             self._origins |= dict.fromkeys(op.results, op.origin)
             if is_opaque(op):
-                self.operations.append(op.reading({x: self._for_host(x) for x in op.operands}))
+                # A loop's first state may be a wide constant, which the device could not hand over.
+                handed = self._returned if isinstance(op, Loop) else self._for_host
+                self.operations.append(op.reading({x: handed(x) for x in op.operands}))
                 self._arrive(op.results)
                 continue
             if isinstance(op, Constant):

@@ -127,7 +127,9 @@ def _grouped(parameters: Sequence[Value], count: int, has_biases: bool) -> list[
     if extra or length - 2 * has_biases not in (2, 3):
         raise Declined
     groups = (parameters[i : i + length] for i in range(0, len(parameters), length))
-    return [_Weights(*x) if has_biases else _Weights(x[0], x[1], None, None, *x[2:]) for x in groups]
+    return [
+        _Weights(*x) if has_biases else _Weights(x[0], x[1], None, None, *x[2:]) for x in groups
+    ]
 
 
 def _fits(w: _Weights, gate_count: int, x: Value, state: Sequence[Value]) -> bool:

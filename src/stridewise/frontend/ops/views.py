@@ -15,7 +15,8 @@ from stridewise.ir.scalar import Node, Op, index_value, select
 rule = Rules()
 
 
-@rule("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive")
+@rule("alias clone contiguous detach detach_copy lift_fresh lift_fresh_copy")
+@rule("resolve_conj resolve_neg positive")
 @rule("_to_copy to.dtype to.device to.dtype_layout to.other type_as")
 @rule("prims.convert_element_type")
 def same(b: Context, x: Value | Scalar, *_: Any, **__: Any) -> Value:

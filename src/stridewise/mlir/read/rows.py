@@ -48,7 +48,9 @@ def find_rows(im: Importer, region: Region, initial: Sequence[Datum], count: Ind
         """Whether the slice is all of `x` at `position`, without its first dimension."""
         if not isinstance(x, Value) or x.shape[:1] != (count,) or row is None:
             return False
-        lists = [Site(op, ()).integers(f"static_{name}") for name in ("offsets", "sizes", "strides")]
+        lists = [
+            Site(op, ()).integers(f"static_{name}") for name in ("offsets", "sizes", "strides")
+        ]
         given = (position if use.name == position else size(use) for use in op.operands[start:])
         found = [[next(given, None) if n == DYNAMIC else n for n in static] for static in lists]
         rank = len(x.shape)

@@ -386,7 +386,9 @@ def _unknown(name: str, known: Collection[str]) -> str:
         return f'{message}: export with output_type="linalg-on-tensors"'
     close = difflib.get_close_matches(name[:80], known, 1, cutoff=0.85)
     if name.startswith("tosa.") and not close:
-        return f"{message}: only the ops of TOSA 1.0's two profiles can be read, and its control flow"
+        return (
+            f"{message}: only the ops of TOSA 1.0's two profiles can be read, and its control flow"
+        )
     return f"{message}: did you mean {close[0]}?" if close else message
 
 

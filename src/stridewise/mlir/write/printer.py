@@ -353,7 +353,9 @@ class _Printer(Emitter):
         position, *arguments = (self.fresh() for _ in range(1 + len(starts)))
         pairs = listed([f"{name} = {start}" for name, start in zip(arguments, starts)])
         carried = f" iter_args({pairs}) -> ({_types(op.results)})" if starts else ""
-        names = self.op(f"scf.for {position} = {zero} to {stop} step {one}{carried} {{", len(starts))
+        names = self.op(
+            f"scf.for {position} = {zero} to {stop} step {one}{carried} {{", len(starts)
+        )
 
         def row_of(x: Value) -> str:
             rank = len(x.shape)
@@ -369,7 +371,9 @@ class _Printer(Emitter):
             made = self._iteration(op, [*arguments[: op.carried], *rows])
             for i, x in enumerate(stacked, op.carried):
                 place = f"{arguments[i]}{row_of(x)} : {type_of(op.body.results[i])}"
-                (made[i],) = self.op(f"tensor.insert_slice {made[i]} into {place} into {type_of(x)}")
+                (made[i],) = self.op(
+                    f"tensor.insert_slice {made[i]} into {place} into {type_of(x)}"
+                )
             self.line(f"scf.yield {listed(made)} : {_types(op.results)}" if made else "scf.yield")
         return names
 

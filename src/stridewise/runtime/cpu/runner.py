@@ -68,8 +68,8 @@ class _Workspace:
             self.memory = allocate(needed)
         arena, plan = self.memory.ctypes.data, self._plan
         scratch = arena + launches.arena_bytes, launches.scratch_bytes
-        header = [launches.address, len(plan.steps), *scratch, len(plan.error_slots)]
-        self.job[:JOB_HEADER] = header
+        steps = launches.address, len(plan.steps)
+        self.job[:JOB_HEADER] = [*steps, *scratch, len(plan.error_slots)]
         self.job[JOB_HEADER + ARENA] = arena
         self.launches, self.threads = launches, threads
 

@@ -178,9 +178,10 @@ class Script:
         ]
         workspace = self._workspace(a.register_count, a.memory_bytes + threads * a.scratch_bytes)
         try:
-            registers, addresses = workspace.registers, map(framework.address, (*inputs, *outputs))
-            arguments = [registers[_MEMORY] + a.memory_bytes, *addresses]
-            registers[_SCRATCH : _SCRATCH + len(arguments)] = arguments
+            registers, tensors = workspace.registers, (*inputs, *outputs)
+            registers[_SCRATCH] = registers[_MEMORY] + a.memory_bytes
+            arguments = slice(_FIRST_ARGUMENT, _FIRST_ARGUMENT + len(tensors))
+            registers[arguments] = [*map(framework.address, tensors)]
             with contextlib.ExitStack() as stack:
                 for watch in self._watches:
                     stack.enter_context(watch())
