@@ -256,6 +256,11 @@ class KernelBuilder:
     def store(self, buffer: Buffer, offset: Index, value: Node) -> None:
         held = self._emit(value)
         lane = lane_in(offset)
+        if lane and isinstance(count := lane.end - lane.start, int) and 0 < count < lane.count:
+            if not lane_in(first := _first(offset)):  # Masked stores are slow on AMD's chips.
+                whole = self.get(self.cell(value, lane.count))
+                self.store_whole(buffer, first, self.shuffle(whole, whole, range(count)), count)
+                return
         tail = inside(lane.tail if lane else ())
         varies = lane in tail.variables
         with self.when(inside(()) if varies else tail):
