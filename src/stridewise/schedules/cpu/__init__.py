@@ -13,10 +13,12 @@ from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
 from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter
 from stridewise.schedules.cpu.rounding import schedule_rounding
+from stridewise.schedules.cpu.slides import as_windows
 from stridewise.schedules.cpu.sorting import schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
 from stridewise.schedules.cpu.updates import schedule_updates
 from stridewise.schedules.cpu.variant import Variant
+from stridewise.schedules.cpu.windows import schedule_windows
 from stridewise.schedules.cpu.winograd import as_winograd, schedule_winograd
 from stridewise.support.debug_hooks import compiler_pass
 
@@ -39,11 +41,14 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
         return schedule_scatter(nest, nest.value, chip)
     if isinstance(nest.value, Fold):
         return schedule_fold(nest, nest.value, chip)
-    if contraction := as_gemm(nest):
-        if contraction.route:
-            nest = replace(nest, value=contraction.route.opened(nest.value))
-        elif fast_algorithms and (winograd := as_winograd(nest, contraction, chip, variant)):
-            return schedule_winograd(winograd)
+    contraction = as_gemm(nest)
+    if contraction and contraction.route:
+        nest = replace(nest, value=contraction.route.opened(nest.value))
+    elif contraction and fast_algorithms and (plan := as_winograd(nest, contraction, chip, variant)):
+        return schedule_winograd(plan)
+    elif windows := as_windows(nest, chip):
+        return schedule_windows(nest, *windows, chip)
+    if contraction:
         config = configure_gemm(nest, contraction, chip, variant)
         return schedule_gemm(nest, config, chip)
     if axes := as_transpose(nest, chip):

@@ -35,8 +35,8 @@ from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Node, const, fma
 from stridewise.ir.stages import inside
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel
-from stridewise.passes.stages.contraction import Contraction
+from stridewise.kernel.ir import Kernel, first_of
+from stridewise.passes.stages.contraction import Contraction, is_constant
 from stridewise.schedules.cpu.blocks import tasks
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.microkernel import (
@@ -47,7 +47,7 @@ from stridewise.schedules.cpu.microkernel import (
     store_result,
 )
 from stridewise.schedules.cpu.variant import Variant
-from stridewise.schedules.operands import memory_order, weights_chain
+from stridewise.schedules.operands import memory_order, transposed_vectors, weights_chain
 
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """The finite points for each `m`. Near-reciprocal pairs round several times less than 1 and 2."""
@@ -127,12 +127,16 @@ def as_winograd(
     nest: Nest, contraction: Contraction, chip: Chip, variant: Variant
 ) -> Winograd | None:
     """The best plan, if the contraction is such a convolution of constant weights, and gains."""
+    if is_constant(contraction.left):
+        contraction = contraction.transposed()
     image, weights, k_axes = contraction.left, contraction.right, contraction.k_axes
     if not (isinstance(image, Load) and isinstance(weights, Load) and image.dtype == f32):
         return None
     if len(k_axes) != 3 or len(contraction.n_axes) != 1 or contraction.batch:
         return None
     *taps, channel = memory_order(image, k_axes)
+    if is_channels_first := channel.extent == 3:
+        channel, *taps = *taps, channel
     (filter_,) = contraction.n_axes
 
     def slides(position: Var, tap: Var) -> bool:
@@ -144,7 +148,8 @@ def as_winograd(
     if not filters or len(dict(windows)) != 2 or [tap for _, tap in windows] != taps:
         return None
     channels, columns = estimate(channel.extent), estimate(filter_.extent)
-    if stride(image.offset, channel) != 1 or min(channels, columns) < _FEWEST_CHANNELS:
+    innermost = taps[-1] if is_channels_first else channel
+    if stride(image.offset, innermost) != 1 or min(channels, columns) < _FEWEST_CHANNELS:
         return None
     plans = (
         Winograd(nest, contraction, image, weights, filters, windows, channel, m, chip, variant)
@@ -263,12 +268,31 @@ def _transform_patch(
     b: KernelBuilder, plan: Winograd, patch: Index, into: Buffer, offset: Index, plane: Index
 ) -> None:
     corner = _corner(b, plan, patch) | dict.fromkeys(plan.taps, 0)
-    side = range(plan.m + 2)
-    for channel in b.vectors(plan.channel.extent, plan.tile.lanes):
+    side, lanes = range(plan.m + 2), plan.tile.lanes
+    is_channels_last = stride(plan.image.offset, plan.channel) == 1
+    for channel in b.vectors(plan.channel.extent, lanes):
         at = corner | {plan.channel: channel}
-        square = [[_read(plan, *_pixel(plan, at, (y, x), margin=2)) for x in side] for y in side]
+        if is_channels_last:
+            square = [[_read(plan, *_pixel(plan, at, (y, x), 2)) for x in side] for y in side]
+        else:
+            square = _transposed_patch(b, plan, corner, channel)
         for point, value in enumerate(itertools.chain(*_transformed(_matrices(plan.m)[0], square))):
             b.store(into, point * plane + offset + channel, value)
+
+
+def _transposed_patch(
+    b: KernelBuilder, plan: Winograd, corner: _Place, channel: Index
+) -> list[list[Node]]:
+    """A patch of a channels-first image, with a vector of channels for each pixel."""
+    side, lanes = plan.m + 2, plan.tile.lanes
+    pixels, column = b.scratch(f32, side * side * lanes), b.placeholder(side)
+    with b.loop(side) as y:
+        row = _read(plan, *_pixel(plan, corner, (y, column), margin=2))
+        across = plan.channel, first_of(channel), lanes
+        for x, vector in transposed_vectors(b, row, column, 0, side, *across):
+            b.store_whole(pixels, (y * side + x) * lanes, vector, lanes)
+    starts = ([(y * side + x) * lanes for x in range(side)] for y in range(side))
+    return [[b.load_whole(pixels, start, lanes, channel) for start in row] for row in starts]
 
 
 def _interpolate(
