@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stridewise.coords import Chain, product
+from stridewise.coords import Chain, Index, product, stride
 from stridewise.dtypes import Kind, boolean, i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar, wrap
 from stridewise.frontend.ops.elementwise import divide
 from stridewise.frontend.ops.indexing import Selection, advanced, checked, take
 from stridewise.frontend.ops.reductions import combiner_for, running
-from stridewise.ir.program import Scatter, Value
-from stridewise.ir.scalar import Op, apply, identity, select
+from stridewise.ir.program import Scatter, Structured, Value
+from stridewise.ir.scalar import IndexValue, Op, apply, identity, select
 
 rule = Rules()
 Put = Callable[[Value, Value, Op | None], Value]
@@ -193,25 +193,47 @@ def embedding_bag(
 ) -> list[Value | None]:  # fmt: skip
     if len(ids.shape) != 1:
         raise Declined
-    count = ids.shape[0]
+    count, how = ids.shape[0], ("sum", "mean", "amax")[mode]
+    rows = b.wide(take(b, table, Selection.of(b, table.shape, {0: ids}, 0)))
+    if weights:
+        rows = b.map(lambda v, w: v * w.to(v.dtype), rows, b.reshape(weights, (count, 1)))
+    ones = b.full((count, 1), 1, i64)
+    if padding is not None:
+        counts = b.map(lambda i: i.ne(scalar(padding, i.dtype)), b.reshape(ids, (count, 1)))
+        neutral = identity(_COMBINERS[how], rows.dtype)
+        rows = b.map(lambda keep, v: select(keep, v, neutral), counts, rows)
+        ones = b.cast(counts, i64)
+    by_bag = _bags(b, offsets, count)
+    total = by_bag(_COMBINERS[how], rows)
+    if how == "mean":
+        total = b.map(lambda t, n: t / apply(Op.MAX, n, 1).to(t.dtype), total, by_bag(Op.ADD, ones))
+    elif how == "amax":
+        total = b.map(lambda t, n: select(n > 0, t, 0), total, by_bag(Op.ADD, ones))
+    return [total, None, None, None]
+
+
+def _bags(b: Context, offsets: Value, count: Index) -> Callable[[Op, Value], Value]:
+    """A function that reduces `count` rows to one for each bag."""
+    bags = b.shape[0]
+    match b.maker(offsets):
+        case Structured(operands=(), loops=(bag,), body=(IndexValue(index=start),)):
+            length = stride(start, bag)
+            if length and start == bag * length and bags * length == count:
+                return lambda combiner, x: b.reduce(
+                    combiner, b.reshape(x, (bags, length, x.shape[1])), [1], keep=False
+                )
     # The first bag starts at zero, and none past the end.
     starts = b.generate(offsets.shape, lambda at, i: select(at[0].ne(0), i, -abs(i)), [offsets])
     b.require(starts, 0, count + 1, "An offset is out of range")
     ones, zeros = b.full(offsets.shape, 1, i64), b.full((count,), 0, i64)
     marks = scatter_at(b, zeros, ones, {0: offsets}, Op.ADD)
-    bags = b.map(lambda n: n - 1, running(b, Op.ADD, marks, 0))
-    if padding is not None:
-        bags = b.map(lambda bag, i: select(i.eq(scalar(padding, i.dtype)), -1, bag), bags, ids)
-    rows = b.wide(take(b, table, Selection.of(b, table.shape, {0: ids}, 0)))
-    if weights:
-        rows = b.map(lambda v, w: v * w.to(v.dtype), rows, b.reshape(weights, (count, 1)))
+    owners = b.reshape(b.map(lambda n: n - 1, running(b, Op.ADD, marks, 0)), (count, 1))
 
-    def put(base: Value, updates: Value, combiner: Op | None) -> Value:
-        positions = {0: b.reshape(bags, (count, 1))}
-        return scatter_at(b, base, b.expand(updates, rows.shape), positions, combiner)
+    def scattered(combiner: Op, x: Value) -> Value:
+        empty = b.full((bags, x.shape[1]), identity(combiner, x.dtype).value, x.dtype)
+        return scatter_at(b, empty, x, {0: owners}, combiner)
 
-    empty, how = b.full(b.shape, 0, rows.dtype), ("sum", "mean", "amax")[mode]
-    return [_reduced(b, put, empty, rows, how, keeps_old=False), None, None, None]
+    return scattered
 
 
 @rule("embedding_bag.padding_idx")

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
 from stridewise.coords.loops import extents, step_length
 from stridewise.ir.nests import Load, Nest, load
-from stridewise.ir.scalar import apply, index_value, select, substitute
-from stridewise.ir.stages import Carried, Fold, Scattered, find
+from stridewise.ir.scalar import Node, apply, index_value, substitute
+from stridewise.ir.stages import Carried, Fold, Scattered, find, lookup
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.lookahead import prefetch_rows
 from stridewise.schedules.operands import is_contiguous
 from stridewise.schedules.reductions import vector_width
 
 _CHUNK = 256
 """How many elements of a scatter's vector loop one task takes."""
+_UNROLLED = 8
 
 
 def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
@@ -27,7 +29,9 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
     inner = axes[-1] if axes else None
-    width = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
+    aims = scatter.lands, *scatter.positions
+    moves_rows = inner in rows and not any(inner in x.variables for x in aims)
+    lanes = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
 
     tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
@@ -35,33 +39,48 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     cost = steps if is_in_place else size + steps
     with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
         row = dict(zip(rows, unflatten(task, tasks)))
-        chunk: dict[Var, tuple[Index, Index]] = {}
+        start, count = 0, inner.extent if inner else 1
         if inner and inner in rows:
-            start = row.pop(inner) * _CHUNK
-            chunk[inner] = start, b.bind(minimum(_CHUNK, inner.extent - start), 1)
+            start = row[inner] = row[inner] * _CHUNK if tasks[-1] != 1 else 0
+            count = _CHUNK if count % _CHUNK == 0 else b.bind(minimum(_CHUNK, count - start), 1)
 
-        def points(loops: Sequence[Var], at: dict[Var, Index]) -> Iterator[dict[Var, Index]]:
-            """Open `loops`. The caller's loop body runs at the bottom."""
-            if not loops:
-                yield at
-                return
-            loop, *rest = loops
-            start, count = chunk.get(loop, (0, loop.extent))
-            for i in b.vectors(count, width if loop is inner else 1):
-                yield from points(rest, at | {loop: start + i})
+        def vectors(at: dict[Var, Index], width: int) -> Iterator[dict[Var, Index]]:
+            """Open the innermost loop. The caller's loop body runs inside it."""
+            for i in b.vectors(count, width, _UNROLLED if width > 1 else 0, short_tail=True):
+                yield at | {inner: start + i} if inner else at
+
+        def update(at: dict[Var, Index]) -> None:
+            # Behind the branch, LLVM can tell that the positions need no clamps.
+            with b.when(substitute(scatter.lands, at)):
+                for v, position in zip(scatter.along, scatter.positions):
+                    at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
+                for here in vectors(at, lanes) if moves_rows else [at]:
+                    offset, new = coords.substitute(nest.offset, here), substitute(scatter.update, here)
+                    if scatter.combiner:
+                        new = apply(scatter.combiner, load(output, offset), new)
+                    b.store(output, offset, new)
 
         if not is_in_place:
-            for at in points([*targets, *chunk], row):
-                b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
-        for at in points([*scatter.steps, *chunk], row):
-            for v, position in zip(scatter.along, scatter.positions):
-                at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
-            offset = coords.substitute(nest.offset, at)
-            old, new = load(output, offset), substitute(scatter.update, at)
-            new = apply(scatter.combiner, old, new) if scatter.combiner else new
-            b.store(output, offset, select(substitute(scatter.lands, at), new, old))
+            with b.loops(v for v in targets if v is not inner) as target:
+                for at in vectors(row | target, lanes):
+                    offset = coords.substitute(nest.offset, at)
+                    b.store(output, offset, substitute(scatter.base, at))
+        with b.loops(scatter.steps) as step:
+            if inner and moves_rows and scatter.steps:
+                for rows_read in (scatter.update, _overwritten(nest, scatter)):
+                    prefetch_rows(b, rows_read, row | step, scatter.steps[-1], inner)
+            for at in vectors(row | step, 1) if inner in rows and not moves_rows else [row | step]:
+                update(at)
     how = "in place" if is_in_place else "into a copy"
     return b.finish("scatter", f"{steps} updates a row, in order, {how}")
+
+
+def _overwritten(nest: Nest, scatter: Scattered) -> Node:
+    """A read of the element that an update lands on."""
+    old = load(nest.buffers[0], nest.offset)
+    for v, position in zip(scatter.along, scatter.positions):
+        old = lookup(v, position, old)
+    return old
 
 
 def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
