@@ -33,7 +33,7 @@ def test_softmax_is_one_vector_kernel_along_any_axis(dim: int) -> None:
     compiled = check(lambda x: x.softmax(dim), randn(21, 22, 35))
     assert kinds(compiled) == ["reduce"]
     assert " x float>" in compiled.source()
-    assert "llvm.masked.gather" not in compiled.source()
+    assert "gather" not in compiled.source()
 
 
 @pytest.mark.parametrize(

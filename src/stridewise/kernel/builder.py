@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from stridewise import coords
 from stridewise.coords import Chain, Index, Shape, Symbol, Var, at_most, bounds, ceil_div, maximum
 from stridewise.coords.loops import extents
-from stridewise.dtypes import DType, boolean
+from stridewise.dtypes import DType, boolean, i32, i64
 from stridewise.ir import scalar
 from stridewise.ir.nests import Buffer, Load
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
@@ -95,6 +95,12 @@ class KernelBuilder:
         self._define(variable, index_value(index))
         return variable
 
+    def part(self, extent: Index, start: Index, length: int) -> Index:
+        """How much of `extent` lies in a piece of `length`, where `start` begins one such piece."""
+        if extent % length == 0:
+            return length
+        return self.bind(coords.minimum(length, extent - start), 1, length)
+
     def unflattened(self, index: Index, shape: Shape) -> list[Index]:
         """The coordinates at a row-major offset, each computed here and known to be in range."""
         return [self.bind(i, 0, n - 1) for i, n in zip(coords.unflatten(index, shape), shape)]
@@ -102,6 +108,9 @@ class KernelBuilder:
     def locate(self, position: Node, low: Index, high: Index) -> Var:
         """A computed integer as an index, clamped so that no data can take it out of range."""
         lane, name = lane_of(position.variables), next(self._names)
+        match position:  # Narrow lanes clamp with fewer instructions.
+            case Apply(_, Op.CAST, (x,)) if x.dtype == i32 and position.dtype == i64:
+                position = x if bounds(high)[1] <= i32.extremes[1] else position
         variable = PerLane(name, low, high, lane) if lane else Var(name, low, high)
         floored = apply(Op.MAX, position, index_value(low, position.dtype))
         self._define(variable, apply(Op.MIN, floored, index_value(high, position.dtype)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, minimum, vector_length
+from stridewise.coords import Index, Var, ceil_div, vector_length
 from stridewise.coords.loops import estimate, trip_count
 from stridewise.dtypes import DType
 from stridewise.ir.nests import Load
@@ -19,7 +19,7 @@ from stridewise.schedules.operands import is_contiguous, memory_order
 
 ACCUMULATORS = 4
 """How many registers a reduction runs side by side, to hide the latency of each step."""
-_RUN = 64
+RUN = 64
 """Floats are summed in runs of this length, and so are the runs' sums, to keep the error small."""
 _MOST_LEVELS = 4
 _UNROLLED = 9  # Unrolling a window's taps lets their checks leave the loop over channels.
@@ -59,6 +59,11 @@ def accumulated(so_far: Node, term: Node) -> Node:
     return so_far + term
 
 
+def combined(combiner: Op, so_far: Node, term: Node) -> Node:
+    is_float_sum = combiner is Op.ADD and term.dtype.is_float
+    return accumulated(so_far, term) if is_float_sum else apply(combiner, so_far, term)
+
+
 def with_reductions_done(
     b: KernelBuilder, value: Node, lanes_of: Callable[[DType], int] = lambda _: 1
 ) -> Node:
@@ -88,7 +93,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
     rounds = total.combiner is Op.ADD and total.dtype.is_float
 
     def combine(so_far: Node, term: Node) -> Node:
-        return accumulated(so_far, term) if rounds else apply(total.combiner, so_far, term)
+        return combined(total.combiner, so_far, term)
 
     @contextmanager
     def partial_sum(cell: Cell, is_long: bool) -> Iterator[Cell]:
@@ -105,10 +110,9 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
         loop, *rest = loops
         stride = width if loop is along else 1
         if level > 1:
-            length = stride * _RUN ** (level - 1)
+            length = stride * RUN ** (level - 1)
             with b.loop(ceil_div(count, length)) as i:
-                is_even = count % length == 0
-                part = length if is_even else b.bind(minimum(length, count - i * length), 1)
+                part = b.part(count, i * length, length)
                 with partial_sum(cell, is_long=True) as inner:
                     run(inner, term, loops, start + i * length, part, level - 1)
             return
@@ -116,7 +120,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
         for i in b.vectors(count, stride, _UNROLLED if is_window else 0):
             here = with_reductions_done(b, substitute(term, {loop: start + i}), lanes_of)
             if rest:
-                is_long = not coords.at_most(coords.product(v.extent for v in total.axes), _RUN)
+                is_long = not coords.at_most(coords.product(v.extent for v in total.axes), RUN)
                 with partial_sum(cell, is_long) as inner:
                     nest(inner, here, rest)
                 continue
@@ -125,7 +129,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
 
     def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:
         steps = loops[0].bounds[1] // (width if loops[0] is along else 1)
-        levels = 1 + sum(steps >= 2 * _RUN**level for level in range(1, _MOST_LEVELS))
+        levels = 1 + sum(steps >= 2 * RUN**level for level in range(1, _MOST_LEVELS))
         run(cell, term, loops, 0, loops[0].extent, levels if rounds else 1)
 
     cell = b.cell(neutral, width)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from stridewise.dtypes import Array, i64
+from stridewise.coords import at_most
+from stridewise.dtypes import Array, i32, i64
 from stridewise.frontend.context import Context, Declined, Rules, scalar
 from stridewise.frontend.ops.indexing import Selection, take
 from stridewise.ir.program import Value
@@ -61,7 +62,8 @@ def grid_sample(b: Context, x: Value, grid: Value, *how: Any) -> Value:
         for dim, length in enumerate(x.shape[2:]):
             size = scalar(length, x.dtype)
             taps = _taps(point(at[0], *at[2:], const(rank - 1 - dim, i64)), size, rank, *how)
-            choices.append([(i.to(i64), weight, (i >= 0) & (i < size)) for i, weight in taps])
+            word = i32 if at_most(length, i32.extremes[1]) else i64  # AVX2 converts only to i32.
+            choices.append([(i.to(word), weight, (i >= 0) & (i < size)) for i, weight in taps])
         total: Node = const(0, x.dtype)
         for corner in itertools.product(*choices):
             indices, weights, exist = zip(*corner)

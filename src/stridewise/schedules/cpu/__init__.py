@@ -8,6 +8,7 @@ from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.schedules.cpu.attention import schedule_attention
 from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.columns import as_columns, schedule_columns
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
@@ -48,6 +49,8 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
         return schedule_winograd(plan)
     elif windows := as_windows(nest, chip):
         return schedule_windows(nest, *windows, chip)
+    elif columns := as_columns(nest, chip):
+        return schedule_columns(nest, columns, chip)
     if contraction:
         config = configure_gemm(nest, contraction, chip, variant)
         return schedule_gemm(nest, config, chip)

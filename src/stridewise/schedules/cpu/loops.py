@@ -13,11 +13,13 @@ from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
 from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.dtypes import f64
 from stridewise.ir.nests import Load, Nest
-from stridewise.ir.scalar import Node, apply, identity, substitute
+from stridewise.ir.scalar import Apply, Node, apply, identity, substitute
 from stridewise.ir.stages import InclusiveScan, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.lookahead import prefetch_rows
+from stridewise.schedules.cpu.reuse import with_row_kept
 from stridewise.schedules.operands import is_contiguous, with_weights_along
 from stridewise.schedules.reductions import (
     ACCUMULATORS,
@@ -30,6 +32,7 @@ _CHUNK = 2048
 """How many elements of the vector loop one task takes."""
 _STRIDED_CHUNK = 64
 """A transpose takes fewer, because it comes back to each cache line that it gathers from."""
+_WORTH_HOISTING = 16
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
@@ -40,6 +43,9 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     row_sets = [set(nest.axes) & total.variables for total in totals]
     if scan:
         row_sets.append(set(nest.axes) - {scan.along})
+    repeat = None if row_sets else _cheap_axis(nest)
+    if repeat:
+        row_sets.append(set(nest.axes) - {repeat})
     axes = sorted(
         nest.axes,
         key=lambda v: (-sum(v in rows for rows in row_sets), -step_length(nest.offset, v)),
@@ -49,7 +55,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
 
     lanes = chip.lanes(value.dtype)
     store = Load(output.dtype, output, nest.offset, ())
-    candidates = [v for v in reversed(axes) if not (scan and v is scan.along)]
+    candidates = [v for v in reversed(axes) if v not in (repeat, scan and scan.along)]
     along = min(
         (*candidates, None),
         key=lambda v: vector_cost(value, v, lanes) + vector_cost(store, v, lanes),
@@ -70,6 +76,8 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
 
     def descend(loops: Sequence[tuple[Var, Index, Index]], value: Node, offset: Index) -> None:
         """Open `loops`, each a variable with its start and its count, and store at the bottom."""
+        if loops and loops[0][0] in serial:
+            value = with_row_kept(b, value, loops[0][0], chip)
         value = with_reductions_done(b, value, chip.lanes)
         if not loops:
             b.store(output, offset, value)
@@ -97,10 +105,24 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         if along in shared and along:
             start = at.pop(along) * chunk
             loops.insert(0, (along, start, _chunk_length(b, along.extent, start, chunk, width)))
+            if at:
+                prefetch_rows(b, value, at | {along: start}, list(at)[-1], along)
         descend(loops, substitute(value, at), coords.substitute(nest.offset, at))
     kind = "scan" if scan else "reduce" if totals else "map"
     shape = " x ".join(str(v.extent) for v in axes) or "scalar"
     return b.finish(kind, f"{shape}, vectors of {width}" if along else shape)
+
+
+def _cheap_axis(nest: Nest) -> Var | None:
+    """An outer axis that most of a gather's work ignores, such as the channels of a sampled image.
+
+    As the innermost loop, it lets LLVM do that work once.
+    """
+    work = find(Apply, nest.value) if nest.gathered else []
+    for v in reversed(nest.in_stored_order(nest.axes)[:-1]):
+        if sum(v not in x.variables for x in work) >= max(_WORTH_HOISTING, len(work) / 2):
+            return v
+    return None
 
 
 def _chunk_length(b: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.coords import Index, Var, ceil_div, product, unflatten
 from stridewise.coords.loops import extents, step_length
 from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, apply, index_value, substitute
@@ -42,7 +42,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
         start, count = 0, inner.extent if inner else 1
         if inner and inner in rows:
             start = row[inner] = row[inner] * _CHUNK if tasks[-1] != 1 else 0
-            count = _CHUNK if count % _CHUNK == 0 else b.bind(minimum(_CHUNK, count - start), 1)
+            count = b.part(count, start, _CHUNK)
 
         def vectors(at: dict[Var, Index], width: int) -> Iterator[dict[Var, Index]]:
             """Open the innermost loop. The caller's loop body runs inside it."""

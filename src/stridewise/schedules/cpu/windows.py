@@ -37,14 +37,14 @@ from stridewise.coords import (
 from stridewise.coords.loops import extents, trip_count
 from stridewise.dtypes import DType, Kind
 from stridewise.ir.nests import Load, Nest, load
-from stridewise.ir.scalar import Node, Op, apply, identity, rewrite, select, substitute, walk
+from stridewise.ir.scalar import Node, Op, identity, rewrite, select, substitute, walk
 from stridewise.ir.stages import Inside, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.microkernel import store_result
 from stridewise.schedules.cpu.slides import Blocking, Windows
-from stridewise.schedules.reductions import accumulated
+from stridewise.schedules.reductions import combined
 
 _Place = dict[Var, Index]
 
@@ -80,14 +80,14 @@ class _Emitter:
                 self._copy_block(at, top, left)
             # Filters past the last repeat it, so a short tile needs no code of its own.
             own = [self._filter(at, minimum(first + i, filters - 1)) for i in range(tile.filters)]
-            count = _part(b, columns, left, width)
-            with b.loop(ceil_div(_part(b, rows, top, height), tile.rows)) as i:
+            count = b.part(columns, left, width)
+            with b.loop(ceil_div(b.part(rows, top, height), tile.rows)) as i:
                 with b.loop(ceil_div(count, tile.width)) as j:
                     self._accumulate(own, i * tile.rows, j * tile.width)
                 row = top + i * tile.rows
                 with (
-                    b.loop(_part(b, filters, first, tile.filters)) as f,
-                    b.loop(_part(b, rows, row, tile.rows)) as y,
+                    b.loop(b.part(filters, first, tile.filters)) as f,
+                    b.loop(b.part(rows, row, tile.rows)) as y,
                 ):
                     place = self._filter(at, first + f) | {windows.down.position: row + y}
                     self._store(place, flatten((f, y, 0), self.sums_shape), left, count)
@@ -147,7 +147,7 @@ class _Emitter:
                 term = self._pixel(at, row + y, column + x + lane)
                 if windows.weight:
                     term *= substitute(windows.weight, filters[f] | at)
-                b.set(cell, _combined(total.combiner, b.get(cell), term))
+                b.set(cell, combined(total.combiner, b.get(cell), term))
         for (f, y, x), cell in cells.items():
             offset = flatten((f, y, column + x), self.sums_shape)
             b.store_whole(self.sums, offset, b.get(cell), tile.lanes)
@@ -187,15 +187,6 @@ class _Emitter:
 def _mirrored(bits: Node) -> Node:
     """Reverse the order of the negative numbers. Doing so again undoes it."""
     return bits ^ (bits >> bits.dtype.bits - 1 & bits.dtype.extremes[1])
-
-
-def _combined(combiner: Op, so_far: Node, term: Node) -> Node:
-    return accumulated(so_far, term) if combiner is Op.ADD else apply(combiner, so_far, term)
-
-
-def _part(b: KernelBuilder, extent: Index, start: Index, length: int) -> Index:
-    """How much of `extent` lies in the `length` from `start` on, which is a multiple of that."""
-    return length if extent % length == 0 else b.bind(minimum(length, extent - start), 1, length)
 
 
 def _pixels(image: Node, slide: Slide, pixel: Var) -> Node:

@@ -211,17 +211,38 @@ class _Printer(Printer):
 
     def _address(self, buffer: Buffer, index: Index) -> str:
         """Never `inbounds`: a masked access may start outside its buffer."""
-        element = element_type(stored(buffer.dtype))
+        base, offsets = self._base_and_offsets(buffer, index)
+        return self._moved(buffer, base, offsets) if offsets else base
+
+    def _addresses(self, buffer: Buffer, index: Index) -> list[str]:
+        """An address for each lane of `index`.
+
+        LLVM takes a gather apart only after its loop passes, and from a vector of pointers. Scalar
+        offsets instead fold into addressing modes, or leave the loop.
+        """
+        base, offsets = self._base_and_offsets(buffer, index)
+        assert offsets
+        self.do("; gather or scatter, lane by lane")
+        return [self._moved(buffer, base, offset) for offset in self.elements(offsets)]
+
+    def _base_and_offsets(self, buffer: Buffer, index: Index) -> tuple[str, Typed | None]:
         varying = sum(product(m) * c for m, c in terms(index).items() if ir.lane_in(product(m)))
         # A plain sum folds into the addressing mode, which an extension from 32 bits can prevent.
         fixed = index - varying
         divides = any(isinstance(atom, Div | Mod) for atom in atoms(fixed))
         start = self._index(fixed, self._word(fixed) if divides else i64)
-        base = self.assign(f"getelementptr {element}, ptr {self._pointers[buffer]}, {start}")
+        base = self._moved(buffer, self._pointers[buffer], start)
         if varying == 0:
-            return base
-        offsets = self._index(varying, i32 if fits_32_bits(varying) else i64)
-        return self.assign(f"getelementptr {element}, ptr {base}, {offsets}")
+            return base, None
+        return base, self._index(varying, i32 if fits_32_bits(varying) else i64)
+
+    def _moved(self, buffer: Buffer, address: str, offset: Typed) -> str:
+        element = element_type(stored(buffer.dtype))
+        return self.assign(f"getelementptr {element}, ptr {address}, {offset}")
+
+    def _goes_by_lane(self, access: ir.Read | ir.Write, lanes: int) -> bool:
+        is_spread = lanes > 1 and ir.lane_in(access.index) is not None
+        return is_spread and not access.mask and self._cpu.chip.vector_unit is not AVX512
 
     def _or_zeros(self, valid: ir.Register, address: str, buffer: Buffer, count: int) -> str:
         """`address` if `valid`, or else that of `count` zeros of the buffer's type."""
@@ -241,7 +262,16 @@ class _Printer(Printer):
         return self.instruction("icmp slt", signs, literal(const(0, i32), lanes))
 
     def _read(self, read: ir.Read) -> Typed:
-        dtype, lanes = stored(read.result.dtype), read.result.lanes
+        value = self._loaded(read, stored(read.result.dtype), read.result.lanes)
+        return self.cast(value, boolean) if read.result.dtype == boolean else value
+
+    def _loaded(self, read: ir.Read, dtype: DType, lanes: int) -> Typed:
+        if self._goes_by_lane(read, lanes):
+            loads = (
+                f"load {element_type(dtype)}, ptr {address}, align {dtype.itemsize}"
+                for address in self._addresses(read.buffer, read.index)
+            )
+            return self.vector([self.value(text, dtype) for text in loads])
         zero, address = literal(const(0, dtype), lanes), self._address(read.buffer, read.index)
         gathers = lanes > 1 and ir.lane_in(read.index)
         if gathers or (read.mask and read.mask.lanes > 1):
@@ -253,13 +283,17 @@ class _Printer(Printer):
             if read.mask:
                 address = self._or_zeros(read.mask, address, read.buffer, lanes)
             text = f"load {zero.type}, ptr {address}, align {dtype.itemsize}"
-        value = self.value(text, dtype, lanes)
-        return self.cast(value, boolean) if read.result.dtype == boolean else value
+        return self.value(text, dtype, lanes)
 
     def _write(self, write: ir.Write) -> None:
         dtype, lanes = stored(write.buffer.dtype), write.lanes
-        value, address = self._operand(write.value, lanes), self._address(write.buffer, write.index)
+        value = self._operand(write.value, lanes)
         value = self.cast(value, dtype) if value.dtype == boolean else value
+        if self._goes_by_lane(write, lanes):
+            for x, address in zip(self.elements(value), self._addresses(write.buffer, write.index)):
+                self.do(f"store {x}, ptr {address}, align {dtype.itemsize}")
+            return
+        address = self._address(write.buffer, write.index)
         scatters = lanes > 1 and ir.lane_in(write.index)
         if scatters or write.mask:
             pointer = _pointers(address, dtype, lanes if scatters else 1)

@@ -1,0 +1,127 @@
+"""Reductions down the columns of a wide matrix, such as `x.sum(0)` and `vector @ matrix`.
+
+Following a few vectors all the way down would touch a new page at every step. So a task keeps the
+totals of a long strip of columns in scratch, and adds a few rows to them at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stridewise import coords
+from stridewise.coords import Index, Var, ceil_div, flatten, product, stride
+from stridewise.coords.loops import estimate, extents, step_length, trip_count
+from stridewise.ir.nests import Buffer, Load, Nest, load
+from stridewise.ir.scalar import Node, identity, rewrite, substitute
+from stridewise.ir.stages import Lookup, Ordered, Reduce, find
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Kernel
+from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.operands import is_contiguous
+from stridewise.schedules.reductions import RUN, combined
+
+_STRIP = 1024
+_ROWS = 8
+"""How many rows are added at once. Each is a stream for the hardware to prefetch."""
+_WIDE_BYTES = 1024
+_MOST_REPEATS = 4
+"""Up to this many results may share each element of the matrix. More are better off in a GEMM."""
+
+
+class Columns(NamedTuple):
+    along: Var
+    repeats: list[Var]
+    """The axes that the matrix does not vary along."""
+
+
+def as_columns(nest: Nest, chip: Chip) -> Columns | None:
+    totals = find(Reduce, nest.value)
+    if not (totals and nest.axes) or isinstance(nest.value, Ordered) or find(Lookup, *totals):
+        return None
+    along, reads = nest.in_stored_order(nest.axes)[-1], find(Load, *totals)
+    matrix = max(reads, key=lambda x: trip_count(x.variables), default=None)
+    if not matrix or matrix.buffer.is_constant or stride(matrix.offset, along) != 1:
+        return None
+    repeats = [v for v in nest.axes if v not in matrix.variables]
+    itemsize, axes = matrix.dtype.itemsize, set(nest.axes)
+
+    def runs_down(total: Reduce) -> bool:
+        is_tall = len(total.axes) == 1 and estimate(total.axes[0].extent) >= 2 * _ROWS
+        return is_tall and axes - set(repeats) <= total.variables and _is_outermost(total, totals)
+
+    is_wide = estimate(along.extent) * itemsize >= _WIDE_BYTES
+    rows = [v for v in matrix.variables - axes if step_length(matrix.offset, v) * itemsize >= _WIDE_BYTES]
+    is_plain = all(is_contiguous(x, along, 4) and not x.checks for x in reads)
+    if is_wide and rows and is_plain and all(map(runs_down, totals)):
+        return Columns(along, repeats) if trip_count(repeats) <= _MOST_REPEATS else None
+    return None
+
+
+def _is_outermost(total: Reduce, totals: list[Reduce]) -> bool:
+    return all(total.variables.isdisjoint(other.axes) for other in totals)
+
+
+def schedule_columns(nest: Nest, columns: Columns, chip: Chip) -> Kernel:
+    b, (along, repeats) = KernelBuilder(nest.buffers, chip.expand), columns
+    outer = [v for v in nest.in_stored_order(nest.axes) if v not in (along, *repeats)]
+    tasks = *extents(outer), ceil_div(along.extent, _STRIP)
+    with b.parallel(product(tasks), _STRIP * _ROWS) as task:
+        *place, number = b.unflattened(task, tasks)
+        strip = _Strip(b, chip, columns, number * _STRIP)
+        at = dict(zip(outer, place))
+        value = substitute(nest.value, at | {along: strip.start + strip.column})
+        value = rewrite(value, lambda x: strip.totals(x) if isinstance(x, Reduce) else None)
+        for here in strip.points(chip.lanes(value.dtype)):
+            at_result = at | here | {along: strip.start + here[strip.column]}
+            offset = coords.substitute(nest.offset, at_result)
+            b.store(nest.buffers[0], offset, substitute(value, here))
+    shape = " x ".join(str(v.extent) for v in (*outer, *repeats, along))
+    return b.finish("reduce", f"{shape}, down strips of {_STRIP} columns")
+
+
+class _Strip:
+    def __init__(self, b: KernelBuilder, chip: Chip, columns: Columns, start: Index) -> None:
+        self.b, self.chip, self.repeats, self.start = b, chip, columns.repeats, start
+        self.column = b.placeholder(b.part(columns.along.extent, start, _STRIP))
+        self.shape = *extents(self.repeats), _STRIP
+        self.offset = flatten((*self.repeats, self.column), self.shape)
+
+    def points(self, lanes: int) -> Iterator[dict[Var, Index]]:
+        """The caller's loop body runs for each vector of the strip, and for each repeat."""
+        with self.b.loops(self.repeats) as at:
+            for column in self.b.vectors(self.column.extent, lanes, short_tail=True):
+                yield at | {self.column: column}
+
+    def totals(self, total: Reduce) -> Node:
+        """Compute `total`, and return a read of it."""
+        steps = total.axes[0].bounds[1] // _ROWS
+        levels = 1 + sum(steps >= 2 * RUN**level for level in (1, 2))
+        return load(self._run(total, 0, total.axes[0].extent, levels), self.offset)
+
+    def _run(self, total: Reduce, start: Index, count: Index, level: int) -> Buffer:
+        """The totals of `count` rows. Those of each shorter run are summed by themselves."""
+        b, (row,), lanes = self.b, total.axes, self.chip.lanes(total.dtype)
+        into = b.scratch(total.dtype, product(self.shape))
+
+        def add(*terms: Node) -> None:
+            for at in self.points(lanes):
+                offset = coords.substitute(self.offset, at)
+                so_far = load(into, offset)
+                for term in terms:
+                    so_far = combined(total.combiner, so_far, substitute(term, at))
+                b.store(into, offset, so_far)
+
+        for at in self.points(lanes):
+            b.store(into, coords.substitute(self.offset, at), identity(total.combiner, total.dtype))
+        if level > 1:
+            length = _ROWS * RUN ** (level - 1)
+            with b.loop(ceil_div(count, length)) as i:
+                part = b.part(count, i * length, length)
+                add(load(self._run(total, start + i * length, part, level - 1), self.offset))
+            return into
+        with b.loop(count // _ROWS) as i:
+            add(*(substitute(total.term, {row: start + i * _ROWS + j}) for j in range(_ROWS)))
+        with b.loop(count % _ROWS) as j:
+            add(substitute(total.term, {row: start + count // _ROWS * _ROWS + j}))
+        return into
