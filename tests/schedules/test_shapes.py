@@ -1,4 +1,4 @@
-"""Shapes that get loops of their own: wide columns, rows that are kept, and rows that are fetched."""
+"""Shapes that get loops of their own: wide columns, and rows that are looked up."""
 
 import math
 
@@ -53,7 +53,9 @@ def test_bags(mode):
 
 
 def test_bags_of_one_length_need_no_scatter():
-    compiled = check(lambda ids, table: F.embedding_bag(ids, table), randint(9, (7, 5)), randn(9, 16))
+    compiled = check(
+        lambda ids, table: F.embedding_bag(ids, table), randint(9, (7, 5)), randn(9, 16)
+    )
     assert set(kinds(compiled)) == {"reduce"}
 
 

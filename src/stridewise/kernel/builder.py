@@ -265,8 +265,9 @@ class KernelBuilder:
     def store(self, buffer: Buffer, offset: Index, value: Node) -> None:
         held = self._emit(value)
         lane = lane_in(offset)
-        if lane and isinstance(count := lane.end - lane.start, int) and 0 < count < lane.count:
-            if not lane_in(first := _first(offset)):  # Masked stores are slow on AMD's chips.
+        if lane and not lane_in(first := _first(offset)):
+            count = lane.end - lane.start
+            if isinstance(count, int) and 0 < count < lane.count:  # Masks are slow on AMD's chips.
                 whole = self.get(self.cell(value, lane.count))
                 self.store_whole(buffer, first, self.shuffle(whole, whole, range(count)), count)
                 return

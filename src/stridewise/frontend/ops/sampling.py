@@ -62,7 +62,7 @@ def grid_sample(b: Context, x: Value, grid: Value, *how: Any) -> Value:
         for dim, length in enumerate(x.shape[2:]):
             size = scalar(length, x.dtype)
             taps = _taps(point(at[0], *at[2:], const(rank - 1 - dim, i64)), size, rank, *how)
-            word = i32 if at_most(length, i32.extremes[1]) else i64  # AVX2 converts only to i32.
+            word = i32 if at_most(length, 1 << 30) else i64  # AVX2 converts only to i32.
             choices.append([(i.to(word), weight, (i >= 0) & (i < size)) for i, weight in taps])
         total: Node = const(0, x.dtype)
         for corner in itertools.product(*choices):

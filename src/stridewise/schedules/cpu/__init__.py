@@ -45,7 +45,9 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
     contraction = as_gemm(nest)
     if contraction and contraction.route:
         nest = replace(nest, value=contraction.route.opened(nest.value))
-    elif contraction and fast_algorithms and (plan := as_winograd(nest, contraction, chip, variant)):
+    elif (
+        contraction and fast_algorithms and (plan := as_winograd(nest, contraction, chip, variant))
+    ):
         return schedule_winograd(plan)
     elif windows := as_windows(nest, chip):
         return schedule_windows(nest, *windows, chip)

@@ -6,6 +6,7 @@ totals of a long strip of columns in scratch, and adds a few rows to them at a t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,7 +52,11 @@ def as_columns(nest: Nest, chip: Chip) -> Columns | None:
         return is_tall and axes - set(repeats) <= total.variables and _is_outermost(total, totals)
 
     is_wide = estimate(along.extent) * itemsize >= _WIDE_BYTES
-    rows = [v for v in matrix.variables - axes if step_length(matrix.offset, v) * itemsize >= _WIDE_BYTES]
+    rows = [
+        v
+        for v in matrix.variables - axes
+        if step_length(matrix.offset, v) * itemsize >= _WIDE_BYTES
+    ]
     is_plain = all(is_contiguous(x, along, 4) and not x.checks for x in reads)
     if is_wide and rows and is_plain and all(map(runs_down, totals)):
         return Columns(along, repeats) if trip_count(repeats) <= _MOST_REPEATS else None
@@ -103,14 +108,13 @@ class _Strip:
         """The totals of `count` rows. Those of each shorter run are summed by themselves."""
         b, (row,), lanes = self.b, total.axes, self.chip.lanes(total.dtype)
         into = b.scratch(total.dtype, product(self.shape))
+        combine = functools.partial(combined, total.combiner)
 
         def add(*terms: Node) -> None:
             for at in self.points(lanes):
                 offset = coords.substitute(self.offset, at)
-                so_far = load(into, offset)
-                for term in terms:
-                    so_far = combined(total.combiner, so_far, substitute(term, at))
-                b.store(into, offset, so_far)
+                rows = functools.reduce(combine, (substitute(term, at) for term in terms))
+                b.store(into, offset, combine(load(into, offset), rows))
 
         for at in self.points(lanes):
             b.store(into, coords.substitute(self.offset, at), identity(total.combiner, total.dtype))

@@ -39,7 +39,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     cost = steps if is_in_place else size + steps
     with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
         row = dict(zip(rows, unflatten(task, tasks)))
-        start, count = 0, inner.extent if inner else 1
+        start: Index = 0
+        count = inner.extent if inner else 1
         if inner and inner in rows:
             start = row[inner] = row[inner] * _CHUNK if tasks[-1] != 1 else 0
             count = b.part(count, start, _CHUNK)
@@ -55,7 +56,10 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
                 for v, position in zip(scatter.along, scatter.positions):
                     at = at | {v: b.locate(substitute(position, at), v.low, v.high)}
                 for here in vectors(at, lanes) if moves_rows else [at]:
-                    offset, new = coords.substitute(nest.offset, here), substitute(scatter.update, here)
+                    offset, new = (
+                        coords.substitute(nest.offset, here),
+                        substitute(scatter.update, here),
+                    )
                     if scatter.combiner:
                         new = apply(scatter.combiner, load(output, offset), new)
                     b.store(output, offset, new)

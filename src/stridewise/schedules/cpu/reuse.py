@@ -1,4 +1,4 @@
-"""Keeping a row of costly values in scratch, such as the exponentials that a softmax needs twice."""
+"""Keeping a row of costly values in scratch: a softmax needs its exponentials twice."""
 
 from __future__ import annotations
 

@@ -135,7 +135,9 @@ def _windows(nest: Nest, total: Reduce, image: Node, weight: Node | None) -> Win
     down = _slide(image, offset, positions[-1], taps) if positions else None
     down = down or Slide(axis(1), axis(1))
     channels = tuple(v for v in reversed(taps) if v is not down.tap)
-    others = [v for v in nest.in_stored_order(nest.axes) if v not in (down.position, across.position)]
+    others = [
+        v for v in nest.in_stored_order(nest.axes) if v not in (down.position, across.position)
+    ]
     filters = tuple(v for v in others if v not in image.variables)
     batch = tuple(v for v in others if v not in filters)
     if down.taps * across.taps == 1:
@@ -158,7 +160,10 @@ def _slide(image: Node, offset: Index, position: Var, taps: Sequence[Var]) -> Sl
         if has_gaps or slide.dilation >= estimate(position.extent):
             continue
         pairs = ((slope, stride(index, tap)) for slope, index in zip(slopes, indices))
-        if all(x is not None and y is not None and x * slide.dilation == y * slide.stride for x, y in pairs):
+        if all(
+            x is not None and y is not None and x * slide.dilation == y * slide.stride
+            for x, y in pairs
+        ):
             return slide
     return Slide(position, axis(1))
 
@@ -213,7 +218,9 @@ def _unrolled(windows: Windows, tile: WindowTile) -> tuple[Var, ...]:
 def _best_tile(windows: Windows, chip: Chip) -> WindowTile:
     down, across = windows.down, windows.across
     sizes = [max(trip_count(x), 1) for x in (windows.filters, [down.position], [across.position])]
-    lanes = min(chip.lanes(windows.total.dtype), 1 << max(across.position.bounds[1], 1).bit_length())
+    lanes = min(
+        chip.lanes(windows.total.dtype), 1 << max(across.position.bounds[1], 1).bit_length()
+    )
 
     def fits(tile: WindowTile) -> bool:
         vectors = tile.rows * tile.vectors
@@ -226,10 +233,13 @@ def _best_tile(windows: Windows, chip: Chip) -> WindowTile:
             rows = min(rows, down.span(tile.rows) / down.taps)
         loads = tile.filters + _UNALIGNED_LOAD * rows * tile.vectors
         sums = tile.filters * tile.rows * tile.vectors
-        slots = max(sums, chip.load_slots * loads, min(chip.accumulators_in_flight, _MOST_TILE_SIDE))
+        slots = max(
+            sums, chip.load_slots * loads, min(chip.accumulators_in_flight, _MOST_TILE_SIDE)
+        )
         tiles = (math.ceil(n / m) for n, m in zip(sizes, (tile.filters, tile.rows, tile.width)))
         overhead = chip.load_overhead * loads + chip.panel_load_overhead * rows * tile.vectors
         return math.prod(tiles) * (slots + overhead)
 
     sides = (range(1, min(size, _MOST_TILE_SIDE) + 1) for size in sizes)
-    return min(filter(fits, (WindowTile(*x, lanes) for x in itertools.product(*sides))), key=cost)
+    tiles = (WindowTile(f, y, x, lanes) for f, y, x in itertools.product(*sides))
+    return min(filter(fits, tiles), key=cost)

@@ -43,7 +43,7 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.microkernel import store_result
-from stridewise.schedules.cpu.slides import Blocking, Windows
+from stridewise.schedules.cpu.slides import Blocking, Slide, Windows
 from stridewise.schedules.reductions import combined
 
 _Place = dict[Var, Index]
@@ -92,7 +92,9 @@ class _Emitter:
                     place = self._filter(at, first + f) | {windows.down.position: row + y}
                     self._store(place, flatten((f, y, 0), self.sums_shape), left, count)
         sizes = f"{filters} x {rows} x {columns} x {product(extents(windows.total.axes))}"
-        return b.finish("gemm" if windows.filters else "reduce", f"{sizes}, windows in {tile} tiles")
+        return b.finish(
+            "gemm" if windows.filters else "reduce", f"{sizes}, windows in {tile} tiles"
+        )
 
     def _filter(self, at: _Place, number: Index) -> _Place:
         filters = self.windows.filters
@@ -213,6 +215,6 @@ def _interior(image: Node, column: Var, outer: set[Var]) -> tuple[Node, Index, I
         kept = tuple(x for x in node.checks if x not in plain)
         return load(node.buffer, node.offset, kept) if isinstance(node, Load) else inside(kept)
 
-    low = functools.reduce(maximum, (column - x.value for x in plain), 0)
+    low = functools.reduce(maximum, (column - x.value for x in plain))
     high = functools.reduce(minimum, (column - x.value + x.size for x in plain))
     return rewrite(image, unchecked), low, high
