@@ -9,8 +9,8 @@ export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
 BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face mlir \
 	ops overheads serving training tuning watch webgpu)
-BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision saved-generation \
-	transcription)
+BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision recurrent \
+	saved-generation transcription)
 
 .PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing tosa vendors lint
 .PHONY: bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)

@@ -104,7 +104,7 @@ def onnxruntime(
     model: torch.nn.Module, example: Inputs, settings: Settings, fused: bool = False
 ) -> Run:
     export = functools.partial(_export_onnx, model, example, fused)
-    return _onnx_session(
+    return onnx_session(
         _exported(settings, "fused.onnx" if fused else "plain.onnx", export), settings
     )
 
@@ -146,7 +146,7 @@ def onnxruntime_int8(
             quantization.quantize_dynamic(prepared, path, ["MatMul", "Gather"], **how)
 
     name = f"{'fused' if fused else 'plain'}-int{7 if reduce_range else 8}.onnx"
-    return _onnx_session(_exported(settings, name, export), settings)
+    return onnx_session(_exported(settings, name, export), settings)
 
 
 def openvino(
@@ -203,7 +203,7 @@ def _export_onnx(model: torch.nn.Module, example: Inputs, fused: bool, path: Pat
     program.save(path)
 
 
-def _onnx_session(path: Path, settings: Settings) -> Run:
+def onnx_session(path: Path, settings: Settings) -> Run:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
