@@ -17,6 +17,8 @@ from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.interpolation import decompose_interpolations
 from stridewise.frontend.modes import without_vendor_ops
 from stridewise.frontend.torch_compile.aot import Run, activations, import_graph
+from stridewise.frontend.torch_compile.attention import attend
+from stridewise.frontend.torch_compile.dropout import DROPOUT
 from stridewise.frontend.torch_compile.dynamo import (
     lost_backward,
     ranges_by_node,
@@ -41,6 +43,7 @@ from stridewise.torch_private.compile import (
     aot_config,
     boxed,
     inductor_config,
+    traced_as,
 )
 from stridewise.verification.first_call import checked_at_first_call
 
@@ -49,6 +52,10 @@ _AS_IN_EAGER = {
     "guess_tangent_strides_as_outputs": False,
     # Otherwise the gradients of a region with autocast off are cast like those around it.
     "backward_pass_autocast": "off",
+}
+_ON_THE_CPU: dict[Any, Any] = {
+    **DROPOUT,
+    torch.ops.aten.scaled_dot_product_attention.default: attend,
 }
 
 
@@ -84,7 +91,8 @@ def backend(
     )
     # Without `fallback_random`, an unused random op is dropped, which changes later numbers.
     keeping_draws = inductor_config.patch(fallback_random=True)
-    with aot_config.patch(_AS_IN_EAGER), keeping_draws, without_vendor_ops(examples):
+    own_ops = traced_as(_ON_THE_CPU if compiler.is_for_the_cpu else {})
+    with aot_config.patch(_AS_IN_EAGER), keeping_draws, own_ops, without_vendor_ops(examples):
         compiled = trace(module, apart(examples, placeholders))
 
     inner = inner_results(module, compiler.differentiable)
@@ -128,6 +136,7 @@ class _Compiler:
         self._settings = settings._replace(ranges=None, **ROUNDING_OPTIONS)
         self._ranges = ranges_by_node(settings.ranges or {}, placeholders)
         self._names = [node.name for node in placeholders]
+        self.is_for_the_cpu = settings.target.partition(":")[0] == "cpu"
         self._channels_last: set[str] = set()
         self.differentiable: list[int] = []
         self._unused = UnusedResults()

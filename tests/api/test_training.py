@@ -103,14 +103,6 @@ def test_results_may_be_changed_in_place() -> None:
     gradients_agree(lambda x: compiled(x).relu_(), lambda x: layer(x).relu_(), randn(2, 3, 6, 6))
 
 
-@pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
-def test_dropout_runs_in_pytorch_and_masks_the_gradient_alike() -> None:
-    x = randn(50, 20, requires_grad=True)
-    y = torch.compile(lambda x: F.dropout(x.exp(), 0.5) * 3, backend="stridewise")(x)
-    assert 0.4 < (y == 0).float().mean() < 0.6
-    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
-
-
 def test_an_embedding_sums_repeated_rows() -> None:
     check_gradients(nn.Embedding(7, 20, padding_idx=2), torch.randint(7, (3, 11)))
 

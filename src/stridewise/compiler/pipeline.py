@@ -25,6 +25,7 @@ from stridewise.passes.program.routes import route_products
 from stridewise.passes.program.unroll import unroll_loops
 from stridewise.passes.program.views import copies_to_views
 from stridewise.passes.stages.attention import fuse_attention
+from stridewise.passes.stages.bands import fuse_bands
 from stridewise.passes.stages.fuse import fuse_dequantize, fuse_epilogues, fuse_producers
 from stridewise.passes.stages.integer_products import expand_zero_points
 from stridewise.passes.stages.lower import lower
@@ -102,6 +103,8 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
         types = target.factor_types(compute, is_rounded=True)
         graph = round_factors(graph, compute, types, options.keeps_wide)
     graph = undo_rotations(graph)
+    if target.has_bands:
+        graph = fuse_bands(graph)
     graph = fuse_epilogues(graph)
     graph = fuse_producers(graph)
     graph = fuse_attention(graph, lambda origin: bool(compute) and not options.keeps_wide(origin))

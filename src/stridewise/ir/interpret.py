@@ -14,8 +14,10 @@ import numpy as np
 from stridewise.coords import Var, evaluate, variables
 from stridewise.coords.arrays import Sizes, concrete, on_grid, view
 from stridewise.dtypes import Array, DType
+from stridewise.ir import twister
 from stridewise.ir.program import (
     Assert,
+    Bernoulli,
     Call,
     Cond,
     Constant,
@@ -75,6 +77,8 @@ def execute(
             return [_by_rows(_scan, operation, operands[0])]
         case Sort():
             return [_by_rows(_sort, operation, operands[0])]
+        case Bernoulli(results=(mask,), probability=probability):
+            return [twister.reference(operands[0], evaluate(mask.size, sizes), probability)]
         case Scatter():
             return [_scatter(operation, *operands)]
         case Cond(branches=(if_true, if_false)):

@@ -15,7 +15,9 @@ from stridewise.ir.scalar import INDEX_TYPES, Node, walk
 from stridewise.ir.stages import (
     STAGE_NODES,
     Aggregate,
+    Banded,
     Carried,
+    Drawn,
     Element,
     Fold,
     Graph,
@@ -133,7 +135,8 @@ def _verify_loops(
 
 def _verify_node(node: Node, root: Node) -> None:
     if isinstance(node, Ordered):
-        require(node is root, "an ordered node must be the root")
+        is_mask = isinstance(node, Drawn) and isinstance(root, Banded)
+        require(node is root or is_mask, "an ordered node must be the root")
         has_loops = find(Aggregate, node) and not isinstance(node, Rounded | Stores)
         require(not has_loops, "an ordered node cannot hold an aggregate")
     match node:

@@ -176,6 +176,16 @@ class Scatter(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Bernoulli(Operation):
+    """A vector of random booleans, which `ir/twister.py` draws from the operand's rows of states.
+
+    Only the `torch.compile` backend makes one, and only for the CPU.
+    """
+
+    probability: float
+
+
+@dataclass(frozen=True, eq=False)
 class Cond(Operation):
     """The first branch if the first operand, a bool of rank 0, is true; else the second.
 

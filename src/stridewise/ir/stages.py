@@ -243,6 +243,46 @@ class Stores(Ordered):
         return self.loops
 
 
+class Banded(Stores):
+    """Sums and statistics of one matrix of scores, which is computed a band of rows at a time.
+
+    The loops are those of the heads, then `row` and `key`, and then the sums' features. The values
+    reduce over those same loops.
+    """
+
+    row: Var
+    key: Var
+
+
+class Drawn(Ordered):
+    """The boolean at `position` among those that `ir/twister.py` draws. It may be in a `Banded`."""
+
+    stream: Var
+    word: Var
+    state: Node
+    """A word of the state at which a stream starts."""
+    position: Index
+    period: Index
+    probability: float
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.state,)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.position, self.period
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.stream, self.word
+
+    def rebuilt(self, children: Sequence[Node], values: Mapping[Var, Index]) -> Node:
+        stream, word = rebound(self.binds, values)
+        position, period = _substituted(self.indices, values)
+        return Drawn(self.dtype, stream, word, children[0], position, period, self.probability)
+
+
 class Carried(Node):
     """The value so far of one of a `Fold`'s accumulators."""
 

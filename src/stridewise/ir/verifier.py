@@ -9,10 +9,11 @@ from stridewise import dtypes
 from stridewise.coords import Index, Shape, Symbol, Var, bounds, dims, variables
 from stridewise.dtypes import DType
 from stridewise.errors import VerificationError
-from stridewise.ir import named
+from stridewise.ir import named, twister
 from stridewise.ir.program import (
     BODY_NODES,
     Assert,
+    Bernoulli,
     Call,
     Cond,
     Constant,
@@ -125,6 +126,10 @@ def verify_operation(operation: Operation) -> None:
                 require(fits, "a branch has other types than the op")
         case Loop():
             _verify_loop(operation)
+        case Bernoulli((states,), (mask,)):
+            are_states = (states.dtype, states.shape[1:]) == (dtypes.i32, (twister.WORDS,))
+            require(are_states, "each row of the operand must be a state")
+            require((mask.dtype, len(mask.shape)) == (dtypes.boolean, 1), "it must yield a mask")
         case Assert((source,)):
             require(not source.dtype.is_float, "only integers and bools can be asserted on")
         case Structured():

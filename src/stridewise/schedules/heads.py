@@ -46,18 +46,10 @@ class Heads:
 
     def visible_keys(self, at: Mapping[Var, Index], last_row: Index) -> Index:
         """How many keys the rows up to `last_row` can see: fewer than all under a causal mask."""
-        match self.score:
-            case Apply(
-                _,
-                Op.SELECT,
-                (Apply(_, Op.LE, (IndexValue(_, key), IndexValue(_, limit))), _, Const() as hidden),
-            ):
-                is_mask = key is self.position and hidden.value == -math.inf
-                grows = coords.stride(limit, self.row) == 1
-                if is_mask and grows and self.position not in coords.variables(limit):
-                    seen = coords.substitute(limit, {**at, self.row: last_row}) + 1
-                    return minimum(maximum(seen, 1), self.position.extent)
-        return self.position.extent
+        if (limit := last_visible_key(self.score, self.row, self.position)) is None:
+            return self.position.extent
+        seen = coords.substitute(limit, {**at, self.row: last_row}) + 1
+        return minimum(maximum(seen, 1), self.position.extent)
 
     def added_mask(self) -> Node | None:
         """Whether a key is visible, if a score is -inf otherwise, as long as its sum is finite."""
@@ -70,6 +62,21 @@ class Heads:
                 if is_mask and scaled is self.dot and self.position in shown.variables:
                     return shown
         return None
+
+
+def last_visible_key(score: Node, row: Var, position: Var) -> Index | None:
+    """The last key that a row sees, if `score` applies a causal mask."""
+    match score:
+        case Apply(
+            _,
+            Op.SELECT,
+            (Apply(_, Op.LE, (IndexValue(_, key), IndexValue(_, limit))), _, Const() as hidden),
+        ):
+            is_mask = key is position and hidden.value == -math.inf
+            grows = coords.stride(limit, row) == 1
+            if is_mask and grows and position not in coords.variables(limit):
+                return limit
+    return None
 
 
 def greater(a: Node, b: Node) -> Node:

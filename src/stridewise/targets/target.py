@@ -28,6 +28,8 @@ class Target(ABC):
     """Whether its runner lets kernels write into an input, and address a slice of a tensor."""
     most_unrolled = 32
     """A loop of up to this many iterations is unrolled, since Python would drive it."""
+    has_bands = False
+    """Whether it has a schedule for `Banded`, which is attention in training."""
     compute_types: tuple[str, ...] = ()
     """The values of the `compute` option that it takes."""
 

@@ -1,7 +1,8 @@
 """PyTorch's private names that only the `torch.compile` backend needs."""
 
+import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from torch._prims_common import (
     compute_required_storage_length,
     is_non_overlapping_and_dense_or_false,
 )
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 enter_func_grad = torch._C._functorch._grad_increment_nesting
 
@@ -38,6 +40,41 @@ def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], l
     """Tell AOTAutograd to pass `function` its arguments as one list."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor is dense, of no subclass, and under no transform of `torch.func`."""
+    is_wrapped = (
+        is_traceable_wrapper_subclass(tensor) or torch._C._are_functorch_transforms_active()
+    )
+    return tensor.layout is torch.strided and not is_wrapped
+
+
+@contextlib.contextmanager
+def traced_as(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Trace functions in the place of ops on the CPU. One may decline with `NotImplemented`."""
+
+    def install(op: Any, function: Callable[..., Any] | None) -> None:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            assert function
+            install(op, None)
+            try:
+                result = function(*args, **kwargs)
+                return op(*args, **kwargs) if result is NotImplemented else result
+            finally:
+                install(op, function)
+
+        if function:
+            op.py_kernels[torch.DispatchKey.AutogradCPU] = kernel
+        else:
+            del op.py_kernels[torch.DispatchKey.AutogradCPU]
+        op._dispatch_cache.clear()
+
+    with contextlib.ExitStack() as stack:
+        for op, function in functions.items():
+            install(op, function)
+            stack.callback(install, op, None)
+        yield
 
 
 def trace_again_with_variable(is_wanted: Callable[[str], bool]) -> None:

@@ -1,17 +1,15 @@
-"""Matrix multiplication, and attention with its gradients."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from stridewise.coords import Chain, Index, Shape
-from stridewise.dtypes import boolean, e4m3fn, e5m2, f64, i32
+from stridewise.coords import Shape
+from stridewise.dtypes import e4m3fn, e5m2, i32
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, scalar
-from stridewise.frontend.ops.reductions import normalized, softmax_parts
 from stridewise.ir.builder import broadcast_shape
 from stridewise.ir.program import Value
-from stridewise.ir.scalar import Node, Op, apply, const, select
+from stridewise.ir.scalar import Node
 
 rule = Rules()
 
@@ -38,7 +36,7 @@ def integer_matmul(b: Context, x: Value, y: Value) -> Value:
     return b.named("matmul", [x, y, b.full(b.shape, 0, i32)], i32, b.shape)
 
 
-def _transposed(b: Context, x: Value) -> Value:
+def transposed(b: Context, x: Value) -> Value:
     """`x` with its last two dimensions exchanged."""
     order = list(range(len(x.shape)))
     return b.permute(x, [*order[:-2], *reversed(order[-2:])])
@@ -52,7 +50,7 @@ def biased(b: Context, x: Value, bias: Value | None, shape: Shape | None = None)
 
 @rule("linear")
 def linear(b: Context, x: Value, weight: Value, bias: Value | None) -> Value:
-    return biased(b, matmul(b, x, _transposed(b, weight)), bias)
+    return biased(b, matmul(b, x, transposed(b, weight)), bias)
 
 
 @rule("addmm baddbmm addmv")
@@ -109,91 +107,3 @@ def scaled_mm_by_recipe(b: Context, x: Value, y: Value, *args: Any) -> Value:
     if not is_for_tensors_or_rows or any((*x_swizzle, *y_swizzle)) or summed:
         raise Declined
     return scaled_mm(b, x, y, x_scales[0], y_scales[0], bias, None, None, fast)
-
-
-def _attention_scale(query: Value, scale: Scalar | None) -> Node:
-    default = apply(Op.RSQRT, scalar(query.shape[-1], f64))
-    return scalar(default if scale is None else scale, query.dtype.arithmetic)
-
-
-def _attention_scores(
-    b: Context, query: Value, key: Value, mask: Value | None, is_causal: bool, scale: Scalar | None
-) -> Value:
-    factor = _attention_scale(query, scale)
-    scores = b.map(lambda s: s * factor, matmul(b, query, _transposed(b, key)))
-    if mask and mask.dtype == boolean:  # Added as in eager, so a masked NaN still spreads.
-        zero = const(0, scores.dtype)
-        scores = b.map(lambda s, keep: s + select(keep, zero, -math.inf), scores, mask)
-    else:
-        scores = biased(b, scores, mask)
-    if not is_causal:
-        return scores
-    return b.generate(scores.shape, lambda at, s: select(at[-1] <= at[-2], s, -math.inf), [scores])
-
-
-def _with_heads(b: Context, x: Value, heads: Index) -> Value:
-    """`x` with each of its heads repeated for a group of adjacent query heads."""
-    dim = len(x.shape) - 3
-    if dim < 0 or heads == 1 or x.shape[dim] in (1, heads):
-        return x
-    return b.view(x, Chain(x.shape).add_dim(dim + 1, heads // x.shape[dim]).merge(dim, 2))
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(
-    b: Context, query: Value, key: Value, value: Value, dropout: float, is_causal: bool,
-    attn_mask: Value | None, scale: Scalar | None,
-) -> list[Value]:  # fmt: skip
-    """Attention's result, which fusion makes one kernel of, and each row's log-sum-exp."""
-    if dropout:
-        raise Declined
-    if len(query.shape) > 2:
-        key, value = (_with_heads(b, x, query.shape[-3]) for x in (key, value))
-    scores = _attention_scores(b, query, key, attn_mask, is_causal, scale)
-    peak, weights, total = softmax_parts(b, scores, -1)
-    logarithm = b.map(lambda m, t: select(m.eq(-math.inf), 0, m + apply(Op.LOG, t)), peak, total)
-    result = matmul(b, normalized(b, peak, weights, total), value)
-    return [result, b.reshape(logarithm, logarithm.shape[:-1])]
-
-
-@rule("scaled_dot_product_attention")
-def attention(b: Context, *args: Any, scale: Scalar | None, enable_gqa: bool) -> Value:
-    query, key, value, mask, dropout, is_causal = args
-    return flash_attention(b, query, key, value, dropout, is_causal, mask, scale)[0]
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def attention_gradients(
-    b: Context, gradient: Value, query: Value, key: Value, value: Value, result: Value,
-    logarithm: Value, dropout: float, is_causal: bool, attn_mask: Value | None,
-    scale: Scalar | None,
-) -> list[Value]:  # fmt: skip
-    """Attention's backward. The softmax is recomputed from each row's log-sum-exp."""
-    if dropout:
-        raise Declined
-    heads = query.shape[1]
-    gradient, query, result = map(b.wide, (gradient, query, result))
-    keys, values = (_with_heads(b, b.wide(x), heads) for x in (key, value))
-    scores = _attention_scores(b, query, keys, attn_mask, is_causal, scale)
-    row = (*logarithm.shape, 1)
-    weights = b.map(lambda s, log: apply(Op.EXP, s - log), scores, b.reshape(logarithm, row))
-    mean = b.reduce(Op.ADD, b.map(Node.__mul__, gradient, result), [3])
-    factor = _attention_scale(query, scale)
-    for_scores = b.map(
-        lambda g, m, w: (g - m) * w * factor,
-        matmul(b, gradient, _transposed(b, values)),
-        mean,
-        weights,
-    )
-
-    def for_shared_heads(left: Value, right: Value) -> Value:
-        batch, groups = left.shape[0], (key.shape[1], heads // key.shape[1])
-        left, right = (b.reshape(x, (batch, *groups, *x.shape[2:])) for x in (left, right))
-        shape = batch, groups[0], left.shape[-1], right.shape[-1]
-        return b.contract("n h g q k, n h g q d -> n h k d", left, right, shape)
-
-    return [
-        matmul(b, for_scores, keys),
-        for_shared_heads(for_scores, query),
-        for_shared_heads(weights, gradient),
-    ]

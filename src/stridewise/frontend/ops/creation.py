@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from stridewise.coords import Index
 from stridewise.dtypes import boolean, f64, i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Rules, Scalar, scalar
 from stridewise.frontend.mutation import ASSERTION_FAILED
-from stridewise.ir.program import Assert, Value
+from stridewise.ir.program import Assert, Bernoulli, Value
 from stridewise.ir.scalar import Node, index_value, select
 
 rule = Rules()
@@ -70,3 +71,8 @@ def known_from_the_signature(b: Context, *_: Any, **__: Any) -> None:
 @rule("_assert_async _assert_async.msg _assert_scalar")
 def assert_(b: Context, condition: Value | Scalar, message: str = ASSERTION_FAILED) -> None:
     b.add(Assert((b.tensor(condition, boolean),), (), 1, 2, message, InputError))
+
+
+@rule("stridewise.bernoulli")
+def bernoulli(b: Context, states: Value, draws: Index, probability: float) -> Value:
+    return b.add(Bernoulli((states,), (Value(boolean, (draws,)),), probability))[0]

@@ -23,9 +23,12 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.eager_layout import memory_order, view_chain
 from stridewise.frontend.importer import Importer
 from stridewise.frontend.sizes import Sizes
+from stridewise.frontend.torch_compile.dropout import STREAMS
+from stridewise.frontend.torch_compile.generator import take_streams
 from stridewise.ir.program import Program, Value
 from stridewise.runtime.tensors import is_on_gpu
 from stridewise.signature import Branch, Fixed, Leaf, Signature, Size, Tree
+from stridewise.torch_private import is_random
 from stridewise.torch_private.compile import (
     BackwardTokenAOTInput,
     ForwardTokenAOTInput,
@@ -46,6 +49,8 @@ class Imported:
     """The arguments that only order side effects. They are traced as tensors and passed as None."""
     host_sizes: Run
     """Computes from the graph's arguments the extra sizes that the program takes after them."""
+    streams: Run
+    """Likewise the numbers of streams and of draws for each mask. Their states come last."""
     sources: Sequence[tuple[int | None, bool]]
     """For each result: its base's index in the arguments and owners, and whether it is a view."""
     devices: Sequence[torch.device]
@@ -56,6 +61,8 @@ class Imported:
 
         def call(arguments: list[Any]) -> list[Any]:
             ordered = arguments + self.host_sizes(arguments)
+            counts = self.streams(arguments)
+            ordered += map(take_streams, counts[::2], counts[1::2])
             for position in self.tokens:
                 ordered[position] = torch.empty(0)
             for position, order in self.orders.items():
@@ -136,21 +143,45 @@ class _HostSizes(Sizes):
         low, high = int(max(known.lower, -MAX_SIZE)), int(min(known.upper, MAX_SIZE))
         return self.computed.setdefault(expr, Symbol(f"c{len(self.computed)}", low, high))
 
-    def evaluator(self, examples: Sequence[Any]) -> Run:
-        """A function from arguments like `examples` to the values of the computed sizes."""
-        if not self.computed:
-            return lambda _: []
-        computed = [*self.computed]
-        symbols = [
-            n.node.expr if isinstance(n, torch.SymInt) else None for n in _sizes_of(examples)
-        ]
 
-        @functools.lru_cache
-        def evaluate(*sizes: int) -> list[int]:
-            values = {x: sympy.Integer(n) for x, n in zip(symbols, sizes) if x is not None}
-            return [int(expr.xreplace(values)) for expr in computed]
+class _DrawingImporter(Importer):
+    """Makes inputs of the generator's states, for as long as no other op may have drawn."""
 
-        return lambda arguments: evaluate(*_sizes_of(arguments))
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__(sizes)
+        self.states: list[Value] = []
+        self.counts: list[Any] = []
+        """For each of `states`, the number of its streams and that of its draws."""
+        self._is_in_order = True
+
+    def call(self, node: Node, known: Mapping[Node, Any], depth: int = 0) -> Any:
+        if node.target is STREAMS:
+            counts = [x.meta["val"].node.expr if isinstance(x, Node) else x for x in node.args[:2]]
+            if self._is_in_order and not free_unbacked_symbols(sympy.Tuple(*counts)):
+                self.states.append(self.input(node.meta["val"], node.name))
+                self.counts += map(sympy.sympify, counts)
+                return self.states[-1]
+        start = len(self.builder.operations)
+        result = super().call(node, known, depth)
+        is_opaque = getattr(node.target, "namespace", "") != "aten" or is_random(node.target)
+        if is_opaque and any(x.has_effects for x in self.builder.operations[start:]):
+            self._is_in_order = False
+        return result
+
+
+def _evaluator(expressions: Sequence[Any], examples: Sequence[Any]) -> Run:
+    """A function from arguments like `examples` to the values of expressions in their sizes."""
+    if not any(x.free_symbols for x in expressions):
+        fixed = [*map(int, expressions)]
+        return lambda _: fixed
+    symbols = [n.node.expr if isinstance(n, torch.SymInt) else None for n in _sizes_of(examples)]
+
+    @functools.lru_cache
+    def evaluate(*sizes: int) -> list[int]:
+        values = {x: sympy.Integer(n) for x, n in zip(symbols, sizes) if x is not None}
+        return [int(expr.xreplace(values)) for expr in expressions]
+
+    return lambda arguments: evaluate(*_sizes_of(arguments))
 
 
 def _sizes_of(arguments: Sequence[Any]) -> list[Any]:
@@ -165,7 +196,7 @@ class _Graph:
     ) -> None:
         self._module, self._channels_last = module, channels_last
         self._sizes = _HostSizes()
-        self._importer = Importer(self._sizes)
+        self._importer = _DrawingImporter(self._sizes)
         self._importer.builder.is_backward = is_backward
         self._examples: list[Any] = []
         self._arguments: list[Any] = []
@@ -248,15 +279,18 @@ class _Graph:
         owners = _container(list, [Leaf(i) for i in range(len(self._owners))])
         returns = _container(tuple, [owners, _container(list, self._returned)])
         computed = self._sizes.computed.values()
-        parameters = (*self._parameters, *((x.name, Size(x)) for x in computed))
+        inputs = self._importer.inputs
+        states = ((x.name, Leaf(inputs.index(x))) for x in self._importer.states)
+        parameters = (*self._parameters, *((x.name, Size(x)) for x in computed), *states)
         writes = tuple(self._writes)
         signature = Signature(parameters, len(parameters), returns, writes, is_from_torch=True)
         program = self._importer.program(self._owners, signature)
         uses_gpu = any(is_on_gpu(_example(node)) for node in self._module.graph.nodes)
-        host_sizes = self._sizes.evaluator(self._examples)
+        host_sizes = _evaluator([*self._sizes.computed], self._examples)
+        streams = _evaluator(self._importer.counts, self._examples)
         tokens = [i for x, i in self._places.items() if x.op == "placeholder" and _is_token(x)]
         devices = self._devices if uses_gpu else []
-        return Imported(program, self._orders, tokens, host_sizes, self._sources, devices)
+        return Imported(program, self._orders, tokens, host_sizes, streams, self._sources, devices)
 
     def _order(self, node: Node) -> list[int]:
         x = node.meta["val"]

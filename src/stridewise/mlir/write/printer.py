@@ -13,6 +13,7 @@ from stridewise.ir import named
 from stridewise.ir.named import TABLE
 from stridewise.ir.program import (
     Assert,
+    Bernoulli,
     Call,
     Cond,
     Constant,
@@ -135,6 +136,10 @@ class _Printer(Emitter):
                 return self._while(op) if op.count is None else self._for(op, op.count)
             case Call():
                 return self._fallback(op)
+            case Bernoulli(operands, results):  # It reads back as a fallback that cannot run.
+                return self._fallback(
+                    Call(operands, results, "stridewise.bernoulli", lambda *_: [])
+                )
         assert isinstance(op, loops.Looped)
         return self._call(op, f"stridewise.{type(op).__name__.lower()}", loops.definition(op))
 

@@ -17,7 +17,17 @@ from stridewise.dtypes import bf16
 from stridewise.ir import scalar
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node
-from stridewise.ir.stages import Attend, Element, Graph, Rounded, Stage, Weight, find
+from stridewise.ir.stages import (
+    Attend,
+    Banded,
+    Element,
+    Graph,
+    Reduce,
+    Rounded,
+    Stage,
+    Weight,
+    find,
+)
 from stridewise.passes.stages.attention import score_product
 from stridewise.passes.stages.axes import split_axes
 from stridewise.passes.stages.contraction import find_contraction, is_constant
@@ -48,7 +58,9 @@ class Layouts:
         stages = [*map(split_axes, graph.stages)]
         self._paired = dict(filter(None, map(_paired_dimension, stages)))
         for stage in stages:
-            if stage.tensor not in graph.outputs:
+            if isinstance(stage.value, Banded):
+                self._choose_for_bands(stage.value)
+            elif stage.tensor not in graph.outputs:
                 self._orders[stage.tensor] = self._choose(stage)
             self.stages += self._with_copies(stage)
 
@@ -90,8 +102,19 @@ class Layouts:
         for attend in find(Attend, stage.value):
             if scores := score_product(attend):
                 leader, columns = scores[1], set(stage.axes) - attend.score.variables
-        dimensions = [loop_variables(index) for index in stage.at]
-        steps = self._steps(leader, set(stage.axes) - columns)
+        return self._following(leader, stage.at, columns)
+
+    def _choose_for_bands(self, node: Banded) -> None:
+        """Each result follows the queries or the keys, with its features innermost."""
+        scores = find(Reduce, node)[0]
+        features = set(node.loops[node.loops.index(node.key) + 1 :])
+        for target in find(Element, *node.targets):
+            self._orders[target.tensor] = self._following(scores, target.at, features)
+
+    def _following(self, leader: Node, at: Sequence[Index], columns: set[Var]) -> list[int]:
+        """The dimensions of `at` in the order that `leader` reads them, and then the columns."""
+        dimensions = [loop_variables(index) for index in at]
+        steps = self._steps(leader, set[Var]().union(*dimensions) - columns)
 
         def nesting(dim: int) -> tuple[bool, int]:
             if not dimensions[dim].isdisjoint(columns):

@@ -9,8 +9,10 @@ from stridewise.coords import Index, Var
 from stridewise.coords.transforms import Transform
 from stridewise.dtypes import DType, Kind, boolean, i64
 from stridewise.errors import UnsupportedError
+from stridewise.ir import twister
 from stridewise.ir.program import (
     Assert,
+    Bernoulli,
     Constant,
     Operation,
     Program,
@@ -41,6 +43,7 @@ from stridewise.ir.scalar import (
 from stridewise.ir.stages import (
     ArgSort,
     Carried,
+    Drawn,
     Element,
     Fold,
     Graph,
@@ -135,6 +138,12 @@ class _Lowering:
             case Scatter(results=(result,)):
                 axes, at = Stage.over(result)
                 value = self._scattered(operation, at)
+                self._stage(Stage(result, axes, at, value, (operation.origin,)))
+            case Bernoulli((states,), (result,), probability):
+                (axes, at), (stream, word) = Stage.over(result), map(coords.axis, states.shape)
+                state = self.read(states, (0 if stream.extent == 1 else stream, word))
+                period = twister.period(result.size, stream.extent)
+                value = Drawn(boolean, stream, word, state, at[0], period, probability)
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
             case Assert((source,)):
                 axes, at = Stage.over(source)

@@ -3,12 +3,24 @@
 from dataclasses import replace
 
 from stridewise.ir.nests import Nest
-from stridewise.ir.stages import ArgSort, Attend, Fold, Rounded, Scattered, Stores, find
+from stridewise.ir.stages import (
+    ArgSort,
+    Attend,
+    Banded,
+    Drawn,
+    Fold,
+    Rounded,
+    Scattered,
+    Stores,
+    find,
+)
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.schedules.cpu.attention import schedule_attention
+from stridewise.schedules.cpu.attention.bands import schedule_bands
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.columns import as_columns, schedule_columns
+from stridewise.schedules.cpu.draws import schedule_draws
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
@@ -32,6 +44,10 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) ->
 def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
     if find(Attend, nest.value):
         return schedule_attention(nest, chip)
+    if isinstance(nest.value, Banded):
+        return schedule_bands(nest, nest.value, chip)
+    if isinstance(nest.value, Drawn):
+        return schedule_draws(nest, nest.value, chip)
     if isinstance(nest.value, Stores):
         return schedule_updates(nest, nest.value, chip)
     if isinstance(nest.value, Rounded):

@@ -22,6 +22,7 @@ class CpuTarget(Target):
     cpu: Cpu
     updates_in_place = True
     most_unrolled = 1
+    has_bands = True
     compute_types = tuple(COMPUTE_TYPES)
 
     @classmethod
