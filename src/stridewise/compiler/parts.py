@@ -37,8 +37,9 @@ def compile_in_parts(
             return Part(Choice(branches), operands=operands)
         if isinstance(piece, Loop):
             body, state = _with_state_in_rows(piece)
+            inner = target.for_loop(sum(body.weights[op.name].nbytes for op in body.constants))
             repeat = Repeat(
-                compile_in_parts(body, target, compile_whole, name + "loop_"),
+                compile_in_parts(body, inner, compile_whole, name + "loop_"),
                 state,
                 _types(piece.split(piece.operands)[1]),
                 _types(piece.results),

@@ -55,6 +55,10 @@ class Target(ABC):
         """
         return None
 
+    def for_loop(self, weight_bytes: int) -> Self:
+        """The target for the body of a loop, which reads so many bytes of weights each time."""
+        return self
+
     def legalize(self, launch: Launch) -> list[Launch]:
         """Launches with the same effect as `launch`, each of which the target can make."""
         return [launch]

@@ -44,6 +44,8 @@ class Chip:
     """The matrix instructions that it has, but runs no faster than the multiply-add."""
     may_flush: bool = True
     """Whether the options allow instructions that take subnormals as zero."""
+    has_weights_in_cache: bool = False
+    """Whether the weights are still there from a loop's last iteration, so need no prefetch."""
     accumulators_in_flight: int = 10
     """How many independent accumulators keep the multiply-add units busy."""
     load_slots: float = 1.3

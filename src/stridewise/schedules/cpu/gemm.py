@@ -149,7 +149,8 @@ class _Emitter:
                     self._prefetch_results(at, top, task.panel)
 
             def prefetch(strip: Index, length: int) -> None:
-                self.operands.prefetch_right(at, task, k_block, t, strip, length)
+                if not (self.chip.has_weights_in_cache and config.is_prepacked):
+                    self.operands.prefetch_right(at, task, k_block, t, strip, length)
                 if config.prefetches_rows:
                     self.operands.prefetch_left(
                         {**at, blocked: start + strip * length}, task, t + 1

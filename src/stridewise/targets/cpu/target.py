@@ -16,6 +16,9 @@ from stridewise.targets.options import PassOptions
 from stridewise.targets.target import Target
 from stridewise.weights.formats import COMPUTE_TYPES
 
+_L2_CACHES_IN_L3 = 8
+"""A low estimate of the L3 cache that a model can keep, in multiples of a core's L2 cache."""
+
 
 @dataclass(frozen=True)
 class CpuTarget(Target):
@@ -34,6 +37,11 @@ class CpuTarget(Target):
         fitting = (x for x in self.cpu.chip.matrices if x.b.dtype.is_float == dtype.is_float)
         types = ((x.a.dtype, x.b.dtype) for x in fitting if is_rounded or x.a.dtype != paired_i8)
         return next(types, None)
+
+    def for_loop(self, weight_bytes: int) -> Self:
+        fits = weight_bytes <= _L2_CACHES_IN_L3 * self.cpu.chip.l2_bytes
+        chip = replace(self.cpu.chip, has_weights_in_cache=fits)
+        return replace(self, cpu=replace(self.cpu, chip=chip))
 
     def generate(self, nests: Nests, options: PassOptions, prefix: str) -> Part:
         may_flush = bool(options.fast_algorithms or options.compute)
