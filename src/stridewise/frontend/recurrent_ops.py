@@ -28,7 +28,7 @@ def _define(name: str) -> Any:
     original, qualified = getattr(torch.ops.aten, name).input, f"stridewise::{name}"
     torch.library.define(qualified, str(schema_of(original)).removeprefix(f"aten::{name}.input"))
     torch.library.impl(qualified, "default", original)
-    torch.library.register_fake(qualified, _results)
+    torch.library.impl(qualified, "meta", _results)
     return getattr(torch.ops.stridewise, name).default
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stridewise.coords import Index, maximum
 from stridewise.ir.nests import Launch, Nest, Nests
@@ -31,30 +32,47 @@ class Planned:
     source: str
 
 
+class Built(NamedTuple):
+    function: Emitted
+    scratch_bytes: Index
+    code: bytes
+
+
+Kernels = dict[tuple[Nest, Cpu, Variant], Built]
+"""The kernels that a model's parts have so far, which later parts call too."""
+
+
 def build(
     nests: Nests,
     cpu: Cpu,
     options: PassOptions,
     variants: Mapping[Nest, Variant],
+    earlier: Kernels,
     prefix: str = "",
 ) -> Planned:
-    functions: list[CpuFunction] = []
+    """The new kernels are added to `earlier`, and only they are in the source."""
+    functions: dict[Nest, CpuFunction] = {}
     emitted: dict[Nest, Emitted] = {}
     shared: dict[Value, Packing] = {}  # The packings that gathers can read as well.
     borrowed: dict[int, dict[Value, Packing]] = {}
     launches = list(nests.launches)
+
+    def key(nest: Nest) -> tuple[Nest, Cpu, Variant]:
+        variant = variants.get(nest, Variant())
+        return nest, cpu, replace(variant, shares_panels=options.shares_panels)
 
     def modules() -> Iterator[str]:
         """Each distinct kernel's code. Gathers come last, to see how the GEMMs pack weights."""
         for i in sorted(range(len(launches)), key=lambda i: bool(gathered_weights(launches[i]))):
             borrowed[i] = {x: shared[x] for x in gathered_weights(launches[i]) if x in shared}
             launch = launches[i] = reading_packed(launches[i], borrowed[i])
+            if launch.nest not in emitted and key(launch.nest) in earlier:
+                emitted[launch.nest] = earlier[key(launch.nest)].function
             if launch.nest not in emitted:
-                variant = variants.get(launch.nest, Variant())
-                variant = replace(variant, shares_panels=options.shares_panels)
+                *_, variant = key(launch.nest)
                 kernel = schedule(launch.nest, cpu.chip, options.fast_algorithms, variant)
                 function = print_kernel(kernel, f"{prefix}{kernel.kind}_{len(emitted)}", cpu)
-                functions.append(function)
+                functions[launch.nest] = function
                 module = print_module([function], cpu)
                 emitted[launch.nest] = Emitted(function.name, module, kernel, function.symbols)
                 record(emitted[launch.nest], cpu.machine)
@@ -63,14 +81,17 @@ def build(
                 if packing and holds_all_of(packing, launch.tensors[source]):
                     shared[launch.tensors[source]] = packing
 
-    objects = tuple(build_objects(modules(), cpu.machine))
-    scratch_sizes: list[Index] = [0, *(function.scratch_bytes for function in functions)]
+    for code, (nest, function) in zip(build_objects(modules(), cpu.machine), functions.items()):
+        earlier[key(nest)] = Built(emitted[nest], function.scratch_bytes, code)
+    used = [earlier[key(nest)] for nest in emitted]
+    objects = tuple(x.code for x in used)
+    scratch_sizes: list[Index] = [0, *(x.scratch_bytes for x in used)]
     plan, kernels = build_plan(
         replace(nests, launches=tuple(launches)),
         [_borrowing(emitted[x.nest], x, borrowed[i]) for i, x in enumerate(launches)],
         MachineCode(cpu.machine, objects, functools.reduce(maximum, scratch_sizes)),
     )
-    return Planned(plan, kernels, print_module(functions, cpu))
+    return Planned(plan, kernels, print_module([*functions.values()], cpu))
 
 
 def _borrowing(function: Emitted, launch: Launch, packings: Mapping[Value, Packing]) -> Emitted:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from stridewise.dtypes import DType, paired_i8
 from stridewise.ir.nests import Nests
 from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.executable import Part
-from stridewise.targets.cpu.build import build
+from stridewise.targets.cpu.build import Kernels, build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 from stridewise.targets.cpu.tuning import tuned_variants
 from stridewise.targets.options import PassOptions
@@ -23,6 +23,7 @@ _L2_CACHES_IN_L3 = 8
 @dataclass(frozen=True)
 class CpuTarget(Target):
     cpu: Cpu
+    kernels: Kernels = field(default_factory=dict, compare=False, repr=False)
     updates_in_place = True
     most_unrolled = 1
     has_bands = True
@@ -47,5 +48,5 @@ class CpuTarget(Target):
         may_flush = bool(options.fast_algorithms or options.compute)
         cpu = replace(self.cpu, chip=replace(self.cpu.chip, may_flush=may_flush))
         variants = tuned_variants(nests, cpu, options) if options.tuning_seconds else {}
-        built = build(nests, cpu, options, variants, prefix)
+        built = build(nests, cpu, options, variants, self.kernels, prefix)
         return Part(CpuRunner(built.plan), built.kernels, built.source, built.plan.weights)

@@ -77,7 +77,7 @@ def tuned_variants(nests: Nests, cpu: Cpu, options: PassOptions) -> dict[Nest, V
     from rich.console import Console
     from rich.progress import Progress
 
-    champion = build(nests, cpu, options, best)
+    champion = build(nests, cpu, options, best, {})
     with Progress(console=Console(stderr=True), transient=True) as progress:
         for move in progress.track(range(min(tried.values()), moves), description="Tuning"):
             if time.monotonic() > deadline:
@@ -85,7 +85,7 @@ def tuned_variants(nests: Nests, cpu: Cpu, options: PassOptions) -> dict[Nest, V
             open_nests = [nest for nest, count in tried.items() if count == move]
             tried |= dict.fromkeys(open_nests, move + 1)
             trial = best | {nest: list(best[nest].neighbours())[move] for nest in open_nests}
-            challenger = build(nests, cpu, options, trial)
+            challenger = build(nests, cpu, options, trial, {})
             if challenger.source == champion.source:
                 continue
             old, new = _race(nests, champion.plan, challenger.plan)
@@ -96,7 +96,7 @@ def tuned_variants(nests: Nests, cpu: Cpu, options: PassOptions) -> dict[Nest, V
                     winners[nest] = trial[nest]
             if winners:
                 best |= winners
-                champion = build(nests, cpu, options, best)
+                champion = build(nests, cpu, options, best, {})
     for nest, count in tried.items():
         _Search(best[nest], count, options.tuning_seconds).store(problem_key(nest, cpu, options))
     return best
