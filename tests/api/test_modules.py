@@ -105,7 +105,7 @@ def test_compiling_leaves_the_state_alone():
 
 def test_a_step_allocates_no_copy_of_the_cache(fresh):
     (part,) = fresh[1].step.executable.parts
-    assert [fresh[1].step.inputs[i].name for _, i in part.run.plan.in_place] == ["cache"]
+    assert "cache" in [fresh[1].step.inputs[i].name for _, i in part.run.plan.in_place]
 
 
 def test_a_write_past_the_end_is_an_error_that_changes_nothing(fresh):

@@ -41,8 +41,8 @@ def test_a_step_is_one_pass_that_compiles_once_under_a_scheduler(make, updated, 
 
     assert_close(*(x.state_dict()["state"] for x in optimizers))
     (build,) = builds
-    assert [x.split()[-1] for x in schedules(build)] == [str(updated)] * 2
-    assert len(build.executable.parts[0].run.plan.in_place) == 2 * updated
+    assert [x.split()[-1] for x in schedules(build)] == [str(updated)] * 2 * (updated > 1)
+    assert len(build.executable.parts[0].run.plan.in_place) == len(build.signature.writes)
 
 
 def test_updates_read_their_operands_as_they_were() -> None:
@@ -59,7 +59,7 @@ def test_updates_read_their_operands_as_they_were() -> None:
     compiled = sw.compile(exchange, arguments, strict=True, threads=2)
     theirs = copy.deepcopy(arguments)
     assert_close((compiled(*arguments), arguments), (exchange(*theirs), theirs))
-    assert schedules(compiled)
+    assert compiled.executable.updates_in_place(3)
 
 
 @pytest.mark.usefixtures("builds")

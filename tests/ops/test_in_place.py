@@ -1,12 +1,14 @@
-"""Scatters into inputs and buffers, which run where those lie."""
+"""Writes to inputs and buffers, which run where those lie."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
 import torch
-from oracle import assert_close
+from oracle import assert_close, every_thread_working
 from torch import nn
+from torch.export import Dim
 
 import stridewise as sw
 
@@ -89,3 +91,101 @@ def test_slices_of_one_tensor_share_a_kernel():
     fast = sw.compile(steps, args)
     assert_close(fast(*args), steps(*args))
     assert len({kernel.name for kernel in fast.report.kernels}) == 1
+
+
+def appends(cache, x, at):
+    cache[:, 100:103] = x
+    return (x @ cache[:, :103].mT).sum(-1)
+
+
+def appends_by_layer(cache, x, at):
+    for layer in range(2):
+        cache[layer].index_copy_(0, at, x[layer])
+        cache[layer, :200, 4:][at + 1] = x[layer, :, 4:]
+        x = x + cache[layer, :9].sum()
+    return x
+
+
+def shifts(cache, x, at):
+    cache[:, 1:9] = cache[:, :8] * 2
+    cache[:, -1, ::2] += x[:, 0, ::2]
+    return cache[:, :3]
+
+
+def reads_the_old_value_later(cache, x, at):
+    old = cache[1, 7] * 2
+    cache[1, 5:8] = x[0]
+    return old, cache
+
+
+def scales(cache, x, at):
+    return cache.mul_(x[0, at[:1]]).add_(1)
+
+
+@pytest.mark.parametrize(
+    "write", [appends, appends_by_layer, shifts, reads_the_old_value_later, scales]
+)
+def test_a_write_to_an_argument_makes_no_copy_of_it(write):
+    cache, args = torch.randn(2, 512, 16), (torch.randn(2, 3, 16), torch.tensor([2, 0, 1]))
+    fast, twin = sw.compile(write, (cache, *args), threads=2, check=False), cache.clone()
+    for _ in range(2):
+        with every_thread_working():
+            assert_close((fast(cache, *args), cache), (write(twin, *args), twin))
+    (part,) = fast.executable.parts
+    made = sum(math.prod(shape) for _, shape in part.run.plan.outputs[1:])
+    assert fast.executable.updates_in_place(0)
+    assert fast.report.arena_bytes + 4 * made < cache.nbytes / 2
+
+
+def test_a_slice_may_lie_anywhere():
+    def write(cache, x, seen):
+        cache[:, seen.shape[0] : seen.shape[0] + x.shape[1]] = x
+        return cache.sum(1)
+
+    cache, shapes = torch.randn(2, 40, 8), [None, {1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}]
+    example = cache, torch.ones(2, 3, 8), torch.ones(5)
+    fast, twin = sw.compile(write, example, dynamic_shapes=shapes), cache.clone()
+    assert fast.executable.updates_in_place(0)
+    for start, count in ((2, 2), (9, 7), (30, 9)):
+        args = torch.randn(2, count, 8), torch.ones(start)
+        assert_close((fast(cache, *args), cache), (write(twin, *args), twin))
+
+
+def test_a_swap_reads_both_before_it_writes():
+    def swap(a, b):
+        old = a[2:5].clone()
+        a[2:5] = b[2:5]
+        b[2:5] = old
+
+    a, b = torch.randn(2, 9, 4)
+    expected = a.clone(), b.clone()
+    sw.compile(swap, expected)(a, b), swap(*expected)
+    assert_close((a, b), expected)
+
+
+def test_a_failed_check_stops_the_writes_that_follow_it():
+    def write(a, b, i):
+        a[1] = 5
+        b[2] = a[0, i]
+
+    def write_all(a, b, i):
+        b.add_(a[0, i])
+
+    for function in (write, write_all):
+        ours, theirs = (torch.arange(32.0).view(2, 4, 4) for _ in range(2))
+        fast = sw.compile(function, (*ours, torch.arange(4)), check=False)
+        assert fast.executable.updates_in_place(1)
+        for call, tensors in ((fast, ours), (function, theirs)):
+            with pytest.raises(IndexError):
+                call(*tensors, torch.arange(1, 5))
+        assert_close(ours, theirs)
+
+
+def test_a_source_may_overlap_the_slice_that_it_is_written_to():
+    def write(cache, x):
+        cache[1:4] = x * 2
+
+    fast = sw.compile(write, (torch.zeros(9, 4), torch.zeros(3, 4)))
+    ours, theirs = (torch.arange(36.0).view(9, 4) for _ in range(2))
+    fast(ours, ours[:3]), write(theirs, theirs[:3])
+    assert_close(ours, theirs)

@@ -50,4 +50,5 @@ class Compilation:
             return compile_variant(program).new_caller()
 
         choose = framework_anywhere if self.executable.takes_gpu_tensors else framework_of
-        return Caller(self.signature, self.inputs, self.executable.body, variant, choose)
+        body, strided = self.executable.body, self.executable.strided_inputs
+        return Caller(self.signature, self.inputs, body, variant, choose, strided)

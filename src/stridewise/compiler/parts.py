@@ -100,4 +100,5 @@ def _returned(results: Sequence[Value], tensors: Sequence[Value]) -> tuple[int, 
     made: dict[Value, list[int]] = {}
     for i, tensor in enumerate(tensors):
         made.setdefault(tensor, []).append(i)
-    return tuple(made[x].pop() if len(made[x]) > 1 else made[x][0] for x in results)
+    from_last = [made[x].pop() if len(made[x]) > 1 else made[x][0] for x in reversed(results)]
+    return tuple(reversed(from_last))

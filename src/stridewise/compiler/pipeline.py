@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise.compiler.compilation import Compilation
@@ -12,11 +13,14 @@ from stridewise.compiler.portable import PortableProgram
 from stridewise.compiler.rounding import Rounding
 from stridewise.dtypes import i8, i32, i64
 from stridewise.errors import UnsupportedError
+from stridewise.ir.nests import Nests
 from stridewise.ir.program import Program
+from stridewise.ir.stages import Graph
 from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
 from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
-from stridewise.passes.nests.in_place import update_in_place
+from stridewise.passes.nests.in_place import overwrite_in_place, update_in_place
+from stridewise.passes.nests.pieces import cut_at_seams
 from stridewise.passes.nests.updates import join_updates
 from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.quantize import quantize_weights
@@ -26,9 +30,14 @@ from stridewise.passes.program.unroll import unroll_loops
 from stridewise.passes.program.views import copies_to_views
 from stridewise.passes.stages.attention import fuse_attention
 from stridewise.passes.stages.bands import fuse_bands
-from stridewise.passes.stages.fuse import fuse_dequantize, fuse_epilogues, fuse_producers
+from stridewise.passes.stages.fuse import (
+    fuse_dequantize,
+    fuse_epilogues,
+    fuse_pieces,
+    fuse_producers,
+)
 from stridewise.passes.stages.integer_products import expand_zero_points
-from stridewise.passes.stages.lower import lower
+from stridewise.passes.stages.lower import drop_aliases, lower
 from stridewise.passes.stages.rotations import undo_rotations
 from stridewise.passes.stages.rounding import round_factors
 from stridewise.passes.stages.siblings import stack_siblings
@@ -98,6 +107,8 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
         return target.generate(graph, options, prefix)
 
     log.info("fusing")
+    if target.updates_in_place:
+        graph = drop_aliases(graph, [result for result, _, _ in program.signature.aliases])
     graph = fuse_dequantize(graph)
     if compute := find_compute(options.compute):
         types = target.factor_types(compute, is_rounded=True)
@@ -105,11 +116,14 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
     graph = undo_rotations(graph)
     if target.has_bands:
         graph = fuse_bands(graph)
+    graph = fuse_pieces(graph)
     graph = fuse_epilogues(graph)
     graph = fuse_producers(graph)
     graph = fuse_attention(graph, lambda origin: bool(compute) and not options.keeps_wide(origin))
     if byte_types := target.factor_types(i8, is_rounded=False):
         graph = expand_zero_points(graph, byte_types)
+    if target.updates_in_place:
+        graph = fuse_pieces(graph, however_large=True)
     graph = stack_siblings(graph)
     graph = split_reductions(graph)
     if target.k_splitter:
@@ -118,15 +132,38 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
         graph = split_phases(graph, target.loop_budget)
 
     log.info("choosing layouts")
-    nests = bufferize(graph)
-    nests = legalize(nests, target.legalize)
     if target.updates_in_place:
-        nests = update_in_place(nests, program.signature.writes)
-        nests = join_updates(nests, program.signature.writes)
+        nests = _over_the_arguments(graph, program, _exact_writes(program))
+        nests = cut_at_seams(nests)
         nests = hoist_starts(nests)
+    else:
+        nests = bufferize(graph)
+        nests = legalize(nests, target.legalize)
 
     log.info("generating code")
     return target.generate(nests, options, prefix)
+
+
+def _over_the_arguments(graph: Graph, program: Program, writes: Sequence[tuple[int, int]]) -> Nests:
+    """Nests that read the inputs where they lie, and make `writes` there if they can.
+
+    An output can have its input's strides only by being that input, or else we start again.
+    """
+    layouts = program.signature.layouts
+    strided = [(result, i) for result, i in writes if i in dict(layouts)]
+    nests = bufferize(graph, layouts, strided)
+    nests = update_in_place(nests, program, writes)
+    nests = join_updates(nests, writes)
+    nests = overwrite_in_place(nests, writes)
+    if failed := {(x, i) for x, i in strided if nests.outputs[x] is not nests.inputs[i]}:
+        return _over_the_arguments(graph, program, [x for x in writes if x not in failed])
+    return nests
+
+
+def _exact_writes(program: Program) -> list[tuple[int, int]]:
+    """The writes that neither convert nor broadcast their results."""
+    pairs = ((x, program.results[x[0]], program.inputs[x[1]]) for x in program.signature.writes)
+    return [x for x, new, old in pairs if (new.dtype, new.shape) == (old.dtype, old.shape)]
 
 
 def _refuse_copies(program: Program, executable: Executable) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from stridewise import dtypes
-from stridewise.coords import Expr, Index, Shape
+from stridewise.coords import Expr, Index, Map, Shape
 from stridewise.dtypes import DType, Number
 from stridewise.errors import BadIndexError, InputError, PromotionError, UnsupportedError
 from stridewise.frontend.promotion import ADVICE
@@ -88,6 +88,13 @@ class Context(Builder):
 
     def maker(self, x: Value) -> Operation | None:
         return next((op for op in reversed(self.operations) if x in op.results), None)
+
+    def behind_views(self, x: Value) -> tuple[Value, tuple[Map, ...]]:
+        """The tensor that `x` shows, and the maps that lead from it to `x`. None of them pads."""
+        maps: tuple[Map, ...] = ()
+        while isinstance(view := self.maker(x), View) and not view.chain.pads:
+            (x,), maps = view.operands, view.chain.maps + maps
+        return x, maps
 
     def is_in_place(self, x: Value) -> bool:
         """Whether only views and scatters lead to `x` from an input that is updated in place."""

@@ -15,7 +15,7 @@ from stridewise.errors import UnsupportedError
 from stridewise.frontend.context import Context, Declined
 from stridewise.frontend.sizes import Sizes
 from stridewise.ir.program import Value
-from stridewise.signature import LayoutDependence
+from stridewise.signature import ArgumentLayout, LayoutDependence
 from stridewise.torch_private import (
     OpOverload,
     is_functorch_wrapped,
@@ -62,6 +62,13 @@ def memory_order(example: torch.Tensor) -> list[int]:
     moving = [dim for dim in range(example.dim()) if sizes[dim] > 1 and strides[dim] > 0]
     places = dict(zip(moving, sorted(moving, key=lambda dim: -strides[dim])))
     return [places.get(dim, dim) for dim in range(example.dim())]
+
+
+def layout_of(example: torch.Tensor) -> ArgumentLayout | None:
+    """How a fake tensor lies at the examples' sizes, unless it is row-major."""
+    if is_row_major(example):
+        return None
+    return ArgumentLayout.of(memory_order(example), *_layout(example))
 
 
 def is_reinterpreted(node: torch.fx.Node) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from stridewise.dtypes import Kind, boolean, f64, i64
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.context import Context, Declined, to_dtype
 from stridewise.frontend.decompose import Decompositions
-from stridewise.frontend.eager_layout import READS_STRIDES, storage_of
+from stridewise.frontend.eager_layout import READS_STRIDES, layout_of, storage_of
 from stridewise.frontend.fallback import fallback, obstacle, unknown_number, unknown_symbol
 from stridewise.frontend.loops import LOOPS, Graph
 from stridewise.frontend.mutation import out_of_place
@@ -34,7 +35,7 @@ from stridewise.frontend.sizes import Condition, Sizes
 from stridewise.ir.program import Assert, Cond, Constant, Operation, Program, Value
 from stridewise.ir.scalar import index_value
 from stridewise.runtime.tensors import to_host
-from stridewise.signature import Signature
+from stridewise.signature import ArgumentLayout, Signature
 from stridewise.support.debug_hooks import record
 from stridewise.torch_private import OpOverload, op_name, pytree, schema_of, unset_fake_temporarily
 from stridewise.torch_private.export import ValueRanges
@@ -97,6 +98,7 @@ class Importer:
         self.sizes = sizes
         self.builder = Context()
         self.inputs = self.builder.inputs
+        self._layouts: list[tuple[int, ArgumentLayout]] = []
         self._decompositions = Decompositions()
         self._branches: dict[torch.fx.GraphModule, list[Any]] = {}
         """The facts about sizes that each decomposition branched on."""
@@ -105,6 +107,8 @@ class Importer:
 
     def input(self, example: torch.Tensor, name: str) -> Value:
         self.inputs.append(self.type_of(example, name))
+        if layout := layout_of(example):
+            self._layouts.append((len(self.inputs) - 1, layout))
         return self.inputs[-1]
 
     def weight(self, tensor: torch.Tensor, name: str, copy: bool) -> Value:
@@ -115,6 +119,7 @@ class Importer:
         return self.builder.constant(data, free_name(data, name, self.builder.weights))
 
     def program(self, results: Sequence[Value], signature: Signature) -> Program:
+        signature = replace(signature, layouts=tuple(self._layouts))
         program = Program(tuple(self.inputs), (), tuple(results), signature)
         return program.with_operations(self.builder.operations, self.builder.weights)
 

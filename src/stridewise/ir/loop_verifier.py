@@ -31,6 +31,7 @@ from stridewise.ir.stages import (
     Stores,
     Weight,
     find,
+    is_map,
 )
 from stridewise.ir.verifier import (
     require,
@@ -52,7 +53,7 @@ def verify_nests(nests: Nests) -> None:
     for number, launch in enumerate(nests.launches):
         with _located(f"Launch {number}"):
             _verify_launch(launch)
-    _verify_dataflow(nests, [(x.written, x.tensors[len(x.written) :]) for x in nests.launches])
+    _verify_dataflow(nests, [(x.begun, x.tensors[len(x.begun) :]) for x in nests.launches])
 
 
 @contextlib.contextmanager
@@ -112,8 +113,10 @@ def _verify_nest(nest: Nest) -> None:
     require(nest.value.dtype == nest.buffers[0].dtype, "the value has the wrong type")
     read = {x.buffer for x in find(Load, nest.value)}
     require(read.issubset(nest.buffers), "it loads from a buffer that is not its own")
-    may_read_result = isinstance(nest.value, Scattered | Stores)
-    require(may_read_result or nest.buffers[0] not in read, "only a scatter may read its result")
+    for own in (x for x in find(Load, nest.value) if x.buffer == nest.buffers[0]):
+        updates = is_map(nest.value) and own.offset == nest.offset
+        may_read = updates or isinstance(nest.value, Scattered | Stores)
+        require(may_read, "only a scatter may read its result at other places")
     _verify_loops(nest.axes, (nest.offset,), nest.value, NEST_NODES)
 
 

@@ -14,7 +14,17 @@ from stridewise.coords.loops import extents, step_length
 from stridewise.dtypes import DType
 from stridewise.ir.program import Assert, Origin, Value
 from stridewise.ir.scalar import Node, const
-from stridewise.ir.stages import STAGE_NODES, Aggregate, Element, Lookup, Stage, Stores, find
+from stridewise.ir.stages import (
+    STAGE_NODES,
+    Aggregate,
+    Element,
+    Lookup,
+    Stage,
+    Stores,
+    find,
+    is_map,
+)
+from stridewise.signature import ArgumentLayout
 from stridewise.support.forking import cached_property
 
 
@@ -56,7 +66,10 @@ def load(buffer: Buffer, offset: Index, checks: tuple[Check, ...] = ()) -> Node:
 
 @dataclass(frozen=True)
 class Nest:
-    """For every point of `axes`, store `value` in the first of `buffers`, at `offset`."""
+    """For every point of `axes`, store `value` in the first of `buffers`, at `offset`.
+
+    A map that updates its result in place reads it at `offset`, so no point may be run twice.
+    """
 
     buffers: tuple[Buffer, ...]
     axes: tuple[Var, ...]
@@ -87,11 +100,18 @@ class Launch:
     origins: tuple[Origin, ...]
     starts: Mapping[Buffer, Index] = field(default_factory=dict)
     """The buffers that begin some way into their tensors, and how many elements."""
+    continues: bool = False
+    """Whether it writes another piece of what an earlier launch began, and need not wait for it."""
 
     @property
     def written(self) -> tuple[Value, ...]:
         value = self.nest.value
         return self.tensors[: len(value.targets) if isinstance(value, Stores) else 1]
+
+    @property
+    def begun(self) -> tuple[Value, ...]:
+        """The tensors that it writes, unless an earlier piece has begun them."""
+        return () if self.continues else self.written
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -108,8 +128,9 @@ class Launch:
         nest = self.nest
         inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
         steps = points(nest.axes) + inner
+        sparse = nest.buffers if is_map(nest.value) else nest.gathered
         sizes = (
-            (minimum(x.size, steps) if buffer in nest.gathered else x.size) * x.dtype.itemsize
+            (minimum(x.size, steps) if buffer in sparse else x.size) * x.dtype.itemsize
             for buffer, x in zip(nest.buffers, self.tensors)
         )
         return steps + inner, sum(sizes)
@@ -124,3 +145,5 @@ class Nests:
     outputs: tuple[Value, ...]
     """An output that is also an input is updated in place."""
     error_slots: Mapping[Value, Assert]
+    layouts: tuple[tuple[int, ArgumentLayout], ...] = ()
+    """The inputs that are not read as row-major, by position."""

@@ -333,6 +333,11 @@ def find(kind: type[N], *roots: Node) -> list[N]:
     return [node for node in walk(*roots) if isinstance(node, kind)]
 
 
+def is_map(value: Node) -> bool:
+    """Whether each element of `value` is computed by itself, with no loop of its own."""
+    return not any(isinstance(node, Aggregate | Ordered) for node in walk(value))
+
+
 def outermost(kind: Any, root: Node) -> Iterator[Any]:
     """The nodes of `kind` that are not inside a node that binds variables."""
     seen, stack = {root}, [root]

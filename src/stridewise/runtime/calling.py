@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from stridewise.coords import Var
@@ -43,8 +43,14 @@ class Caller:
         body: Body,
         prepare: Callable[[Any], Caller],
         choose_framework: Callable[[Sequence[Any]], Framework] = framework_of,
+        strided: Collection[int] = (),
     ) -> None:
-        """`prepare` compiles a variant of the program, for other strides or aliasing."""
+        """`prepare` compiles a variant of the program, for other strides or aliasing.
+
+        `body` takes the inputs at the positions `strided` as they lie, and the others contiguous.
+        """
+        self._may_stride = [position in strided for position in range(len(inputs))]
+        self._has_strides = bool(strided)
         self.signature, self.inputs = signature, inputs
         self._body, self._prepare, self._choose_framework = body, prepare, choose_framework
         self._solved: dict[Any, dict[Var, int]] = {}
@@ -63,23 +69,30 @@ class Caller:
         if signature.classes:
             for tensor, expected in zip(given, self.inputs):
                 refuse_subclass(tensor, expected, signature.classes)
-        tensors = [*map(framework.checked, given, self.inputs)]
+        tensors = [*map(framework.checked, given, self.inputs, self._may_stride)]
         key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
             if len(self._solved) >= CACHED_SHAPES:
                 self._solved.clear()
             shapes = [tensor.shape for tensor in tensors]
             solved = self._solved[key] = signature.solve(self.inputs, shapes, size_arguments)
+        may_clash = signature.writes and (
+            self._has_strides or not _lie_apart(given, tensors, framework)
+        )
         if guard := signature.guard:
             arguments = given[: len(given) - len(signature.state)]
-            views, storages = storage_views(arguments, guard.written, guard.dependence)
+            views, storages = (
+                storage_views(arguments, guard.written, guard.dependence)
+                if guard.dependence or guard.views or may_clash
+                else ((), [])
+            )
             identical = None if guard.identical is None else identical_pairs(arguments)
             order = signature.reordered(args, kwargs) if guard.depends_on_order else ()
             if (found := (views, identical, order)) != (guard.views, guard.identical, ()):
                 return self._variant(guard, (found, key), args, kwargs)(args, kwargs, threads)
             tensors += map(framework.from_array, storages)
             given = [*given, *tensors[len(given) :]]
-        if signature.writes and not _lie_apart(given, tensors, framework):
+        if may_clash or (signature.writes and guard and guard.views):
             self._check_writes(given)
         containers = signature.edited(args, kwargs) if signature.edits else ()
         self.latest_sizes = sizes = solved.copy()

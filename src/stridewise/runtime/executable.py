@@ -281,6 +281,14 @@ class Executable:
     def fallbacks(self) -> tuple[str, ...]:
         return tuple(part.run.name for part in self.walk() if isinstance(part.run, Fallback))
 
+    @property
+    def strided_inputs(self) -> frozenset[int]:
+        """The positions of the inputs that need not be contiguous."""
+        match self.parts:
+            case [Part(CpuRunner() as runner, operands=operands)]:
+                return frozenset(operands[i] for i, _ in runner.plan.layouts)
+        return frozenset()
+
     def updates_in_place(self, position: int) -> bool:
         """Whether the kernels write straight into the input at `position`."""
         plans = ((x.operands, x.run.plan) for x in self.parts if isinstance(x.run, CpuRunner))

@@ -10,6 +10,7 @@ from stridewise.coords import Index, Shape, Var, evaluate
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.runtime.allocation import ALIGNMENT
+from stridewise.signature import ArgumentLayout
 from stridewise.weights.store import Packed
 
 # The regions of memory that a kernel's argument is relative to. `IMMEDIATE` starts at zero, so its
@@ -72,6 +73,8 @@ class Plan(Generic[Code]):
     error_slots: tuple[ErrorSlot, ...] = ()
     in_place: tuple[tuple[int, int], ...] = ()
     """Pairs of an output and the input that the steps update to make it."""
+    layouts: tuple[tuple[int, ArgumentLayout], ...] = ()
+    """The inputs that the steps do not read as row-major, by position."""
 
     def check_errors(self, arena: Array, sizes: Mapping[Var, int]) -> None:
         """Raise the error of the first assertion that failed, given the arena's first bytes."""

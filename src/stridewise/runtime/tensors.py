@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 import types
 from collections.abc import Collection, Sequence
@@ -32,8 +33,11 @@ def _torch_private() -> Any:
 
 
 class Framework(Protocol):
-    def checked(self, tensor: Any, expected: Input) -> Any:
-        """`tensor` in plain row-major memory, or an `InputError` if it has the wrong type."""
+    def checked(self, tensor: Any, expected: Input, may_stride: bool = False) -> Any:
+        """`tensor` in plain memory, or an `InputError` if it has the wrong type.
+
+        It is row-major, unless it `may_stride` through that memory by whole elements.
+        """
 
     def address(self, tensor: Any) -> int: ...
 
@@ -111,8 +115,16 @@ def to_array(tensor: Any, name: str = "") -> Array:
 
 
 def _bytes_reached(tensor: Any) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    strides = tensor.stride()
+    last = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     return int((tensor.storage_offset() + last + 1) * tensor.itemsize)
+
+
+def strides_of(tensor: Any) -> tuple[int, ...]:
+    """The strides of a tensor or an array, in elements."""
+    if isinstance(tensor, np.ndarray):
+        return tuple(step // tensor.itemsize for step in tensor.strides)
+    return tuple(tensor.stride())
 
 
 def is_on_gpu(tensor: Any) -> bool:
@@ -150,14 +162,16 @@ def footprint(tensor: Any) -> Array:
 
 
 class _NumPy:
-    def checked(self, tensor: Any, expected: Input) -> Any:
+    def checked(self, tensor: Any, expected: Input, may_stride: bool = False) -> Any:
         if type(array := tensor) is not np.ndarray:
             refuse_subclass(tensor, expected)
             array = to_array(tensor, expected.name)
         if array.dtype != expected.dtype.numpy:
             raise wrong_dtype(expected, array.dtype)
-        is_plain = array.flags.c_contiguous and array.flags.aligned
-        return array if is_plain else np.array(array, order="C")
+        is_readable = array.flags.c_contiguous or (
+            may_stride and not any(step % array.itemsize for step in array.strides)
+        )
+        return array if is_readable and array.flags.aligned else np.array(array, order="C")
 
     def address(self, tensor: Any) -> int:
         return int(tensor.ctypes.data)
@@ -180,21 +194,24 @@ class _Torch:
             }
         self.address = torch.Tensor.data_ptr
 
-    def checked(self, tensor: Any, expected: Input) -> Any:
+    def checked(self, tensor: Any, expected: Input, may_stride: bool = False) -> Any:
         try:
             if (
                 type(tensor) in self._plain
                 and tensor.dtype is self._dtypes[expected.dtype.name]
                 and tensor.is_cpu
-                and tensor.is_contiguous()
                 and not tensor.is_neg()
                 and (address := tensor.data_ptr())
-                and address + tensor.nbytes <= _end(tensor.untyped_storage())
             ):
-                return tensor
+                storage = tensor.untyped_storage()
+                if tensor.is_contiguous():
+                    if address + tensor.nbytes <= storage.data_ptr() + storage.nbytes():
+                        return tensor
+                elif may_stride and _bytes_reached(tensor) <= storage.nbytes():
+                    return tensor
         except RuntimeError:
             pass  # It has no strides or no memory, which the general route explains.
-        return self.from_array(NUMPY.checked(tensor, expected))
+        return self.from_array(NUMPY.checked(tensor, expected, may_stride))
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         # The quickest of torch's ways to allocate: it has no keywords to parse.
@@ -205,10 +222,6 @@ class _Torch:
             array = np.array(array)
         bits = array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
         return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
-
-
-def _end(storage: Any) -> Any:
-    return storage.data_ptr() + storage.nbytes()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,6 +30,7 @@ from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.mapping import MappedFile, MappedRunner
 from stridewise.saving.places import without_folders
 from stridewise.saving.programs import ERROR_WORDS, ERRORS
+from stridewise.saving.signatures import read_layouts
 from stridewise.signature import Input
 from stridewise.weights.packing import Packing, pack, packed_bytes
 from stridewise.weights.store import Packed, PackedStore
@@ -147,6 +148,7 @@ class _CacheWriter(Writer):
                 for x, error, message, *bounds in plan.error_slots
             ],
             "in_place": plan.in_place,
+            "layouts": plan.layouts,
         }
 
     def _step(self, step: Step) -> list[Any]:
@@ -207,6 +209,7 @@ class _CacheReader(Reader):
                 for x, error, message, bounds in entry["error_slots"]
             ),
             in_place=tuple(map(tuple, entry["in_place"])),
+            layouts=read_layouts(entry["layouts"]),
         )
         runner = MappedRunner(plan, self._file) if self._file and plan.weights else CpuRunner(plan)
         kernels = tuple(

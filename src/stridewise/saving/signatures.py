@@ -15,6 +15,7 @@ from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
 from stridewise.saving.places import without_folders
 from stridewise.signature import (
+    ArgumentLayout,
     Branch,
     Edit,
     Fixed,
@@ -68,7 +69,12 @@ def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, An
             "twins": guard.identical,
             "order": guard.depends_on_order,
         },
+        **({"layouts": signature.layouts} if signature.layouts else {}),
     }
+
+
+def read_layouts(entry: Any) -> tuple[tuple[int, ArgumentLayout], ...]:
+    return tuple((i, ArgumentLayout(tuple(order), tuple(loose))) for i, (order, loose) in entry)
 
 
 def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
@@ -100,6 +106,7 @@ def read_signature(r: Reader, data: Array, entry: Any) -> Signature:
             for name, path, tree in entry.get("edits", ())
         ),
         classes=tuple(entry.get("classes", ())),
+        layouts=read_layouts(entry.get("layouts", ())),
     )
 
 

@@ -2,6 +2,7 @@
 
 # Released pickles refer to the trees and to `State` by this module's name.
 from stridewise.signature.guards import IdenticalPairs, LayoutDependence, LayoutGuard, StorageView
+from stridewise.signature.layouts import ArgumentLayout
 from stridewise.signature.matching import Input, Signature
 from stridewise.signature.state import Edit, State
 from stridewise.signature.trees import Branch, Fixed, Item, Leaf, Size, Spelling, Tree, build_value

@@ -21,6 +21,7 @@ from stridewise.dtypes import DType
 from stridewise.errors import InputError, SizeError
 from stridewise.signature import trees
 from stridewise.signature.guards import LayoutGuard
+from stridewise.signature.layouts import ArgumentLayout
 from stridewise.signature.state import Edit, State
 from stridewise.signature.trees import Branch, Leaf, Tree
 from stridewise.support.forking import cached_property
@@ -56,6 +57,8 @@ class Signature:
     """The subclasses of `Tensor` that the model's code names. An argument may not be of one."""
     in_place: tuple[tuple[int, str], ...] = ()
     """The inputs that a build must update without a copy, each with the write that it gets."""
+    layouts: tuple[tuple[int, ArgumentLayout], ...] = ()
+    """The inputs whose examples are not row-major. A build may read them where they lie."""
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:

@@ -66,6 +66,7 @@ def build_plan(
         in_place=tuple(
             (i, nests.inputs.index(x)) for i, x in enumerate(nests.outputs) if x in nests.inputs
         ),
+        layouts=nests.layouts,
     )
     return plan, tuple(reports)
 

@@ -9,10 +9,11 @@ from typing import Any
 from stridewise.coords import Chain, Index, bounds, clamp
 from stridewise.dtypes import DType, Kind, boolean
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
-from stridewise.ir.program import Scatter, Value, View
+from stridewise.ir.program import Scatter, Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
+_MOST_PIECES = 8
 
 
 @rule("alias clone contiguous detach detach_copy lift_fresh lift_fresh_copy")
@@ -191,17 +192,23 @@ def diagonal_scatter(
 @rule("cat concat")
 def cat(b: Context, pieces: Sequence[Value], dim: int) -> Value:
     b.refuse_promotion(pieces, b.dtype)
+    if not (pieces := [x for x in pieces if x.size != 0]):
+        return b.full(b.shape, 0, b.dtype)
     dim = wrap(dim, b.shape)
+    return _joined(b, pieces, dim, b.shape[dim])
+
+
+def _joined(b: Context, pieces: Sequence[Value], dim: int, length: Index) -> Value:
+    """Every element tries every piece, so many pieces are joined as a tree."""
+    if len(pieces) > _MOST_PIECES:
+        halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+        pieces = [_joined(b, half, dim, sum(x.shape[dim] for x in half)) for half in halves]
     padded, ends = [], []
     end: Index = 0
-    for x in (x for x in pieces if x.size != 0):
+    for x in pieces:
         start, end = end, end + x.shape[dim]
-        padded.append(
-            b.view(b.cast(x, b.dtype), Chain(x.shape).pad(dim, start, b.shape[dim] - end))
-        )
+        padded.append(b.view(b.cast(x, b.dtype), Chain(x.shape).pad(dim, start, length - end)))
         ends.append(index_value(end))
-    if not padded:
-        return b.full(b.shape, 0, b.dtype)
 
     def element(position: list[Node], *candidates: Node) -> Node:
         chosen = candidates[-1]
@@ -209,7 +216,7 @@ def cat(b: Context, pieces: Sequence[Value], dim: int) -> Value:
             chosen = select(position[dim] < limit, candidate, chosen)
         return chosen
 
-    return b.generate(b.shape, element, padded)
+    return b.generate((*b.shape[:dim], length, *b.shape[dim + 1 :]), element, padded)
 
 
 @rule("stack")
@@ -224,9 +231,9 @@ def slice_scatter(
 ) -> Value:
     dim = wrap(dim, x)
     start, span = _start(start, x.shape[dim]), source.shape[dim] * step
-    if b.is_in_place(x):
-        window = strided(Chain(x.shape), dim, start, source.shape[dim], step)
-        updates, at, combiner = _updates(b, x, window, source)
+    window = strided(Chain(x.shape), dim, start, source.shape[dim], step)
+    if scatter := _as_scatter(b, x, window, source):
+        updates, at, combiner = scatter
         at[dim] = b.map(lambda i: i * index_value(step) + index_value(start), at[dim])
         return b.add(Scatter((x, updates, *at), (Value(x.dtype, x.shape),), combiner))[0]
     chain = Chain(source.shape).add_dim(dim + 1, step).merge(dim, 2)
@@ -245,23 +252,28 @@ def slice_scatter(
 @rule("select_scatter")
 def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Index) -> Value:
     dim = wrap(dim, x)
-    if b.is_in_place(x):
-        index = _position(index, x.shape[dim])
-        updates, at, combiner = _updates(b, x, Chain(x.shape).const_dim(dim, index), source)
+    index = _position(index, x.shape[dim])
+    if scatter := _as_scatter(b, x, Chain(x.shape).const_dim(dim, index), source):
+        updates, at, combiner = scatter
         at.insert(dim, b.generate(updates.shape, lambda _: index_value(index)))
         return b.add(Scatter((x, updates, *at), (Value(x.dtype, x.shape),), combiner))[0]
     layer = b.view(source, Chain(source.shape).add_dim(dim, 1))
     return slice_scatter(b, x, layer, dim, index, None, 1)
 
 
-def _updates(
+def _as_scatter(
     b: Context, x: Value, window: Chain, source: Value
-) -> tuple[Value, list[Value], Op | None]:
-    """The updates, positions and combiner of a scatter that makes a window of `x` into `source`."""
+) -> tuple[Value, list[Value], Op | None] | None:
+    """The updates, positions and combiner of a scatter that makes a window of `x` into `source`.
+
+    There is one if `source` is a scatter into that window, or if `x` must not be copied.
+    """
     if isinstance(inner := b.maker(source), Scatter):
         base, updates, *positions = inner.operands
-        view = b.maker(base)
-        if isinstance(view, View) and view.operands == (x,) and view.chain == window:
+        root, maps = b.behind_views(x)
+        if b.behind_views(base) == (root, maps + window.maps):
             return updates, positions, inner.combiner
+    if not b.is_in_place(x):
+        return None
     everywhere = [b.generate(source.shape, itemgetter(dim)) for dim in range(len(source.shape))]
     return b.cast(source, x.dtype), everywhere, None

@@ -29,7 +29,7 @@ def plan_arena(launches: Sequence[Launch], outside: Collection[Value], alignment
     sizes: list[Index] = []
     free: list[int] = []  # The latest first, as it is the likeliest to be in cache.
     for launch in launches:
-        for written in (x for x in launch.written if x not in outside):
+        for written in (x for x in launch.begun if x not in outside):
             size = round_up(written.size * written.dtype.itemsize, alignment)
             slot = min(free, key=lambda i: abs(estimate(sizes[i] - size)), default=len(sizes))
             if free:
@@ -52,10 +52,12 @@ def _barriers(launches: Sequence[Launch], slots: Mapping[Value, int]) -> list[bo
     touched: set[Hashable] = set()
     waits = []
     for launch in launches:
-        targets, places = ({slots.get(x, x) for x in xs} for xs in (launch.written, launch.tensors))
-        waits.append(not (touched.isdisjoint(targets) and written.isdisjoint(places)))
+        sides = launch.written, launch.tensors[len(launch.written) :]
+        targets, sources = ({slots.get(x, x) for x in side} for side in sides)
+        overwrites = not (launch.continues or touched.isdisjoint(targets))
+        waits.append(overwrites or not written.isdisjoint(sources))
         if waits[-1]:
             written, touched = set(), set()
         written |= targets
-        touched |= places
+        touched |= targets | sources
     return waits

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from stridewise.coords import Index, at_most, axis, substitute, unproved
@@ -13,6 +13,7 @@ from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
 from stridewise.ir.stages import Element, Graph, Inside, Stage, Weight, find
 from stridewise.passes.nests.layout import Layouts
 from stridewise.passes.stages.axes import merge_axes
+from stridewise.signature import ArgumentLayout
 from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.formats import fits_f16
 
@@ -21,9 +22,19 @@ _ALIGNED = 4
 
 
 @compiler_pass
-def bufferize(graph: Graph) -> Nests:
-    """Choose each tensor's layout, and turn each stage into a launch of a nest."""
-    layouts = Layouts(graph)
+def bufferize(
+    graph: Graph,
+    given: Sequence[tuple[int, ArgumentLayout]] = (),
+    writes: Sequence[tuple[int, int]] = (),
+) -> Nests:
+    """Choose each tensor's layout, and turn each stage into a launch of a nest.
+
+    Some inputs have `given` layouts, by position. An output that `writes` one gets the same.
+    """
+    strides = {graph.inputs[i]: x.strides(graph.inputs[i].shape, x.gaps(i)) for i, x in given}
+    for result, position in writes:
+        strides[graph.outputs[result]] = strides[graph.inputs[position]]
+    layouts = Layouts(graph, strides)
     launches = {stage.tensor: _launch(stage, layouts) for stage in layouts.stages}
     # Where a result is a plain copy of an intermediate, that is computed in the result's memory.
     homes: dict[Value, Value] = {}
@@ -38,7 +49,7 @@ def bufferize(graph: Graph) -> Nests:
         replace(launch, tensors=tuple(homes.get(x, x) for x in launch.tensors))
         for launch in launches.values()
     )
-    return Nests(graph.inputs, moved, graph.outputs, graph.error_slots)
+    return Nests(graph.inputs, moved, graph.outputs, graph.error_slots, tuple(given))
 
 
 @compiler_pass
@@ -65,6 +76,7 @@ def _with_starts(launch: Launch) -> Launch:
     for buffer, each in offsets.items():
         firsts = (substitute(x, dict.fromkeys(loop_variables(x), 0)) for x in each)
         start = next((x for x in firsts if all(at_most(x, other) for other in each)), 0)
+        start -= start % _ALIGNED if isinstance(start, int) else 0
         if not buffer.is_constant and start != 0 and at_most(0, start) and start % _ALIGNED == 0:
             starts[buffer] = start
     if not starts:
@@ -99,8 +111,13 @@ def _launch(stage: Stage, layouts: Layouts) -> Launch:
         return None
 
     offset = layouts.offset(stage.tensor, stage.at)
-    stage = merge_axes(replace(stage, at=(offset,), value=rewrite(stage.value, flat)))
+    stage = replace(stage, at=(offset,), value=rewrite(stage.value, flat))
+    return Launch(plain_nest(tuple(buffers.values()), stage), tensors, stage.origins)
+
+
+def plain_nest(buffers: tuple[Buffer, ...], stage: Stage) -> Nest:
+    """The nest for a stage over flat buffers, with its loops merged and numbered."""
+    stage = merge_axes(stage)
     loops = dict.fromkeys((*stage.axes, *(v for node in walk(stage.value) for v in node.binds)))
     stage = stage.reindexed({v: axis(v.extent, f"a{i}") for i, v in enumerate(loops)})
-    nest = Nest(tuple(buffers.values()), stage.axes, stage.at[0], stage.value)
-    return Launch(nest, tensors, stage.origins)
+    return Nest(buffers, stage.axes, stage.at[0], stage.value)

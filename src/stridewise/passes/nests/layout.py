@@ -8,10 +8,11 @@ its heads on in the order they arrived, with no transposes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from stridewise.coords import Index, Var, flatten, stride
+from stridewise.coords import Index, Shape, Var, flatten, stride
+from stridewise.coords.expr import rejoin
 from stridewise.coords.loops import estimate, loop_variables, step_length, trip_count
 from stridewise.dtypes import bf16
 from stridewise.ir import scalar
@@ -49,9 +50,10 @@ def _paired_dimension(stage: Stage) -> tuple[Value, int] | None:
 
 
 class Layouts:
-    """Tensors that callers or weights supply, and those that callers get, are row-major."""
+    """Weights, inputs and outputs are row-major, unless they are among those with `strides`."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, strides: Mapping[Value, Shape]) -> None:
+        self._strides = strides
         self._orders: dict[Value, list[int]] = {}
         self.stages: list[Stage] = []
         """The graph's stages, and the transposed copies that some of them read."""
@@ -65,6 +67,8 @@ class Layouts:
             self.stages += self._with_copies(stage)
 
     def offset(self, tensor: Value, at: Sequence[Index]) -> Index:
+        if tensor in self._strides:
+            return rejoin(sum(i * step for i, step in zip(at, self._strides[tensor])))
         order = self._orders.get(tensor, range(len(at)))
         return flatten([at[dim] for dim in order], tuple(tensor.shape[dim] for dim in order))
 

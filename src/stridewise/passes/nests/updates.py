@@ -20,11 +20,10 @@ def join_updates(nests: Nests, writes: Sequence[tuple[int, int]]) -> Nests:
     """
     if nests.error_slots:  # A call that fails must leave its inputs as they were.
         return nests
-    pairs = ((nests.outputs[result], nests.inputs[position]) for result, position in writes)
-    homes = {x: home for x, home in pairs if (x.dtype, x.size) == (home.dtype, home.size)}
+    homes = {nests.outputs[result]: nests.inputs[position] for result, position in writes}
     launches: dict[int, Launch] = dict(enumerate(nests.launches))
     last_use = {x: i for i, launch in launches.items() for x in launch.tensors}
-    groups = _groups(nests.launches, homes)
+    groups = [group for group in _groups(nests.launches, homes) if len(group) > 1]
     for group in groups:
         for x in (x for i in group for x in nests.launches[i].tensors):
             last_use[x] = max(last_use[x], group[-1])

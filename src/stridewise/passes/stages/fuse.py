@@ -16,6 +16,7 @@ from stridewise.dtypes import FLOAT8_FORMATS, bf16
 from stridewise.ir.program import Value
 from stridewise.ir.quantized import is_dequantize, simplify_dequantize
 from stridewise.ir.scalar import Apply, Node, Op, rewrite, walk
+from stridewise.ir.seams import choices, is_piecewise
 from stridewise.ir.stages import (
     Aggregate,
     Element,
@@ -38,6 +39,7 @@ _CHEAP_OPS = {
     Op.DEQUANTIZE,
 }
 _MOST_CHEAP_OPS = 8
+_MOST_CHOICES = 4
 _MOST_ROW_PASSES = 3
 _MOST_TRAFFIC_GROWTH = 1.25
 _MIN_PARALLEL_ROWS, _LONG_ROW = 4, 1 << 16
@@ -78,8 +80,9 @@ class Dataflow:
 
     def inline_everywhere(self, producer: Stage) -> None:
         """Substitute `producer` into all its readers, or into none if one would grow too large."""
-        fused = [inlined(self.stages[reader], producer) for reader in self.readers[producer.tensor]]
-        if all(map(_is_manageable, fused)):
+        readers = [self.stages[reader] for reader in self.readers[producer.tensor]]
+        fused = [inlined(reader, producer) for reader in readers]
+        if all(_is_manageable(x, producer, reader) for x, reader in zip(fused, readers)):
             for stage in fused:
                 self.update(stage)
 
@@ -142,7 +145,9 @@ def _absorb(flow: Dataflow, consumer: Stage) -> Stage | None:
         if has_loops and (flow.contraction(consumer) or isinstance(consumer.value, Ordered)):
             continue
         fused = inlined(_in_axes_of(producer, consumer, read), producer)
-        if _is_manageable(fused) and (not flow.contraction(producer) or _tiles_well(fused)):
+        if not _is_manageable(fused, producer, consumer):
+            continue
+        if not flow.contraction(producer) or _tiles_well(fused):
             return fused
     return None
 
@@ -185,6 +190,31 @@ def fuse_producers(graph: Graph) -> Graph:
         rule = _joins_rows if find(Aggregate, producer.value) else _is_worth_recomputing
         if readers and rule(flow, producer, readers):
             flow.inline_everywhere(producer)
+    return flow.graph()
+
+
+@compiler_pass
+def fuse_pieces(graph: Graph, however_large: bool = False) -> Graph:
+    """Join nested concatenations and writes to slices, so that each part is stored only once.
+
+    A large result suits only a target that cuts it at its seams again, and is not fused further.
+    """
+    piecewise = {x.tensor: None for x in graph.stages if is_piecewise(x.value)}
+    if len(piecewise) < 2:
+        return graph
+    flow = Dataflow(graph)
+    for tensor in piecewise:
+        consumer = flow.stages[tensor]
+        reads = [x for x in find(Element, consumer.value) if x.tensor in piecewise]
+        accesses = Counter(read.tensor for read in reads)
+        cut = frozenset[Var]().union(*map(loop_variables, choices(consumer.value)))
+        for read in reads:
+            is_read_once = accesses[read.tensor] == 1 and cut | read.variables >= {*consumer.axes}
+            if is_read_once and (producer := flow.private_producer(read.tensor)):
+                fused = inlined(flow.stages[tensor], producer)
+                fits = however_large or _size(fused) <= _MOST_NODES // 3
+                if fits and is_piecewise(fused.value) and not is_too_complex(fused):
+                    flow.update(fused)
     return flow.graph()
 
 
@@ -264,8 +294,16 @@ def _bytes(tensor: Value) -> int:
     return estimate(tensor.size) * tensor.dtype.itemsize
 
 
-def _is_manageable(stage: Stage) -> bool:
-    return _size(stage) <= _MOST_NODES and not is_too_complex(stage)
+def _is_manageable(fused: Stage, *sides: Stage) -> bool:
+    if _size(fused) > _MOST_NODES or is_too_complex(fused):
+        return False
+    # A concatenation that can no longer be cut at its seams tries every part for every element.
+    has_many_parts = len(choices(fused.value)) > _MOST_CHOICES
+    return not has_many_parts or _can_be_cut(fused) or not any(map(_can_be_cut, sides))
+
+
+def _can_be_cut(stage: Stage) -> bool:
+    return is_piecewise(stage.value) or is_piecewise(split_axes(stage).value)
 
 
 def _size(stage: Stage) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from stridewise import coords
 from stridewise.coords import Index, Var
@@ -76,6 +77,13 @@ def lower(program: Program, word: DType = i64) -> Graph:
         axes, at = Stage.over(output)
         lowering.stages.append(Stage(output, axes, at, lowering.read(result, at)))
     return Graph(program.inputs, (), outputs, lowering.error_slots).with_stages(lowering.stages)
+
+
+@compiler_pass
+def drop_aliases(graph: Graph, results: Collection[int]) -> Graph:
+    """Leave `results` empty. The caller makes each a view of an input, and needs only its type."""
+    outputs = (Value(x.dtype, (0,)) if i in results else x for i, x in enumerate(graph.outputs))
+    return replace(graph, outputs=tuple(outputs)).with_stages(graph.stages) if results else graph
 
 
 class _Lowering:

@@ -14,6 +14,7 @@ from stridewise.coords import Index, Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error
 from stridewise.runtime.allocation import HUGE_PAGE, Recycler, aligned, allocate
+from stridewise.runtime.cpu.layouts import arranged
 from stridewise.runtime.cpu.machine import Machine, quota_cores
 from stridewise.runtime.cpu.pool import shared_pool
 from stridewise.runtime.llvm.library import Library
@@ -105,7 +106,9 @@ class CpuRunner(PlanRunner[MachineCode, _Launches]):
         framework: Framework,
         threads: int,
     ) -> list[Any]:
-        """`inputs` must be contiguous, and of the types that the plan was made for."""
+        """`inputs` must have the plan's types, and be contiguous unless it has their layouts."""
+        if self.plan.layouts:
+            inputs, sizes = arranged(self.plan, inputs, sizes, framework)
         launches = self.prepared(sizes)
         if threads > launches.useful_threads:
             threads = launches.useful_threads

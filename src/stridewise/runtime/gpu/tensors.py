@@ -39,7 +39,7 @@ class TorchOnGpu:
     def stream(self) -> int:
         return int(self._torch.cuda.current_stream(self.ordinal).cuda_stream)
 
-    def checked(self, tensor: Any, expected: Input) -> Any:
+    def checked(self, tensor: Any, expected: Input, may_stride: bool = False) -> Any:
         if not is_on_gpu(tensor):
             return self.from_array(NUMPY.checked(tensor, expected))
         refuse_subclass(tensor, expected)
