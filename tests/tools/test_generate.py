@@ -95,7 +95,8 @@ def test_an_export_is_kept_until_what_it_was_made_from_changes(tmp_path, monkeyp
         return export.called
 
     assert exports() and not exports("--threads", "1")
-    script = "import sys; from stridewise.cli import main; main(); sys.exit('torch' in sys.modules)"
+    script = "import sys; from stridewise.cli import main; main(); "
+    script += "sys.exit(bool(sys.modules.keys() & {'torch', 'stridewise.compiler.pipeline'}))"
     words = [sys.executable, "-c", script, "generate", folder, "12", "-n", "5"]
     assert subprocess.run(words, capture_output=True, check=True).stdout
     assert exports("--weights", "int8") and not exports("--weights", "int8")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stridewise.cli import options, output
-from stridewise.cli.loading import require
+from stridewise.cli.packages import require
 from stridewise.cli.progress import shown
 from stridewise.errors import InputError, MismatchError
 from stridewise.support.files import check_replaceable

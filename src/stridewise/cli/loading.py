@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import re
 from pathlib import Path
 
 from stridewise.cli import tensor_files
 from stridewise.cli.models import Model, Saved
-from stridewise.errors import Error, InputError
+from stridewise.cli.packages import require
+from stridewise.errors import InputError
 from stridewise.saving.container import MAGIC
 from stridewise.support.debug_hooks import log
 
@@ -61,8 +61,3 @@ def _kind_of_file(path: Path) -> type[Model]:
     if path.suffix in (".safetensors", ".bin", ".json") and path.with_name("config.json").is_file():
         raise InputError(f"{path} is not a whole model. Give its folder, {path.parent}.")
     raise InputError(f"{path} is not a model. {_KINDS}")
-
-
-def require(*packages: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise Error(f"This kind of model needs more packages: pip install {' '.join(missing)}")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stridewise.cli.options import add_check, add_precision
+from stridewise.cli.packages import require
 from stridewise.errors import FileError, InputError
 from stridewise.loading import load_task
 from stridewise.runtime.cpu.machine import host
@@ -53,8 +54,6 @@ def open_task(arguments: argparse.Namespace, task: str, export: Callable[[], Any
                 f"`stridewise compile NAME --task {task}`."
             )
         return load_task(name, task, arguments.threads)
-
-    from stridewise.cli.loading import require
 
     require("torch", "transformers")
     options, before = _options_key(arguments, task), _checkpoint(name)
