@@ -7,8 +7,8 @@ TOSA := .venv/tosa
 
 export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
-BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face mlir \
-	ops overheads serving training tuning watch webgpu)
+BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face memory \
+	mlir ops overheads serving training tuning watch webgpu)
 BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision recurrent \
 	saved-generation transcription)
 

@@ -64,6 +64,6 @@ def exported(arguments: argparse.Namespace, task: str) -> Any:
     Settings.of(keywords)  # Bad options are refused before the slow work.
     try:
         with shown(arguments):
-            return compile_task(Source(arguments.model), task, **keywords)
+            return compile_task(Source(arguments.model, None, keywords), task, **keywords)
     except MismatchError as error:
         raise MismatchError(str(error).replace("check=False", "--no-check")) from None

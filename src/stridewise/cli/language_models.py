@@ -33,7 +33,7 @@ def load(arguments: argparse.Namespace) -> Generator | Accelerated:
     texts = [text for path in files for text in paragraph_texts(path)] if files else None
     Settings.of({**options, "calibration": texts}).for_passes()  # Nothing serves bad options.
     with shown(arguments):
-        check_writes_text((source := Source(name)).model)
+        check_writes_text((source := Source(name, None, {**options, "calibration": texts})).model)
         if not (tokenizer := find_tokenizer(name)):
             raise InputError(f"{name} has no tokenizer. Save one in its folder.")
         source.given_tokenizer = tokenizer

@@ -37,8 +37,9 @@ class Pretrained(Model):
         """With `leaves_sizes_open`, a batch size or length that no option gives is dynamic."""
         super().__init__(arguments)
         silence_transformers()
+        how = {**self.options, "calibration": arguments.calibration or None}
         try:
-            self._module, exact_type = read_model(self.name)
+            self._module, exact_type = read_model(self.name, how)
         except InputError as error:
             if os.path.isdir(self.name):
                 raise

@@ -13,7 +13,7 @@ import transformers
 from stridewise.compiler.settings import ROUNDING_OPTIONS, Settings
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.checkpoints import keep_savable, read_model
+from stridewise.hf.checkpoints import keep_savable, read_for_rounding
 from stridewise.hf.exporters import export
 from stridewise.hf.forward import accelerate_forward, compiled_forward
 from stridewise.hf.generation import accelerate_generation
@@ -21,6 +21,7 @@ from stridewise.hf.reporting import BuildReport, ModelReport
 from stridewise.hf.rounding import KeptWide, round_matrices
 from stridewise.hf.rounding_cost import RoundingCost
 from stridewise.hf.weight_guards import mark_weights
+from stridewise.runtime.allocation import release_free_memory
 from stridewise.weights.formats import find_compute
 from stridewise.weights.wide import read_patterns, resolved
 
@@ -63,6 +64,7 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
     if any(settings.storage):
         with _methods_restored_on_failure(parts):
             install(*round_matrices(root, parts, settings, install))
+        release_free_memory()
     else:
         resolved(read_patterns(settings.keep_wide), root.named_modules(remove_duplicate=False))
         install({})
@@ -76,7 +78,7 @@ def load(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
     says, and by default its other matrices keep their type too.
     """
     settings = Settings.of(options)
-    model, exact_type = read_model(name_or_path)
+    model, exact_type = read_for_rounding(name_or_path, options)
     if settings.weights is None and not any(settings.storage):
         options["weights"] = exact_type
     return accelerate(model, **options)

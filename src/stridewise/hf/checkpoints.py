@@ -2,38 +2,92 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import threading
 from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
 import transformers
+from transformers import core_model_loading
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stridewise.errors import InputError, UnsupportedError
+from stridewise.frontend.threads import tracing
 from stridewise.hf.checkpoint_layouts import Coded, Tensors, has_codes, take_matrices
 from stridewise.hf.checkpoint_stacks import Stack, stacked
 from stridewise.hf.codes import buffer_names
 from stridewise.hf.stored import store, stored_weights
+from stridewise.hf.stored_layers import HALF_TYPES, widen_when_read
 from stridewise.torch_private import parameter_dict
 from stridewise.weights import nibbles
-from stridewise.weights.formats import LINEAR_INT4, Quantized
+from stridewise.weights.formats import LINEAR_INT4, Quantized, Storage
 
 
-def read_model(name_or_path: str | os.PathLike[str]) -> tuple[Any, torch.dtype | None]:
+def read_model(
+    name_or_path: str | os.PathLike[str], options: Mapping[str, Any] = {}
+) -> tuple[Any, torch.dtype | None]:
     """The model, which computes in f32, and a type that holds its other matrices exactly.
 
     The type is None unless the checkpoint is quantized and has all the rest in one of 16 bits.
+    Matrices that a compile with `options` will round stay in the file, and are widened when read.
     """
+    model, exact_type = read_for_rounding(name_or_path, options)
+    if _types_to_keep(options):
+        widen_when_read(model)
+    return model, exact_type
+
+
+def read_for_rounding(
+    name_or_path: str | os.PathLike[str], options: Mapping[str, Any]
+) -> tuple[Any, torch.dtype | None]:
+    """As `read_model`, but those matrices are parameters in 16 bits: the model cannot run yet."""
     name = os.fspath(name_or_path)
     try:
-        return _read(name)
+        with _matrices_kept_in(_types_to_keep(options)):
+            return _read(name)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the checkpoint {name}: {error}") from error
+
+
+def _types_to_keep(options: Mapping[str, Any]) -> set[torch.dtype]:
+    """Calibration runs the model too often to widen it each time, and knows layers by address."""
+    formats = [*filter(None, Storage.of(options.get("weights"), options.get("compute")))]
+    if not formats or options.get("calibration") is not None:
+        return set()
+    # A compile leaves alone a matrix that would not shrink, even if it has the other type.
+    asked = {getattr(torch, x.name) for x in formats if x.bits == 16}
+    return {x for x in HALF_TYPES if asked <= {x}}
+
+
+@contextlib.contextmanager
+def _matrices_kept_in(types: Collection[torch.dtype]) -> Iterator[None]:
+    """Keep `transformers` from widening the matrices of these types, which then stay mapped.
+
+    Loading in their type would also round the tables that the model computes for itself.
+    """
+    if not types:
+        yield
+        return
+    thread = threading.get_ident()
+
+    def spawn(pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **how: Any) -> Any:
+        if threading.get_ident() == thread and dtype is torch.float32:
+            tensor = tensor[...]
+            dtype = None if tensor.dim() > 1 and tensor.dtype in types else dtype
+        return original(pool, tensor, device, dtype, **how)
+
+    with tracing:
+        original = core_model_loading.spawn_materialize
+        with mock.patch.object(core_model_loading, "spawn_materialize", spawn):
+            yield
 
 
 def keep_savable(model: Any) -> None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 
-_is_tracing, _remainder = torch.jit.is_tracing, torch.SymInt.__mod__
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing
+_remainder = torch.SymInt.__mod__
 
 
 @contextmanager
@@ -27,11 +28,11 @@ def _always_interpolates() -> bool:
     caller = sys._getframe(1)
     is_stock = str(caller.f_globals.get("__name__")).startswith("transformers.models.")
     is_shortcut = is_stock and caller.f_code.co_name == "interpolate_pos_encoding"
-    return (is_shortcut and torch.compiler.is_exporting()) or bool(_is_tracing())
+    return (is_shortcut and torch.compiler.is_exporting()) or _is_tracing()
 
 
 def _by_quotient(size: Any, divisor: Any) -> Any:
-    """In this form, PyTorch sees that a size padded to whole windows is a multiple of the window."""
+    """In this form, PyTorch sees that the window divides a size that is padded to whole ones."""
     if type(divisor) is int and divisor > 0:
         return size - size // divisor * divisor
     return _remainder(size, divisor)

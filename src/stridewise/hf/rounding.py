@@ -24,7 +24,7 @@ from stridewise.errors import InputError
 from stridewise.hf.forward import uncompiled
 from stridewise.hf.loans import settle_loans
 from stridewise.hf.rounding_cost import RoundingCost
-from stridewise.hf.stored import StoredLayers, f32_converter
+from stridewise.hf.stored_layers import StoredLayers, f32_converter
 from stridewise.runtime.report import MeasuredOn
 from stridewise.support.contexts import setting
 from stridewise.torch_private import pytree
@@ -61,6 +61,8 @@ def round_matrices(
 
     @functools.cache
     def originals() -> Expected | None:
+        stored.store_exactly()
+        to_f32()
         with contextlib.suppress(InputError):  # The model may not take what was made up.
             return Expected(_results(measured), len(measured)) if measured else None
         return None

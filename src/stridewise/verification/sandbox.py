@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,16 @@ import torch
 from stridewise.dtypes import BY_NAME, Array
 from stridewise.frontend.state.snapshot import Snapshot, is_tensor
 from stridewise.runtime.tensors import to_array
+from stridewise.support.contexts import setting
 from stridewise.verification import examples
 from stridewise.verification.arrays import Arguments, named_arrays
 from stridewise.verification.eager import NoTrapMode
 
 _LARGEST_BUFFER = 1 << 20
 """In bytes. A larger buffer that the build does not write counts as constant, and is not copied."""
+
+in_sandbox = contextvars.ContextVar("in_sandbox", default=False)
+"""Set while the model runs for the compiler's own purposes, and not for the user."""
 
 
 class Outcome(NamedTuple):
@@ -71,7 +76,8 @@ class Sandbox:
     def undone(self) -> Iterator[None]:
         random_state = torch.get_rng_state()
         try:
-            yield
+            with setting(in_sandbox, True):
+                yield
         finally:
             self._snapshot.restore(is_leftover=is_tensor)
             for tensor, saved in self._saved.values():

@@ -7,6 +7,7 @@ those, and `nearest` rounds.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -127,22 +128,30 @@ class WeightFormat:
         """`k_dims` are the summed dimensions. A matrix that is better left alone gives None."""
         if not (lengths := self.block_shape(matrix.shape, k_dims)):
             return None
-        if self.is_rotated:
-            matrix = rotated(matrix, rotated_dim(matrix.shape, k_dims))
-        others = [dim for dim in range(matrix.ndim) if dim not in k_dims]
-        if not (self.scales and others):
+        if not self.scales:
+            peaks = np.array([_magnitudes(slab).max() for slab in _slabs(matrix, 0)])
+            if self.grid(peaks, ()) is None:
+                return None
+            return Quantized(matrix.astype(self.codes.numpy, order="C", copy=False))
+        if not (others := [dim for dim in range(matrix.ndim) if dim not in k_dims]):
             return self._quantize_slab(matrix, lengths, k_dims)
         dim = max(others, key=matrix.shape.__getitem__)
-        parts = []
+        whole, start = None, 0
         for slab in _slabs(matrix, dim):
             if not (part := self._quantize_slab(slab, lengths, k_dims)):
                 return None
-            parts.append(part)
-        return Quantized(*(None if x[0] is None else np.concatenate(x, dim) for x in zip(*parts)))
+            whole = whole or Quantized(*(_with_size(x, dim, matrix.shape[dim]) for x in part))
+            for into, array in zip(whole, part):
+                if array is not None:
+                    into.swapaxes(0, dim)[start : start + slab.shape[dim]] = array.swapaxes(0, dim)
+            start += slab.shape[dim]
+        return whole
 
     def _quantize_slab(
         self, slab: Array, lengths: Sequence[int], k_dims: Collection[int]
     ) -> Quantized | None:
+        if self.is_rotated:
+            slab = rotated(slab, rotated_dim(slab.shape, k_dims))
         counts = [size // length for size, length in zip(slab.shape, lengths)]
         with np.errstate(over="ignore"):
             blocks = slab.astype(np.float32, copy=False).reshape(_interleaved(counts, lengths))
@@ -175,6 +184,17 @@ def _slabs(matrix: Array, dim: int) -> Iterator[Array]:
     step = max(_SLAB * matrix.shape[dim] // matrix.size, 1)
     for start in range(0, matrix.shape[dim], step):
         yield matrix[(slice(None),) * dim + (slice(start, start + step),)]
+
+
+def _with_size(like: Array | None, dim: int, size: int) -> Array | None:
+    if like is None:
+        return None
+    return np.empty((*like.shape[:dim], size, *like.shape[dim + 1 :]), like.dtype)
+
+
+def _magnitudes(slab: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.abs(slab.astype(np.float32, copy=False))
 
 
 def _interleaved(counts: Sequence[int], lengths: Sequence[int]) -> list[int]:
@@ -216,14 +236,20 @@ def _by_search(row: WeightFormat, blocks: Array, axes: tuple[int, ...]) -> Grid 
     importance = x * x
     importance += importance.mean(0)
     best, most = np.zeros_like(peaks), np.zeros_like(peaks)
+    magnitudes, steps = np.abs(x), np.empty_like(x)
+    farthest = np.add(x > 0, np.float32(11))  # Steps count from 4. The peak's side has one more.
+    weighted = importance * magnitudes
     for stretch in _STRETCHES:
-        levels = row.decode(row.nearest_to_level(x * (stretch * row.decode(0))))
-        weighted = levels * importance
-        overlap = np.einsum("ij,ij->j", weighted, x)
-        scales = overlap / np.maximum(np.einsum("ij,ij->j", weighted, levels), 1)
+        # This is `_bell_code` and `_bell_level` on magnitudes, in place: it takes most of the time.
+        np.multiply(magnitudes, stretch * -_bell_level(0), out=steps)
+        np.sqrt(np.add(steps, 15.75, out=steps), out=steps)
+        np.minimum(np.rint(steps, out=steps), farthest, out=steps)
+        levels = np.subtract(np.square(steps, out=steps), 16, out=steps)
+        overlap = np.einsum("ij,ij->j", levels, weighted)
+        scales = overlap / np.maximum(np.einsum("ij,ij,ij->j", levels, levels, importance), 1)
         explained = scales * overlap
         best, most = np.where(explained > most, scales, best), np.maximum(explained, most)
-    best *= peaks
+    best *= -peaks
     return Grid(np.where(np.abs(best) < tiny, tiny, best).reshape(shape))
 
 
@@ -256,7 +282,7 @@ ROTATED_INT8 = WeightFormat("rotated_int8", 8, i8, _by_peak, scales=f32, is_rota
 """What `compute="int8"` multiplies by. With one scale for a row, a whole sum stays in integers."""
 
 LINEAR_INT4 = WeightFormat(
-    "linear_int4", 4, u8, _by_search, _SHORT_BLOCKS, f32, None, lambda x: x - 8, lambda x: x + 8
+    "linear_int4", 4, u8, lambda *_: None, (), f32, None, lambda x: x - 8, lambda x: x + 8
 )
 """What checkpoints hold. They bring their own blocks, type of scale and zero points."""
 
@@ -320,20 +346,24 @@ def _most_sensitive(matrices: Mapping[int, Array]) -> Iterator[int]:
     """
     last = [*matrices][-_LAST_LAYERS:]
 
-    def cost(i: int) -> tuple[float, float]:
-        return matrices[i].size / (_LAST_LAYERS_HARM if i in last else 1), -_crest(matrices[i])
+    def cost(i: int) -> float:
+        return matrices[i].size / (_LAST_LAYERS_HARM if i in last else 1)
 
     budget = _SENSITIVE_SHARE * sum(x.size for x in matrices.values())
-    for i in sorted(matrices, key=cost):
-        if matrices[i].size <= budget:
-            budget -= matrices[i].size
-            yield i
+    for _, group in itertools.groupby(sorted(matrices, key=cost), cost):
+        equals = [i for i in group if matrices[i].size <= budget]
+        if sum(matrices[i].size for i in equals) > budget:  # Only then is it worth reading them.
+            equals.sort(key=lambda i: -_crest(matrices[i]))
+        for i in equals:
+            if matrices[i].size <= budget:
+                budget -= matrices[i].size
+                yield i
 
 
 def _crest(matrix: Array) -> float:
     """How many times the mean magnitude the greatest is."""
     with np.errstate(all="ignore"):
-        slabs = (np.abs(x.astype(np.float32, copy=False)) for x in _slabs(matrix, 0))
+        slabs = map(_magnitudes, _slabs(matrix, 0))
         peaks, sums = np.array([(x.max(), x.sum()) for x in slabs]).T
         return float(np.nan_to_num(peaks.max() / sums.sum() * matrix.size))
 

@@ -40,8 +40,11 @@ def nibble(byte: Any, shift: Any) -> Any:
 def pack(codes: Array, dim: int) -> Array:
     """The bytes for u8 `codes`, which must make whole words along `dim`."""
     shape = *codes.shape[:dim], codes.shape[dim] // 2, *codes.shape[dim + 1 :]
-    low, high = np.moveaxis(codes.reshape(in_words(shape, dim, 2)), dim + 1, 0)
-    return np.ascontiguousarray(low | high << 4).reshape(shape)
+    halves = np.ascontiguousarray(codes).reshape(in_words(shape, dim, 2))
+    if dim == codes.ndim - 1:  # NumPy is slow on runs of four bytes, so take them as one.
+        halves = halves.view(np.uint32)
+    low, high = np.moveaxis(halves, dim + 1, 0)
+    return np.ascontiguousarray(low | high << 4).view(np.uint8).reshape(shape)
 
 
 def unpack(packed: Array, dim: int) -> Array:

@@ -40,7 +40,7 @@ def export(
         raise InputError(f"task must be one of {[*TASKS]}, not {task!r}.")
     Settings.of(options)  # Bad options and a bad path are refused before the slow work.
     check_replaceable(name := destination(path))
-    exported = compile_task(Source(name_or_model, tokenizer), task, **options)
+    exported = compile_task(Source(name_or_model, tokenizer, options), task, **options)
     log.info("saving")
     exported.save(name)
     return exported

@@ -33,7 +33,11 @@ _CHECKED_LENGTH = 1024
 
 
 class Source:
-    def __init__(self, name_or_model: Any, tokenizer: Any = None) -> None:
+    def __init__(
+        self, name_or_model: Any, tokenizer: Any = None, options: Mapping[str, Any] = {}
+    ) -> None:
+        """`options` are those that it will be compiled with, which decide how it is read."""
+        self._options = options
         self.given: torch.nn.Module | None = None
         """The model, if the caller gave one and not a name."""
         self.given_tokenizer = tokenizer
@@ -54,7 +58,7 @@ class Source:
         """The `transformers` model. One that is read here computes in f32, as from `hf.load`."""
         if self.given is None:
             log.info("loading the model")
-            model, self.exact_type = read_model(self.name)
+            model, self.exact_type = read_model(self.name, self._options)
             return model
         if not isinstance(self.given, transformers.PreTrainedModel):
             raise InputError(

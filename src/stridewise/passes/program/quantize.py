@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from stridewise.coords import Chain, Index, Var, axis, variables
 from stridewise.coords.arrays import concrete
-from stridewise.dtypes import Array, DType, f32, i8, u8
+from stridewise.dtypes import Array, DType, bf16, f16, f32, i8, u8
 from stridewise.ir.builder import Builder
 from stridewise.ir.program import Constant, Operation, Program, Structured, Value, View
 from stridewise.ir.quantized import dequantize
@@ -51,6 +51,8 @@ def quantize_weights(
                     )
             case View((source,), (result,), chain, fill) if source in dequantized:
                 dequantized[result] = b.view(dequantized[source], chain, fill.value)
+            case Structured(operands=(source, *_)) if _widens(op) and source in dequantized:
+                dequantized[op.results[0]] = dequantized[source]
             case Structured() if factors := _among(_factors(op), dequantized):
                 return b.add(_reading(op, factors))
             case Structured() if tables := _among(_tables(op), dequantized):
@@ -72,8 +74,8 @@ def find_layers(program: Program, storage: Storage) -> dict[Value, Layer]:
     exact = routers(program)  # They are small, and an error sends a token to another expert.
 
     def note(into: dict[Value, LayerKey], x: Value, at: Sequence[Index], k: frozenset[Var]) -> None:
-        while isinstance(view := makers.get(x), View):
-            (x,), (at, _) = view.operands, view.chain.apply(at)
+        while isinstance(step := makers.get(x), View) or (step and _widens(step)):
+            x, at = step.operands[0], step.chain.apply(at)[0] if isinstance(step, View) else at
         if isinstance(constant := makers.get(x), Constant) and x.dtype.is_float:
             data = program.weights[constant.name]
             k_dims = tuple(dim for dim, index in enumerate(at) if variables(index) & k)
@@ -106,6 +108,16 @@ def find_layers(program: Program, storage: Storage) -> dict[Value, Layer]:
         if own and 8 * x.data.itemsize > own.bits
     }
     return {x: layers[key] for x, key in uses.items() if key in layers}
+
+
+def _widens(op: Operation) -> bool:
+    """Whether `op` only casts floats of 16 bits to f32, as a model does that stores them so."""
+    if not isinstance(op, Structured) or op.reduced or len(op.inputs) != 1:
+        return False
+    (x,), is_in_order = op.inputs, op.maps == op.result_maps == (op.loops,)
+    if x.dtype not in (bf16, f16) or not is_in_order or x.shape != op.results[0].shape:
+        return False
+    return op.body == (dequantize(Arg(x.dtype, 0).to(f32)),)
 
 
 def _factors(op: Structured) -> Sequence[Value]:

@@ -78,11 +78,17 @@ def _all(shape: Shape) -> _Region:
     return _Region(dims(shape))
 
 
+def _is_all(region: _Region, shape: Shape) -> bool:
+    """Its variables may have other names than those of `_all`, as they do behind a broadcast."""
+    spans = (bounds(index) == (0, size - 1) for index, size in zip(region.at, shape))
+    return region == _all(shape) or (_is_box(region) and all(spans))
+
+
 def _through(op: Operation, region: _Region) -> list[_Region]:
     """What `op` reads of each operand, to give `region` of its result."""
     if isinstance(op, View):
         is_lossless = all(step.transform in LOSSLESS for step in op.chain.maps)
-        if is_lossless and region == _all(op.chain.shape):
+        if is_lossless and _is_all(region, op.chain.shape):
             return [_all(op.chain.source)]
         at, checks = op.chain.apply(region.at)
         return [_Region(at, region.checks + checks)]
@@ -101,7 +107,7 @@ def _through(op: Operation, region: _Region) -> list[_Region]:
 
 def _trimmed(data: Array, regions: set[_Region]) -> tuple[Array, tuple[slice, ...]] | None:
     """The part of `data` that is read, and its box. The result is None if all of it is read."""
-    if _all(data.shape) in regions or data.size < 2 or is_splat(data):
+    if any(_is_all(x, data.shape) for x in regions) or data.size < 2 or is_splat(data):
         return None
     is_read = np.zeros(data.shape, bool)
     for region in regions:
