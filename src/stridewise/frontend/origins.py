@@ -43,6 +43,13 @@ def record_innermost_lines() -> None:
         set_traceback_filter(mode.tracer, innermost)
 
 
+def innermost_frame() -> str:
+    """The user's frame that is running, as the tracer would record it."""
+    frames = (x for x, _ in traceback.walk_stack(None))
+    frame = next((x for x in frames if not x.f_code.co_filename.startswith(_NOT_THE_USERS)), None)
+    return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
+
+
 def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
     """The user's files and lines that led to `node`, outermost first."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

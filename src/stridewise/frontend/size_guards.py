@@ -202,6 +202,10 @@ def branches_ignored() -> AbstractContextManager[None]:
     return setting(_facts, None)
 
 
+def records_branches() -> bool:
+    return _facts.get() is not None
+
+
 def _recording(method: Any, implied: _Implication) -> Any:
     @functools.wraps(method)
     def record(*args: Any) -> Any:

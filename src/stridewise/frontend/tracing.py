@@ -28,6 +28,7 @@ from stridewise.frontend.eager_layout import check_strides, layout_dependence
 from stridewise.frontend.exported import Interface, import_exported
 from stridewise.frontend.origins import record_innermost_lines
 from stridewise.frontend.promotion import PromotionErrorMode
+from stridewise.frontend.replay import Replays
 from stridewise.frontend.size_guards import branches_taken, layouts_stay, traced_sizes
 from stridewise.frontend.state import python_objects, runs
 from stridewise.frontend.state.arguments import (
@@ -157,6 +158,7 @@ class Trace:
     def _forward(self, args: Any, kwargs: Any) -> list[Any]:
         record_innermost_lines()
         self._name_modules()
+        self._replays = Replays()
         given = tensors_in((args, kwargs))
         for position, number, offset, strides in self._layout.views:
             storage = self._shell.get_buffer(self._storages[number])
@@ -190,7 +192,7 @@ class Trace:
         start, inputs = len(graph.nodes), [*map(runs.node_of, given)]
         containers = ArgumentContainers(dict(zip(self._names, args)) | kwargs)
         pairs = self._buffers.fakes(self._shell)
-        self._mode = FakeWeightMode(pairs, given, self._snapshot.reach.name_of, lies)
+        self._mode = FakeWeightMode(pairs, given, self._snapshot.reach.name_of, self._replays, lies)
         with PromotionErrorMode(), self._mode, scan_operands(self._mode.faked):
             result = self._model(*args, **kwargs)
         assigned = self._buffers.take_assignments(self._shell, self._mode.replaced)

@@ -17,6 +17,7 @@ from stridewise.frontend.eager_layout import with_zeros
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.origins import users_line
 from stridewise.frontend.recurrent_ops import stand_in
+from stridewise.frontend.replay import Replays
 from stridewise.frontend.threads import outside_the_trace
 from stridewise.runtime.tensors import own_behaviour
 from stridewise.signature import LayoutDependence
@@ -53,10 +54,11 @@ class FakeWeightMode(TorchFunctionMode):
         pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
         arguments: Iterable[torch.Tensor],
         name_of: Callable[[torch.Tensor], str],
+        replays: Replays,
         lies: bool = False,
     ) -> None:
         """With `lies`, `is_contiguous` gives the wrong answer, to test whether that matters."""
-        self._lies = lies
+        self._replays, self._lies = replays, lies
         self._pairs = {id(tensor): (tensor, fake) for tensor, fake in pairs}
         self._arguments, self._name_of = {*map(id, arguments)}, name_of
         self.made_contiguous: set[int] = set()
@@ -109,13 +111,21 @@ class FakeWeightMode(TorchFunctionMode):
         if is_contiguous and args and isinstance(args[0], FakeTensor) and name != "clone":
             self.made_contiguous.add(storage_id(args[0]))
         if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
-            return _in_place(func, name, args, kwargs)
+            return self._in_place(func, name, args, kwargs)
         if isinstance(kwargs.get("out"), torch.Tensor):
             return self._with_out(func, args, kwargs)
         is_custom = isinstance(func, OpOverload) and func.namespace != "aten"
         if is_custom and Modes.current().autocast:
             return _with_autocast_types(func, args, kwargs)
-        return func(*args, **kwargs)
+        return self._replays.call(func, args, kwargs)
+
+    def _in_place(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name.startswith("_foreach_"):
+            return _one_by_one(func, args, kwargs)
+        if not (args and _is_real(args[0])):
+            return self._replays.call(func, args, kwargs)
+        result = func(target := _traced(args[0]), *args[1:], **kwargs)
+        return args[0] if result is target else result
 
     def _with_out(self, func: Any, args: Any, kwargs: Any) -> Any:
         out = _traced(kwargs["out"])
@@ -155,15 +165,6 @@ def _drops_nothing(args: Any, kwargs: Any) -> bool:
 def _traced(target: Any) -> Any:
     """A fake alias of a real `target`. With no fake among its operands, a write really happens."""
     return torch.ops.aten.alias.default(target) if _is_real(target) else target
-
-
-def _in_place(func: Any, name: str, args: Any, kwargs: Any) -> Any:
-    if name.startswith("_foreach_"):
-        return _one_by_one(func, args, kwargs)
-    if not (args and _is_real(args[0])):
-        return func(*args, **kwargs)
-    result = func(target := _traced(args[0]), *args[1:], **kwargs)
-    return args[0] if result is target else result
 
 
 def _with_autocast_types(op: Any, args: Any, kwargs: Any) -> Any:
