@@ -16,6 +16,7 @@ import stridewise as sw
 from benchmarks import duel, workloads
 from benchmarks.race import TOLERANCE, relative_error
 from benchmarks.report import new_table
+from stridewise.support.debug_hooks import recording
 
 WORKLOADS = ["minilm-short", "minilm", "resnet50", "mobilenetv2"]
 
@@ -43,6 +44,7 @@ SWITCHES: Mapping[str, Mapping[str, Any]] = {
 
 def _compile_with(program: sw.Program, replacements: Mapping[str, Any]) -> sw.Compiled:
     with contextlib.ExitStack() as patches:
+        patches.enter_context(recording())  # An observed compile does not come from the cache.
         for name, replacement in replacements.items():
             patches.enter_context(mock.patch(f"stridewise.{name}", replacement))
         return sw.compile(program, strict=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stridewise import hf
-from stridewise.saving.code import release
+from stridewise.support.release import release
 
 FOLDER = Path(__file__).parents[1] / "build" / "bench"
 

@@ -10,13 +10,14 @@ from typing import Any
 from stridewise.calibration.inputs import read_by_method, read_calls
 from stridewise.calibration.models import examples_of, round_model, with_modules_named
 from stridewise.compiler.compilation import Compilation
-from stridewise.compiler.settings import Settings, build, collector_paused
+from stridewise.compiler.settings import Settings, build
 from stridewise.errors import Error, InputError
 from stridewise.ir import program as ir
 from stridewise.mlir.program import Program
 from stridewise.narrowing.policies import Narrow
 from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled, Module
+from stridewise.support.collector import collector_paused
 from stridewise.support.debug_hooks import log
 from stridewise.verification.reference import Interpreted, Reference
 from stridewise.verification.result import Verification

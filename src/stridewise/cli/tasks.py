@@ -17,8 +17,8 @@ from stridewise.cli.packages import require
 from stridewise.errors import FileError, InputError
 from stridewise.loading import load_task
 from stridewise.runtime.cpu.machine import host
-from stridewise.saving.code import release
 from stridewise.support import cache
+from stridewise.support.release import release
 from stridewise.tasks.task import Task
 
 MODEL_HELP = "a file from `stridewise compile --task`, or a Hugging Face name or folder"

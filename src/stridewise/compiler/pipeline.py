@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.instrumentation import instrumented
+from stridewise.compiler.part_cache import compile_or_load
 from stridewise.compiler.parts import compile_in_parts
 from stridewise.compiler.portable import PortableProgram
 from stridewise.compiler.rounding import Rounding
@@ -86,7 +87,7 @@ def compile_folded(program: Program, target: str, options: PassOptions) -> Compi
     check_compute(target, options.compute)
     unrolled = unroll_loops(program, find_target(target).most_unrolled)
     narrowed, report = narrow(unrolled, narrowing_for(target, options.narrow), options.ranges)
-    compile_whole = functools.partial(_compile_whole, options=options)
+    compile_whole = functools.partial(compile_or_load, _compile_whole, options=options)
     executable = compile_in_parts(narrowed, find_target(target), compile_whole)
     _refuse_copies(narrowed, executable)
     packed = (x for part in executable.walk() for x in part.weights)

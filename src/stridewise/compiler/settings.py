@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import numbers
-import threading
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,38 +19,13 @@ from stridewise.narrowing.policies import Narrow, read_promises
 from stridewise.runtime.calling import Caller
 from stridewise.runtime.cpu.pool import check_threads
 from stridewise.runtime.tensors import Framework, to_array
-from stridewise.support import forking
+from stridewise.support.collector import collector_paused
 from stridewise.targets.families import check_compute, narrowing_for
 from stridewise.targets.options import PassOptions
 from stridewise.weights.formats import Storage, find_compute, find_format
 from stridewise.weights.wide import read_patterns
 
 _TUNING_SECONDS = 60
-
-_pausers: set[int] = set()
-"""The threads that have turned the garbage collector off."""
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector. Compiling makes many objects, and a collection walks torch's."""
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        _pausers.add(threading.get_ident())
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausers.discard(threading.get_ident())
-
-
-@forking.in_child
-def _resume_collector() -> None:
-    if _pausers:
-        gc.enable()
-        _pausers.clear()
 
 
 class Settings(NamedTuple):

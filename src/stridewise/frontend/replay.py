@@ -22,7 +22,14 @@ from stridewise.frontend.mutation import written_by
 from stridewise.frontend.origins import innermost_frame
 from stridewise.frontend.size_guards import records_branches
 from stridewise.frontend.state import runs
-from stridewise.torch_private import DisableTorchFunction, FakeTensor, OpOverload, is_functorch_wrapped, lazy_clone, storage_id
+from stridewise.torch_private import (
+    DisableTorchFunction,
+    FakeTensor,
+    OpOverload,
+    is_functorch_wrapped,
+    lazy_clone,
+    storage_id,
+)
 from stridewise.torch_private.export import (
     add_constant,
     add_copy,
@@ -145,15 +152,22 @@ class Replays:
                 # No result may be a view of a real tensor, since `Buffers` looks for writes there.
                 dtypes |= {key: None for _, key in runs.constants([node])}
             elif not _is_size(node):  # The node of a size serves all later calls as it is.
-                is_closed = all(x in nodes or x in operands or _is_size(x) for x in node.all_input_nodes)
-                if not (is_closed and _is_replayable(node) and _can_copy(node.meta.get("val"), dtypes)):
+                is_closed = all(
+                    x in nodes or x in operands or _is_size(x) for x in node.all_input_nodes
+                )
+                if not (
+                    is_closed and _is_replayable(node) and _can_copy(node.meta.get("val"), dtypes)
+                ):
                     raise _Unique
                 nodes.append(node)
 
         def recorded(x: Any) -> _Result:
             if not is_plain_fake(self._tracer, x):
                 raise _Unique
-            node, operand = runs.node_of(x), next((i for i, y in enumerate(tensors) if y is x), None)
+            node, operand = (
+                runs.node_of(x),
+                next((i for i, y in enumerate(tensors) if y is x), None),
+            )
             if operand is None and node not in nodes:
                 raise _Unique
             return _Result(node if node in nodes else None, operand)
@@ -210,7 +224,9 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
 def _can_copy(value: Any, dtypes: dict[int, Any]) -> bool:
     """`dtypes` has the type of each storage so far. A view may not change it."""
     return all(
-        type(x) is FakeTensor and _is_dense(x) and dtypes.setdefault(storage_id(x), x.dtype) == x.dtype
+        type(x) is FakeTensor
+        and _is_dense(x)
+        and dtypes.setdefault(storage_id(x), x.dtype) == x.dtype
         for x in (value if type(value) in (tuple, list) else [value])
     )
 

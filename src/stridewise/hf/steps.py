@@ -16,7 +16,7 @@ from transformers import masking_utils
 from stridewise import api
 from stridewise.calibration.inputs import read_calls
 from stridewise.calibration.models import round_model
-from stridewise.compiler.settings import Settings, build, collector_paused
+from stridewise.compiler.settings import Settings, build
 from stridewise.errors import InputError, SizeError, UnsupportedError
 from stridewise.generation.engine import Engine
 from stridewise.generation.layout import CacheLayout, Layout
@@ -29,6 +29,7 @@ from stridewise.ir.program import Program
 from stridewise.runtime.tensors import to_array
 from stridewise.saving import Compiled, Module
 from stridewise.signature import Branch
+from stridewise.support.collector import collector_paused
 from stridewise.support.contexts import setting
 from stridewise.verification.sandbox import Sandbox
 from stridewise.weights import wide

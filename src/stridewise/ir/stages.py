@@ -6,9 +6,13 @@ a convolution is a sum over a product of two reads. `STAGE_NODES` lists what a s
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, unproved
@@ -28,19 +32,36 @@ from stridewise.ir.scalar import (
     substitute,
     walk,
 )
+from stridewise.support.contexts import setting
 
 N = TypeVar("N", bound=Node)
 
 _LONG_ROW = 256
+
+_read: ContextVar[set[str] | None] = ContextVar("read", default=None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight(Value):
     """A tensor that is known at compile time."""
 
-    data: Array = field(kw_only=True)
+    arrays: tuple[Array, ...] = field(kw_only=True)
     sources: tuple[str, ...] = field(kw_only=True)
-    """The names of the program's weights that lie end to end in it: several, for a stack."""
+    """The names of the `arrays`, which lie end to end in it: several, for a stack."""
+
+    @property
+    def data(self) -> Array:
+        """Passes read this, and only packing reads `arrays`, so `noting_reads` misses nothing."""
+        if (names := _read.get()) is not None:
+            names.update(self.sources)
+        return np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0]
+
+
+@contextlib.contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """Collects the names of the weights whose data passes read."""
+    with setting(_read, names := set[str]()):
+        yield names
 
 
 class Element(Node):

@@ -5,14 +5,10 @@ Its layout may therefore change freely. Any other release compiles the portable 
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from pathlib import Path
 from typing import Any
 
-import llvmlite
 import numpy as np
 
 from stridewise.compiler.compilation import Compilation
@@ -34,16 +30,6 @@ from stridewise.saving.signatures import read_layouts
 from stridewise.signature import Input
 from stridewise.weights.packing import Packing, pack, packed_bytes
 from stridewise.weights.store import Packed, PackedStore
-
-
-@functools.cache
-def release() -> str:
-    """A digest of the source, since an install from git changes under one version number."""
-    digest = hashlib.sha256()
-    root = Path(__file__).parents[1]
-    for path in sorted((*root.rglob("*.py"), *root.rglob("*.ll"))):
-        digest.update(path.read_bytes())
-    return f"{digest.hexdigest()[:16]}, llvmlite {llvmlite.__version__}"
 
 
 def write_cache(compilation: Compilation, data: Data) -> dict[str, Any] | None:

@@ -16,9 +16,10 @@ from stridewise.errors import InputError
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.report import LayerReport, RoundingReport
 from stridewise.saving import container, strict
-from stridewise.saving.code import read_cache, release, write_cache
+from stridewise.saving.code import read_cache, write_cache
 from stridewise.saving.manifest import read_manifest, write_manifest
 from stridewise.saving.mapping import MappedFile
+from stridewise.support.release import release
 from stridewise.support.version import __version__
 
 UNNAMED = ""

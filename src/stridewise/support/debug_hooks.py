@@ -60,6 +60,10 @@ def record(*events: object) -> None:
             observer(event)
 
 
+def is_observed() -> bool:
+    return bool(_observers.get())
+
+
 def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
     """Add an observer to this thread, unless an equal one is already there."""
     observers = _observers.get()

@@ -13,7 +13,8 @@ from typing import Any, Self
 from stridewise.dtypes import DType
 from stridewise.ir.nests import Launch
 from stridewise.passes.stages.split_reductions import KSplitter
-from stridewise.runtime.executable import Part
+from stridewise.runtime.executable import Part, Runner
+from stridewise.runtime.plan import Plan
 from stridewise.targets.options import PassOptions
 
 
@@ -62,6 +63,10 @@ class Target(ABC):
     def legalize(self, launch: Launch) -> list[Launch]:
         """Launches with the same effect as `launch`, each of which the target can make."""
         return [launch]
+
+    def runner(self, plan: Plan[Any]) -> Runner:
+        """What runs a plan that `generate` has made. A target with kernels has one."""
+        raise NotImplementedError
 
     @abstractmethod
     def generate(self, form: Any, options: PassOptions, prefix: str) -> Part:

@@ -7,9 +7,9 @@ is shared only if every byte matches, so an edit to the model can never leave a 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,8 +31,12 @@ _live: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionar
 There is no lock, which a fork could leave held: builds that race only miss a chance to share."""
 
 
-class _Slot(NamedTuple):
-    weight: Weight
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A piece that is yet to be packed."""
+
+    arrays: tuple[Array, ...]
+    sources: tuple[str, ...]
     packing: Packing | None
     offset: int
     size: int
@@ -40,12 +44,13 @@ class _Slot(NamedTuple):
     @property
     def key(self) -> Hashable:
         """A sample of the data tells most models apart, which spares comparing their bytes."""
-        data = self.weight.data
-        sample = data.flat[:: max(data.size // _SAMPLES, 1)].tobytes()
-        return self.weight.sources, self.packing, self.size, sample
+        samples = (x.flat[:: max(x.size // _SAMPLES, 1)].tobytes() for x in self.arrays)
+        return self.sources, self.packing, self.size, *samples
 
     def fill(self, memory: Array) -> None:
-        pack(self.weight.data, self.packing, memory)
+        pack(
+            np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0], self.packing, memory
+        )
 
     def live_copy(self) -> Array | None:
         """Another build's piece that has exactly this slot's bytes."""
@@ -57,27 +62,30 @@ class _Slot(NamedTuple):
 
 class Weights:
     def __init__(self) -> None:
-        self._slots: dict[tuple[tuple[str, ...], Packing | None], _Slot] = {}
+        self._slots: dict[tuple[tuple[str, ...], Packing | None], Slot] = {}
         self._size = 0
 
     def place(self, weight: Weight, packing: Packing | None) -> Address:
         key = weight.sources, packing
         if key not in self._slots:
-            size = packed_bytes(packing) if packing else weight.data.nbytes
-            self._slots[key] = _Slot(weight, packing, self._size, size)
+            size = packed_bytes(packing) if packing else sum(x.nbytes for x in weight.arrays)
+            self._slots[key] = Slot(weight.arrays, weight.sources, packing, self._size, size)
             self._size += aligned(size)
         return Address(WEIGHTS, self._slots[key].offset)
 
     def shared(self) -> tuple[Packed, ...]:
-        """The pieces, each where a live build has it already, or else in one new block."""
-        slots = [*self._slots.values()]
-        large = [slot for slot in slots if slot.size >= _FEWEST_SHARED_BYTES]
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
-            copies = zip(large, threads.map(_Slot.live_copy, large))
-            memory = {slot: copy for slot, copy in copies if copy is not None}
-            new = [slot for slot in slots if slot not in memory]
-            parts = allocate_parts([slot.size for slot in new])
-            list(threads.map(_Slot.fill, new, parts))
-        memory.update(zip(new, parts))
-        _live.update({slot.key: memory[slot] for slot in large})
-        return tuple(Packed(x.offset, memory[x], x.weight.sources, x.packing) for x in slots)
+        return filled([*self._slots.values()])
+
+
+def filled(slots: Sequence[Slot]) -> tuple[Packed, ...]:
+    """The pieces, each where a live build has it already, or else in one new block."""
+    large = [slot for slot in slots if slot.size >= _FEWEST_SHARED_BYTES]
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+        copies = zip(large, threads.map(Slot.live_copy, large))
+        memory = {slot: copy for slot, copy in copies if copy is not None}
+        new = [slot for slot in slots if slot not in memory]
+        parts = allocate_parts([slot.size for slot in new])
+        list(threads.map(Slot.fill, new, parts))
+    memory.update(zip(new, parts))
+    _live.update({slot.key: memory[slot] for slot in large})
+    return tuple(Packed(x.offset, memory[x], x.sources, x.packing) for x in slots)

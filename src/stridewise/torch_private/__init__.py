@@ -115,5 +115,6 @@ without_onednn = partial(_disabled, _C._get_mkldnn_enabled, _C._set_mkldnn_enabl
 
 # The names of PyTorch's modules, as frames and loggers have them
 DYNAMO_PACKAGE, FUNCTORCH_PACKAGE = "torch._dynamo.", "_functorch"
+NATIVE_FUNCTION_MODULES = "torch._C", "torch._C._nn"
 DYNAMO_DISABLE_WRAPPERS = "torch._compile", "torch._dynamo.eval_frame"
 FAKE_TENSOR_LOGGER, SERIALIZER_LOGGER = FakeTensor.__module__, "torch._export.serde.serialize"

@@ -123,7 +123,7 @@ class Reachable:
         kinds = (
             x for x, _, _ in self.objects.values() if is_a(x, type) and torch.Tensor in x.__mro__
         )
-        return tuple(sorted(x.__name__ for x in kinds if not _is_stateless(x.__module__)))
+        return tuple(sorted(x.__name__ for x in kinds if not is_stateless(x.__module__)))
 
     def name_of(self, tensor: torch.Tensor) -> str:
         found = self.objects.get(id(tensor))
@@ -215,7 +215,7 @@ class Reachable:
     def _used_by(self, function: types.FunctionType) -> Iterator[Found]:
         code, namespace = function.__code__, function.__globals__
         cells = zip(function.__closure__ or (), code.co_freevars)
-        if _is_stateless(namespace.get("__name__")):  # Skip all but a function that it decorates.
+        if is_stateless(namespace.get("__name__")):  # Skip all but a function that it decorates.
             for cell, name in cells:
                 held = attributes(cell).values()
                 yield from (Found(x, name, False) for x in held if callable(x))
@@ -233,7 +233,7 @@ class Reachable:
             for name in inner.co_names:
                 self.variables[id(namespace), name] = namespace
                 value = namespace.get(name, sys.modules.get(name))
-                if not _is_dependency(value, namespace):
+                if not is_dependency(value, namespace):
                     yield Found(value, name, False)
             strings = (x for x in inner.co_consts if type(x) is str and x.isidentifier())
             for word in {*inner.co_names, *strings} - self.words:
@@ -243,7 +243,7 @@ class Reachable:
     def _open(self, namespace: Any) -> Iterator[Found]:
         is_class = is_a(namespace, type)
         package = namespace.__module__ if is_class else vars(namespace).get("__name__")
-        if _is_stateless(package) and (is_class or package not in _DRAW_RANDOM_NUMBERS):
+        if is_stateless(package) and (is_class or package not in _DRAW_RANDOM_NUMBERS):
             return
         yield from (Found(base, "", False) for base in (namespace.__bases__ if is_class else ()))
         for key, x in [*vars(namespace).items()]:
@@ -275,7 +275,7 @@ def is_record(value: Any) -> bool:
     """Whether the attributes of `value` may hold the model's state, and so must be searched."""
     if is_a(value, type | types.ModuleType | torch.Tensor):
         return False
-    return is_a(value, _RECORDS) or not _is_stateless(type(value).__module__)
+    return is_a(value, _RECORDS) or not is_stateless(type(value).__module__)
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -313,11 +313,11 @@ def item(name: str, key: Any) -> str:
     return f"{name}[{key!r}]" if type(key) in _ATOMS else f"{name}[...]"
 
 
-def _is_stateless(package: Any) -> bool:
+def is_stateless(package: Any) -> bool:
     return str(package).partition(".")[0] in _STATELESS_PACKAGES
 
 
-def _is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
+def is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
     """Whether `value` is code that the installed package `namespace` imports from another one."""
     if "-packages" not in str(namespace.get("__file__")):
         return False

@@ -22,6 +22,7 @@ import torch
 from stridewise.frontend.state import reachable
 from stridewise.frontend.state.reachable import Found, Reachable, is_a
 from stridewise.frontend.threads import outside_the_trace
+from stridewise.support.collector import collector_paused
 from stridewise.torch_private import MEMBER_DICTS, FakeTensor
 
 ABSENT: Any = object()
@@ -84,6 +85,7 @@ class Change(NamedTuple):
 
 
 class Snapshot:
+    @collector_paused()
     def __init__(self, model: Any) -> None:
         self.reach = Reachable(model)
         cells = [cell for found in self.reach.objects.values() for cell in _cells(found)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stridewise.coords import Index, at_most, axis, substitute, unproved
 from stridewise.coords.loops import loop_variables
+from stridewise.dtypes import FLOAT8_FORMATS
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, Const, Node, Op, rewrite, walk
@@ -94,7 +95,8 @@ def _with_starts(launch: Launch) -> Launch:
 
 def _buffer(name: str, tensor: Value) -> Buffer:
     if isinstance(tensor, Weight):
-        return Buffer(name, tensor.dtype, True, fits_f16(tensor.data, tensor.dtype))
+        is_float8 = tensor.dtype in FLOAT8_FORMATS
+        return Buffer(name, tensor.dtype, True, is_float8 and fits_f16(tensor.data, tensor.dtype))
     return Buffer(name, tensor.dtype)
 
 

@@ -53,7 +53,7 @@ def evaluate(node: Node, axes: Sequence[Var], summed: Sequence[Var] = ()) -> Arr
 def new_weight(data: Array, at: Sequence[Index]) -> Node:
     """A read of a weight that holds `data`."""
     dtype = BY_NAME[data.dtype.name]
-    weight = Weight(dtype, data.shape, data=data, sources=(generated_name(data),))
+    weight = Weight(dtype, data.shape, arrays=(data,), sources=(generated_name(data),))
     return Element(dtype, weight, tuple(at))
 
 

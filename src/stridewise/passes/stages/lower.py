@@ -123,7 +123,7 @@ class _Lowering:
                 if data.size == 1 or is_splat(data):
                     self._readers[result] = lambda _: const(data.flat[0], result.dtype)
                 else:
-                    weight = Weight(result.dtype, result.shape, data=data, sources=(name,))
+                    weight = Weight(result.dtype, result.shape, arrays=(data,), sources=(name,))
                     self._readers[result] = lambda at: Element(weight.dtype, weight, tuple(at))
             case Structured():
                 for i, result in enumerate(operation.results):

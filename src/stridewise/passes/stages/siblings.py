@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
-import numpy as np
-
 from stridewise.coords import axis
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, rewrite, substitute, walk
@@ -66,9 +64,10 @@ def _stacked(family: list[Stage]) -> Stage:
     stacked = {}
     for reads in zip(*(_weights(stage.value) for stage in family)):
         members = [read.tensor for read in reads if isinstance(read.tensor, Weight)]
-        data = np.stack([x.data for x in members])
+        arrays = tuple(array for x in members for array in x.arrays)
         sources = tuple(name for x in members for name in x.sources)
-        weight = Weight(reads[0].dtype, data.shape, data=data, sources=sources)
+        shape = len(members), *members[0].shape
+        weight = Weight(reads[0].dtype, shape, arrays=arrays, sources=sources)
         stacked[reads[0]] = Element(weight.dtype, weight, (member, *reads[0].at))
     tensor = Value(first.tensor.dtype, (len(family), *first.tensor.shape))
     origins = tuple(dict.fromkeys(origin for stage in family for origin in stage.origins))

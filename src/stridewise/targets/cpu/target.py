@@ -7,9 +7,11 @@ from typing import Self
 
 from stridewise.dtypes import DType, paired_i8
 from stridewise.ir.nests import Nests
-from stridewise.runtime.cpu.runner import CpuRunner
+from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.executable import Part
 from stridewise.targets.cpu.build import Kernels, build
+from stridewise.runtime.plan import Plan
+from stridewise.targets.cpu.build import build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 from stridewise.targets.cpu.tuning import tuned_variants
 from stridewise.targets.options import PassOptions
@@ -43,6 +45,8 @@ class CpuTarget(Target):
         fits = weight_bytes <= _L2_CACHES_IN_L3 * self.cpu.chip.l2_bytes
         chip = replace(self.cpu.chip, has_weights_in_cache=fits)
         return replace(self, cpu=replace(self.cpu, chip=chip))
+    def runner(self, plan: Plan[MachineCode]) -> CpuRunner:
+        return CpuRunner(plan)
 
     def generate(self, nests: Nests, options: PassOptions, prefix: str) -> Part:
         may_flush = bool(options.fast_algorithms or options.compute)
@@ -50,3 +54,5 @@ class CpuTarget(Target):
         variants = tuned_variants(nests, cpu, options) if options.tuning_seconds else {}
         built = build(nests, cpu, options, variants, self.kernels, prefix)
         return Part(CpuRunner(built.plan), built.kernels, built.source, built.plan.weights)
+        built = build(nests, cpu, options, variants, prefix)
+        return Part(self.runner(built.plan), built.kernels, built.source, built.plan.weights)

@@ -62,6 +62,9 @@ class GpuTarget(Target):
     def finish(self, plan: Plan[GpuCode]) -> tuple[Runner, str]:
         """A runner for the plan, and its source. This must not need the device."""
 
+    def runner(self, plan: Plan[GpuCode]) -> Runner:
+        return self.finish(plan)[0]
+
     def generate(self, nests: Nests, options: PassOptions, prefix: str) -> Part:
         gpu = replace(self.chip, expand=self.expand)
         kernel_of = functools.cache(lambda nest: schedule(nest, gpu))

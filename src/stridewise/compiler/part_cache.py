@@ -1,0 +1,181 @@
+"""Keeps each compiled part in the cache, so that the same program is not fused or scheduled again.
+
+An entry holds the plan and its code, but of the program's weights only how to pack them. So it also
+serves a program with other weights, unless a pass has looked at the data of one that differs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.ir.program import Program, Value
+from stridewise.ir.stages import noting_reads
+from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.executable import Part
+from stridewise.runtime.sizing import PlanRunner
+from stridewise.signature import Signature
+from stridewise.support import cache
+from stridewise.support.debug_hooks import is_observed
+from stridewise.support.release import release
+from stridewise.targets.options import PassOptions
+from stridewise.targets.target import Target
+from stridewise.targets.weight_block import Slot, filled
+from stridewise.weights.packing import Packing, as_bytes
+from stridewise.weights.store import Packed, WeightStore, is_splat
+
+_MOST_DERIVED_BYTES = 1 << 26
+"""A part that has computed more weights than this is not kept, since they would fill the cache."""
+_ATOMS = {type(None), bool, int, str}
+
+
+class _Piece(NamedTuple):
+    offset: int
+    size: int
+    sources: tuple[str, ...]
+    packing: Packing | None
+    data: bytes | None
+    """The packed bytes, if passes computed them. Otherwise they come from the program's weights."""
+
+
+class _Entry(NamedTuple):
+    digests: Mapping[str, bytes]
+    """Those of the weights whose data the part depends on."""
+    pieces: tuple[_Piece, ...]
+    part: bytes
+    """A pickle in which a packed weight is its position in `pieces`, and a runner is its plan."""
+
+
+def compile_or_load(
+    compile_whole: Callable[[Program, Target, str, PassOptions], Part],
+    program: Program,
+    target: Target,
+    prefix: str,
+    options: PassOptions,
+) -> Part:
+    # Passes see no more of the signature than the key has.
+    bare = dataclasses.replace(Signature.plain((), 0), writes=program.signature.writes)
+    program = dataclasses.replace(program, signature=bare)
+    if is_observed() or options.tuning_seconds or not target.has_kernels:
+        return compile_whole(program, target, prefix, options)
+    key = "part", release(), _digest((program, target, prefix, options))
+    if stored := cache.read(key):
+        entry: _Entry = pickle.loads(stored)
+        if entry.digests == _digests(program.weights, [*entry.digests]):
+            return _loaded(entry, program.weights, target)
+    with noting_reads() as read:
+        part = compile_whole(program, target, prefix, options)
+    derived = [x for x in part.weights if not program.weights.keys() >= set(x.sources)]
+    if sum(x.data.size for x in derived) <= _MOST_DERIVED_BYTES:
+        read.update(name for x in derived for name in x.sources)
+        digests = _digests(program.weights, [x for x in program.weights if x in read])
+        with contextlib.suppress(RecursionError):  # An index may be too deep to pickle.
+            cache.write(key, pickle.dumps(_entry(part, digests, derived)))
+    return part
+
+
+def _entry(part: Part, digests: Mapping[str, bytes], derived: list[Packed]) -> _Entry:
+    positions, computed = {id(x): i for i, x in enumerate(part.weights)}, {*map(id, derived)}
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, x: Any) -> Any:
+            if isinstance(x, Packed):
+                return _piece, (positions[id(x)],)
+            return (_runner, (x.plan,)) if isinstance(x, PlanRunner) else NotImplemented
+
+    Pickler(file := io.BytesIO()).dump(part)
+    pieces = (
+        _Piece(
+            x.offset,
+            x.data.size,
+            x.sources,
+            x.packing,
+            x.data.tobytes() if id(x) in computed else None,
+        )
+        for x in part.weights
+    )
+    return _Entry(digests, tuple(pieces), file.getvalue())
+
+
+def _loaded(entry: _Entry, weights: WeightStore, target: Target) -> Part:
+    def slot(x: _Piece) -> Slot:
+        if x.data is None:
+            return Slot(
+                tuple(weights[name] for name in x.sources), x.sources, x.packing, x.offset, x.size
+            )
+        return Slot((np.frombuffer(x.data, np.uint8),), x.sources, None, x.offset, x.size)
+
+    packed = filled([*map(slot, entry.pieces)])
+    pieces = [x._replace(packing=piece.packing) for x, piece in zip(packed, entry.pieces)]
+    stand_ins = {_piece.__name__: pieces.__getitem__, _runner.__name__: target.runner}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return stand_ins[name] if module == __name__ else super().find_class(module, name)
+
+    part: Part = Unpickler(io.BytesIO(entry.part)).load()
+    return part
+
+
+def _piece(position: int) -> None:
+    """Stands for a packed weight in a pickle."""
+
+
+def _runner(plan: object) -> None:
+    """Stands for a runner in a pickle."""
+
+
+def _digests(weights: WeightStore, names: list[str]) -> dict[str, bytes]:
+    def digest(name: str) -> bytes:
+        return hashlib.sha1(as_bytes(weights[name]).data, usedforsecurity=False).digest()
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return dict(zip(names, threads.map(digest, names)))
+
+
+def _digest(root: object) -> str:
+    """The same in every process for programs of one structure. Equal objects share a row."""
+    rows: dict[object, int] = {}
+    seen: dict[int, tuple[str, object]] = {}
+
+    def described(x: Any) -> object:
+        if type(x) in _ATOMS:
+            return x
+        if type(x) is tuple:
+            return tuple(map(described, x))
+        if id(x) not in seen:
+            row = type(x).__name__, fields(x), len(rows) if isinstance(x, Value) else None
+            seen[id(x)] = f"#{rows.setdefault(row, len(rows))}", x
+        return seen[id(x)][0]
+
+    def fields(x: Any) -> object:
+        if isinstance(x, Program):
+            body = described((x.inputs, x.operations, x.results, x.signature.writes))
+            return body, *((name, _literal(data)) for name, data in x.weights.items())
+        if dataclasses.is_dataclass(x):
+            return tuple(described(getattr(x, name)) for name in x.__dataclass_fields__)
+        if isinstance(x, tuple | list):
+            return tuple(map(described, x))
+        if isinstance(x, frozenset):
+            return tuple(sorted(repr(described(y)) for y in x))
+        if isinstance(x, enum.Enum):
+            return x.name
+        return x.__qualname__ if callable(x) else repr(x)
+
+    described(root)
+    return hashlib.sha256(repr([*rows]).encode()).hexdigest()
+
+
+def _literal(data: Array) -> bytes | None:
+    """The one value of a weight that lowering makes a literal."""
+    return data.flat[0].tobytes() if data.size == 1 or is_splat(data) else None
