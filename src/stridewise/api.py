@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise.calibration.inputs import read_by_method, read_calls
+from stridewise.calibration.inputs import Calls, read_by_method, read_calls
 from stridewise.calibration.models import examples_of, round_model, with_modules_named
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.settings import Settings, build
@@ -93,9 +93,16 @@ def compile(
         return Compiled(build(model, settings, round_model({"": model}, settings, calls)), threads)
     with collector_paused():
         call = model, args, kwargs, dynamic_shapes
-        program = traced(*call, copy_weights=False)
-        rounding = round_model({"": program}, settings, calls, examples_of(model, args, kwargs))
-        return _checked(build(program, settings, rounding), call, settings)
+        return compile_traced(traced(*call, copy_weights=False), call, settings, calls)
+
+
+@collector_paused()
+def compile_traced(
+    program: ir.Program, call: tuple[Any, Any, Any, Any], settings: Settings, calibration: Calls
+) -> Compiled:
+    """The rest of `compile`, for the program that `traced` gives for `call`."""
+    rounding = round_model({"": program}, settings, calibration, examples_of(*call[:3]))
+    return _checked(build(program, settings, rounding), call, settings)
 
 
 def compile_module(

@@ -15,6 +15,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -29,6 +30,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise.frontend.state.reachable import is_record, nested
 from stridewise.hf.guards import Guard, GuardSet, Probe
+from stridewise.support.contexts import setting
 from stridewise.torch_private import (
     DYNAMO_PACKAGE,
     PARAMETERS,
@@ -47,14 +49,25 @@ _BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ
 _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
 
 
+_read: ContextVar[set[str] | None] = ContextVar("read", default=None)
+
+
 @contextlib.contextmanager
 def recording_reads(names: set[str]) -> Iterator[None]:
     """Add to `names` the name of each attribute that is read from any module or config."""
     with contextlib.ExitStack() as patches:
+        patches.callback(note_reads, names)
+        patches.enter_context(setting(_read, names))
         for kind in (nn.Module, PreTrainedConfig):
             recorder = _Recorder(kind.__getattribute__, names)
             patches.enter_context(mock.patch.object(kind, "__getattribute__", recorder))
         yield
+
+
+def note_reads(names: Iterable[str]) -> None:
+    """Tell the recording that is under way of reads that it has not seen itself."""
+    if (recorded := _read.get()) is not None:
+        recorded.update(names)
 
 
 class _Recorder:

@@ -73,6 +73,7 @@ _PATCHABLE = {
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
 }
 """The modules of Python and PyTorch whose functions models compute with."""
+_TRACERS_OWN = {"mpmath", "typing_extensions"}
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 
@@ -90,7 +91,7 @@ class Fingerprint:
         self.members: dict[int, torch.Tensor] = {}
         """The parameters and buffers, by id."""
         self.code: set[types.CodeType] = set()
-        self._libraries = {"transformers"}
+        self._libraries, self._loaded = {"transformers"}, {*sys.modules}
         for module in model.modules():
             held = *parameter_dict(module).values(), *buffer_dict(module).values()
             self.members |= {id(x): x for x in held if x is not None}
@@ -107,6 +108,15 @@ class Fingerprint:
         packages = (sys.modules.get(x) for x in sorted(self._libraries))
         self._rows += [str(vars(x).get("__version__")) for x in packages if x]
         self.digest = hashlib.sha256(repr(self._rows).encode()).hexdigest()
+
+    def covers(self, code: types.CodeType, home: str) -> bool:
+        """Whether a change to this function of the Python module `home` would change the digest."""
+        if code in self.code or is_stateless(home) or _package(home) in _TRACERS_OWN:
+            return True
+        # A module that was not loaded had not been patched, so the library's version covers it.
+        return (
+            home not in self._loaded and _package(home) in self._libraries and _is_a_library(home)
+        )
 
     def _ref(self, value: Any, is_librarys: bool) -> Any:
         """`value` in a row. It `is_librarys` if it is reached through a library's own code."""
@@ -259,7 +269,9 @@ class Fingerprint:
                 yield self._attributes(x, is_librarys)
         elif wrapped := reachable.own_dict(x).get("__wrapped__"):
             yield ref(wrapped)
-        elif _package(kind.__module__) != "stridewise" and not (is_librarys and reachable.is_record(x)):
+        elif _package(kind.__module__) != "stridewise" and not (
+            is_librarys and reachable.is_record(x)
+        ):
             try:
                 yield ref(x.__reduce_ex__(2))
             except Exception:  # Such as a lock or a stream, which libraries have and models do not.

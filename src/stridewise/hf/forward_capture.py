@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -13,10 +14,16 @@ from torch.export import Dim
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from stridewise import api
-from stridewise.errors import UnsupportedError
+from stridewise.calibration.inputs import Calls
+from stridewise.calibration.models import with_modules_named
+from stridewise.compiler.settings import Settings
+from stridewise.errors import SizeError, UnsupportedError
 from stridewise.frontend.size_guards import branches_ignored
+from stridewise.hf.captures import Captures
 from stridewise.hf.complex_pairs import traced_in_pairs
 from stridewise.hf.image_sizes import images_of_any_size
+from stridewise.hf.witness import watched
+from stridewise.ir.program import Program
 from stridewise.saving import Compiled
 from stridewise.torch_private import pytree
 
@@ -86,24 +93,22 @@ def compile_call(
     """
 
     def by_name(**tensors: torch.Tensor) -> Any:
-        return traced_in_pairs(forward, **call.arguments(tensors))
+        with watched():
+            return traced_in_pairs(forward, **call.arguments(tensors))
 
     parameters = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY) for x in call.tensors]
     by_name.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper = torch.nn.Module()
     wrapper.model, wrapper.forward = model, by_name
+    captures = Captures(model, "forward", call.kind)
 
     def compile_for(examples: Mapping[str, torch.Tensor]) -> Compiled:
         shapes = {
             name: _symbols(x.shape, call.shapes[name], [seen[name] for seen in earlier])
             for name, x in examples.items()
         }
-        has_image = any(dim > 2 for dims in shapes.values() for dim in dims)
-        images = images_of_any_size() if has_image else nullcontext()
-        with attention_for_any_length(), images, torch.inference_mode(False):
-            return api.compile(
-                wrapper, (), examples, dynamic_shapes=shapes, **options_for(options, examples)
-            )
+        settings = with_modules_named(Settings.of(options_for(options, examples)), wrapper)
+        return _compile(captures, (wrapper, (), examples, shapes), settings)
 
     # Tracing specializes on a size of 1, so try larger examples first.
     larger = {name: _without_ones(x) for name, x in call.tensors.items()}
@@ -112,6 +117,46 @@ def compile_call(
         with suppress(UnsupportedError):
             return compile_for(larger)
     return compile_for({name: x.contiguous() for name, x in call.tensors.items()})
+
+
+def _compile(captures: Captures, call: tuple[Any, Any, Any, Any], settings: Settings) -> Compiled:
+    """`api.compile`, less the trace and the check if the cache holds them."""
+    _, _, examples, symbols = call
+
+    @contextmanager
+    def patched() -> Iterator[None]:
+        has_image = any(dim > 2 for dims in symbols.values() for dim in dims)
+        images = images_of_any_size() if has_image else nullcontext()
+        with attention_for_any_length(), images, torch.inference_mode(False):
+            yield
+
+    trace = patched()(functools.partial(api.traced, *call, copy_weights=False))
+    # The first trace is kept for all sizes of its symbols. Those that it refuses get their own.
+    exact = [(tuple(x.shape), [*symbols[name]]) for name, x in examples.items()]
+    kind: object = [[None if i in free else n for i, n in enumerate(x)] for x, free in exact]
+    program = captures.find(trace, kind)
+    if program and not takes(program, examples.values()):
+        program = captures.find(trace, kind := exact)
+    program = program or captures.make(trace, kind)
+    # A program with a guard must be able to check its variants.
+    checked = None if program.signature.guard else captures.verdict(settings, kind)
+    with patched():
+        own = settings._replace(check=False) if checked else settings
+        compiled = api.compile_traced(program, call, own, Calls())
+    if checked:
+        compiled.checked = checked
+    elif compiled.checked.error is not None:
+        captures.keep_verdict(compiled.checked, settings, kind)
+    return compiled
+
+
+def takes(program: Program, tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether these arguments pass the program's guards on sizes."""
+    shapes = [tuple(x.shape) for x in (*tensors, *(x.tensor for x in program.signature.state))]
+    with suppress(SizeError):
+        program.signature.solve(program.parameters, shapes, ())
+        return True
+    return False
 
 
 def options_for(options: Mapping[str, Any], arguments: Collection[str]) -> dict[str, Any]:

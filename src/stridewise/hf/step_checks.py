@@ -121,7 +121,7 @@ def takes_padding(functions: StepFunctions) -> bool:
     return False
 
 
-def check_faithful(functions: StepFunctions, layout: Layout, script: Script) -> None:
+def _check_faithful(functions: StepFunctions, layout: Layout, script: Script) -> None:
     """Raise unless the steps, run in eager, are the model's.
 
     The check of a build cannot tell that if its options allow other results, or turn it off.
@@ -141,14 +141,26 @@ def check_faithful(functions: StepFunctions, layout: Layout, script: Script) -> 
     ours, theirs = ({name: to_array(x) for name, x in each.items()} for each in (found, expected))
     if not relative_l2(ours, theirs) <= 10 * functions.tolerance:
         raise UnsupportedError("its logits depend on more than its cache and its new tokens.")
-    if layout.cache.states and not functions.ignores_cuts((4,), (1, 1, 1, 1)):
-        raise UnsupportedError("its code computes a prompt by other formulas than a single token.")
 
 
 def check_engine(
     engine: Engine, functions: StepFunctions, script: Script, settings: Settings
 ) -> Checked:
-    """Raises a `MismatchError` unless the compiled steps give the model's logits."""
+    """Raise an `UnsupportedError` for steps that are not the model's, or a `MismatchError`."""
+    layout, checked = engine.form, Checked()
+    try:
+        checked = _compare(engine, functions, script, settings)
+    finally:  # If the build agrees with the model, its steps do too.
+        if checked.error is None or not checked.error <= 10 * functions.tolerance:
+            _check_faithful(functions, layout, script)
+    if layout.cache.states and not functions.ignores_cuts((4,), (1, 1, 1, 1)):
+        raise UnsupportedError("its code computes a prompt by other formulas than a single token.")
+    return checked
+
+
+def _compare(
+    engine: Engine, functions: StepFunctions, script: Script, settings: Settings
+) -> Checked:
     if reason := why_unchecked(settings, ()):
         return Checked(unchecked=reason)
     fast, eager = torch.nn.Module(), torch.nn.Module()

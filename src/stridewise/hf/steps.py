@@ -17,15 +17,18 @@ from stridewise import api
 from stridewise.calibration.inputs import read_calls
 from stridewise.calibration.models import round_model
 from stridewise.compiler.settings import Settings, build
-from stridewise.errors import InputError, SizeError, UnsupportedError
+from stridewise.errors import InputError, UnsupportedError
 from stridewise.generation.engine import Engine
 from stridewise.generation.layout import CacheLayout, Layout
 from stridewise.hf import step_checks
+from stridewise.hf.captures import Captures
 from stridewise.hf.complex_pairs import traced_in_pairs
 from stridewise.hf.forward import uncompiled
-from stridewise.hf.forward_capture import attention_for_any_length, options_for
+from stridewise.hf.forward_capture import attention_for_any_length, options_for, takes
 from stridewise.hf.step_functions import Source, StepFunctions
+from stridewise.hf.witness import watched
 from stridewise.ir.program import Program
+from stridewise.runtime.report import Checked
 from stridewise.runtime.tensors import to_array
 from stridewise.saving import Compiled, Module
 from stridewise.signature import Branch
@@ -87,43 +90,53 @@ def compile_steps(
     source: torch.Tensor | None = None,
 ) -> Engine:
     """An engine that has run `script` as the model does. It can encode if `source` is given."""
-    layout = functions.layout._replace(takes_padding=step_checks.takes_padding(functions))
-    if source is not None:
-        layout = layout._replace(source_dtype=to_array(source).dtype.name)
+    example = functions.source
+    how = type(script).__name__, functions.layout, functions.takes_positions, functions.extras
+    captures = Captures(functions.model, *how, example and (example.kind, example.hidden.shape[2:]))
+    verdict: tuple[Layout, Checked] | None = captures.verdict(settings)
     with collector_paused():
-        step, layout = _capture_step(functions, layout)
-        step_checks.check_faithful(functions, layout, script)
+        if verdict:
+            layout = verdict[0]
+            step = _step_program(functions, captures, 1 if layout.takes_one_token else _TOKENS)
+        else:
+            layout = functions.layout._replace(takes_padding=step_checks.takes_padding(functions))
+            step, layout = _capture_step(functions, captures, layout)
         programs = {"step": step}
-        if example := functions.source:
+        if example:
             hidden = _Input("hidden", example.repeated(_ROWS).hidden, _leading(2))
-            programs["project"] = _trace(functions, functions.project, [hidden])
+            programs["project"] = _trace(functions, captures, functions.project, [hidden])
         if source is not None:
+            layout = layout._replace(source_dtype=to_array(source).dtype.name)
             free = 1 if source.is_floating_point() else 2
             given = _Input(
                 functions.model.main_input_name, torch.stack([source] * _ROWS), _leading(free)
             )
-            programs["encode"] = _trace(functions, functions.encode, [given])
+            programs["encode"] = _trace(functions, captures, functions.encode, [given])
         rounding = round_model(programs, settings, read_calls(settings.calibration, None))
         entries = {}
         for name, program in programs.items():
             own = Settings.of(options_for(settings._asdict(), [x.name for x in program.inputs]))
             entries[name] = Compiled(build(program, own, rounding), settings.threads)
     engine = Engine(Module(entries), layout.to_json())
-    checked = step_checks.check_engine(engine, functions, script, settings)
+    if not verdict:
+        verdict = layout, step_checks.check_engine(engine, functions, script, settings)
+        captures.keep_verdict(verdict, settings)
     for entry in entries.values():
-        entry.checked = checked
+        entry.checked = verdict[1]
     return engine
 
 
-def _capture_step(functions: StepFunctions, layout: Layout) -> tuple[Program, Layout]:
+def _capture_step(
+    functions: StepFunctions, captures: Captures, layout: Layout
+) -> tuple[Program, Layout]:
     """A step for any number of tokens, or else for one, which any text can be fed through."""
     if not layout.takes_one_token:
         with suppress(UnsupportedError):
-            program = _step_program(functions, _TOKENS)
+            program = _step_program(functions, captures, _TOKENS)
             sizes = (1, 1), (1, _WIDTH), (_TOKENS, _TOKENS)
             if all(_takes(program, _step_inputs(functions, *x)) for x in sizes):
                 return program, layout
-    program = _step_program(functions, 1)
+    program = _step_program(functions, captures, 1)
     return program, _with_least_entries(functions, program, layout._replace(takes_one_token=True))
 
 
@@ -141,15 +154,12 @@ def _with_least_entries(functions: StepFunctions, step: Program, layout: Layout)
 
 
 def _takes(program: Program, inputs: Sequence[_Input]) -> bool:
-    with suppress(SizeError):
-        program.signature.solve(program.parameters, [tuple(x.example.shape) for x in inputs], ())
-        return True
-    return False
+    return takes(program, (x.example for x in inputs))
 
 
-def _step_program(functions: StepFunctions, count: int) -> Program:
+def _step_program(functions: StepFunctions, captures: Captures, count: int) -> Program:
     inputs = _step_inputs(functions, count, _WIDTH)
-    program = _trace(functions, functions.step, inputs)
+    program = _trace(functions, captures, functions.step, inputs)
     returns: Any = program.signature.returns
     pools = [i for i, x in enumerate(inputs) if x.name.startswith("pool")]
     results = returns.children[: len(returns.children) - len(pools)]
@@ -232,10 +242,14 @@ def _masks_always_made() -> Iterator[None]:
 
 
 def _trace(
-    functions: StepFunctions, function: Callable[..., Any], inputs: Sequence[_Input]
+    functions: StepFunctions,
+    captures: Captures,
+    function: Callable[..., Any],
+    inputs: Sequence[_Input],
 ) -> Program:
     def forward(*tensors: torch.Tensor) -> Any:
-        return traced_in_pairs(function, *tensors)
+        with watched():
+            return traced_in_pairs(function, *tensors)
 
     parameters = [
         inspect.Parameter(x.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in inputs
@@ -244,7 +258,12 @@ def _trace(
     wrapper = torch.nn.Module()
     wrapper.model, wrapper.forward = functions.model, forward
     _, examples, symbols = zip(*inputs)
-    with attention_for_any_length(), _masks_always_made(), torch.inference_mode(False):
-        program = api.traced(wrapper, examples, None, symbols, copy_weights=False)
-    # The engine passes separate, contiguous arrays.
-    return replace(program, signature=replace(program.signature, guard=None))
+
+    def trace() -> Program:
+        with attention_for_any_length(), _masks_always_made(), torch.inference_mode(False):
+            program = api.traced(wrapper, examples, None, symbols, copy_weights=False)
+        # The engine passes separate, contiguous arrays.
+        return replace(program, signature=replace(program.signature, guard=None))
+
+    kind = function.__name__, [(x.name, x.example.dtype, x.example.shape) for x in inputs]
+    return captures.find(trace, kind) or captures.make(trace, kind)

@@ -125,6 +125,11 @@ def _checksum(tensor: Tensor, owners: int, is_trusted: bool) -> int:
     return checksum
 
 
+def known_checksum(tensor: Tensor) -> int | None:
+    """The checksum of the tensor's storage, if its mark shows that nothing has written to it."""
+    return _StorageState.of(tensor).checksum if _has_mark(tensor) else None
+
+
 def _is_dense(tensor: Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     has_bytes = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested

@@ -7,7 +7,6 @@ from pathlib import Path
 import llvmlite
 
 
-
 @functools.cache
 def release() -> str:
     """A digest of the source, since an install from git changes under one version number."""

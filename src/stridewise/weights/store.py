@@ -52,9 +52,13 @@ def derived_name(data: Array, sources: Iterable[str]) -> str:
     return generated_name(data, ",".join(named))
 
 
+def is_generated(name: str) -> bool:
+    return "#" in name
+
+
 def sources_of(name: str) -> list[str]:
     """The model's own names for the weights that this one is, or is derived from."""
-    return _RESERVED.split(name)[0].split(",") if "#" in name else [name]
+    return _RESERVED.split(name)[0].split(",") if is_generated(name) else [name]
 
 
 def free_name(data: Array, wanted: str, weights: WeightStore) -> str:

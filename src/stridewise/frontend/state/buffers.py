@@ -20,7 +20,11 @@ from stridewise.signature import State
 from stridewise.torch_private import storage_id
 
 _SMALL = 64
-"""A read-only tensor of up to this many elements is not faked, so that Python can read its data."""
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    """A small tensor that is only read is not faked, so that Python can read its data."""
+    return tensor.numel() <= _SMALL
 
 
 class Buffers:
@@ -45,9 +49,7 @@ class Buffers:
         names: dict[int, str] = {}
         for i, member in enumerate(self._members):
             tensor = member.tensor
-            if not _is_ordinary(tensor) or (
-                tensor.numel() <= _SMALL and id(tensor) not in self._live
-            ):
+            if not _is_ordinary(tensor) or (is_small(tensor) and id(tensor) not in self._live):
                 continue
             if i in self._assigned and self._is_shared(member):
                 # An assignment unties this member from the others that hold the same tensor.
