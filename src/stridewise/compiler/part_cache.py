@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise.dtypes import Array
-from stridewise.ir.program import Program, Value
+from stridewise.ir.program import Origin, Program, Value
 from stridewise.ir.stages import noting_reads
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.executable import Part
@@ -162,6 +162,8 @@ def _digest(root: object) -> str:
         if isinstance(x, Program):
             body = described((x.inputs, x.operations, x.results, x.signature.writes))
             return body, *((name, _literal(data)) for name, data in x.weights.items())
+        if isinstance(x, Origin):
+            return x.op, x.module  # No part holds a line, which any edit of a script would move.
         if dataclasses.is_dataclass(x):
             return tuple(described(getattr(x, name)) for name in x.__dataclass_fields__)
         if isinstance(x, tuple | list):

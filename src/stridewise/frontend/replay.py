@@ -100,7 +100,7 @@ class Replays:
         """All that decides the nodes of a call. Its tensors are added to `tensors`."""
         firsts: dict[Hashable, int] = {}
 
-        def described(x: Any) -> Hashable:
+        def described(x: Any) -> Any:
             kind = type(x)
             if kind in _CONSTANTS:
                 return kind, x
@@ -243,9 +243,10 @@ def _is_size(node: Node) -> bool:
 
 def _is_replayable(node: Node) -> bool:
     op = node.target
-    is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
-    is_plain = op is operator.getitem or (is_aten and _NEVER_REPLAYED.isdisjoint(op.tags))
-    return is_plain and not node.meta.get("unbacked_bindings")
+    if not isinstance(op, OpOverload):
+        return op is operator.getitem
+    has_new_sizes = bool(node.meta.get("unbacked_bindings"))
+    return op.namespace == "aten" and _NEVER_REPLAYED.isdisjoint(op.tags) and not has_new_sizes
 
 
 def _is_torchs_own(func: Any) -> bool:

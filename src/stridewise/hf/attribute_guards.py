@@ -74,15 +74,15 @@ class _Recorder:
     """A descriptor, since Dynamo refuses to trace a `cond` if `__getattribute__` is a function."""
 
     def __init__(self, original: Callable[[Any, str], Any], names: set[str]) -> None:
-        self._original, self._names = original, names
+        self.__wrapped__, self._names = original, names
 
     def __get__(self, holder: Any, kind: type) -> Any:
-        return self._original if holder is None else MethodType(self._get, holder)
+        return self.__wrapped__ if holder is None else MethodType(self._get, holder)
 
     def _get(self, holder: Any, name: str) -> Any:
         if name != _EVERY_NAME or _reads_by_name(sys._getframe(1).f_globals):
             self._names.add(name)
-        return self._original(holder, name)
+        return self.__wrapped__(holder, name)
 
 
 def _reads_by_name(reader: Mapping[str, Any]) -> bool:

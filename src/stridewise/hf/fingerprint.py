@@ -73,7 +73,8 @@ _PATCHABLE = {
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
 }
 """The modules of Python and PyTorch whose functions models compute with."""
-_TRACERS_OWN = {"mpmath", "typing_extensions"}
+_TRACERS_OWN = "mpmath", "typing_extensions", "namedtuple_"
+"""How the names begin of the other modules whose code the tracer runs."""
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 
@@ -111,7 +112,7 @@ class Fingerprint:
 
     def covers(self, code: types.CodeType, home: str) -> bool:
         """Whether a change to this function of the Python module `home` would change the digest."""
-        if code in self.code or is_stateless(home) or _package(home) in _TRACERS_OWN:
+        if code in self.code or is_stateless(home) or home.startswith(_TRACERS_OWN):
             return True
         # A module that was not loaded had not been patched, so the library's version covers it.
         return (
@@ -122,8 +123,8 @@ class Fingerprint:
         """`value` in a row. It `is_librarys` if it is reached through a library's own code."""
         kind = type(value)
         if kind in _ATOMS:
-            if kind is str and not is_librarys and value.isidentifier():
-                self._mention([value])  # It may be for `getattr`.
+            if kind is str and value.isidentifier() and (value.isupper() or not is_librarys):
+                self._mention([value])  # It may be for `getattr`, or for `os.environ`.
             return value
         if kind is tuple:
             return tuple([self._ref(x, is_librarys) for x in value])
@@ -240,7 +241,7 @@ class Fingerprint:
         implicit = (
             (key, x)
             for key, x in members
-            if key.startswith("__") and is_a(x, types.FunctionType | staticmethod | classmethod)
+            if key.startswith("__") and hasattr(type(x), "__get__") and not is_a(x, _NAMED)
             if not (is_part and key in _CONSTRUCTORS)  # What those did is in the attributes.
         )
         yield self._ref(tuple(implicit), is_library)

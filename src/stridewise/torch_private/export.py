@@ -66,7 +66,7 @@ def making_fakes(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def wrap_as_fake(mode: FakeTensorMode, meta: Any, device: Any, requires_grad: bool) -> FakeTensor:
+def wrap_as_fake(mode: FakeTensorMode, meta: Any, device: Any, requires_grad: bool) -> Any:
     fake = FakeTensor(mode, meta, device)
     return fake.requires_grad_() if requires_grad else fake
 

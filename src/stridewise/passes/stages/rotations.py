@@ -38,7 +38,7 @@ def find_rotated(graph: Graph) -> dict[Value, Rotated]:
         match stage.value, factors(stage.value):
             case Reduce(_, (j,)), (stored, Element(_, Weight() as matrix, (Var() as i, last))):
                 is_in_place = last is j and i is stage.at[-1] and i not in stored.variables
-                if is_in_place and is_rotation(matrix.data) and can_evaluate(stored):
+                if is_in_place and can_evaluate(stored) and is_rotation(matrix.data):
                     value = substitute(stored, {j: i})
                     found[stage.tensor] = Rotated(stage, replace(stage, value=value))
     return found
