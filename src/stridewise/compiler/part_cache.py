@@ -24,7 +24,7 @@ from stridewise.ir.stages import noting_reads
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.executable import Part
 from stridewise.runtime.sizing import PlanRunner
-from stridewise.signature import Signature
+from stridewise.signature import Leaf
 from stridewise.support import cache
 from stridewise.support.debug_hooks import is_observed
 from stridewise.support.release import release
@@ -36,6 +36,15 @@ from stridewise.weights.store import Packed, WeightStore, is_splat
 
 _MOST_DERIVED_BYTES = 1 << 26
 """A part that has computed more weights than this is not kept, since they would fill the cache."""
+_FOR_THE_CALLER: dict[str, Any] = {
+    "parameters": (),
+    "returns": Leaf(0),
+    "state": (),
+    "guard": None,
+    "edits": (),
+    "conditions": (),
+}
+"""The fields of a signature with the user's objects. Neither the key nor the passes see them."""
 _ATOMS = {type(None), bool, int, str}
 
 
@@ -63,9 +72,8 @@ def compile_or_load(
     prefix: str,
     options: PassOptions,
 ) -> Part:
-    # Passes see no more of the signature than the key has.
-    bare = dataclasses.replace(Signature.plain((), 0), writes=program.signature.writes)
-    program = dataclasses.replace(program, signature=bare)
+    signature = dataclasses.replace(program.signature, **_FOR_THE_CALLER)
+    program = dataclasses.replace(program, signature=signature)
     if is_observed() or options.tuning_seconds or not target.has_kernels:
         return compile_whole(program, target, prefix, options)
     key = "part", release(), _digest((program, target, prefix, options))
@@ -160,12 +168,13 @@ def _digest(root: object) -> str:
 
     def fields(x: Any) -> object:
         if isinstance(x, Program):
-            body = described((x.inputs, x.operations, x.results, x.signature.writes))
+            body = described((x.inputs, x.operations, x.results, x.signature))
             return body, *((name, _literal(data)) for name, data in x.weights.items())
         if isinstance(x, Origin):
             return x.op, x.module  # No part holds a line, which any edit of a script would move.
         if dataclasses.is_dataclass(x):
-            return tuple(described(getattr(x, name)) for name in x.__dataclass_fields__)
+            compared = (y.name for y in dataclasses.fields(x) if y.compare)
+            return tuple(described(getattr(x, name)) for name in compared)
         if isinstance(x, tuple | list):
             return tuple(map(described, x))
         if isinstance(x, frozenset):

@@ -9,9 +9,8 @@ from stridewise.dtypes import DType, paired_i8
 from stridewise.ir.nests import Nests
 from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.executable import Part
-from stridewise.targets.cpu.build import Kernels, build
 from stridewise.runtime.plan import Plan
-from stridewise.targets.cpu.build import build
+from stridewise.targets.cpu.build import Kernels, build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 from stridewise.targets.cpu.tuning import tuned_variants
 from stridewise.targets.options import PassOptions
@@ -45,6 +44,7 @@ class CpuTarget(Target):
         fits = weight_bytes <= _L2_CACHES_IN_L3 * self.cpu.chip.l2_bytes
         chip = replace(self.cpu.chip, has_weights_in_cache=fits)
         return replace(self, cpu=replace(self.cpu, chip=chip))
+
     def runner(self, plan: Plan[MachineCode]) -> CpuRunner:
         return CpuRunner(plan)
 
@@ -53,6 +53,4 @@ class CpuTarget(Target):
         cpu = replace(self.cpu, chip=replace(self.cpu.chip, may_flush=may_flush))
         variants = tuned_variants(nests, cpu, options) if options.tuning_seconds else {}
         built = build(nests, cpu, options, variants, self.kernels, prefix)
-        return Part(CpuRunner(built.plan), built.kernels, built.source, built.plan.weights)
-        built = build(nests, cpu, options, variants, prefix)
         return Part(self.runner(built.plan), built.kernels, built.source, built.plan.weights)
