@@ -96,7 +96,9 @@ class Fingerprint:
         for module in model.modules():
             held = *parameter_dict(module).values(), *buffer_dict(module).values()
             self.members |= {id(x): x for x in held if x is not None}
-            self._libraries.update(_package(x.__module__) for x in type(module).__mro__)
+        for kind in {base for x in model.modules() for base in type(x).__mro__}:
+            forward = getattr(vars(kind).get("forward"), "__globals__", {})  # It may be decorated.
+            self._libraries |= {_package(kind.__module__), _package(forward.get("__name__"))}
         self._storages: dict[int, int] = {}
         self._words = {"forward"}
         self._unnamed: dict[str, list[tuple[int, Any, bool]]] = collections.defaultdict(list)

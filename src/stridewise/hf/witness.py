@@ -50,6 +50,7 @@ class Witness(TorchFunctionMode):
         self.read: set[int] = set()
         """Those of them whose values may have reached Python."""
         self.is_complete = True
+        self._import: FrameType | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -65,8 +66,13 @@ class Witness(TorchFunctionMode):
                 sys.setprofile(None)
 
     def _note(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call":
-            self.functions[frame.f_code] = frame.f_globals.get("__name__", "")
+        if self._import:  # What a module does while it is imported is no part of the model.
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call":
+            home = self.functions[frame.f_code] = frame.f_globals.get("__name__", "")
+            if home == "importlib._bootstrap":
+                self._import = frame
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
