@@ -5,6 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOSA := .venv/tosa
 
+export STRIDEWISE_PROGRESS := 0
 export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
 BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face memory \

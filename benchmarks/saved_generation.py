@@ -27,7 +27,7 @@ from benchmarks.kept import exported, kept
 from benchmarks.report import new_table
 
 T5 = "google-t5/t5-small"
-PARTS = "texts", "translation", "decoding", "start"
+PARTS = "texts", "translation", "decoding", "start", "command"
 BATCH = 8
 QUESTION = [{"role": "user", "content": "What is a compiler?"}]
 FOUR_BEAMS = {"num_beams": 4, "early_stopping": True}
@@ -186,7 +186,6 @@ def race_decoding(console: Console, threads: int, rounds: int, llama_bench: str 
 
 def measure_start(console: Console, threads: int, rounds: int) -> None:
     path, how = exported(MODEL, "generate", "int8"), {"max_new_tokens": NEW_TOKENS}
-    compileall.compile_dir(Path(sw.__file__).parent, quiet=1)  # As installing a wheel does.
     runs = [in_new_process(path, threads, [QUESTION], **how) for _ in range(rounds)]
     waited = statistics.median(x.first_token_seconds for x in runs)
     config = transformers.AutoConfig.from_pretrained(MODEL)
@@ -196,6 +195,26 @@ def measure_start(console: Console, threads: int, rounds: int) -> None:
     console.print(f"A new process gives a chat's first token in {waited:.2f} s.")
     rest = peak - needed
     console.print(f"It peaks at {peak / 1e6:.0f} MB: weights, cache and {rest / 1e6:.0f} MB more.")
+
+
+def measure_command(console: Console, threads: int, rounds: int) -> None:
+    """The first run exports the model. Each later one asks the hub whether it has changed."""
+    words = "generate", MODEL, QUESTION[0]["content"], "-n", "8", "--threads", str(threads)
+
+    def first_token_seconds() -> float:
+        command, began = (sys.executable, "-m", "stridewise.cli", *words), time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+            has_text, waited = child.stdout.read(1), time.perf_counter() - began
+            _, errors = child.communicate()
+        if child.returncode or not has_text:
+            sys.exit(errors.decode())
+        return waited
+
+    _, *later = (first_token_seconds() for _ in range(1 + rounds))
+    waited = statistics.median(later)
+    console.print(
+        f"`stridewise generate NAME`, run again, prints a token in {waited:.2f} s, in f32."
+    )
 
 
 def main() -> int:
@@ -209,8 +228,11 @@ def main() -> int:
         race_translation(console, threads, rounds)
     if "decoding" in parts:
         race_decoding(console, threads, rounds, arguments.llama_bench)
+    compileall.compile_dir(Path(sw.__file__).parent, quiet=1)  # As installing a wheel does.
     if "start" in parts:
         measure_start(console, threads, rounds)
+    if "command" in parts:
+        measure_command(console, threads, rounds)
     return 0 if is_same else 1
 
 

@@ -19,6 +19,7 @@ from stridewise.runtime.report import Checked
 from stridewise.saving import Compiled, Module
 from stridewise.support.collector import collector_paused
 from stridewise.support.debug_hooks import log
+from stridewise.support.progress import shown_if_slow
 from stridewise.verification.reference import Interpreted, Reference
 from stridewise.verification.result import Verification
 from stridewise.verification.search import search
@@ -90,8 +91,10 @@ def compile(
             "dynamic_shapes has no effect on a program: its capture fixed its sizes.", stacklevel=2
         )
     if isinstance(model, ir.Program):
-        return Compiled(build(model, settings, round_model({"": model}, settings, calls)), threads)
-    with collector_paused():
+        with shown_if_slow():
+            rounding = round_model({"": model}, settings, calls)
+            return Compiled(build(model, settings, rounding), threads)
+    with shown_if_slow(), collector_paused():
         call = model, args, kwargs, dynamic_shapes
         return compile_traced(traced(*call, copy_weights=False), call, settings, calls)
 
@@ -138,7 +141,7 @@ def compile_module(
         for name, x in points.items()
     }
     entries, promises = {}, settings.for_passes().ranges
-    with collector_paused():
+    with shown_if_slow(), collector_paused():
         programs = {
             name: traced(*calls[name], copy_weights=False, entry=x) for name, x in points.items()
         }

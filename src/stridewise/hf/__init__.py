@@ -22,6 +22,7 @@ from stridewise.hf.rounding import KeptWide, round_matrices
 from stridewise.hf.rounding_cost import RoundingCost
 from stridewise.hf.weight_guards import mark_weights
 from stridewise.runtime.allocation import release_free_memory
+from stridewise.support.progress import shown_if_slow
 from stridewise.weights.formats import find_compute
 from stridewise.weights.wide import read_patterns, resolved
 
@@ -62,7 +63,7 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
             accelerate_generation(part)
 
     if any(settings.storage):
-        with _methods_restored_on_failure(parts):
+        with shown_if_slow(), _methods_restored_on_failure(parts):
             install(*round_matrices(root, parts, settings, install))
         release_free_memory()
     else:

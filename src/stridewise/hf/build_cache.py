@@ -18,6 +18,7 @@ from stridewise.hf.loans import WideCopies, settle_loans
 from stridewise.hf.reporting import FIRST_CALL, Compile, Entry, History, listed
 from stridewise.hf.weight_guards import WeightGuard
 from stridewise.saving import Compiled
+from stridewise.support.progress import shown_if_slow
 from stridewise.torch_private import buffer_dict
 
 _MOST_BUILDS = 8
@@ -128,7 +129,12 @@ class BuildCache:
             self._versions.pop()
         reason, began = reason if version.builds else version.cause, time.perf_counter()
         try:
-            with recording_reads(self._names), records_refused(), WideCopies(_KEPT_BYTES).in_use():
+            with (
+                shown_if_slow(),
+                recording_reads(self._names),
+                records_refused(),
+                WideCopies(_KEPT_BYTES).in_use(),
+            ):
                 build = make()
             version.builds.append(build)
         finally:

@@ -27,6 +27,7 @@ from stridewise.hf.rounding_cost import RoundingCost
 from stridewise.hf.stored_layers import StoredLayers, f32_converter
 from stridewise.runtime.report import MeasuredOn
 from stridewise.support.contexts import setting
+from stridewise.support.debug_hooks import log
 from stridewise.torch_private import pytree
 from stridewise.verification import examples
 from stridewise.verification.arrays import Arguments, named_arrays
@@ -61,6 +62,7 @@ def round_matrices(
 
     @functools.cache
     def originals() -> Expected | None:
+        log.info("measuring what rounding costs")
         stored.store_exactly()
         to_f32()
         with contextlib.suppress(InputError):  # The model may not take what was made up.

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
 from stridewise.support.contexts import setting
+from stridewise.support.progress import StageLog
 
 Observer: TypeAlias = Callable[[object], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
-log = logging.getLogger("stridewise")
+log = StageLog(logging.getLogger("stridewise"))
 
 PASS_NAMES: set[str] = set()
 

@@ -15,6 +15,7 @@ from stridewise.errors import InputError
 from stridewise.hf.exporters.source import Source
 from stridewise.support.debug_hooks import log
 from stridewise.support.files import check_replaceable
+from stridewise.support.progress import shown_if_slow
 from stridewise.tasks import TASKS
 from stridewise.tasks.task import Task, destination
 
@@ -40,9 +41,10 @@ def export(
         raise InputError(f"task must be one of {[*TASKS]}, not {task!r}.")
     Settings.of(options)  # Bad options and a bad path are refused before the slow work.
     check_replaceable(name := destination(path))
-    exported = compile_task(Source(name_or_model, tokenizer, options), task, **options)
-    log.info("saving")
-    exported.save(name)
+    with shown_if_slow():
+        exported = compile_task(Source(name_or_model, tokenizer, options), task, **options)
+        log.info("saving")
+        exported.save(name)
     return exported
 
 

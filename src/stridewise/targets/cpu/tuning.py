@@ -26,6 +26,7 @@ from stridewise.runtime.plan import Plan
 from stridewise.schedules.cpu.gemm_config import as_gemm
 from stridewise.schedules.cpu.variant import Variant
 from stridewise.support import cache
+from stridewise.support.debug_hooks import log
 from stridewise.targets.cpu.build import build
 from stridewise.targets.cpu.chips import Cpu
 from stridewise.targets.options import PassOptions
@@ -73,30 +74,26 @@ def tuned_variants(nests: Nests, cpu: Cpu, options: PassOptions) -> dict[Nest, V
     if not tried:
         return best
 
-    # Importing these draws from the user's `random`, which only those who tune should notice.
-    from rich.console import Console
-    from rich.progress import Progress
-
+    log.info("tuning")
     champion = build(nests, cpu, options, best, {})
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        for move in progress.track(range(min(tried.values()), moves), description="Tuning"):
-            if time.monotonic() > deadline:
-                break
-            open_nests = [nest for nest, count in tried.items() if count == move]
-            tried |= dict.fromkeys(open_nests, move + 1)
-            trial = best | {nest: list(best[nest].neighbours())[move] for nest in open_nests}
-            challenger = build(nests, cpu, options, trial, {})
-            if challenger.source == champion.source:
-                continue
-            old, new = _race(nests, champion.plan, challenger.plan)
-            winners = {}
-            for nest in open_nests:
-                steps = [i for i, launch in enumerate(nests.launches) if launch.nest == nest]
-                if np.quantile(new[:, steps].sum(1) / old[:, steps].sum(1), 0.75) < _MARGIN:
-                    winners[nest] = trial[nest]
-            if winners:
-                best |= winners
-                champion = build(nests, cpu, options, best, {})
+    for move in range(min(tried.values()), moves):
+        if time.monotonic() > deadline:
+            break
+        open_nests = [nest for nest, count in tried.items() if count == move]
+        tried |= dict.fromkeys(open_nests, move + 1)
+        trial = best | {nest: list(best[nest].neighbours())[move] for nest in open_nests}
+        challenger = build(nests, cpu, options, trial, {})
+        if challenger.source == champion.source:
+            continue
+        old, new = _race(nests, champion.plan, challenger.plan)
+        winners = {}
+        for nest in open_nests:
+            steps = [i for i, launch in enumerate(nests.launches) if launch.nest == nest]
+            if np.quantile(new[:, steps].sum(1) / old[:, steps].sum(1), 0.75) < _MARGIN:
+                winners[nest] = trial[nest]
+        if winners:
+            best |= winners
+            champion = build(nests, cpu, options, best, {})
     for nest, count in tried.items():
         _Search(best[nest], count, options.tuning_seconds).store(problem_key(nest, cpu, options))
     return best
