@@ -117,6 +117,11 @@ def test_results_that_are_empty_constant_repeated_or_an_argument(check) -> None:
     check(lambda unused, x: x + 1, torch.arange(3), torch.randn(3))
 
 
+def test_a_recurrent_layer_is_unrolled_into_one_graph(check) -> None:
+    compiled = check(torch.nn.RNN(2, 3, bidirectional=True), torch.randn(3, 2, 2))
+    assert not any(part.regions for part in compiled.executable.parts)
+
+
 def test_each_side_of_a_branch_is_a_graph(check) -> None:
     def model(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,)) + 1

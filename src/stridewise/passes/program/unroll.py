@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from stridewise.coords import Chain
+from stridewise.coords import MAX_SIZE, Chain
 from stridewise.ir.builder import Builder
 from stridewise.ir.loops import copied
 from stridewise.ir.program import Constant, Loop, Operation, Program, Value
@@ -17,6 +17,8 @@ from stridewise.support.debug_hooks import compiler_pass
 @compiler_pass
 def unroll_loops(program: Program, most: int) -> Program:
     """Replace each loop with a fixed count of at most `most` by its iterations."""
+    if program.signature.in_place:  # Only a program of one part can update an input in place.
+        most = MAX_SIZE
 
     def rule(b: Builder, op: Operation) -> Sequence[Value] | None:
         # A size that a fallback determines can have only one value.
