@@ -39,6 +39,7 @@ from stridewise.passes.stages.fuse import (
 )
 from stridewise.passes.stages.integer_products import expand_zero_points
 from stridewise.passes.stages.lower import drop_aliases, lower
+from stridewise.passes.stages.ranks import select_ranks
 from stridewise.passes.stages.rotations import undo_rotations
 from stridewise.passes.stages.rounding import round_factors
 from stridewise.passes.stages.siblings import stack_siblings
@@ -110,6 +111,8 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
     log.info("fusing")
     if target.updates_in_place:
         graph = drop_aliases(graph, [result for result, _, _ in program.signature.aliases])
+    if not target.has_workgroups:
+        graph = select_ranks(graph)
     graph = fuse_dequantize(graph)
     if compute := find_compute(options.compute):
         types = target.factor_types(compute, is_rounded=True)

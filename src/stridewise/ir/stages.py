@@ -173,6 +173,26 @@ class ArgSort(OrderedAlong):
     key: Node
 
 
+class Ranked(Ordered):
+    """What an `ArgSort` of `key` along `source` would hold, from the rank `first` on.
+
+    The ranks run `along` one axis, or none if there is only one. Past the last, values are unknown.
+    """
+
+    along: tuple[Var, ...]
+    source: Var
+    first: Node
+    key: Node
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.along
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return (self.source,)
+
+
 class Rounded(OrderedAlong):
     """The 8-bit codes of `term`, in steps of its greatest magnitude along a row over `GREATEST`.
 

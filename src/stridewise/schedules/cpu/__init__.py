@@ -9,6 +9,8 @@ from stridewise.ir.stages import (
     Banded,
     Drawn,
     Fold,
+    InclusiveScan,
+    Ranked,
     Rounded,
     Scattered,
     Stores,
@@ -26,6 +28,7 @@ from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
 from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter
 from stridewise.schedules.cpu.rounding import schedule_rounding
+from stridewise.schedules.cpu.scans import is_row_scan, schedule_row_scan
 from stridewise.schedules.cpu.slides import as_windows
 from stridewise.schedules.cpu.sorting import schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose
@@ -52,8 +55,10 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
         return schedule_updates(nest, nest.value, chip)
     if isinstance(nest.value, Rounded):
         return schedule_rounding(nest, nest.value, chip)
-    if isinstance(nest.value, ArgSort):
+    if isinstance(nest.value, ArgSort | Ranked):
         return schedule_sort(nest, nest.value, chip)
+    if isinstance(nest.value, InclusiveScan) and is_row_scan(nest, nest.value, chip):
+        return schedule_row_scan(nest, nest.value, chip)
     if isinstance(nest.value, Scattered):
         return schedule_scatter(nest, nest.value, chip)
     if isinstance(nest.value, Fold):

@@ -1,0 +1,114 @@
+"""Stable sorts of a row's keys: by counting if they are few, or else by digits.
+
+Both leave the keys where they are, and arrange items of 64 bits that end in a key's position.
+"""
+
+from __future__ import annotations
+
+from stridewise.coords import Index, ceil_div, minimum
+from stridewise.coords.loops import estimate
+from stridewise.dtypes import i32, i64, u64
+from stridewise.ir.nests import Buffer, load
+from stridewise.ir.scalar import Node, Op, const, index_value, select
+from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.ir import Cell, first_of
+from stridewise.schedules.cpu.sorting.keys import Keys, Order, bit_length, distance, read, shifted
+
+_SHORT_VECTORS = 20
+"""Up to this many vectors of keys, comparing all pairs is quicker than sorting by digits."""
+_NARROW_DIGIT, _WIDE_DIGIT = 8, 11
+_LONG = 4096
+"""From this many keys on, the passes that wide digits save outweigh their many buckets."""
+
+
+def sorted_order(b: KernelBuilder, keys: Keys, size: Index) -> Order:
+    """Sort the first `size` keys."""
+    half = keys.length + keys.lanes
+    items, start = b.scratch(u64, 2 * half), b.cell(const(0, i64))
+    position_bits = b.hold(bit_length(index_value(keys.length) | 1).to(u64))
+    is_short = index_value(size) <= _SHORT_VECTORS * keys.lanes
+    with b.when(is_short):
+        _sort_by_counting(b, keys, size, items)
+    with b.when(~is_short):
+        for i in b.vectors(size, keys.lanes):
+            b.store_whole(items, first_of(i), index_value(i).to(u64), keys.lanes)
+        keys.pad(size)
+        with b.when(keys.fold(Op.OR, size, lambda i: keys.vector(i + 1) < keys.vector(i))):
+            _sort_by_digits(b, keys, size, items, start, position_bits)
+    first = b.locate(b.get(start), 0, half)
+    return lambda rank: _position(load(items, first + rank), position_bits)
+
+
+def _position(item: Node, bits: Node) -> Node:
+    return (item & (const(1, u64) << bits) - 1).to(i64)
+
+
+def _sort_by_counting(b: KernelBuilder, keys: Keys, size: Index, items: Buffer) -> None:
+    """A key's rank is the number of lesser keys, and of equal ones before it."""
+    dtype, ranks = keys.dtype, keys.scratch(keys.dtype)
+    width = keys.lanes * (2 if estimate(keys.length) > keys.lanes else 1)
+    with b.loop(ceil_div(size, width)) as i:
+        start, lane = i * width, b.lanes(0, width)
+        own = b.load_whole(keys.buffer, start, width, lane)
+        rank = b.cell(index_value(start).to(dtype), width)
+        with b.loop(start) as j:
+            b.set(rank, b.get(rank) - (own < keys.at(j)).to(dtype))
+        with b.loop(b.bind(minimum(width, size - start), 1)) as j:
+            other, is_before = keys.at(start + j), index_value(j, i32) < index_value(lane, i32)
+            b.set(rank, b.get(rank) + ((other < own) | other.eq(own) & is_before).to(dtype))
+        with b.loop(size, start + width) as j:
+            b.set(rank, b.get(rank) + (keys.at(j) < own).to(dtype))
+        b.store_whole(ranks, start, b.get(rank), width)
+    with b.loop(size) as i:
+        b.store(items, keys.position(read(b, ranks, i)), index_value(i).to(u64))
+
+
+def _sort_by_digits(
+    b: KernelBuilder, keys: Keys, size: Index, items: Buffer, start: Cell, position_bits: Node
+) -> None:
+    """A radix sort of the distances from the least key, which skips the digits that never vary.
+
+    Each pass moves the items to the other half of their buffer. Above its position, an item holds
+    as many of the digits to come as fit.
+    """
+    half, most = keys.length + keys.lanes, 1 << _WIDE_DIGIT
+    width = select(index_value(size) < _LONG, const(_NARROW_DIGIT, u64), _WIDE_DIGIT)
+    buckets = b.locate((const(1, u64) << width).to(i64), 1, most)
+    mask = index_value(buckets - 1).to(u64)
+    least = keys.fold(Op.MIN, size, keys.vector)
+    varying = keys.fold(Op.OR, size, lambda i: distance(keys.vector(i), least)).to(u64)
+    counts, earlier = b.scratch(keys.word, most), keys.scratch(keys.word)
+    held_until = b.cell(const(0, u64))
+
+    with b.loop(keys.dtype.bits // _NARROW_DIGIT) as number:
+        low = index_value(number).to(u64) * width
+        with b.when((varying >> low & mask).ne(0)):
+            source = b.locate(b.get(start), 0, half)
+            with b.when(b.get(held_until) < low + width):
+                b.set(held_until, low + 64 - position_bits)
+                with b.loop(size) as i:
+                    position = _position(read(b, items, source + i), position_bits)
+                    digits = shifted(distance(keys.at(keys.position(position)), least).to(u64), low)
+                    b.store(items, source + i, digits << (position_bits & 63) | position.to(u64))
+            shift = b.hold(low + 64 - b.get(held_until))
+
+            def bucket(item: Node) -> Index:
+                return b.locate((shifted(item, shift) & mask & most - 1).to(i64), 0, most - 1)
+
+            # Counting also numbers the items of each bucket. If moving them did, its loads would
+            # have to wait for its stores.
+            keys.clear(counts, buckets)
+            with b.loop(size) as i:
+                own = bucket(read(b, items, source + i))
+                b.store(earlier, i, count := read(b, counts, own))
+                b.store(counts, own, count + 1)
+            total = b.cell(const(0, keys.word))
+            with b.loop(buckets) as i:
+                before, count = b.get(total), read(b, counts, i)
+                b.store(counts, i, before)
+                b.set(total, before + count)
+            with b.loop(size) as i:
+                item = read(b, items, source + i)
+                place = keys.position(read(b, counts, bucket(item)) + read(b, earlier, i))
+                b.store(items, half - source + place, item)
+            b.set(start, index_value(half - source))
