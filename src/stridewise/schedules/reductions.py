@@ -9,9 +9,20 @@ from contextlib import contextmanager
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, vector_length
 from stridewise.coords.loops import estimate, trip_count
-from stridewise.dtypes import DType
+from stridewise.dtypes import DType, boolean
 from stridewise.ir.nests import Load
-from stridewise.ir.scalar import Apply, Node, Op, apply, fma, identity, rewrite, select, substitute
+from stridewise.ir.scalar import (
+    Apply,
+    Node,
+    Op,
+    apply,
+    const,
+    fma,
+    identity,
+    rewrite,
+    select,
+    substitute,
+)
 from stridewise.ir.stages import Reduce, find, inside, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of, tail_of
@@ -91,9 +102,17 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
         width = vector_width((x.offset for x in find(Load, total.term)), along, most)
     neutral = identity(total.combiner, total.dtype)
     rounds = total.combiner is Op.ADD and total.dtype.is_float
+    settles = total.dtype == boolean and total.combiner is not Op.XOR and width > 1
 
     def combine(so_far: Node, term: Node) -> Node:
         return combined(total.combiner, so_far, term)
+
+    def is_open(cell: Cell) -> Node:
+        """Whether more terms could change the result. One true term settles an `any`."""
+        if not settles:
+            return const(True, boolean)
+        unchanged = b.cell(b.get(cell).eq(neutral), width)
+        return b.across_lanes(Node.__and__ if along else Node.__or__, unchanged)
 
     @contextmanager
     def partial_sum(cell: Cell, is_long: bool) -> Iterator[Cell]:
@@ -111,7 +130,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
         stride = width if loop is along else 1
         if level > 1:
             length = stride * RUN ** (level - 1)
-            with b.loop(ceil_div(count, length)) as i:
+            with b.loop(ceil_div(count, length)) as i, b.when(is_open(cell)):
                 part = b.part(count, i * length, length)
                 with partial_sum(cell, is_long=True) as inner:
                     run(inner, term, loops, start + i * length, part, level - 1)
@@ -121,7 +140,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
             here = with_reductions_done(b, substitute(term, {loop: start + i}), lanes_of)
             if rest:
                 is_long = not coords.at_most(coords.product(v.extent for v in total.axes), RUN)
-                with partial_sum(cell, is_long) as inner:
+                with b.when(is_open(cell)), partial_sum(cell, is_long) as inner:
                     nest(inner, here, rest)
                 continue
             counted = select(inside(tail_of(i)), here, neutral)
@@ -130,7 +149,7 @@ def _reduce(b: KernelBuilder, total: Reduce, lanes_of: Callable[[DType], int]) -
     def nest(cell: Cell, term: Node, loops: Sequence[Var]) -> None:
         steps = loops[0].bounds[1] // (width if loops[0] is along else 1)
         levels = 1 + sum(steps >= 2 * RUN**level for level in range(1, _MOST_LEVELS))
-        run(cell, term, loops, 0, loops[0].extent, levels if rounds else 1)
+        run(cell, term, loops, 0, loops[0].extent, levels if rounds or settles else 1)
 
     cell = b.cell(neutral, width)
     nest(cell, total.term, axes)

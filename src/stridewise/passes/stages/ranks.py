@@ -13,6 +13,8 @@ from stridewise.ir.scalar import Node, Op, apply, index_value, select, substitut
 from stridewise.ir.stages import ArgSort, Element, Graph, Lookup, Ranked, Stage, find, inside
 from stridewise.support.debug_hooks import compiler_pass
 
+_LONG = 1 << 30
+
 
 @compiler_pass
 def select_ranks(graph: Graph) -> Graph:
@@ -89,5 +91,5 @@ def _window(ranks: Sequence[Index], length: Index) -> tuple[Index, Index] | None
         return None
     ((first, count),) = windows
     is_fixed = not loop_variables(first) and not loop_variables(count)
-    is_short = estimate(count) < estimate(length, 1 << 30)
+    is_short = estimate(count, _LONG) < estimate(length, _LONG)
     return (first, count) if is_fixed and is_short and at_most(0, first) else None

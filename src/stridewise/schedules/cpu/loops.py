@@ -14,9 +14,10 @@ from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.dtypes import f64
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Apply, Node, apply, identity, substitute
-from stridewise.ir.stages import InclusiveScan, Reduce, find
+from stridewise.ir.stages import InclusiveScan, Lookup, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_in
+from stridewise.kernel.math.cpu import ELEMENTARY
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.lookahead import prefetch_rows
 from stridewise.schedules.cpu.reuse import with_row_kept
@@ -33,6 +34,8 @@ _CHUNK = 2048
 _STRIDED_CHUNK = 64
 """A transpose takes fewer, because it comes back to each cache line that it gathers from."""
 _WORTH_HOISTING = 16
+_DEEP_LOOKUP = 3
+"""A lookup that waits for this many others, as in a bisection, leaves the chip idle."""
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
@@ -65,7 +68,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         value = with_weights_along(b, value, along)
         accesses = find(Load, value, store)
         spanning = [total for total in totals if along in total.variables]
-        most_lanes = lanes * ACCUMULATORS if spanning else lanes
+        most_lanes = lanes * (ACCUMULATORS if spanning else _side_by_side(nest, along, lanes))
         width = vector_width((x.offset for x in accesses), along, most_lanes)
         is_strided = not all(is_contiguous(x, along, min(width, 4)) for x in accesses)
         work = trip_count(serial) * max((trip_count(total.axes) for total in spanning), default=1)
@@ -123,6 +126,16 @@ def _cheap_axis(nest: Nest) -> Var | None:
         if sum(v not in x.variables for x in work) >= max(_WORTH_HOISTING, len(work) / 2):
             return v
     return None
+
+
+def _side_by_side(nest: Nest, along: Var, lanes: int) -> int:
+    """How many registers a step takes, so that their long chains of instructions overlap."""
+    if estimate(along.extent) < 4 * ACCUMULATORS * lanes:
+        return 1
+    depths = (len(find(Lookup, x.position)) for x in find(Lookup, nest.value))
+    if isinstance(nest.value, InclusiveScan) or max(depths, default=0) >= _DEEP_LOOKUP:
+        return ACCUMULATORS
+    return 2 if any(x.op in ELEMENTARY for x in find(Apply, nest.value)) else 1
 
 
 def _chunk_length(b: KernelBuilder, extent: Index, start: Index, chunk: int, width: int) -> Index:

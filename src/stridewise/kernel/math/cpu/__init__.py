@@ -39,6 +39,8 @@ _FUNCTIONS: dict[Op, Callable[..., Node]] = {
 _ACTIVATIONS = frozenset([Op.EXP, Op.TANH, Op.ERF])
 """In f32 these have shorter forms, which every target shares."""
 _BY_LOG1P = frozenset([Op.ASINH, Op.ACOSH, Op.ATANH])
+ELEMENTARY = frozenset([*_FUNCTIONS, *_BY_LOG1P]) - {Op.REM}
+"""The ops that become long chains of arithmetic."""
 
 
 def expand(node: Apply) -> Node | None:

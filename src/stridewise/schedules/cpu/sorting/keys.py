@@ -12,6 +12,10 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, first_of
 from stridewise.schedules.cpu.chip import Chip
 
+DIGIT = 8
+"""The bits of a digit. With more, its buckets would not stay in the first-level cache."""
+BUCKETS = 1 << DIGIT
+
 Order = Callable[[Index], Node]
 """Gives the position of the key that has a rank."""
 
@@ -52,9 +56,12 @@ class Keys:
             b.set(total, apply(combiner, b.get(total), term(i * self.lanes)))
         return across(b, combiner, total)
 
-    def clear(self, counts: Buffer, size: Index) -> None:
-        with self._b.loop(size // self.lanes) as i:
-            self._b.store_whole(counts, i * self.lanes, const(0, counts.dtype), self.lanes)
+    def new_counts(self) -> Buffer:
+        """A zero for each value of a digit."""
+        b, counts = self._b, self._b.scratch(self.word, BUCKETS)
+        with b.loop(BUCKETS // self.lanes) as i:
+            b.store_whole(counts, i * self.lanes, const(0, self.word), self.lanes)
+        return counts
 
 
 def _signed(key: Node) -> Node:
@@ -86,3 +93,11 @@ def bit_length(x: Node) -> Node:
 def shifted(x: Node, count: Node) -> Node:
     """`x >> count`, for a count below the width. The mask spares the check of that."""
     return x >> (count.to(x.dtype) & x.dtype.bits - 1)
+
+
+def digit(x: Node, shift: Node) -> Node:
+    return shifted(x, shift).to(i64) & BUCKETS - 1
+
+
+def bucket(b: KernelBuilder, digit: Node) -> Index:
+    return b.locate(digit, 0, BUCKETS - 1)

@@ -12,13 +12,23 @@ from stridewise.ir.nests import Buffer, load
 from stridewise.ir.scalar import Node, Op, const, index_value, select
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, first_of
-from stridewise.schedules.cpu.sorting.keys import Keys, Order, bit_length, distance, read, shifted
+from stridewise.schedules.cpu.sorting.keys import (
+    BUCKETS,
+    DIGIT,
+    Keys,
+    Order,
+    bit_length,
+    bucket,
+    digit,
+    distance,
+    read,
+    shifted,
+)
 
 _SHORT_VECTORS = 20
 """Up to this many vectors of keys, comparing all pairs is quicker than sorting by digits."""
-_NARROW_DIGIT, _WIDE_DIGIT = 8, 11
-_LONG = 4096
-"""From this many keys on, the passes that wide digits save outweigh their many buckets."""
+_AHEAD = 16
+"""How far to prefetch in a bucket. The chip's own prefetcher cannot follow so many."""
 
 
 def sorted_order(b: KernelBuilder, keys: Keys, size: Index) -> Order:
@@ -30,10 +40,16 @@ def sorted_order(b: KernelBuilder, keys: Keys, size: Index) -> Order:
     with b.when(is_short):
         _sort_by_counting(b, keys, size, items)
     with b.when(~is_short):
-        for i in b.vectors(size, keys.lanes):
-            b.store_whole(items, first_of(i), index_value(i).to(u64), keys.lanes)
         keys.pad(size)
-        with b.when(keys.fold(Op.OR, size, lambda i: keys.vector(i + 1) < keys.vector(i))):
+        falls = keys.fold(
+            Op.ADD, size, lambda i: (keys.vector(i + 1) < keys.vector(i)).to(keys.word)
+        ).to(i64)
+        # Keys that never fall are in order already, and keys that always do are in reverse.
+        is_reversed = falls.eq(index_value(size - 1))
+        for i in b.vectors(size, keys.lanes):
+            position = select(is_reversed, index_value(size - 1 - i), index_value(i))
+            b.store_whole(items, first_of(i), position.to(u64), keys.lanes)
+        with b.when(falls.ne(0) & ~is_reversed):
             _sort_by_digits(b, keys, size, items, start, position_bits)
     first = b.locate(b.get(start), 0, half)
     return lambda rank: _position(load(items, first + rank), position_bits)
@@ -71,44 +87,48 @@ def _sort_by_digits(
     Each pass moves the items to the other half of their buffer. Above its position, an item holds
     as many of the digits to come as fit.
     """
-    half, most = keys.length + keys.lanes, 1 << _WIDE_DIGIT
-    width = select(index_value(size) < _LONG, const(_NARROW_DIGIT, u64), _WIDE_DIGIT)
-    buckets = b.locate((const(1, u64) << width).to(i64), 1, most)
-    mask = index_value(buckets - 1).to(u64)
-    least = keys.fold(Op.MIN, size, keys.vector)
+    half, least = keys.length + keys.lanes, keys.fold(Op.MIN, size, keys.vector)
     varying = keys.fold(Op.OR, size, lambda i: distance(keys.vector(i), least)).to(u64)
-    counts, earlier = b.scratch(keys.word, most), keys.scratch(keys.word)
     held_until = b.cell(const(0, u64))
-
-    with b.loop(keys.dtype.bits // _NARROW_DIGIT) as number:
-        low = index_value(number).to(u64) * width
-        with b.when((varying >> low & mask).ne(0)):
+    with b.loop(keys.dtype.bits // DIGIT) as number:
+        low = index_value(number * DIGIT).to(u64)
+        with b.when((varying >> low & BUCKETS - 1).ne(0)):
             source = b.locate(b.get(start), 0, half)
-            with b.when(b.get(held_until) < low + width):
+            with b.when(b.get(held_until) < low + DIGIT):
                 b.set(held_until, low + 64 - position_bits)
                 with b.loop(size) as i:
                     position = _position(read(b, items, source + i), position_bits)
                     digits = shifted(distance(keys.at(keys.position(position)), least).to(u64), low)
                     b.store(items, source + i, digits << (position_bits & 63) | position.to(u64))
             shift = b.hold(low + 64 - b.get(held_until))
-
-            def bucket(item: Node) -> Index:
-                return b.locate((shifted(item, shift) & mask & most - 1).to(i64), 0, most - 1)
-
-            # Counting also numbers the items of each bucket. If moving them did, its loads would
-            # have to wait for its stores.
-            keys.clear(counts, buckets)
-            with b.loop(size) as i:
-                own = bucket(read(b, items, source + i))
-                b.store(earlier, i, count := read(b, counts, own))
-                b.store(counts, own, count + 1)
-            total = b.cell(const(0, keys.word))
-            with b.loop(buckets) as i:
-                before, count = b.get(total), read(b, counts, i)
-                b.store(counts, i, before)
-                b.set(total, before + count)
-            with b.loop(size) as i:
-                item = read(b, items, source + i)
-                place = keys.position(read(b, counts, bucket(item)) + read(b, earlier, i))
-                b.store(items, half - source + place, item)
+            _distribute(b, keys, size, items, source, half - source, shift)
             b.set(start, index_value(half - source))
+
+
+def _distribute(
+    b: KernelBuilder,
+    keys: Keys,
+    size: Index,
+    items: Buffer,
+    source: Index,
+    target: Index,
+    shift: Node,
+) -> None:
+    """Move the items at `source` to `target`, in the order of the digit that is `shift` bits up."""
+    counts, earlier = keys.new_counts(), keys.scratch(keys.word)
+    # Counting also numbers the items of each bucket. If moving did, its loads would have to wait
+    # for its stores.
+    with b.loop(size) as i:
+        own = bucket(b, digit(read(b, items, source + i), shift))
+        b.store(earlier, i, count := read(b, counts, own))
+        b.store(counts, own, count + 1)
+    total = b.cell(const(0, keys.word))
+    with b.loop(BUCKETS) as i:
+        before, count = b.get(total), read(b, counts, i)
+        b.store(counts, i, before)
+        b.set(total, before + count)
+    with b.loop(size) as i:
+        item = read(b, items, source + i)
+        place = keys.position(read(b, counts, bucket(b, digit(item, shift))) + read(b, earlier, i))
+        b.store(items, target + place, item)
+        b.prefetch(items, target + place + _AHEAD)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 
 from stridewise.coords import Index, ceil_div, minimum, round_up
@@ -10,21 +12,22 @@ from stridewise.ir.scalar import Node, Op, apply, as_index, const, identity, ind
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, first_of
 from stridewise.schedules.cpu.sorting.keys import (
+    BUCKETS,
+    DIGIT,
     Keys,
     Order,
     across,
     bit_length,
+    bucket,
+    digit,
     distance,
     read,
-    shifted,
 )
 from stridewise.schedules.cpu.sorting.orders import sorted_order
 
 _FEW = 64
 """This many keys are sorted sooner than their number is reduced."""
 _LEAST_GROUP = 8
-_DIGIT = 8
-_BUCKETS = 1 << _DIGIT
 
 
 def selected_order(b: KernelBuilder, keys: Keys, first: Node, count: Index) -> Order:
@@ -34,7 +37,7 @@ def selected_order(b: KernelBuilder, keys: Keys, first: Node, count: Index) -> O
     if isinstance(needed, int):
         left.drop_beyond(needed)
     before = b.cell(const(-1, i64))
-    with b.loop(keys.dtype.bits // _DIGIT):
+    with b.loop(keys.dtype.bits // DIGIT):
         size = keys.position(b.get(left.size))
         is_many = (index_value(size) > _FEW) & (index_value(size) > index_value(2 * count))
         with b.when(is_many), b.when(b.get(before).ne(index_value(size))):
@@ -64,7 +67,7 @@ class _Candidates:
         b, keys, lanes = self._b, self._keys, self._keys.lanes
         groups, lowest = round_up(needed, lanes), identity(Op.MAX, keys.dtype)
         with b.when(index_value(_LEAST_GROUP * groups) <= index_value(keys.length)):
-            limits = b.cell(lowest + 1, lanes)
+            limits = b.cell(lowest + 1, lanes)  # So that one less does not wrap.
             with b.loop(groups // lanes) as group:
                 least = b.cell(identity(Op.MIN, keys.dtype), lanes)
                 with b.loop(keys.length // groups) as i:
@@ -74,7 +77,7 @@ class _Candidates:
             limit = across(b, Op.MAX, limits)
             bound, kept = b.cell(limit), b.cell(const(0, i64))
             with b.loop(ceil_div(keys.length, lanes)) as i:
-                is_kept = b.get(bound).__ge__
+                is_kept = functools.partial(operator.ge, b.get(bound))
                 with b.when(across(b, Op.OR, b.cell(is_kept(keys.vector(i * lanes)), lanes))):
                     size = b.bind(minimum(lanes, keys.length - i * lanes), 1)
                     self._keep(i * lanes, size, is_kept, kept)
@@ -87,25 +90,24 @@ class _Candidates:
         b, keys = self._b, self._keys
         keys.pad(size)
         least, most = (keys.fold(op, size, keys.vector) for op in (Op.MIN, Op.MAX))
-        shift = b.hold(apply(Op.MAX, bit_length(distance(most, least)) - _DIGIT, 0))
+        shift = b.hold(apply(Op.MAX, bit_length(distance(most, least)) - DIGIT, 0))
 
-        def digit(key: Node) -> Node:
-            return shifted(distance(key, least), shift).to(i64) & _BUCKETS - 1
+        def leading(key: Node) -> Node:
+            return digit(distance(key, least), shift)
 
-        counts = b.scratch(keys.word, _BUCKETS)
-        keys.clear(counts, _BUCKETS)
+        counts = keys.new_counts()
         with b.loop(size) as i:
-            bucket = b.locate(digit(keys.at(i)), 0, _BUCKETS - 1)
-            b.store(counts, bucket, read(b, counts, bucket) + 1)
+            own = bucket(b, leading(keys.at(i)))
+            b.store(counts, own, read(b, counts, own) + 1)
         first = b.get(self.first)
         total, dropped, low, high, kept = (b.cell(const(0, i64)) for _ in range(5))
-        with b.loop(_BUCKETS) as i:
+        with b.loop(BUCKETS) as i:
             b.set(total, so_far := b.hold(b.get(total) + read(b, counts, i).to(i64)))
             b.set(dropped, select(so_far <= first, so_far, b.get(dropped)))
             b.set(low, b.get(low) + (so_far <= first).to(i64))
             b.set(high, b.get(high) + (so_far < first + index_value(count)).to(i64))
         start, span = b.get(low), (b.get(high) - b.get(low)).to(u64)
-        self._keep(0, size, lambda key: distance(digit(key), start) <= span, kept)
+        self._keep(0, size, lambda key: distance(leading(key), start) <= span, kept)
         b.set(self.size, b.get(kept))
         b.set(self.first, first - b.get(dropped))
 
