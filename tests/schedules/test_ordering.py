@@ -103,3 +103,14 @@ def test_any_and_all_find_one_element_wherever_it_lies():
     for places in ([], [0], [2047], [2048], [20_000], [160_007], range(7), range(0, 160_008, 9)):
         x.zero_().view(-1)[list(places)] = True
         assert_same(compiled(x), tests(x))
+
+
+def test_isin_is_not_misled_by_nan():
+    def tests(x, members):
+        sets = members, members[:9], members[:0], members[None, 1::7].long()
+        return [torch.isin(x, y) for y in sets], torch.isin(x, members, invert=True)
+
+    x = rows(99, torch.float32)[1:]
+    members = torch.cat([x[1], torch.full((300,), math.nan), x[0, :60]])
+
+    assert_same(sw.compile(tests, (x, members), strict=True)(x, members), tests(x, members))

@@ -19,6 +19,7 @@ from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
 _LEAST_BLOCK = 4
+_FEW_MEMBERS = 64
 
 
 def _order(b: Context, x: Value, dim: int, descending: bool = False) -> Value:
@@ -102,6 +103,16 @@ for _name, _skips_nan in (("median", False), ("nanmedian", True)):
     rule(_name)(functools.partial(_median_of_all, _skips_nan))
 
 
+def _bisect(length: Index, is_past: Callable[[Node], Node]) -> Node:
+    """The first position that `is_past` what is sought, or else `length`."""
+    low, high = index_value(0), index_value(length)
+    for _ in range(min(bounds(length)[1], MAX_SIZE).bit_length()):
+        middle = (low + high) >> 1
+        goes_left = (low >= high) | is_past(middle)
+        low, high = select(goes_left, low, middle + 1), select(goes_left, middle, high)
+    return low
+
+
 @rule("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
     b: Context, rows: Value, x: Value | Scalar, out_int32: bool, right: bool,
@@ -113,13 +124,11 @@ def searchsorted(
         rows = take_along(b, rows, len(rows.shape) - 1, checked(b, sorter, length))
 
     def position(at: list[Node], value: Node, read: Callable[..., Node]) -> Node:
-        low, high = index_value(0), index_value(length)
-        for _ in range(min(bounds(length)[1], MAX_SIZE).bit_length()):
-            middle = (low + high) >> 1
+        def is_past(middle: Node) -> Node:
             probe = read(*at[: len(rows.shape) - 1], middle).to(dtype)
-            is_past = (low >= high) | (probe > value if is_right else probe >= value)
-            low, high = select(is_past, low, middle + 1), select(is_past, middle, high)
-        return low
+            return probe > value if is_right else probe >= value
+
+        return _bisect(length, is_past)
 
     return b.generate(b.shape, position, [b.tensor(x, dtype)], [rows])
 
@@ -127,6 +136,24 @@ def searchsorted(
 @rule("bucketize.Tensor bucketize.Scalar")
 def bucketize(b: Context, x: Value | Scalar, boundaries: Value, **settings: Any) -> Value:
     return searchsorted(b, boundaries, x, **settings)
+
+
+@rule("isin.Tensor_Tensor")
+def isin(b: Context, x: Value, members: Value, assume_unique: bool, invert: bool) -> Value:
+    """PyTorch's decomposition misses members if one of them is NaN."""
+    dtype, count = promoted(x, members), members.size
+    x, members = b.cast(x, dtype), b.cast(b.reshape(members, (count,)), dtype)
+    if bounds(count)[1] <= _FEW_MEMBERS:
+        pairs = b.map(Node.eq, b.reshape(x, (*x.shape, 1)), members)
+        found = b.reduce(Op.OR, pairs, [len(x.shape)], keep=False)
+    else:
+
+        def contains(_: Any, value: Node, read: Callable[..., Node]) -> Node:
+            place = _bisect(count, lambda middle: ~(read(middle) < value))
+            return (place < index_value(count)) & read(place).eq(value)
+
+        found = b.generate(x.shape, contains, [x], [take_along(b, members, 0, _order(b, members, 0))])
+    return b.map(Node.__invert__, found) if invert else found
 
 
 @rule("repeat_interleave.Tensor")
