@@ -49,7 +49,15 @@ class Timing:
         return self.compiled > SLOWEST_RATIO * self.eager + CALL_SECONDS
 
 
+def with_ties_in_order(values: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A sort along the last dimension, made stable. Eager's may not be, and ours always is."""
+    runs = values.diff(prepend=values[..., :1]).ne(0).cumsum(-1)
+    return values, indices.gather(-1, (runs * indices.size(-1) + indices).argsort())
+
+
 def agree(found: Any, wanted: Any) -> bool:
+    if isinstance(wanted, torch.return_types.sort):
+        wanted = with_ties_in_order(*wanted)
     if not isinstance(wanted, torch.Tensor):
         return len(found) == len(wanted) and all(map(agree, found, wanted))
     if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):

@@ -81,7 +81,14 @@ def test_rows_of_fixed_length_along_either_dimension(length, target):
 def test_scans_of_any_length():
     def scans(x, n):
         sums = n.cumsum(1), (n > 0).cumsum(1), n.clamp(-99, 99).float().cumsum(1)
-        return *sums, n.cumprod(1), x.cummax(1), x.half().cummin(1), x.double().cummax(1), n.cummin(1)
+        return (
+            *sums,
+            n.cumprod(1),
+            x.cummax(1),
+            x.half().cummin(1),
+            x.double().cummax(1),
+            n.cummin(1),
+        )
 
     def arguments(length):
         return rows(length, torch.float32), rows(length, torch.int64)
@@ -108,7 +115,8 @@ def test_any_and_all_find_one_element_wherever_it_lies():
 def test_isin_is_not_misled_by_nan():
     def tests(x, members):
         sets = members, members[:9], members[:0], members[None, 1::7].long()
-        return [torch.isin(x, y) for y in sets], torch.isin(x, members, invert=True)
+        near = torch.isin(x[-2, 1].double() + 1e-12, x[-2])
+        return [torch.isin(x, y) for y in sets], torch.isin(x, members, invert=True), near
 
     x = rows(99, torch.float32)[1:]
     members = torch.cat([x[1], torch.full((300,), math.nan), x[0, :60]])

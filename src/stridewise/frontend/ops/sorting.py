@@ -19,7 +19,8 @@ from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
 _LEAST_BLOCK = 4
-_FEW_MEMBERS = 64
+_FEW_MEMBERS = 48
+_JOINED_MEMBERS = 10
 
 
 def _order(b: Context, x: Value, dim: int, descending: bool = False) -> Value:
@@ -141,7 +142,10 @@ def bucketize(b: Context, x: Value | Scalar, boundaries: Value, **settings: Any)
 @rule("isin.Tensor_Tensor")
 def isin(b: Context, x: Value, members: Value, assume_unique: bool, invert: bool) -> Value:
     """PyTorch's decomposition misses members if one of them is NaN."""
-    dtype, count = promoted(x, members), members.size
+    count = members.size
+    # Eager joins many members to the elements, so that even one of rank 0 counts in promotion.
+    is_joined = not x.shape and bounds(count)[1] >= _JOINED_MEMBERS
+    dtype = promoted(Value(x.dtype, (1,)) if is_joined else x, members)
     x, members = b.cast(x, dtype), b.cast(b.reshape(members, (count,)), dtype)
     if bounds(count)[1] <= _FEW_MEMBERS:
         pairs = b.map(Node.eq, b.reshape(x, (*x.shape, 1)), members)
@@ -152,7 +156,9 @@ def isin(b: Context, x: Value, members: Value, assume_unique: bool, invert: bool
             place = _bisect(count, lambda middle: ~(read(middle) < value))
             return (place < index_value(count)) & read(place).eq(value)
 
-        found = b.generate(x.shape, contains, [x], [take_along(b, members, 0, _order(b, members, 0))])
+        found = b.generate(
+            x.shape, contains, [x], [take_along(b, members, 0, _order(b, members, 0))]
+        )
     return b.map(Node.__invert__, found) if invert else found
 
 
