@@ -61,7 +61,7 @@ def _position(item: Node, bits: Node) -> Node:
 
 def _sort_by_counting(b: KernelBuilder, keys: Keys, size: Index, items: Buffer) -> None:
     """A key's rank is the number of lesser keys, and of equal ones before it."""
-    dtype, ranks = keys.dtype, keys.scratch(keys.dtype)
+    dtype, ranks = keys.dtype, b.scratch(keys.dtype, (_SHORT_VECTORS + 2) * keys.lanes)
     width = keys.lanes * (2 if estimate(keys.length) > keys.lanes else 1)
     with b.loop(ceil_div(size, width)) as i:
         start, lane = i * width, b.lanes(0, width)
