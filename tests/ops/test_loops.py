@@ -107,6 +107,16 @@ def test_nested_loops_and_branches_are_one_native_call() -> None:
     assert native_calls(compiled, *args) == 1
 
 
+def test_any_byte_but_zero_takes_the_first_branch() -> None:
+    def model(flag, x):
+        return torch.cond(flag, torch.neg, torch.abs, (x,))
+
+    compiled = sw.compile(model, (torch.tensor(True), torch.ones(2)), check=False)
+    two = torch.tensor(2, dtype=torch.uint8).view(torch.bool)
+
+    assert compiled(two, torch.ones(2)).tolist() == [-1, -1]
+
+
 def running_sums(x, limit):
     def body(i, total, sums):
         total = total + x[i.view(1)]

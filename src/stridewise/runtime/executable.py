@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from stridewise.coords import Index, Var
+from stridewise.coords import Index, Var, evaluate
 from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array
 from stridewise.runtime.calling import Body
@@ -103,7 +103,8 @@ class Repeat:
 
         while not sequences and to_host(state[0]):
             state = [*map(iterate().__getitem__, self.state)]
-        for i in range(len(sequences[0]) if sequences else 0)[:: -1 if self.reverse else 1]:
+        positions = range(len(sequences[0]) if sequences else 0)
+        for i in reversed(positions) if self.reverse else positions:
             made = iterate(*map(framework.checked, (x[i, ...] for x in sequences), self.sequences))
             state = [made[j] for j in self.state]
             for whole, row in zip(stacked, made[len(made) - len(stacked) :]):
@@ -120,41 +121,36 @@ class Repeat:
     ) -> None:
         """No iteration copies anything: registers walk the rows, and the state's buffers swap."""
         (initial, sequences, captured), carried = self.split(inputs), len(self.state)
-        types = [(concrete(x.shape, a.sizes), x.dtype) for x in (*self.sequences, *self.results)]
-        count = types[0][0][0] if sequences else 0
-        sizes = [*map(size_of, types[len(sequences) : len(sequences) + carried])]
-        del types[len(sequences) : len(sequences) + carried]
-        steps = [size_of((shape[1:], dtype)) for shape, dtype in types]
-        first, sign = (count - 1, -1) if self.reverse else (0, 1)
-        wholes = (*sequences, *outputs[carried:])
-        rows = [a.register(x, first * step) for x, step in zip(wholes, steps)]
+        scanned = [(concrete(x.shape, a.sizes), x.dtype) for x in self.sequences]
+        results = self.result_types(a.sizes)
+        count = evaluate(self.sequences[0].shape[0], a.sizes) if sequences else 0
 
-        for output, x, size in zip(outputs, initial, sizes):
+        row_sizes = [size_of((shape[1:], dtype)) for shape, dtype in (*scanned, *results[carried:])]
+        first, direction = (count - 1, -1) if self.reverse else (0, 1)
+        wholes = (*sequences, *outputs[carried:])
+        rows = [a.register(x, first * size) for x, size in zip(wholes, row_sizes)]
+        taken, stacked = rows[: len(sequences)], rows[len(sequences) :]
+
+        state_sizes = [*map(size_of, results[:carried])]
+        for output, x, size in zip(outputs, initial, state_sizes):
             a.copy(output, x, size)
-        state = [a.register(x) for x in outputs[:carried]]
-        unstacked = len(self.body.results) - len(outputs[carried:])
-        spares = {
-            i: a.allocate(sizes[i])
-            for i, j in enumerate(self.state)
-            if j < unstacked and not self.body.updates_in_place(i)
-        }
-        made = [spares.get(i, state[i]) for i, j in enumerate(self.state) if j < unstacked]
-        made += rows[len(sequences) :]
+        state = [*map(a.register, outputs[:carried])]
+        own = [i for i, j in enumerate(self.state) if j < len(self.body.results) - len(stacked)]
+        spares = {i: a.allocate(state_sizes[i]) for i in own if not self.body.updates_in_place(i)}
+        made = [*(spares.get(i, state[i]) for i in own), *stacked]
 
         left = a.register(offset=count)
-        start = a.here
-        with a.when(left if sequences else a.flag(state[0])):
-            self.body.assemble(a, [*state, *rows[: len(sequences)], *captured], made)
+        with a.loop(lambda: left if sequences else a.flag(state[0])):
+            self.body.assemble(a, [*state, *taken, *captured], made)
             for i, j in enumerate(self.state):
-                previous = a.register(state[i])
-                a.set(state[i], made[j])
                 if i in spares:
-                    a.set(spares[i], previous)
-            for row, step in zip(rows, steps):
-                a.set(row, row, sign * step)
+                    a.swap(state[i], spares[i])
+                else:
+                    a.set(state[i], made[j])
+            for row, size in zip(rows, row_sizes):
+                a.set(row, row, direction * size)
             a.set(left, left, -1)
-            a.jump(start)
-        for output, x, size in zip(outputs, state, sizes):
+        for output, x, size in zip(outputs, state, state_sizes):
             a.copy(output, x, size)
         for spare in spares.values():
             a.free(spare)
@@ -268,9 +264,8 @@ class Executable:
                 positions = tuple(range(count + len(runner.plan.outputs)))
                 if (operands, self.results) == (positions[:count], positions[count:]):
                     return runner.__call__
-        runners = self.cpu_runners
-        if runners and not any(map(self.updates_in_place, range(self.input_count))):
-            return Script(self, self.input_count, runners).__call__
+            case _ if runners := self.cpu_runners:
+                return Script(self, self.input_count, runners).__call__
         return self.__call__
 
     @property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stridewise.coords import Chain
 from stridewise.frontend.context import Context, Declined, Rules
 from stridewise.frontend.ops.contractions import linear
-from stridewise.frontend.ops.views import cat
+from stridewise.ir.joining import joined
 from stridewise.ir.loops import build_loop
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, Op, apply, select
@@ -110,16 +110,9 @@ def _layers(
             *final, output = _scan(b, cell, weights[i], x, state, reverse=i % directions == 1)
             finals.append([b.reshape(y, (1, *y.shape)) for y in final])
             outputs.append(output)
-        x = _joined(b, outputs, 2)
-    states = (_joined(b, y, 0) for y in zip(*finals))
+        x = joined(b, outputs, 2) if bidirectional else outputs[0]
+    states = (joined(b, y, 0) for y in zip(*finals))
     return [b.permute(x, [1, 0, 2]) if batch_first else x, *states]
-
-
-def _joined(b: Context, pieces: Sequence[Value], dim: int) -> Value:
-    first = pieces[0]
-    shape = (*first.shape[:dim], len(pieces) * first.shape[dim], *first.shape[dim + 1 :])
-    b.results = [Value(first.dtype, shape)]
-    return cat(b, pieces, dim) if len(pieces) > 1 else first
 
 
 def _grouped(parameters: Sequence[Value], count: int, has_biases: bool) -> list[_Weights]:

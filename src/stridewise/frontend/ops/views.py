@@ -9,11 +9,11 @@ from typing import Any
 from stridewise.coords import Chain, Index, bounds, clamp
 from stridewise.dtypes import DType, Kind, boolean
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
+from stridewise.ir.joining import joined
 from stridewise.ir.program import Scatter, Value
 from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
-_MOST_PIECES = 8
 
 
 @rule("alias clone contiguous detach detach_copy lift_fresh lift_fresh_copy")
@@ -194,29 +194,7 @@ def cat(b: Context, pieces: Sequence[Value], dim: int) -> Value:
     b.refuse_promotion(pieces, b.dtype)
     if not (pieces := [x for x in pieces if x.size != 0]):
         return b.full(b.shape, 0, b.dtype)
-    dim = wrap(dim, b.shape)
-    return _joined(b, pieces, dim, b.shape[dim])
-
-
-def _joined(b: Context, pieces: Sequence[Value], dim: int, length: Index) -> Value:
-    """Every element tries every piece, so many pieces are joined as a tree."""
-    if len(pieces) > _MOST_PIECES:
-        halves = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-        pieces = [_joined(b, half, dim, sum(x.shape[dim] for x in half)) for half in halves]
-    padded, ends = [], []
-    end: Index = 0
-    for x in pieces:
-        start, end = end, end + x.shape[dim]
-        padded.append(b.view(b.cast(x, b.dtype), Chain(x.shape).pad(dim, start, length - end)))
-        ends.append(index_value(end))
-
-    def element(position: list[Node], *candidates: Node) -> Node:
-        chosen = candidates[-1]
-        for candidate, limit in reversed(list(zip(candidates[:-1], ends))):
-            chosen = select(position[dim] < limit, candidate, chosen)
-        return chosen
-
-    return b.generate((*b.shape[:dim], length, *b.shape[dim + 1 :]), element, padded)
+    return joined(b, [b.cast(x, b.dtype) for x in pieces], wrap(dim, b.shape), b.shape)
 
 
 @rule("stack")

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from stridewise.coords import MAX_SIZE, Chain
 from stridewise.ir.builder import Builder
+from stridewise.ir.joining import joined
 from stridewise.ir.loops import copied
 from stridewise.ir.program import Constant, Loop, Operation, Program, Value
 from stridewise.ir.rebuild import rebuild
-from stridewise.ir.scalar import Node, select
 from stridewise.support.debug_hooks import compiler_pass
 
 
@@ -41,23 +40,10 @@ def _unrolled(b: Builder, loop: Loop, count: int) -> list[Value]:
         b.operations += copied((x for x in body.operations if not isinstance(x, Constant)), values)
         made[i] = [values[x] for x in body.results]
         state = made[i][: loop.carried]
-    stacked = (
-        _stack(b, [made[i][j] for i in range(count)]) if count else b.full(x.shape, 0, x.dtype)
-        for j, x in itertools.islice(enumerate(loop.results), loop.carried, None)
-    )
-    return [*state, *stacked]
 
+    def stacked(position: int) -> Value:
+        whole, rows = loop.results[position], (made[i][position] for i in range(count))
+        pieces = [b.view(x, Chain(x.shape).add_dim(0, 1)) for x in rows]
+        return joined(b, pieces, 0) if pieces else b.full(whole.shape, 0, whole.dtype)
 
-def _stack(b: Builder, rows: Sequence[Value]) -> Value:
-    """The halves are joined in turn, so a row is copied a logarithmic number of times."""
-    if len(rows) == 1:
-        return b.view(rows[0], Chain(rows[0].shape).add_dim(0, 1))
-    middle = len(rows) // 2
-    first, second = _stack(b, rows[:middle]), _stack(b, rows[middle:])
-    first = b.view(first, Chain(first.shape).pad(0, 0, len(rows) - middle))
-    second = b.view(second, Chain(second.shape).pad(0, middle, 0))
-
-    def element(position: list[Node], x: Node, y: Node) -> Node:
-        return select(position[0] < middle, x, y)
-
-    return b.generate(first.shape, element, [first, second])
+    return [*state, *map(stacked, range(loop.carried, len(loop.results)))]

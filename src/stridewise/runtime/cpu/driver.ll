@@ -349,7 +349,7 @@ done:
 
 ; Perform a script's instructions from %start up to %end. `script.py` writes them, in four words each:
 ;   0 SET           a b c   register a becomes register b plus c
-;   1 LOAD_FLAG     a b     register a becomes the byte at the address in register b
+;   1 LOAD_FLAG     a b     register a becomes the bool at the address in register b: 0 or 1
 ;   2 JUMP_IF_ZERO  a b     go to instruction b if register a is zero
 ;   3 COPY          a b c   copy c bytes to the address in register a, from that in register b
 ;   4 RUN           a b c   run the job that starts at register a on at most b threads; c is its work
@@ -382,7 +382,8 @@ set:
 load_flag:
   %tensor = call ptr @pointer(ptr %registers, i64 %b)
   %byte = load i8, ptr %tensor
-  %flag = zext i8 %byte to i64
+  %is_true = icmp ne i8 %byte, 0
+  %flag = zext i1 %is_true to i64
   store i64 %flag, ptr %register
   br label %next
 jump:

@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -77,6 +77,11 @@ class Assembler:
     def set(self, target: Register, source: Register, offset: int = 0) -> None:
         self.instructions.append([_Op.SET, target, source, offset])
 
+    def swap(self, first: Register, second: Register) -> None:
+        kept = self.register(first)
+        self.set(first, second)
+        self.set(second, kept)
+
     def copy(self, target: Register, source: Register, size: int) -> None:
         self.instructions.append([_Op.COPY, target, source, size])
 
@@ -101,19 +106,20 @@ class Assembler:
     def free(self, register: Register) -> None:
         del self._blocks[register]
 
-    @property
-    def here(self) -> int:
-        return len(self.instructions)
-
-    def jump(self, place: int) -> None:
-        self.instructions.append([_Op.JUMP_IF_ZERO, _ZERO, place, 0])
-
     @contextlib.contextmanager
     def when(self, value: Register) -> Iterator[None]:
         """The instructions that the block adds are skipped if `value` is zero."""
         self.instructions.append(skip := [_Op.JUMP_IF_ZERO, value, 0, 0])
         yield
-        skip[2] = self.here
+        skip[2] = len(self.instructions)
+
+    @contextlib.contextmanager
+    def loop(self, goes_on: Callable[[], Register]) -> Iterator[None]:
+        """The block's instructions repeat until the register that `goes_on` computes is zero."""
+        start = len(self.instructions)
+        with self.when(goes_on()):
+            yield
+            self.instructions.append([_Op.JUMP_IF_ZERO, _ZERO, start, 0])
 
     def run(self, runner: CpuRunner, tensors: Sequence[Register]) -> None:
         """Run a plan on its inputs and outputs, in a job that has registers of its own."""
@@ -130,7 +136,7 @@ class Assembler:
         ]
         words[JOB_HEADER + ARENA] = arena, 0
         job, *_ = [self.register(*word) for word in words]
-        self.runs[self.here] = runner, self._blocks[arena].start
+        self.runs[len(self.instructions)] = runner, self._blocks[arena].start
         work = min(launches.work + _WORK_OF_A_CALL, 1 << 62)
         self.instructions.append([_Op.RUN, job, launches.useful_threads, work])
         self.free(arena)
