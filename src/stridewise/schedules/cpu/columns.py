@@ -11,18 +11,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, flatten, product, stride
+from stridewise.coords import Index, Var, ceil_div, clamp, flatten, maximum, product, stride
 from stridewise.coords.loops import estimate, extents, step_length, trip_count
+from stridewise.dtypes import f32
 from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Node, identity, rewrite, substitute
 from stridewise.ir.stages import Lookup, Ordered, Reduce, find
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
+from stridewise.schedules.cpu.blocks import tasks
 from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.microkernel import Tile
 from stridewise.schedules.operands import is_contiguous
 from stridewise.schedules.reductions import RUN, combined
 
-_STRIP = 1024
+_STRIP = 4096
+_UNIT = 64
+"""Threads share columns out in multiples of this."""
 _ROWS = 8
 """How many rows are added at once. Each is a stream for the hardware to prefetch."""
 _WIDE_BYTES = 1024
@@ -70,32 +75,34 @@ def _is_outermost(total: Reduce, totals: list[Reduce]) -> bool:
 def schedule_columns(nest: Nest, columns: Columns, chip: Chip) -> Kernel:
     b, (along, repeats) = KernelBuilder(nest.buffers, chip.expand), columns
     outer = [v for v in nest.in_stored_order(nest.axes) if v not in (along, *repeats)]
-    tasks = *extents(outer), ceil_div(along.extent, _STRIP)
-    with b.parallel(product(tasks), _STRIP * _ROWS) as task:
-        *place, number = b.unflattened(task, tasks)
-        strip = _Strip(b, chip, columns, number * _STRIP)
-        at = dict(zip(outer, place))
-        value = substitute(nest.value, at | {along: strip.start + strip.column})
+    # Columns do not affect each other's bits, so a strip may be as long as a thread's share.
+    unit, per_strip = Tile(chip.multiply_add(f32), _UNIT, 1), _STRIP // _UNIT
+    with tasks(b, unit, per_strip, per_strip, batch=extents(outer), m=along.extent, panels=1) as task:
+        start = b.bind(task.top + task.first * _UNIT)
+        count = b.bind(maximum(task.last - task.first, 0), 0, per_strip) * _UNIT
+        if along.extent % _UNIT != 0:
+            count = b.bind(clamp(along.extent - start, 0, count), 0, _STRIP)
+        strip, at = _Strip(b, chip, repeats, count), dict(zip(outer, task.outer))
+        value = substitute(nest.value, at | {along: start + strip.column})
         value = rewrite(value, lambda x: strip.totals(x) if isinstance(x, Reduce) else None)
         for here in strip.points(chip.lanes(value.dtype)):
-            at_result = at | here | {along: strip.start + here[strip.column]}
+            at_result = at | here | {along: start + here[strip.column]}
             offset = coords.substitute(nest.offset, at_result)
             b.store(nest.buffers[0], offset, substitute(value, here))
     shape = " x ".join(str(v.extent) for v in (*outer, *repeats, along))
-    return b.finish("reduce", f"{shape}, down strips of {_STRIP} columns")
+    return b.finish("reduce", f"{shape}, down strips of columns")
 
 
 class _Strip:
-    def __init__(self, b: KernelBuilder, chip: Chip, columns: Columns, start: Index) -> None:
-        self.b, self.chip, self.repeats, self.start = b, chip, columns.repeats, start
-        self.column = b.placeholder(b.part(columns.along.extent, start, _STRIP))
-        self.shape = *extents(self.repeats), _STRIP
+    def __init__(self, b: KernelBuilder, chip: Chip, repeats: list[Var], count: Index) -> None:
+        self.b, self.chip, self.repeats, self.column = b, chip, repeats, b.placeholder(count)
+        self.shape = *extents(repeats), _STRIP + _UNIT  # The gap keeps rows out of one cache set.
         self.offset = flatten((*self.repeats, self.column), self.shape)
 
     def points(self, lanes: int) -> Iterator[dict[Var, Index]]:
         """The caller's loop body runs for each vector of the strip, and for each repeat."""
-        with self.b.loops(self.repeats) as at:
-            for column in self.b.vectors(self.column.extent, lanes, short_tail=True):
+        for column in self.b.vectors(self.column.extent, lanes):
+            with self.b.loops(self.repeats) as at:
                 yield at | {self.column: column}
 
     def totals(self, total: Reduce) -> Node:
