@@ -23,6 +23,7 @@ from stridewise.schedules.cpu.attention.bands import schedule_bands
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.columns import as_columns, schedule_columns
 from stridewise.schedules.cpu.draws import schedule_draws
+from stridewise.schedules.cpu.dots import as_dots, schedule_dots
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
@@ -77,6 +78,8 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
     if contraction:
         config = configure_gemm(nest, contraction, chip, variant)
         return schedule_gemm(nest, config, chip)
+    if dots := as_dots(nest, chip):
+        return schedule_dots(nest, *dots, chip)
     if axes := as_transpose(nest, chip):
         return schedule_transpose(nest, *axes, chip)
     return schedule_loops(nest, chip)

@@ -43,6 +43,9 @@ _MIN_VECTOR_RUN = 16
 """How many consecutive elements an M axis needs before vectors may run along it."""
 _TALL_BLOCK = 256
 """An M block of this many rows makes up for fetching or packing the right operand once more."""
+_FAR_BYTES = 512
+"""Reads this far apart crowd into few of a cache's sets, and soon cross a page."""
+_PANELS_FOR_A_COPY = 4
 _CACHES_OUTGROWN = 4
 """A matrix that is this many times the L2 cache is likely to come from memory."""
 
@@ -64,6 +67,8 @@ class GemmConfig:
     """The most tiles in an M block."""
     packs_rows: bool
     """Whether the left operand is evaluated into scratch, an M block at a time."""
+    transposes_rows: bool
+    """Whether that takes a transpose, because the left operand runs along M."""
     is_prepacked: bool
     fills_panel: bool
     """Whether each K block of the right operand is packed or widened into scratch."""
@@ -160,7 +165,8 @@ def configure_gemm(
     layout = PanelLayout(outer, n_axis, tile.nr, k_axes, blocked, kc, group, in_word)
 
     # A tile register takes evenly spaced rows, also past the last.
-    packs_rows = on_tiles is not None or not lies_in_words(left, group)
+    transposes_rows = group == 1 and not route and _lies_across(contraction, tile)
+    packs_rows = transposes_rows or on_tiles is not None or not lies_in_words(left, group)
     is_prepacked = can_prepack(right, layout)
     # Each tile reads prepacked weights directly, unless widening them once for all rows is cheaper.
     read = plain_load(right)
@@ -193,6 +199,7 @@ def configure_gemm(
         layout,
         block_tiles=math.ceil(mc * variant.m_block_scale / tile.mr),
         packs_rows=packs_rows,
+        transposes_rows=transposes_rows,
         is_prepacked=is_prepacked,
         fills_panel=not is_direct,
         most_gemv_rows=most_gemv_rows if may_be_gemv else None,
@@ -200,6 +207,17 @@ def configure_gemm(
         prefetches_rows=len(k_axes) == 1 and not packs_rows and outgrows_cache(k_axes, row_type),
         prefetches_results=outgrows_cache(contraction.n_axes, instruction.c.dtype),
     )
+
+
+def _lies_across(contraction: Contraction, tile: Tile) -> bool:
+    """Whether each step of K takes the left operand far away, and many panels would follow it."""
+    reads = [x for x in find(Load, contraction.left) if x.variables]
+    match contraction.m_axes, contraction.k_axes:
+        case [row], [depth] if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
+            step = max((step_length(x.offset, depth) * x.dtype.itemsize for x in reads), default=0)
+            is_plain = all(is_contiguous(x, row, tile.lanes) for x in reads)
+            return is_plain and step >= _FAR_BYTES and estimate(depth.extent) >= _MIN_VECTOR_RUN
+    return False
 
 
 def _widths(chip: Chip, right: Node, m: Index, in_word: Sequence[Var]) -> Sequence[int]:

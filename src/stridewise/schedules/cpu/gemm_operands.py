@@ -16,7 +16,13 @@ from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.gemm_config import GemmConfig
 from stridewise.schedules.cpu.instructions import as_words
 from stridewise.schedules.cpu.panels import prepack
-from stridewise.schedules.operands import memory_order, pack_panel, pack_rows, plain_load
+from stridewise.schedules.operands import (
+    memory_order,
+    pack_panel,
+    pack_rows,
+    plain_load,
+    transposed_vectors,
+)
 
 Place = Mapping[Var, Index]
 
@@ -54,12 +60,24 @@ class Operands:
 
     def pack_rows(self, at: Place, task: Task, is_gemv: Node) -> None:
         b, count = self.b, task.tiles * self.tile.mr
+        if self.config.transposes_rows:
+            self._transpose_rows(at, task.top, b.bind(minimum(count, task.bottom - task.top), 0))
+            return
         if not isinstance(is_gemv, Const):  # A GEMV needs no rows past the last.
             rows = select(is_gemv, index_value(task.bottom - task.top), index_value(count))
             count = b.locate(rows, 1, count)
         row = b.placeholder(count)
         value = substitute(self.left, {**at, **self.row(minimum(task.top + row, task.bottom - 1))})
         pack_rows(b, value, [row, *self.layout.k_axes], self.packed_rows, self.tile.lanes)
+
+    def _transpose_rows(self, at: Place, top: Index, count: Index) -> None:
+        """Rows past the last keep leftovers, whose products are never stored."""
+        b, lanes, (row,), (depth,) = self.b, self.tile.lanes, self.config.m_axes, self.layout.k_axes
+        value = substitute(self.left, at)
+        with b.loop(ceil_div(depth.extent, lanes)) as i:
+            for y, vector in transposed_vectors(b, value, row, top, count, depth, i * lanes, lanes):
+                with b.vector(i * lanes, lanes, depth.extent) as k:
+                    b.store(self.packed_rows, (y - top) * depth.extent + k, vector)
 
     def in_panel(self, task: Task, k_block: Index, k_axes: Sequence[Var] = ()) -> dict[Var, Index]:
         """Values for the variables of the packed weights, in a K block that `k_axes` walk."""
