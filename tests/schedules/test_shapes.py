@@ -38,6 +38,20 @@ def test_columns_of_any_height():
     torch.testing.assert_close(compiled(tenths), torch.full((2, 259), 4000.0), rtol=2e-6, atol=0)
 
 
+def test_rows_summed_together():
+    def model(matrix, vector, short):
+        return (matrix @ vector).relu(), short.sum(-1)
+
+    matrix = randn(259, 1031)
+    matrix[257, 1030], matrix[3, 0] = math.nan, math.inf
+    compiled = check(model, matrix, randn(1031), randn(13, 21, 19).double())
+    assert all("rows at once" in kernel.schedule for kernel in compiled.report.kernels)
+
+
+def test_a_left_factor_that_runs_along_its_rows():
+    check(lambda a, b: a.relu().t() @ b, randn(21, 301), randn(21, 261))
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_bags(mode):
     def model(table, ids, offsets):

@@ -32,8 +32,9 @@ def test_convolutions():
         nn.Conv2d(6, 7, (2, 5), (1, 3), (0, 4)),
         nn.Conv2d(6, 4, 3, padding=2, dilation=2, groups=2),
         nn.Conv2d(6, 1, (5, 1), padding=(2, 0)),
+        nn.Conv2d(6, 2, 3, padding=1, padding_mode="reflect"),
     )
-    assert windows_in(check(model, randn(2, 6, 19, 29))) == 5
+    assert windows_in(check(model, randn(2, 6, 19, 29))) == 6
 
 
 def test_other_ranks_and_types():
@@ -47,6 +48,15 @@ def test_other_ranks_and_types():
     images = randn(2, 1, 9001), randn(1, 2, 3, 5, 14).double(), randn(1, 9, 5, 14)
     weights = randn(1, 1, 33), randn(3, 2, 3, 3, 3).double(), randn(9, 2, 4, 4)
     assert windows_in(check(model, *images, *weights)) == 3
+
+
+def test_channels_last():
+    layers = nn.Conv2d(38, 38, 5, 2, 2, groups=38), nn.Conv2d(38, 57, 3, padding=1, groups=19)
+
+    def model(x):
+        return [layer(x.movedim(-1, 1)).movedim(1, -1) for layer in layers]
+
+    assert windows_in(check(model, randn(2, 9, 11, 38))) == 2
 
 
 def test_an_image_of_any_size():

@@ -23,7 +23,7 @@ from stridewise.ir.scalar import (
     select,
     substitute,
 )
-from stridewise.ir.stages import Reduce, find, inside, outermost
+from stridewise.ir.stages import Lookup, Reduce, find, inside, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, lane_of, tail_of
 from stridewise.schedules.operands import is_contiguous, memory_order
@@ -42,10 +42,13 @@ def vector_cost(value: Node, along: Var | None, lanes: int) -> float:
     extent = max(estimate(along.extent), 1) if along else 1
     used = extent / math.ceil(extent / lanes)
     cost = len(list(outermost(Apply, value))) / used
-    for node in outermost((Load, Reduce), value):
+    for node in outermost((Load, Lookup, Reduce), value):
         if isinstance(node, Load):
             is_cheap = along is None or node.buffer.is_constant or is_contiguous(node, along, 4)
             cost += 1 / used if is_cheap else 1
+            continue
+        if isinstance(node, Lookup):
+            cost += 1 if along in node.position.variables else vector_cost(node.body, along, lanes)
             continue
         share = trip_count(node.variables) / max(trip_count(value.variables), 1)
         if along in node.variables:

@@ -24,8 +24,8 @@ rule = Rules()
 class _Windows(abc.ABC):
     """The windows of a pool over the last `count` dimensions."""
 
-    def __init__(self, b: Context, count: int) -> None:
-        self.b, self.count, self.positions = b, count, b.shape[-count:]
+    def __init__(self, b: Context, count: int, positions: Shape = ()) -> None:
+        self.b, self.count, self.positions = b, count, positions or b.shape[-count:]
 
     @abc.abstractmethod
     def of(self, x: Value, fill: Number) -> Value:
@@ -127,6 +127,19 @@ class _Adaptive(_Windows):
             shape, lambda own, read: select(is_tap, read(*own[:first], *at), fill), tables=[x]
         )
 
+    def maxima(self, x: Value) -> Value:
+        return self.one_by_one(Op.MAX, x)
+
+    def one_by_one(self, combiner: Op, x: Value) -> Value:
+        """Reduce one dimension at a time. The outer ones go first, with whole rows in vectors."""
+        rank, fill = len(x.shape), identity(combiner, x.dtype).value
+        first = rank - self.count
+        for positions in self.positions:
+            line = _Adaptive(self.b, 1, (positions,))
+            x = self.b.permute(x, [*range(first), *range(first + 1, rank), first])
+            x = line.reduce(combiner, line.of(x, fill))
+        return x
+
 
 def _max_pool(count: int, b: Context, x: Value, *settings: Any) -> Value:
     return _Sliding(b, count, *settings[:4]).maxima(x)
@@ -178,7 +191,7 @@ def _adaptive_avg_pool(count: int, b: Context, x: Value, _: Any) -> Value:
         return b.reshape(average(b, b.view(x, chain), taps), b.shape)
     spans = windows.spans(plane, dims(windows.positions))
     area = scalar(product(end - start for start, end in spans), x.dtype)
-    totals = windows.reduce(Op.ADD, windows.of(x, 0))
+    totals = windows.one_by_one(Op.ADD, x)
     return b.map(Node.__truediv__, totals, b.generate(windows.positions, lambda _: area))
 
 

@@ -43,9 +43,9 @@ _MIN_VECTOR_RUN = 16
 """How many consecutive elements an M axis needs before vectors may run along it."""
 _TALL_BLOCK = 256
 """An M block of this many rows makes up for fetching or packing the right operand once more."""
-_FAR_BYTES = 512
+_FAR_BYTES = 256
 """Reads this far apart crowd into few of a cache's sets, and soon cross a page."""
-_PANELS_FOR_A_COPY = 4
+_PANELS_FOR_A_COPY, _LONGEST_COPY = 4, 1 << 16
 _CACHES_OUTGROWN = 4
 """A matrix that is this many times the L2 cache is likely to come from memory."""
 
@@ -216,7 +216,7 @@ def _lies_across(contraction: Contraction, tile: Tile) -> bool:
         case [row], [depth] if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
             step = max((step_length(x.offset, depth) * x.dtype.itemsize for x in reads), default=0)
             is_plain = all(is_contiguous(x, row, tile.lanes) for x in reads)
-            return is_plain and step >= _FAR_BYTES and estimate(depth.extent) >= _MIN_VECTOR_RUN
+            return is_plain and step >= _FAR_BYTES and _MIN_VECTOR_RUN <= estimate(depth.extent) <= _LONGEST_COPY
     return False
 
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.coords import Index, Var, at_most, axis, bounds, stride
-from stridewise.coords.loops import estimate, step_length, trip_count
+from stridewise import coords
+from stridewise.coords import MAX_SIZE, Index, Var, at_most, axis, bounds
+from stridewise.coords.loops import estimate, loop_variables, step_length, trip_count
 from stridewise.dtypes import f32, f64
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Node, substitute, walk
 from stridewise.ir.stages import Lookup, Ordered, Reduce, find
 from stridewise.passes.stages.contraction import factors, sole_reduction
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.operands import memory_order, plain_load
+from stridewise.schedules.operands import is_contiguous, plain_load
 
 _LONGEST_STRIDE = 8
+_SHORT, _MANY = 4, 32
+_USES_FOR_A_COPY = 25
+"""Plain loops read a channels-last image well enough, unless each pixel has this many uses."""
 _LONGEST_SUM = 1 << 13
 """A result has one accumulator, whose rounding error grows with the number of terms."""
 _SUM_FOR_A_SCATTER = 32
@@ -68,6 +72,8 @@ class Windows:
     filters: tuple[Var, ...]
     """The axes along which only the weight varies."""
     batch: tuple[Var, ...]
+    depth: Var | None
+    """In a channels-last image, the batch axis that vectors run along instead of the rows."""
 
 
 class WindowTile(NamedTuple):
@@ -75,13 +81,16 @@ class WindowTile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    """The positions in a vector."""
+    depth: int
+    """The lanes of one position. It is one, or else `lanes` is."""
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
     def __str__(self) -> str:
-        return f"{self.filters}x{self.rows}x{self.width}"
+        return f"{self.filters}x{self.rows}x{self.width}" + f"x{self.depth}" * (self.depth > 1)
 
 
 class Blocking(NamedTuple):
@@ -90,18 +99,20 @@ class Blocking(NamedTuple):
     width: int
     """A task's block of positions, which is made of whole tiles."""
     unrolled: tuple[Var, ...]
+    copies_weights: bool
+    """Whether a task copies its weights, which lie too far apart to stay in the first cache."""
 
     def copy_shape(self, windows: Windows) -> tuple[int, ...]:
-        """The block of the image in scratch: `[channels][row][phase][column]`."""
+        """The block of the image in scratch: `[channels][row][phase][column][depth]`."""
         across, lanes = windows.across, self.tile.lanes
         columns = min(self.width, across.position.bounds[1] + 1)
         pitch = math.ceil(across.span(columns) / across.stride / lanes) * lanes
         channels = (trip_count([v]) for v in windows.channels)
-        return *channels, windows.down.span(self.height), across.stride, pitch
+        return *channels, windows.down.span(self.height), across.stride, pitch, self.tile.depth
 
 
 def as_windows(nest: Nest, chip: Chip) -> tuple[Windows, Blocking] | None:
-    """The nest's windows and their blocking, if vectors do best along the image's rows."""
+    """The nest's windows and their blocking, if that is the best way to run it."""
     total = None if isinstance(nest.value, Ordered) else sole_reduction(nest.value)
     if not total or total.dtype not in (f32, f64) or find(Lookup, total):
         return None
@@ -119,68 +130,85 @@ def as_windows(nest: Nest, chip: Chip) -> tuple[Windows, Blocking] | None:
 def _windows(nest: Nest, total: Reduce, image: Node, weight: Node | None) -> Windows | None:
     if not total.variables.issuperset(nest.axes) or (weight and not plain_load(weight)):
         return None
-    shared = weight.variables if weight else frozenset()
-    positions = memory_order(image, [v for v in nest.axes if v not in shared])
     read = max(find(Load, image), key=lambda x: trip_count(x.variables), default=None)
-    if not (positions and read):
+    steps = _steps(read.offset if read else 0)
+
+    def outermost_first(axes: Iterable[Var]) -> list[Var]:
+        return sorted(axes, key=lambda v: -abs(steps.get(v, 0)))
+
+    shared = weight.variables if weight else frozenset()
+    positions, taps = outermost_first(v for v in nest.axes if v not in shared), [*total.axes]
+    if not positions or not steps.get(positions[-1]):
         return None
     # The taps of a transposed convolution run backwards.
-    flips = {v: v.high - v for v in total.axes if estimate(stride(read.offset, v) or 0) < 0}
+    flips = {v: v.high - v for v in taps if steps.get(v, 0) < 0}
     image, weight = substitute(image, flips), weight and substitute(weight, flips)
-    offset, taps = read.offset, memory_order(image, total.axes)[::-1]
-    across = _slide(image, offset, positions.pop(), taps)
-    if not across or stride(offset, across.position) != across.stride:
-        return None
-    taps = [v for v in taps if v is not across.tap]
-    down = _slide(image, offset, positions[-1], taps) if positions else None
-    down = down or Slide(axis(1), axis(1))
-    channels = tuple(v for v in reversed(taps) if v is not down.tap)
-    others = [
-        v for v in nest.in_stored_order(nest.axes) if v not in (down.position, across.position)
-    ]
+    slides = []
+    for position in (*positions[::-1], axis(1))[:2]:
+        slides.append(_slide(image, steps, position, outermost_first(taps)[::-1]))
+        taps = [v for v in taps if v is not slides[-1].tap]
+    across, down = slides
+    others = nest.in_stored_order(v for v in nest.axes if v not in positions[-2:])
     filters = tuple(v for v in others if v not in image.variables)
     batch = tuple(v for v in others if v not in filters)
+    depth = None
+    if steps[across.position] != across.stride:
+        inner = (v for v in batch if v in shared and 0 < steps.get(v, 0) < steps[across.position])
+        depth = next(inner, None)
+        if not depth:
+            return None
     if down.taps * across.taps == 1:
         return None
-    return Windows(total, image, weight, down, across, channels, filters, batch)
+    channels = tuple(outermost_first(taps))
+    return Windows(total, image, weight, down, across, channels, filters, batch, depth)
 
 
-def _slide(image: Node, offset: Index, position: Var, taps: Sequence[Var]) -> Slide | None:
-    """`position` with the first of `taps` that it slides with. `offset` suggests the steps."""
+def _steps(offset: Index) -> dict[Var, int]:
+    """How far each loop moves `offset` in the middle of the image, where no padding bends it."""
+    middle = {v: (estimate(v.extent) - 1) // 2 for v in loop_variables(offset)}
+    here = coords.substitute(offset, middle)
+    return {
+        v: estimate(coords.substitute(offset, middle | {v: i + 1}) - here) for v, i in middle.items()
+    }
+
+
+def _slide(image: Node, steps: Mapping[Var, int], position: Var, taps: Sequence[Var]) -> Slide:
+    """`position` with the first of `taps` that it slides with, if there is one."""
     indices = [index for node in walk(image) for index in node.indices]
-    slopes = [stride(index, position) for index in indices]
-    if None in slopes:
-        return None
+    shift = Var("shift", -MAX_SIZE, MAX_SIZE)
     for tap in taps:
-        step, spacing = (step_length(offset, v) for v in (position, tap))
+        step, spacing = (abs(steps.get(v, 0)) for v in (position, tap))
         if not (unit := min(step, spacing)):
             continue
         slide = Slide(position, tap, step // unit, spacing // unit)
-        has_gaps = slide.stride > min(slide.taps, _LONGEST_STRIDE)
-        if has_gaps or slide.dilation >= estimate(position.extent):
-            continue
-        pairs = ((slope, stride(index, tap)) for slope, index in zip(slopes, indices))
-        if all(
-            x is not None and y is not None and x * slide.dilation == y * slide.stride
-            for x, y in pairs
-        ):
-            return slide
+        is_dense = slide.dilation == 1 or at_most(slide.dilation + 1, position.extent)
+        if is_dense and slide.stride <= min(slide.taps, _LONGEST_STRIDE):
+            moved = {position: position + shift * slide.dilation, tap: tap - shift * slide.stride}
+            if all(coords.substitute(index, moved) == index for index in indices):
+                return slide
     return Slide(position, axis(1))
 
 
 def _pays(nest: Nest, windows: Windows, blocking: Blocking, chip: Chip) -> bool:
-    position, lanes = windows.across.position, blocking.tile.lanes
+    position, lanes = windows.across.position, chip.lanes(windows.total.dtype)
     columns, step = estimate(position.extent), step_length(nest.offset, position)
     copied = math.prod(blocking.copy_shape(windows)) * windows.image.dtype.itemsize
-    if columns < 4 or copied > chip.l2_bytes:
+    if columns < _SHORT or copied > chip.l2_bytes:
         return False
-    if step > 1 and trip_count(windows.total.axes) < _SUM_FOR_A_SCATTER:
+    # A GEMM's vectors would run along one axis of the filters.
+    filters = max(windows.filters, key=lambda v: estimate(v.extent), default=axis(1))
+    fills_gemm = at_most(lanes, filters.extent)
+    if windows.depth:
+        uses = windows.down.taps * windows.across.taps * trip_count(windows.filters)
+        reads = find(Load, windows.weight) if windows.weight else []
+        if not all(x.buffer.is_constant or is_contiguous(x, windows.depth, lanes) for x in reads):
+            return False
+        return not fills_gemm and uses >= _USES_FOR_A_COPY and at_most(lanes, windows.depth.extent)
+    is_narrow = windows.filters and estimate(filters.extent) <= _SHORT
+    if step > 1 and trip_count(windows.total.axes) < _SUM_FOR_A_SCATTER and not is_narrow:
         return False
-    whole = chip.lanes(windows.total.dtype)
-    if not (long := [v for v in windows.filters if at_most(whole, v.extent)]):
-        return True
-    is_channels_first = all(step < step_length(nest.offset, v) for v in long)
-    return is_channels_first and columns / math.ceil(columns / lanes) / whole >= _LEAST_LANE_USE
+    fills_rows = columns / math.ceil(columns / blocking.tile.lanes) / lanes >= _LEAST_LANE_USE
+    return not fills_gemm or (fills_rows and step < step_length(nest.offset, filters))
 
 
 def _blocking(windows: Windows, chip: Chip) -> Blocking:
@@ -188,12 +216,16 @@ def _blocking(windows: Windows, chip: Chip) -> Blocking:
     planes = trip_count(windows.channels)
     # With one plane, copying is much of the work, and must not leave the first cache.
     room = (chip.l1_bytes // 2 if planes == 1 else chip.l2_bytes // 4) // planes
-    room //= windows.image.dtype.itemsize
+    room //= windows.image.dtype.itemsize * tile.depth
     most_columns = (room // down.span(tile.rows) - across.span(1)) // across.stride
     width = _block_length(across, max(most_columns, 2 * across.span(1)), tile.width)
     most_rows = (room // across.span(width) - down.span(1)) // down.stride + 1
     height = _block_length(down, most_rows, tile.rows)
-    return Blocking(tile, height, width, _unrolled(windows, tile))
+    read = windows.weight and plain_load(windows.weight)
+    gaps = [step_length(read.offset, v) for v in windows.channels[-1:]] if read else []
+    is_spread = any(gap > 2 * down.taps * across.taps for gap in gaps)
+    copies_weights = is_spread and not windows.depth and height * width >= _MANY * tile.lanes
+    return Blocking(tile, height, width, _unrolled(windows, tile), copies_weights)
 
 
 def _block_length(slide: Slide, most: int, grain: int) -> int:
@@ -218,9 +250,10 @@ def _unrolled(windows: Windows, tile: WindowTile) -> tuple[Var, ...]:
 def _best_tile(windows: Windows, chip: Chip) -> WindowTile:
     down, across = windows.down, windows.across
     sizes = [max(trip_count(x), 1) for x in (windows.filters, [down.position], [across.position])]
-    lanes = min(
-        chip.lanes(windows.total.dtype), 1 << max(across.position.bounds[1], 1).bit_length()
-    )
+    lanes, depth = chip.lanes(windows.total.dtype), 1
+    if windows.depth:
+        lanes, depth = depth, lanes
+    lanes = min(lanes, 1 << max(across.position.bounds[1], 1).bit_length())
 
     def fits(tile: WindowTile) -> bool:
         vectors = tile.rows * tile.vectors
@@ -237,9 +270,9 @@ def _best_tile(windows: Windows, chip: Chip) -> WindowTile:
             sums, chip.load_slots * loads, min(chip.accumulators_in_flight, _MOST_TILE_SIDE)
         )
         tiles = (math.ceil(n / m) for n, m in zip(sizes, (tile.filters, tile.rows, tile.width)))
-        overhead = chip.load_overhead * loads + chip.panel_load_overhead * rows * tile.vectors
+        overhead = chip.load_overhead * loads + chip.panel_load_overhead * tile.rows * tile.vectors
         return math.prod(tiles) * (slots + overhead)
 
     sides = (range(1, min(size, _MOST_TILE_SIDE) + 1) for size in sizes)
-    tiles = (WindowTile(f, y, x, lanes) for f, y, x in itertools.product(*sides))
+    tiles = (WindowTile(f, y, x, lanes, depth) for f, y, x in itertools.product(*sides))
     return min(filter(fits, tiles), key=cost)

@@ -40,10 +40,11 @@ from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, Op, identity, rewrite, select, substitute, walk
 from stridewise.ir.stages import Inside, inside
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.kernel.ir import Kernel
+from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.microkernel import store_result
 from stridewise.schedules.cpu.slides import Blocking, Slide, Windows
+from stridewise.schedules.operands import with_weights_along
 from stridewise.schedules.reductions import combined
 
 _Place = dict[Var, Index]
@@ -58,11 +59,16 @@ class _Emitter:
         self.b = b = KernelBuilder(nest.buffers, chip.expand)
         self.nest, self.windows, self.blocking, self.tile = nest, windows, blocking, blocking.tile
         self.copy_shape = blocking.copy_shape(windows)
-        self.sums_shape = self.tile.filters, self.tile.rows, blocking.width
+        self.sums_shape = self.tile.filters, self.tile.rows, blocking.width, self.tile.depth
+        self.lanes = self.tile.lanes * self.tile.depth
         self.image = self._keyed(windows.image)
         # Lanes past the end of a row read on into the next, and their results are dropped.
-        self.copy = b.scratch(self.image.dtype, product(self.copy_shape) + self.tile.width)
+        slack = self.tile.width * self.tile.depth
+        self.copy = b.scratch(self.image.dtype, product(self.copy_shape) + slack)
         self.sums = b.scratch(self.image.dtype, product(self.sums_shape))
+        self.weight = windows.weight
+        if self.weight and windows.depth:
+            self.weight = with_weights_along(b, self.weight, windows.depth)
 
     def kernel(self) -> Kernel:
         b, windows, tile = self.b, self.windows, self.tile
@@ -70,27 +76,31 @@ class _Emitter:
         rows, columns = windows.down.position.extent, windows.across.position.extent
         filters = product(extents(windows.filters))
         groups = ceil_div(filters, tile.filters)
-        blocks = *extents(windows.batch), ceil_div(rows, height), ceil_div(columns, width)
+        batch = (ceil_div(v.extent, tile.depth if v is windows.depth else 1) for v in windows.batch)
+        blocks = *batch, ceil_div(rows, height), ceil_div(columns, width)
         steps = height * width * tile.filters * trip_count(windows.total.axes)
         with b.parallel(product(blocks) * groups, steps, groups) as task:
             *outer, down, across, group = b.unflattened(task, (*blocks, groups))
             at, top, left = dict(zip(windows.batch, outer)), down * height, across * width
             first = group * tile.filters
+            if depth := windows.depth:
+                at[depth] = b.lanes(at[depth] * tile.depth, tile.depth, depth.extent)
             with b.once_for(task // groups) if groups != 1 else contextlib.nullcontext():
                 self._copy_block(at, top, left)
             # Filters past the last repeat it, so a short tile needs no code of its own.
             own = [self._filter(at, minimum(first + i, filters - 1)) for i in range(tile.filters)]
+            weights = self._weights(own)
             count = b.part(columns, left, width)
             with b.loop(ceil_div(b.part(rows, top, height), tile.rows)) as i:
                 with b.loop(ceil_div(count, tile.width)) as j:
-                    self._accumulate(own, i * tile.rows, j * tile.width)
+                    self._accumulate(weights, at, i * tile.rows, j * tile.width)
                 row = top + i * tile.rows
                 with (
                     b.loop(b.part(filters, first, tile.filters)) as f,
                     b.loop(b.part(rows, row, tile.rows)) as y,
                 ):
                     place = self._filter(at, first + f) | {windows.down.position: row + y}
-                    self._store(place, flatten((f, y, 0), self.sums_shape), left, count)
+                    self._store(place, flatten((f, y, 0, 0), self.sums_shape), left, count)
         sizes = f"{filters} x {rows} x {columns} x {product(extents(windows.total.axes))}"
         return b.finish(
             "gemm" if windows.filters else "reduce", f"{sizes}, windows in {tile} tiles"
@@ -100,9 +110,23 @@ class _Emitter:
         filters = self.windows.filters
         return at | dict(zip(filters, unflatten(number, extents(filters))))
 
+    def _weights(self, filters: Sequence[_Place]) -> list[Node]:
+        """The weight of each of a tile's filters, in terms of the channels and the taps."""
+        b, windows = self.b, self.windows
+        weights = [substitute(self.weight, own) for own in filters] if self.weight else []
+        if not (weights and self.blocking.copies_weights):
+            return weights
+        axes = *windows.channels, windows.down.tap, windows.across.tap
+        shape = *extents(axes), len(weights)
+        copy = b.scratch(windows.total.dtype, product(shape))
+        with b.loops(axes) as at:
+            for f, weight in enumerate(weights):
+                b.store(copy, flatten((*at.values(), f), shape), substitute(weight, at))
+        return [load(copy, flatten((*axes, f), shape)) for f in range(len(weights))]
+
     def _copy_block(self, at: _Place, top: Index, left: Index) -> None:
         b, windows, lanes = self.b, self.windows, self.tile.lanes
-        *_, rows, phases, pitch = self.copy_shape
+        *_, rows, phases, pitch, _ = self.copy_shape
         row, column = b.placeholder(MAX_SIZE), b.placeholder(MAX_SIZE)
         image = _pixels(_pixels(self.image, windows.down, row), windows.across, column)
         image = substitute(image, at)
@@ -116,20 +140,26 @@ class _Emitter:
             for value, *span in ((image, begin, 0), (unchecked, end, begin), (image, count, end)):
                 with b.loop(*span) as j:
                     starts = (first + j * step + i * lanes for i in range(phases))
-                    parts = (substitute(value, here | {column: b.lanes(x, lanes)}) for x in starts)
-                    pixels = b.join([b.get(b.cell(part, lanes)) for part in parts])
-                    for phase in range(phases):
-                        vector = b.shuffle(pixels, pixels, range(phase, step, phases))
-                        offset = flatten((*channel.values(), y, phase, j * lanes), self.copy_shape)
-                        b.store_whole(self.copy, offset, vector, lanes)
+                    parts = [substitute(value, here | {column: b.lanes(x, lanes)}) for x in starts]
+                    for phase, vector in enumerate(self._phases(parts)):
+                        place = *channel.values(), y, phase, j * lanes, 0
+                        b.store_whole(self.copy, flatten(place, self.copy_shape), vector, self.lanes)
 
-    def _accumulate(self, filters: Sequence[_Place], row: Index, column: Index) -> None:
+    def _phases(self, parts: list[Node]) -> list[Node]:
+        """Deal consecutive vectors of pixels out to as many phases."""
+        b, count = self.b, len(parts)
+        if self.windows.depth or count == 1:
+            return parts
+        pixels = b.join([b.get(b.cell(part, self.lanes)) for part in parts])
+        return [b.shuffle(pixels, pixels, range(i, count * self.lanes, count)) for i in range(count)]
+
+    def _accumulate(self, weights: Sequence[Node], batch: _Place, row: Index, column: Index) -> None:
         """Fill one tile of the sums. It begins at a `row` and a `column` of the block."""
         b, windows, tile = self.b, self.windows, self.tile
         down, across, total = windows.down, windows.across, windows.total
         spots = range(tile.filters), range(tile.rows), range(0, tile.width, tile.lanes)
         neutral = self._keyed(identity(total.combiner, total.dtype))
-        cells = {(f, y, x): b.cell(neutral, tile.lanes) for f, y, x in itertools.product(*spots)}
+        cells = {(f, y, x): b.cell(neutral, self.lanes) for f, y, x in itertools.product(*spots)}
         unrolled = self.blocking.unrolled
         taps = itertools.product(*(range(trip_count([v])) for v in unrolled))
         steps = itertools.product([dict(zip(unrolled, x)) for x in taps], cells)
@@ -141,21 +171,21 @@ class _Emitter:
             has_more_filters = tile.filters > tile.rows * tile.vectors
             return at.get(across.tap, 0), *((f, *pixel) if has_more_filters else (*pixel, f))
 
-        looped = [v for v in (*windows.channels, down.tap, across.tap) if v not in unrolled]
+        looped = [v for v in (down.tap, across.tap, *windows.channels) if v not in unrolled]
         with b.loops(looped) as outer:
-            lane = b.lanes(0, tile.lanes)
+            lane = lane_in(batch[windows.depth]) if windows.depth else b.lanes(0, tile.lanes)
             for inner, (f, y, x) in sorted(steps, key=turn):
                 at, cell = {**outer, **inner}, cells[f, y, x]
-                term = self._pixel(at, row + y, column + x + lane)
-                if windows.weight:
-                    term *= substitute(windows.weight, filters[f] | at)
+                term = load(self.copy, self._offset(at, row + y, column + x) + (lane or 0))
+                if weights:
+                    term *= substitute(weights[f], at)
                 b.set(cell, combined(total.combiner, b.get(cell), term))
         for (f, y, x), cell in cells.items():
-            offset = flatten((f, y, column + x), self.sums_shape)
-            b.store_whole(self.sums, offset, b.get(cell), tile.lanes)
+            offset = flatten((f, y, column + x, 0), self.sums_shape)
+            b.store_whole(self.sums, offset, b.get(cell), self.lanes)
 
-    def _pixel(self, at: _Place, row: Index, column: Index) -> Node:
-        """What the channel and the taps `at` read, for a position in the block."""
+    def _offset(self, at: _Place, row: Index, column: Index) -> Index:
+        """Where in the copy the channel and the taps `at` read, for a position in the block."""
         down, across = self.windows.down, self.windows.across
         shift = across.pixel(0, at[across.tap])
         place = (
@@ -164,7 +194,7 @@ class _Emitter:
             shift % across.stride,
             column + shift // across.stride,
         )
-        return load(self.copy, flatten(place, self.copy_shape))
+        return flatten((*place, 0), self.copy_shape)
 
     def _keyed(self, x: Node) -> Node:
         """For a maximum, an integer that is ordered as `x` is, with NaN above all.
@@ -180,7 +210,9 @@ class _Emitter:
         """Finish one row of a filter's results, whose sums begin at `offset`."""
         b, windows = self.b, self.windows
         for x in b.vectors(count, self.tile.lanes, short_tail=True):
-            total, at = load(self.sums, offset + x), place | {windows.across.position: left + x}
+            at = place | {windows.across.position: left + x}
+            lanes = lane_in(at[windows.depth]) if windows.depth else 0
+            total = load(self.sums, offset + x * self.tile.depth + (lanes or 0))
             if total.dtype != windows.total.dtype:
                 total = _mirrored(total).bitcast(windows.total.dtype)
             store_result(b, self.nest, {windows.total: total}, at)
@@ -207,7 +239,7 @@ def _pixels(image: Node, slide: Slide, pixel: Var) -> Node:
 def _interior(image: Node, column: Var, outer: set[Var]) -> tuple[Node, Index, Index]:
     """`image` without the checks on `column` that ignore `outer`, and the range where they hold."""
     checks = (x for node in walk(image) if isinstance(node, Load | Inside) for x in node.checks)
-    plain = [x for x in checks if stride(x.value, column) == 1 and outer.isdisjoint(x.variables)]
+    plain = [x for x in checks if stride(x.value, column) == 1 and outer.isdisjoint(x.variables) and not lane_in(x.value)]
 
     def unchecked(node: Node) -> Node | None:
         if not isinstance(node, Load | Inside):
