@@ -22,8 +22,8 @@ from stridewise.schedules.cpu.attention import schedule_attention
 from stridewise.schedules.cpu.attention.bands import schedule_bands
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.columns import as_columns, schedule_columns
-from stridewise.schedules.cpu.draws import schedule_draws
 from stridewise.schedules.cpu.dots import as_dots, schedule_dots
+from stridewise.schedules.cpu.draws import schedule_draws
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops

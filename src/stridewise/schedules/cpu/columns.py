@@ -77,7 +77,9 @@ def schedule_columns(nest: Nest, columns: Columns, chip: Chip) -> Kernel:
     outer = [v for v in nest.in_stored_order(nest.axes) if v not in (along, *repeats)]
     # Columns do not affect each other's bits, so a strip may be as long as a thread's share.
     unit, per_strip = Tile(chip.multiply_add(f32), _UNIT, 1), _STRIP // _UNIT
-    with tasks(b, unit, per_strip, per_strip, batch=extents(outer), m=along.extent, panels=1) as task:
+    with tasks(
+        b, unit, per_strip, per_strip, batch=extents(outer), m=along.extent, panels=1
+    ) as task:
         start = b.bind(task.top + task.first * _UNIT)
         count = b.bind(maximum(task.last - task.first, 0), 0, per_strip) * _UNIT
         if along.extent % _UNIT != 0:

@@ -64,4 +64,6 @@ def schedule_dots(nest: Nest, total: Reduce, row: Var, chip: Chip) -> Kernel:
             b.set(totals, b.get(totals) + sums_of_lanes(b, [*map(b.get, cells)]).to(f64))
         with b.vector(first, lanes, row.extent) as here:
             store_result(b, nest, {total: b.get(totals, here).to(total.dtype)}, at | {row: here})
-    return b.finish("reduce", f"{product(extents(nest.axes))} x {step.extent}, {lanes} rows at once")
+    return b.finish(
+        "reduce", f"{product(extents(nest.axes))} x {step.extent}, {lanes} rows at once"
+    )

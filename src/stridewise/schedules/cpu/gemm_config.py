@@ -216,7 +216,11 @@ def _lies_across(contraction: Contraction, tile: Tile) -> bool:
         case [row], [depth] if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
             step = max((step_length(x.offset, depth) * x.dtype.itemsize for x in reads), default=0)
             is_plain = all(is_contiguous(x, row, tile.lanes) for x in reads)
-            return is_plain and step >= _FAR_BYTES and _MIN_VECTOR_RUN <= estimate(depth.extent) <= _LONGEST_COPY
+            return (
+                is_plain
+                and step >= _FAR_BYTES
+                and _MIN_VECTOR_RUN <= estimate(depth.extent) <= _LONGEST_COPY
+            )
     return False
 
 

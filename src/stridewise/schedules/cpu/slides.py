@@ -168,7 +168,8 @@ def _steps(offset: Index) -> dict[Var, int]:
     middle = {v: (estimate(v.extent) - 1) // 2 for v in loop_variables(offset)}
     here = coords.substitute(offset, middle)
     return {
-        v: estimate(coords.substitute(offset, middle | {v: i + 1}) - here) for v, i in middle.items()
+        v: estimate(coords.substitute(offset, middle | {v: i + 1}) - here)
+        for v, i in middle.items()
     }
 
 
@@ -221,8 +222,8 @@ def _blocking(windows: Windows, chip: Chip) -> Blocking:
     width = _block_length(across, max(most_columns, 2 * across.span(1)), tile.width)
     most_rows = (room // across.span(width) - down.span(1)) // down.stride + 1
     height = _block_length(down, most_rows, tile.rows)
-    read = windows.weight and plain_load(windows.weight)
-    gaps = [step_length(read.offset, v) for v in windows.channels[-1:]] if read else []
+    reads = find(Load, windows.weight) if windows.weight else []
+    gaps = (step_length(x.offset, v) for x in reads for v in windows.channels[-1:])
     is_spread = any(gap > 2 * down.taps * across.taps for gap in gaps)
     copies_weights = is_spread and not windows.depth and height * width >= _MANY * tile.lanes
     return Blocking(tile, height, width, _unrolled(windows, tile), copies_weights)

@@ -143,7 +143,9 @@ class _Emitter:
                     parts = [substitute(value, here | {column: b.lanes(x, lanes)}) for x in starts]
                     for phase, vector in enumerate(self._phases(parts)):
                         place = *channel.values(), y, phase, j * lanes, 0
-                        b.store_whole(self.copy, flatten(place, self.copy_shape), vector, self.lanes)
+                        b.store_whole(
+                            self.copy, flatten(place, self.copy_shape), vector, self.lanes
+                        )
 
     def _phases(self, parts: list[Node]) -> list[Node]:
         """Deal consecutive vectors of pixels out to as many phases."""
@@ -151,9 +153,13 @@ class _Emitter:
         if self.windows.depth or count == 1:
             return parts
         pixels = b.join([b.get(b.cell(part, self.lanes)) for part in parts])
-        return [b.shuffle(pixels, pixels, range(i, count * self.lanes, count)) for i in range(count)]
+        return [
+            b.shuffle(pixels, pixels, range(i, count * self.lanes, count)) for i in range(count)
+        ]
 
-    def _accumulate(self, weights: Sequence[Node], batch: _Place, row: Index, column: Index) -> None:
+    def _accumulate(
+        self, weights: Sequence[Node], batch: _Place, row: Index, column: Index
+    ) -> None:
         """Fill one tile of the sums. It begins at a `row` and a `column` of the block."""
         b, windows, tile = self.b, self.windows, self.tile
         down, across, total = windows.down, windows.across, windows.total
@@ -239,7 +245,11 @@ def _pixels(image: Node, slide: Slide, pixel: Var) -> Node:
 def _interior(image: Node, column: Var, outer: set[Var]) -> tuple[Node, Index, Index]:
     """`image` without the checks on `column` that ignore `outer`, and the range where they hold."""
     checks = (x for node in walk(image) if isinstance(node, Load | Inside) for x in node.checks)
-    plain = [x for x in checks if stride(x.value, column) == 1 and outer.isdisjoint(x.variables) and not lane_in(x.value)]
+    plain = [
+        x
+        for x in checks
+        if stride(x.value, column) == 1 and outer.isdisjoint(x.variables) and not lane_in(x.value)
+    ]
 
     def unchecked(node: Node) -> Node | None:
         if not isinstance(node, Load | Inside):
