@@ -199,8 +199,11 @@ def _pays(nest: Nest, windows: Windows, blocking: Blocking, chip: Chip) -> bool:
     # A GEMM's vectors would run along one axis of the filters.
     filters = max(windows.filters, key=lambda v: estimate(v.extent), default=axis(1))
     fills_gemm = at_most(lanes, filters.extent)
+    down, across = windows.down, windows.across
+    uses = down.taps * across.taps * trip_count(windows.filters)
+    if across.taps == 1 and uses <= _SHORT * down.stride:
+        return False  # Plain loops need no masks or gathers here, so a copy would gain nothing.
     if windows.depth:
-        uses = windows.down.taps * windows.across.taps * trip_count(windows.filters)
         reads = find(Load, windows.weight) if windows.weight else []
         if not all(x.buffer.is_constant or is_contiguous(x, windows.depth, lanes) for x in reads):
             return False
