@@ -12,13 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.worker import Job, Start
+from benchmarks.worker import Start
 
 _WORKER = """
-import sys
+import importlib, sys
 from multiprocessing.connection import Connection
-from benchmarks.worker import serve
-serve(Connection(int(sys.argv[1])))
+importlib.import_module(sys.argv[1]).serve(Connection(int(sys.argv[2])))
 """
 
 
@@ -29,12 +28,13 @@ class EngineError(Exception):
 class Contender:
     """Idle thread pools spin, so between its turns a worker is stopped, with its children."""
 
-    def __init__(self, environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, environment: Mapping[str, str], log: Path, server: str = "benchmarks.worker") -> None:
+        """`server` is the module whose `serve` the worker runs."""
         self._log = log
         self._connection, far_end = multiprocessing.Pipe()
         with far_end, log.open("w") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _WORKER, str(far_end.fileno())],
+                [sys.executable, "-c", _WORKER, server, str(far_end.fileno())],
                 cwd=Path(__file__).parent.parent,
                 env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
@@ -44,7 +44,7 @@ class Contender:
                 process_group=0,
             )
 
-    def start(self, job: Job) -> Start:
+    def start(self, job: object) -> Start:
         return self._ask(job)
 
     def latencies(self, seconds: float) -> list[float]:
