@@ -42,7 +42,7 @@ def trainer(job: Job) -> Callable[[], float]:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MODEL, n_layers=job.layers
+        MODEL, n_layers=job.layers, problem_type="single_label_classification"
     ).train()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=job.engine == "eager-fused")
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)

@@ -91,7 +91,7 @@ def backend(
     )
     # Without `fallback_random`, an unused random op is dropped, which changes later numbers.
     keeping_draws = inductor_config.patch(fallback_random=True)
-    own_ops = traced_as(_ON_THE_CPU if compiler.is_for_the_cpu else {})
+    own_ops = traced_as(_ON_THE_CPU if compiler.can_draw else {})
     with aot_config.patch(_AS_IN_EAGER), keeping_draws, own_ops, without_vendor_ops(examples):
         compiled = trace(module, apart(examples, placeholders))
 
@@ -136,7 +136,9 @@ class _Compiler:
         self._settings = settings._replace(ranges=None, **ROUNDING_OPTIONS)
         self._ranges = ranges_by_node(settings.ranges or {}, placeholders)
         self._names = [node.name for node in placeholders]
-        self.is_for_the_cpu = settings.target.partition(":")[0] == "cpu"
+        is_exact = settings.narrow is None and not any(settings.storage)
+        self.can_draw = settings.target.partition(":")[0] == "cpu" and is_exact
+        """Whether kernels can draw masks. Narrowing and calibration do not know of them."""
         self._channels_last: set[str] = set()
         self.differentiable: list[int] = []
         self._unused = UnusedResults()
@@ -170,19 +172,19 @@ class _Compiler:
         self._channels_last = activations(graph.graph, _metadata().num_forward)
         return _guarded(graph, self._checked(graph, _metadata().num_forward, {}, {}))
 
-    def backward(self, graph: GraphModule, _: Any) -> Run:
+    def backward(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
         def compile_variant(variant: GraphModule) -> Run:
             imported = import_graph(variant, channels_last=self._channels_last, is_backward=True)
             return imported.adapt(api.compile(imported.program, **self._settings._asdict()))
 
+        _add_guards(graph, examples)
         return boxed(self._unused.skipping(graph, compile_variant))
 
     def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Run:
         compile_with = functools.partial(self._checked, graph, _metadata().num_forward, _updates())
         if not self._freezes:
             return _guarded(graph, compile_with({}))
-        if any(isinstance(x, torch.SymInt) for x in examples):
-            import_graph(graph)  # Importing adds guards, and Dynamo takes none after we return.
+        _add_guards(graph, examples)
         weights = _positions(_metadata().static_input_indices) - _written()
         return _guarded(graph, Frozen(compile_with, weights))
 
@@ -208,6 +210,12 @@ class _Compiler:
         settings = self._settings._replace(ranges=ranges)
         run = imported.adapt(compiled)
         return checked_at_first_call(run, compiled, graph, frozen, updates, visible, settings)
+
+
+def _add_guards(graph: GraphModule, examples: Sequence[Any]) -> None:
+    """Import a graph that is compiled later. That adds guards, which Dynamo takes only now."""
+    if any(isinstance(x, torch.SymInt) for x in examples):
+        import_graph(graph)
 
 
 def _guarded(graph: GraphModule, run: Run) -> Run:

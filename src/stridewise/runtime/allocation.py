@@ -11,6 +11,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -87,20 +88,32 @@ class Recycler:
     """Hands out blocks, and keeps the last one whose every view is gone for the next taker.
 
     The system's allocator returns large blocks to the kernel, and faulting their pages in again
-    can take longer than computing what goes in them.
+    can take longer than computing what goes in them. One that has no block takes another's, or a
+    build that is no longer called would keep a whole set of results, such as a model's gradients.
     """
+
+    _all: ClassVar[weakref.WeakValueDictionary[int, Recycler]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._spare: collections.deque[Array] = collections.deque(maxlen=1)
+        self._all[id(self)] = self
 
     def take(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        try:
-            block = self._spare.pop()
-        except IndexError:
-            block = allocate(size)
-        if not size <= block.size <= 2 * size:
-            block = allocate(size)
+        if (block := self._give(size, 2 * size)) is None:
+            self._spare.clear()
+            others = filter(None, (x() for x in self._all.valuerefs()))
+            spares = (x._give(size, size) for x in others)
+            if (block := next((x for x in spares if x is not None), None)) is None:
+                block = allocate(size)
         lent = _lent(block[:size])
         weakref.finalize(lent, self._spare.append, block).atexit = False
         return lent.view(dtype.numpy).reshape(shape)
+
+    def _give(self, least: int, most: int) -> Array | None:
+        """The spare block, if its size fits. Another thread may take or replace it meanwhile."""
+        with contextlib.suppress(IndexError):
+            if least <= self._spare[0].size <= most:
+                block = self._spare.pop()
+                return block if least <= block.size <= most else None
+        return None

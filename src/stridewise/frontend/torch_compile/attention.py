@@ -72,7 +72,7 @@ def _reference(
                 scores = scores.masked_fill(
                     scores.new_ones(scores.shape).triu(top + 1) > 0, -math.inf
                 )
-            peak = scores.detach().amax(-1, keepdim=True)
+            peak = scores.amax(-1, keepdim=True)
             weights = (scores - peak.nan_to_num(math.nan, math.inf, 0)).exp()
             total = weights.sum(-1, keepdim=True)
             weights = weights / total.masked_fill(total == 0, 1)
@@ -92,19 +92,17 @@ def _(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor
     return tuple(query.new_empty(*query.shape[:-1], n) for n in (value.shape[-1], 1, 1))
 
 
-@torch.library.custom_op("stridewise::attention_backward", mutates_args=())
-def _backward(
-    gradient: Tensor, result: Tensor, peaks: Tensor, totals: Tensor,
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, states: Tensor | None,
-    dropout: float, is_causal: bool, scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    settings: Any = mask, states, dropout, is_causal, scale
-    _, pull_back = torch.func.vjp(lambda *x: _reference(*x, *settings)[0], query, key, value)[:2]
-    for_query, for_key, for_value = (x.contiguous() for x in pull_back(gradient))
-    return for_query, for_key, for_value
+# Backward graphs are never run in PyTorch, so only its rule in `ops/attention.py` implements this.
+torch.library.define(
+    "stridewise::attention_backward",
+    "(Tensor gradient, Tensor result, Tensor peaks, Tensor totals, Tensor query, Tensor key, "
+    "Tensor value, Tensor? mask, Tensor? states, float dropout, bool is_causal, float? scale) "
+    "-> (Tensor, Tensor, Tensor)",
+)
+_backward = torch.ops.stridewise.attention_backward.default
 
 
-@_backward.register_fake
+@torch.library.register_fake(_backward)
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in arguments[4:7])
 

@@ -80,13 +80,15 @@ class UnusedResults(threading.local):
             step.register_prehook(note)
 
     def skipping(self, backward: GraphModule, compile_: Callable[[GraphModule], Run]) -> Run:
-        """`backward`, with a variant for each set of results that turns out to be unused."""
-        whole = compile_(backward)
-        variant = functools.cache(lambda unused: compile_(_without(backward, unused)))
+        """`backward`, compiled for each set of results that turns out to be unused."""
+
+        @functools.cache
+        def variant(unused: Collection[int]) -> Run:
+            return compile_(_without(backward, unused) if unused else backward)
 
         def call(arguments: list[Any]) -> list[Any]:
             unused, self.positions = self.positions, frozenset()
-            return (variant(unused) if unused else whole)(arguments)
+            return variant(unused)(arguments)
 
         return call
 
