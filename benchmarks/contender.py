@@ -28,7 +28,9 @@ class EngineError(Exception):
 class Contender:
     """Idle thread pools spin, so between its turns a worker is stopped, with its children."""
 
-    def __init__(self, environment: Mapping[str, str], log: Path, server: str = "benchmarks.worker") -> None:
+    def __init__(
+        self, environment: Mapping[str, str], log: Path, server: str = "benchmarks.worker"
+    ) -> None:
         """`server` is the module whose `serve` the worker runs."""
         self._log = log
         self._connection, far_end = multiprocessing.Pipe()

@@ -54,7 +54,9 @@ def main() -> int:
     if small := [name for name in options.models if name in LEARNERS]:
         agreements.append(race_learners(console, small, options.rounds))
     if "distilbert" in options.models:
-        agreements.append(fine_tuning.race(console, options.engines, options.layers, options.rounds))
+        agreements.append(
+            fine_tuning.race(console, options.engines, options.layers, options.rounds)
+        )
     return 0 if all(agreements) else 1
 
 

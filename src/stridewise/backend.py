@@ -26,7 +26,7 @@ from stridewise.frontend.torch_compile.dynamo import (
 )
 from stridewise.frontend.torch_compile.freezing import Frozen, note_writes
 from stridewise.frontend.torch_compile.joint import partition
-from stridewise.frontend.torch_compile.optimizers import allow_any_rate, keep_rates_variable
+from stridewise.frontend.torch_compile.optimizers import keep_rates_variable, rewrite_updates
 from stridewise.frontend.torch_compile.overlap import apart, assumed_offsets, overlaps
 from stridewise.frontend.torch_compile.tangents import (
     UnusedResults,
@@ -82,7 +82,7 @@ def backend(
         compiler.decline("the model assigns to a tensor's .data, which copy_() would avoid")
         return _in_eager(module, rebound)
     decompose_interpolations(module)
-    allow_any_rate(module)
+    rewrite_updates(module)
     trace = aot_autograd(
         fw_compiler=compiler.forward,
         bw_compiler=compiler.backward,

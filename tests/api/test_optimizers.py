@@ -18,7 +18,7 @@ def schedules(build: sw.Compiled) -> list[str]:
     ("make", "updated"),
     [
         (lambda ps: torch.optim.AdamW(ps, lr=0.1), 3),
-        (lambda ps: torch.optim.Adam(ps, lr=0.1, weight_decay=0.1, amsgrad=True), 4),
+        (lambda ps: torch.optim.Adam(ps, lr=0.1, weight_decay=0.1, amsgrad=True, foreach=True), 4),
         (lambda ps: torch.optim.SGD(ps, lr=0.1), 1),
     ],
     ids=["AdamW", "Adam", "SGD"],
@@ -43,6 +43,20 @@ def test_a_step_is_one_pass_that_compiles_once_under_a_scheduler(make, updated, 
     (build,) = builds
     assert [x.split()[-1] for x in schedules(build)] == [str(updated)] * 2 * (updated > 1)
     assert len(build.executable.parts[0].run.plan.in_place) == len(build.signature.writes)
+
+
+def test_a_cycle_of_momentums_compiles_once_more(builds) -> None:
+    ours = nn.Parameter(randn(40))
+    theirs = copy.deepcopy(ours)
+    optimizers = [torch.optim.AdamW([x]) for x in (ours, theirs)]
+    schedulers = [torch.optim.lr_scheduler.OneCycleLR(x, 0.1, 10) for x in optimizers]
+    compiled = torch.compile(optimizers[0].step, backend="stridewise", options={"strict": True})
+    for _ in range(4):
+        ours.grad = theirs.grad = randn(40)
+        for step in compiled, optimizers[1].step, *(x.step for x in schedulers):
+            step()
+    assert_close(ours, theirs)
+    assert len(builds) == 2
 
 
 def test_updates_read_their_operands_as_they_were() -> None:

@@ -42,6 +42,13 @@ def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], l
     return function
 
 
+def foreach_name(function: Any) -> str:
+    """The name of the op that a `foreach` function applies to each tensor. For others it is empty."""
+    name = getattr(function, "__name__", "")
+    is_foreach = name.startswith("_foreach_") and getattr(torch, name, None) is function
+    return name.removeprefix("_foreach_") if is_foreach else ""
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a traced tensor is dense, of no subclass, and under no transform of `torch.func`."""
     is_wrapped = (

@@ -1,4 +1,4 @@
-"""Corrections to the graphs that Dynamo makes of the steps of `torch.optim`."""
+"""Rewrites of the graphs that Dynamo makes of `torch.optim`, so that one build serves every step."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import re
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from stridewise.torch_private.compile import trace_again_with_variable
+from stridewise.torch_private.compile import foreach_name, trace_again_with_variable
 
 _RATE = re.compile(r"\.param_groups\[\d+\]\['lr'\]$")
+_METHODS = {"add", "sub", "mul", "div", "neg", "sqrt", "reciprocal", "addcmul", "addcdiv"}
+_ARITHMETIC = {operator.mul, operator.truediv}
+_FACTORS = {"add_": "alpha", "sub_": "alpha", "addcmul_": "value", "addcdiv_": "value"}
 
 
 def keep_rates_variable() -> None:
@@ -19,54 +22,106 @@ def keep_rates_variable() -> None:
     trace_again_with_variable(lambda name: bool(_RATE.search(name)))
 
 
-def allow_any_rate(module: GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_method", target="addcdiv_"):
-        _multiply_by_the_rate(module.graph, node)
-    for node in module.graph.find_nodes(op="call_method", target="add_"):
-        _scale_first(module.graph, node)
+def rewrite_updates(module: GraphModule) -> None:
+    for rewrite in (_one_at_a_time, _multiply_by_the_rate, _multiply_by_settings):
+        for node in [x for x in module.graph.nodes if x.op in ("call_function", "call_method")]:
+            with module.graph.inserting_before(node):
+                rewrite(node)
     module.recompile()
 
 
-def _multiply_by_the_rate(graph: Graph, update: Node) -> None:
+def _one_at_a_time(node: Node) -> None:
+    """Replace a `foreach` op by an op for each tensor, which fusion can then join with others."""
+    name, graph = foreach_name(node.target), node.graph
+    lists = [x for x in node.args if isinstance(x, list | tuple)]
+    is_known = name.removesuffix("_") in _METHODS or name in ("pow", "maximum_")
+    has_factors = name.startswith("addc") and len(node.args) > 3
+    if not is_known or not lists or any(x.target is not operator.getitem for x in node.users):
+        return
+    if has_factors and isinstance(_example(node.args[3]), torch.Tensor):
+        return
+    results = []
+    for i in range(len(lists[0])):
+        args = tuple(x[i] if isinstance(x, list | tuple) else x for x in node.args)
+        if name == "pow":
+            results.append(graph.call_function(operator.pow, args))
+        elif name == "maximum_":
+            results.append(
+                graph.call_method("copy_", (args[0], graph.call_method("maximum", args)))
+            )
+        elif has_factors:
+            results.append(graph.call_method(name, args[:3], {"value": args[3]}))
+        else:
+            results.append(graph.call_method(name, args, node.kwargs))
+        results[-1].meta = {key: x for key, x in node.meta.items() if key != "example_value"}
+    for item in [*node.users]:
+        position: Any = item.args[1]
+        result = results[position]
+        result.meta["example_value"] = _example(item)
+        item.replace_all_uses_with(result)
+        graph.erase_node(item)
+    graph.erase_node(node)
+
+
+def _multiply_by_the_rate(update: Node) -> None:
     """Give Adam's update eager's form, `p += rate * m / (root / correction + eps)`.
 
     Dynamo divides the denominator by the rate. That is 0/0 where a warm-up starts from a rate of
     zero and an element has had no gradient.
     """
-    match _call(update):
-        case ["addcdiv_", parameter, average, Node() as denominator] if not update.kwargs:
-            pass
-        case _:
-            return
-    match _call(denominator):
-        case ["add_", first, second] if len(denominator.users) == 1 and not denominator.kwargs:
-            pass
-        case _:
-            return
-    match _call(first), _call(second):
-        case [operator.truediv, root, divisor], [operator.truediv, eps, rate]:
-            pass
-        case _:
-            return
-    match _call(divisor):
-        case [operator.mul, correction, factor] if factor is rate and len(first.users) == 1:
-            with graph.inserting_before(update):
-                scaled = graph.call_function(operator.mul, (average, rate))
-            first.args, denominator.args = (root, correction), (first, eps)
-            update.args = parameter, scaled, denominator
+    if update.target != "addcdiv_" or len(update.args) != 3 or update.kwargs:
+        return
+    parameter, average, denominator = update.args
+    first, second = _operands(denominator, "add_")
+    root, divisor = _operands(first, operator.truediv)
+    correction, factor = _operands(divisor, operator.mul)
+    eps, rate = _operands(second, operator.truediv)
+    # The operands are read again at the update, so nothing may write to them on the way there.
+    if isinstance(rate, Node) and factor is rate and _is_unwritten(divisor, denominator, update):
+        graph = update.graph
+        scaled = graph.call_function(operator.mul, (average, rate))
+        corrected = graph.call_function(operator.truediv, (root, correction))
+        update.args = parameter, scaled, graph.call_function(operator.add, (corrected, eps))
 
 
-def _scale_first(graph: Graph, update: Node) -> None:
-    """SGD passes its rate as `alpha`, for which Dynamo would compile again at each new value."""
-    alpha = update.kwargs.get("alpha")
-    examples = [getattr(x, "meta", {}).get("example_value") for x in (alpha, *update.args)]
-    types = {getattr(x, "dtype", None) for x in examples[1:]}
+def _multiply_by_settings(node: Node) -> None:
+    """Move a variable float into a product. Anywhere else, Dynamo compiles for each of its values."""
+    graph, keyword = node.graph, _FACTORS.get(str(node.target), "")
+    numbers = [x for x in node.all_input_nodes if isinstance(_example(x), torch.SymFloat)]
+    tensors = [x for x in node.all_input_nodes if x not in numbers]
+    types = {getattr(_example(x), "dtype", None) for x in tensors}
     # A narrower product would be rounded once more than in eager.
-    if isinstance(examples[0], torch.SymFloat) and types in ({torch.float32}, {torch.float64}):
-        with graph.inserting_before(update):
-            scaled = graph.call_function(operator.mul, (update.args[1], alpha))
-        update.args, update.kwargs = (update.args[0], scaled), {}
+    if len(numbers) != 1 or types not in ({torch.float32}, {torch.float64}):
+        return
+    (number,) = numbers
+    is_base = node.target is operator.pow and node.args[0] is number
+
+    def times(x: Any) -> Node:
+        return graph.call_function(operator.mul, (x, number))
+
+    if node.kwargs == {keyword: number} and node.args[1] in tensors:
+        node.args, node.kwargs = (node.args[0], times(node.args[1]), *node.args[2:]), {}
+    elif str(node.target) in ("lerp_", "prims.fma.default") or is_base:
+        node.replace_input_with(number, times(graph.call_method("new_ones", (tensors[0], ()))))
+    elif node.target is torch.full_like and not node.kwargs:
+        node.args = graph.call_function(torch.ones_like, node.args[:1]), number
+        node.target = operator.mul
 
 
-def _call(node: object) -> list[Any]:
-    return [node.target, *node.args] if isinstance(node, Node) else []
+def _is_unwritten(start: Node, exception: object, end: Node) -> bool:
+    """Whether nothing but Python's arithmetic and `exception` runs from `start` until `end`."""
+    while start is not end and (start is exception or start.target in _ARITHMETIC):
+        start = start.next
+    return start is end
+
+
+def _operands(node: object, target: object) -> tuple[Any, ...]:
+    """The two operands of `node`, if it calls `target` and has one user. Otherwise two Nones."""
+    if isinstance(node, Node) and node.target == target and len(node.users) == 1:
+        if len(node.args) == 2 and not node.kwargs:
+            return node.args
+    return None, None
+
+
+def _example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
