@@ -43,7 +43,7 @@ def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], l
 
 
 def foreach_name(function: Any) -> str:
-    """The name of the op that a `foreach` function applies to each tensor. For others it is empty."""
+    """The name of the op that a `foreach` function applies to each tensor, or else nothing."""
     name = getattr(function, "__name__", "")
     is_foreach = name.startswith("_foreach_") and getattr(torch, name, None) is function
     return name.removeprefix("_foreach_") if is_foreach else ""

@@ -102,7 +102,7 @@ torch.library.define(
 _backward = torch.ops.stridewise.attention_backward.default
 
 
-@torch.library.register_fake(_backward)
+@torch.library.register_fake(_backward)  # type: ignore[untyped-decorator]
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in arguments[4:7])
 

@@ -22,7 +22,7 @@ _TRIAL = 1000
 
 @functools.cache
 def is_reproducible() -> bool:
-    """Whether this build of PyTorch draws masks as `ir/twister.py` says. One with MKL's does not."""
+    """Whether this build of PyTorch draws masks as `ir/twister.py` says, and not by MKL."""
     with disable_dispatch_modes():
         ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
         for generator in ours, theirs:

@@ -1,4 +1,4 @@
-"""Rewrites of the graphs that Dynamo makes of `torch.optim`, so that one build serves every step."""
+"""Rewrites of Dynamo's graphs of `torch.optim`, so that one build serves every step."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _multiply_by_the_rate(update: Node) -> None:
 
 
 def _multiply_by_settings(node: Node) -> None:
-    """Move a variable float into a product. Anywhere else, Dynamo compiles for each of its values."""
+    """Move a variable float into a product. Elsewhere, Dynamo compiles for each of its values."""
     graph, keyword = node.graph, _FACTORS.get(str(node.target), "")
     numbers = [x for x in node.all_input_nodes if isinstance(_example(x), torch.SymFloat)]
     tensors = [x for x in node.all_input_nodes if x not in numbers]
@@ -117,10 +117,9 @@ def _is_unwritten(start: Node, exception: object, end: Node) -> bool:
 
 def _operands(node: object, target: object) -> tuple[Any, ...]:
     """The two operands of `node`, if it calls `target` and has one user. Otherwise two Nones."""
-    if isinstance(node, Node) and node.target == target and len(node.users) == 1:
-        if len(node.args) == 2 and not node.kwargs:
-            return node.args
-    return None, None
+    if not isinstance(node, Node) or node.target != target or len(node.users) != 1:
+        return None, None
+    return node.args if len(node.args) == 2 and not node.kwargs else (None, None)
 
 
 def _example(node: object) -> Any:
