@@ -1,5 +1,6 @@
 """Dropout and attention in training: from one seed, eager's masks, results and gradients."""
 
+import dataclasses
 import math
 
 import pytest
@@ -10,6 +11,8 @@ from torch import randn
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
+from stridewise.targets.cpu.chips import find_cpu
+from stridewise.targets.cpu.target import CpuTarget
 
 pytestmark = pytest.mark.usefixtures("builds")
 
@@ -52,7 +55,7 @@ def test_every_kind_of_dropout_has_eagers_mask_and_bits(builds: list[sw.Compiled
             F.dropout(narrow, 0.1),
             F.dropout(one, 1e-12),
             F.dropout(x[:0], 0.5),
-            torch.bernoulli(narrow.T, 0.4) * narrow.T,
+            torch.bernoulli(narrow.detach().T, 0.4) * narrow.T,
         )
 
     args = leaf(311, 313), leaf(3, 4, 5, 6), leaf(7, 9, dtype=torch.bfloat16), leaf()
@@ -110,6 +113,17 @@ def test_attention_is_one_kernel_each_way(dropout, mask, key_heads, features, bu
     for build in builds:
         assert kinds(build).count("attention") == 1
         assert "gemm" not in kinds(build)
+
+
+def test_the_widest_vectors(monkeypatch) -> None:
+    """LLVM splits the vectors that this machine lacks."""
+    cpu = dataclasses.replace(find_cpu(None), chip=find_cpu("skylake-avx512").chip)
+    monkeypatch.setattr(CpuTarget, "named", lambda _: CpuTarget(cpu))
+
+    def attend(x, key):
+        return (F.dropout(F.scaled_dot_product_attention(x, key, key, None, 0.2, True), 0.1),)
+
+    follows_eager(compile_strictly(attend), attend, leaf(2, 61, 19), leaf(2, 400, 19))
 
 
 def test_attentions_memory_is_linear_in_the_length(builds: list[sw.Compiled]) -> None:

@@ -38,7 +38,7 @@ class NarrowingReport:
 @dataclass(frozen=True)
 class KernelReport:
     kind: str
-    """One of "gemm", "attention", "reduce", "scan", "sort", "scatter" and "map"."""
+    """One of "gemm", "attention", "reduce", "scan", "sort", "scatter", "draw" and "map"."""
     name: str
     """The function in `Compiled.source()`. Identical kernels share one."""
     schedule: str
