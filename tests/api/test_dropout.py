@@ -14,8 +14,6 @@ import stridewise as sw
 from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.cpu.target import CpuTarget
 
-pytestmark = pytest.mark.usefixtures("builds")
-
 
 def outcome(function, args, used: int = 0):
     """The results, the gradients and the generator's state, after `used` words of one seed."""
@@ -28,13 +26,13 @@ def outcome(function, args, used: int = 0):
     return results, torch.autograd.grad(results, leaves, weights) if leaves else (), state
 
 
-def follows_eager(compiled, function, *args, used=0):
-    alone = outcome(compiled, args, used)
-    assert_close(alone, outcome(function, args, used))
-    torch.set_num_threads(3)
+def follows_eager(builds, compiled, function, *args, used=0):
+    found = outcome(compiled, args, used)
+    assert_close(found, outcome(function, args, used))
+    for build in builds:
+        build.threads = 4 - build.threads  # One or three.
     with every_thread_working():
-        assert_same_bits(outcome(compiled, args, used), alone)
-    torch.set_num_threads(1)
+        assert_same_bits(outcome(compiled, args, used), found)
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -61,17 +59,17 @@ def test_every_kind_of_dropout_has_eagers_mask_and_bits(builds: list[sw.Compiled
     args = leaf(311, 313), leaf(3, 4, 5, 6), leaf(7, 9, dtype=torch.bfloat16), leaf()
     compiled = compile_strictly(drop)
     for used in (0, 1, 623, 624):
-        follows_eager(compiled, drop, *args, used=used)
+        follows_eager(builds, compiled, drop, *args, used=used)
     assert_same_bits(outcome(compiled, args)[0][:3], outcome(drop, args)[0][:3])
     assert len(builds) == 2
 
 
 @pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
-def test_draws_keep_their_order_around_other_random_ops() -> None:
+def test_draws_keep_their_order_around_other_random_ops(builds) -> None:
     def noisy(x):
         return (F.dropout(F.dropout(x, 0.2) + torch.randn(x.shape), 0.3),)
 
-    follows_eager(torch.compile(noisy, backend="stridewise"), noisy, leaf(9, 5))
+    follows_eager(builds, torch.compile(noisy, backend="stridewise"), noisy, leaf(9, 5))
 
 
 def test_pytorch_draws_where_its_stream_is_another(monkeypatch, builds) -> None:
@@ -82,7 +80,7 @@ def test_pytorch_draws_where_its_stream_is_another(monkeypatch, builds) -> None:
         return (F.scaled_dot_product_attention(x, x, x, dropout_p=0.2),)
 
     with pytest.warns(UserWarning, match="dropout"):
-        follows_eager(torch.compile(attend, backend="stridewise"), attend, leaf(1, 2, 5, 4))
+        follows_eager(builds, torch.compile(attend, backend="stridewise"), attend, leaf(1, 2, 5, 4))
     assert builds[0].report.fallbacks == ("aten.native_dropout",)
 
 
@@ -109,13 +107,13 @@ def test_attention_is_one_kernel_each_way(dropout, mask, key_heads, features, bu
 
     query = leaf(2, rows, 4, 8).transpose(1, 2)
     args = query, leaf(2, key_heads, keys, 8), leaf(2, key_heads, keys, features)
-    follows_eager(compile_strictly(attend), attend, *args, used=3)
+    follows_eager(builds, compile_strictly(attend), attend, *args, used=3)
     for build in builds:
         assert kinds(build).count("attention") == 1
         assert "gemm" not in kinds(build)
 
 
-def test_the_widest_vectors(monkeypatch) -> None:
+def test_the_widest_vectors(monkeypatch, builds) -> None:
     """LLVM splits the vectors that this machine lacks."""
     cpu = dataclasses.replace(find_cpu(None), chip=find_cpu("skylake-avx512").chip)
     monkeypatch.setattr(CpuTarget, "named", lambda _: CpuTarget(cpu))
@@ -123,7 +121,7 @@ def test_the_widest_vectors(monkeypatch) -> None:
     def attend(x, key):
         return (F.dropout(F.scaled_dot_product_attention(x, key, key, None, 0.2, True), 0.1),)
 
-    follows_eager(compile_strictly(attend), attend, leaf(2, 61, 19), leaf(2, 400, 19))
+    follows_eager(builds, compile_strictly(attend), attend, leaf(2, 61, 19), leaf(2, 400, 19))
 
 
 def test_attentions_memory_is_linear_in_the_length(builds: list[sw.Compiled]) -> None:
