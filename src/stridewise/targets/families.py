@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import pkgutil
+
 from stridewise.errors import InputError, NarrowingError, UnsupportedError
 from stridewise.narrowing.policies import KEEP, Narrow
-from stridewise.targets.amdgpu import AmdGpu
-from stridewise.targets.cpu.target import CpuTarget
-from stridewise.targets.cuda import Cuda
 from stridewise.targets.target import Target
-from stridewise.targets.tosa.target import Tosa
-from stridewise.targets.webgpu.target import WebGpu
 
-_FAMILIES: dict[str, type[Target]] = {
-    "cpu": CpuTarget,
-    "webgpu": WebGpu,
-    "cuda": Cuda,
-    "amdgpu": AmdGpu,
-    "tosa": Tosa,
+_FAMILIES = {
+    "cpu": "cpu.target:CpuTarget",
+    "webgpu": "webgpu.target:WebGpu",
+    "cuda": "cuda:Cuda",
+    "amdgpu": "amdgpu:AmdGpu",
+    "tosa": "tosa.target:Tosa",
 }
+"""Each class is in this package, and is imported when it is first asked for."""
 
 
 def find_target(target: str) -> Target:
@@ -27,7 +25,8 @@ def find_target(target: str) -> Target:
         raise UnsupportedError(
             f'There is no target {target!r}. Use one of {families}, or a chip: "cpu:haswell".'
         )
-    return _FAMILIES[family].named(str(target))
+    kind: type[Target] = pkgutil.resolve_name(f"{__package__}.{_FAMILIES[family]}")
+    return kind.named(str(target))
 
 
 def check_compute(target: str, compute: str | None) -> None:
