@@ -26,6 +26,7 @@ from stridewise.kernel.text import kernel_text
 from stridewise.kernel.verifier import verify_kernel
 from stridewise.mlir.program import mlir_text
 from stridewise.support.debug_hooks import PASS_NAMES, PassRun, debug_words, observing
+from stridewise.targets.families import FAMILIES, family
 
 
 class Form(NamedTuple):
@@ -47,6 +48,8 @@ FORMS = (
 def instrumented() -> Iterator[None]:
     """Watch the passes that this thread runs, if the environment asks for that."""
     words = debug_words()
+    for name in FAMILIES if words else ():
+        family(name)  # Its passes get their names as they are imported.
     known = ["all", "verify", *(form.name for form in FORMS), *sorted(PASS_NAMES)]
     if unknown := sorted(words.difference(known)):
         raise InputError(f"STRIDEWISE_DEBUG has {unknown[0]!r}. It takes: {', '.join(known)}.")

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.dtypes import Array
 from stridewise.ir.program import Origin, Program, Value
 from stridewise.ir.stages import noting_reads
 from stridewise.runtime.cpu.machine import usable_cores
@@ -32,7 +31,7 @@ from stridewise.targets.options import PassOptions
 from stridewise.targets.target import Target
 from stridewise.targets.weight_block import Slot, filled
 from stridewise.weights.packing import Packing, as_bytes
-from stridewise.weights.store import Packed, WeightStore, is_splat
+from stridewise.weights.store import Packed, WeightStore, literal
 
 _MOST_DERIVED_BYTES = 1 << 26
 """A part that has computed more weights than this is not kept, since they would fill the cache."""
@@ -169,7 +168,7 @@ def _digest(root: object) -> str:
     def fields(x: Any) -> object:
         if isinstance(x, Program):
             body = described((x.inputs, x.operations, x.results, x.signature))
-            return body, *((name, _literal(data)) for name, data in x.weights.items())
+            return body, *((name, literal(data)) for name, data in x.weights.items())
         if isinstance(x, Origin):
             return x.op, x.module  # No part holds a line, which any edit of a script would move.
         if dataclasses.is_dataclass(x):
@@ -185,8 +184,3 @@ def _digest(root: object) -> str:
 
     described(root)
     return hashlib.sha256(repr([*rows]).encode()).hexdigest()
-
-
-def _literal(data: Array) -> bytes | None:
-    """The one value of a weight that lowering makes a literal."""
-    return data.flat[0].tobytes() if data.size == 1 or is_splat(data) else None

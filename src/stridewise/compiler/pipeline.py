@@ -16,14 +16,16 @@ from stridewise.dtypes import i8, i32, i64
 from stridewise.errors import UnsupportedError
 from stridewise.ir.nests import Nests
 from stridewise.ir.program import Program
-from stridewise.ir.stages import Graph
+from stridewise.ir.stages import Graph, noting_reads
 from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
 from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
 from stridewise.passes.nests.in_place import overwrite_in_place, update_in_place
+from stridewise.passes.nests.layers import repeat_layers
 from stridewise.passes.nests.pieces import cut_at_seams
 from stridewise.passes.nests.updates import join_updates
 from stridewise.passes.program.fold import fold_constants
+from stridewise.passes.program.layers import find_layers
 from stridewise.passes.program.quantize import quantize_weights
 from stridewise.passes.program.raise_dequantize import raise_dequantize
 from stridewise.passes.program.routes import route_products
@@ -47,7 +49,7 @@ from stridewise.passes.stages.split_kernels import split_phases
 from stridewise.passes.stages.split_reductions import split_k, split_reductions
 from stridewise.runtime.executable import Executable, Part
 from stridewise.runtime.report import RoundingReport
-from stridewise.support.debug_hooks import log
+from stridewise.support.debug_hooks import is_observed, log
 from stridewise.targets.families import check_compute, find_target, narrowing_for
 from stridewise.targets.options import PassOptions
 from stridewise.targets.target import Target
@@ -103,11 +105,33 @@ def compile_folded(program: Program, target: str, options: PassOptions) -> Compi
 
 def _compile_whole(program: Program, target: Target, prefix: str, options: PassOptions) -> Part:
     """The passes for a program with no fallback, branch or loop. Its functions get `prefix`."""
-    graph = lower(program, word=i64 if target.has_64_bits else i32)
-    if not target.has_kernels:
-        log.info("generating code")
-        return target.generate(graph, options, prefix)
+    form = (
+        _each_layer_once(program, target, options)
+        if target.has_kernels
+        else _lowered(program, target)
+    )
+    log.info("generating code")
+    return target.generate(form, options, prefix)
 
+
+def _lowered(program: Program, target: Target) -> Graph:
+    return lower(program, word=i64 if target.has_64_bits else i32)
+
+
+def _each_layer_once(program: Program, target: Target, options: PassOptions) -> Nests:
+    """The nests of `_to_nests`, which is given only the first few of any equal layers."""
+    # Observers are shown every layer. Rounding reads weights, so its layers are not equal.
+    if not (is_observed() or options.compute) and (layers := find_layers(program)):
+        with noting_reads() as read:
+            short = _each_layer_once(layers.short, target, options)
+        depends_on_data = any(not read.isdisjoint(names) for names in layers.weights)
+        if not depends_on_data and (nests := repeat_layers(short, layers, program.weights)):
+            return nests
+    return _to_nests(program, target, options)
+
+
+def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
+    graph = _lowered(program, target)
     log.info("fusing")
     if target.updates_in_place:
         graph = drop_aliases(graph, [result for result, _, _ in program.signature.aliases])
@@ -143,9 +167,7 @@ def _compile_whole(program: Program, target: Target, prefix: str, options: PassO
     else:
         nests = bufferize(graph)
         nests = legalize(nests, target.legalize)
-
-    log.info("generating code")
-    return target.generate(nests, options, prefix)
+    return nests
 
 
 def _over_the_arguments(graph: Graph, program: Program, writes: Sequence[tuple[int, int]]) -> Nests:

@@ -68,7 +68,7 @@ class _Recording(NamedTuple):
     storages: Sequence[int]
     nodes: Sequence[Node]
     result: Any
-    """A `_Result`, or a sequence of them."""
+    """A `_Result` or None, or a sequence of those."""
 
 
 class Replays:
@@ -161,7 +161,9 @@ class Replays:
                     raise _Unique
                 nodes.append(node)
 
-        def recorded(x: Any) -> _Result:
+        def recorded(x: Any) -> _Result | None:
+            if x is None:
+                return None
             if not is_plain_fake(self._tracer, x):
                 raise _Unique
             node, operand = (
@@ -207,7 +209,9 @@ class Replays:
             for target in written_by(node):  # Fakes remember their `item()` until this.
                 torch.autograd.graph.increment_version(copies[target].meta["val"])
 
-        def result(x: _Result) -> Any:
+        def result(x: _Result | None) -> Any:
+            if x is None:
+                return None
             tensor = made[x.node] if x.operand is None else tensors[x.operand]  # type: ignore[index]
             if x.node:
                 track(tracer, tensor, copies[x.node])

@@ -50,7 +50,11 @@ from stridewise.ir.program import Program
 from stridewise.runtime.tensors import torch_framework
 from stridewise.signature import IdenticalPairs, LayoutDependence, StorageView
 from stridewise.torch_private import FAKE_TENSOR_LOGGER
-from stridewise.torch_private.export import DataDependentOutputException, dynamo_config
+from stridewise.torch_private.export import (
+    DataDependentOutputException,
+    dynamo_config,
+    lazy_graph_modules,
+)
 from stridewise.torch_private.scan import scan_operands
 
 
@@ -133,6 +137,7 @@ class Trace:
                 tracing_alone(),
                 torch.no_grad(),
                 caching,
+                lazy_graph_modules(),
                 _refusals_unlogged(),
                 _explained_failures(self._snapshot.reach.code),
                 seeding_refused(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 BODY_NODES = (Const, IndexValue, Apply, Arg, Extract)
 """The nodes that the body of a `Structured` op may hold."""
+_WIRING = "operands", "results", "origin"
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,13 @@ class Operation:
     def cuts_program(self) -> bool:
         """Whether it is a fallback or has regions. What lies on either side is compiled apart."""
         return isinstance(self, Call | Cond | Loop)
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for operations that do the same to operands of the same types."""
+        types = [(x.dtype, x.shape) for x in (*self.operands, *self.results)]
+        details = [x for name, x in vars(self).items() if name not in _WIRING]
+        return type(self), len(self.operands), *types, *details
 
     def reading(self, values: Mapping[Value, Value]) -> Self:
         """This operation with some operands replaced."""

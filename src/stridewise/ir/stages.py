@@ -62,6 +62,8 @@ def noting_reads() -> Iterator[set[str]]:
     """Collects the names of the weights whose data passes read."""
     with setting(_read, names := set[str]()):
         yield names
+    if (outer := _read.get()) is not None:
+        outer.update(names)
 
 
 class Element(Node):

@@ -44,12 +44,14 @@ from stridewise.weights.store import WeightStore
 
 def verify(program: Program) -> Program:
     """Return `program`, or raise a `VerificationError` that names the first broken rule."""
-    defined = set(program.inputs)
+    defined, verified = set(program.inputs), set()
     for number, operation in enumerate(program.operations):
         try:
             require(defined.issuperset(operation.operands), "an operand is not defined before it")
             require(defined.isdisjoint(operation.results), "a result is defined twice")
-            verify_operation(operation)
+            if (structure := operation.structure) not in verified:
+                verify_operation(operation)
+                verified.add(structure)
             if isinstance(operation, Constant):
                 _verify_data(operation, program.weights)
         except VerificationError as error:

@@ -8,7 +8,7 @@ from stridewise.errors import InputError, NarrowingError, UnsupportedError
 from stridewise.narrowing.policies import KEEP, Narrow
 from stridewise.targets.target import Target
 
-_FAMILIES = {
+FAMILIES = {
     "cpu": "cpu.target:CpuTarget",
     "webgpu": "webgpu.target:WebGpu",
     "cuda": "cuda:Cuda",
@@ -18,15 +18,18 @@ _FAMILIES = {
 """Each class is in this package, and is imported when it is first asked for."""
 
 
+def family(name: str) -> type[Target]:
+    kind: type[Target] = pkgutil.resolve_name(f"{__package__}.{FAMILIES[name]}")
+    return kind
+
+
 def find_target(target: str) -> Target:
-    family = str(target).partition(":")[0]
-    if family not in _FAMILIES:
-        families = ", ".join(f'"{name}"' for name in _FAMILIES)
+    if (name := str(target).partition(":")[0]) not in FAMILIES:
+        families = ", ".join(f'"{x}"' for x in FAMILIES)
         raise UnsupportedError(
             f'There is no target {target!r}. Use one of {families}, or a chip: "cpu:haswell".'
         )
-    kind: type[Target] = pkgutil.resolve_name(f"{__package__}.{_FAMILIES[family]}")
-    return kind.named(str(target))
+    return family(name).named(str(target))
 
 
 def check_compute(target: str, compute: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -18,12 +19,15 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     in_kernel_invocation_manager,
 )
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx._symbolic_trace import _Patcher as Patcher
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import _ProxyTensor
 from torch.utils._sympy.functions import FloatTrueDiv, IntTrueDiv
 from torch.utils._sympy.value_ranges import ValueRanges
 
+lazy_graph_modules = partial(_use_lazy_graph_module, True)
+"""A context whose graphs get their Python code only when they are run."""
 guards_source = attrgetter("_guards_code")  # Of an `ExportedProgram`.
 
 

@@ -33,6 +33,11 @@ def is_splat(data: Array) -> bool:
     return data.size > 0 and not any(data.strides)
 
 
+def literal(data: Array) -> bytes | None:
+    """The one value of a weight that has no other. Kernels hold it in their code."""
+    return bytes(data.flat[0].tobytes()) if data.size == 1 or is_splat(data) else None
+
+
 def without_repeats(data: Array) -> Array:
     """The one element of a splat, or all of any other array."""
     return np.asarray(data.flat[0]) if is_splat(data) else data

@@ -12,7 +12,16 @@ from stridewise.coords import Index, Symbol, at_most, variables
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.ir import interpret
-from stridewise.ir.program import Assert, Constant, Operation, Program, Structured, Value, View
+from stridewise.ir.program import (
+    Assert,
+    Constant,
+    Operation,
+    Program,
+    Structured,
+    Value,
+    View,
+    sources,
+)
 from stridewise.ir.quantized import is_dequantize
 from stridewise.ir.scalar import walk
 from stridewise.passes.program.trim import trim_weights
@@ -30,6 +39,14 @@ def fold_constants(program: Program) -> Program:
     operations, computed, folded = _plan(program)
     rest = program.with_operations(op for op in operations if op not in folded).operations
     staying = {*program.results, *(x for op in rest for x in op.operands)}
+    # A view that only kernels read is not computed.
+    needed = sources(
+        computed,
+        (x for op in computed if _is_wanted(op, folded) for x in (*op.operands, *op.results)),
+    )
+    computed = [
+        op for op in computed if isinstance(op, Assert) or not needed.isdisjoint(op.results)
+    ]
     last_use = {x: op for op in computed for x in op.operands}
     known: dict[Value, Array] = {}
     replacements: dict[Operation, list[Operation]] = {}
@@ -61,8 +78,8 @@ def fold_constants(program: Program) -> Program:
                 behind[operation.name] = None
             matrices |= dict.fromkeys(operation.results, behind)
             if operation in folded:
-                needed = (x for x in operation.results if x in staying)
-                replacements[operation] = [constant(operation, x) for x in needed]
+                kept = (x for x in operation.results if x in staying)
+                replacements[operation] = [constant(operation, x) for x in kept]
         # Intermediates are freed at once, since each may be as large as a weight.
         for x in {*operation.operands, *operation.results}:
             if last_use.get(x, operation) is operation:
@@ -102,6 +119,10 @@ def _plan(program: Program) -> _Plan:
             plan.folded.add(operation)
             footprint |= {x: x.size * x.dtype.itemsize * (x.size != 1) for x in operation.results}
     return plan
+
+
+def _is_wanted(operation: Operation, folded: Container[Operation]) -> bool:
+    return operation in folded or isinstance(operation, Assert)
 
 
 def _holds(operation: Assert, values: Array) -> bool:

@@ -60,7 +60,7 @@ from stridewise.ir.stages import (
 )
 from stridewise.passes.stages.axes import is_too_complex
 from stridewise.support.debug_hooks import compiler_pass
-from stridewise.weights.store import is_splat
+from stridewise.weights.store import literal
 
 Reader = Callable[[Sequence[Index]], Node]
 
@@ -120,7 +120,7 @@ class _Lowering:
                     self._copy_if_too_complex(operation)
             case Constant(_, (result,), name):
                 data = self._weights[name]
-                if data.size == 1 or is_splat(data):
+                if literal(data) is not None:
                     self._readers[result] = lambda _: const(data.flat[0], result.dtype)
                 else:
                     weight = Weight(result.dtype, result.shape, arrays=(data,), sources=(name,))
