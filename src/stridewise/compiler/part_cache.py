@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.ir.program import Origin, Program, Value
+from stridewise.ir.program import Operation, Origin, Program, Value
 from stridewise.ir.stages import noting_reads
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.executable import Part
+from stridewise.runtime.llvm.codegen import start_a_worker
 from stridewise.runtime.sizing import PlanRunner
 from stridewise.signature import Leaf
 from stridewise.support import cache
@@ -29,7 +30,7 @@ from stridewise.support.debug_hooks import is_observed
 from stridewise.support.release import release
 from stridewise.targets.options import PassOptions
 from stridewise.targets.target import Target
-from stridewise.targets.weight_block import Slot, filled
+from stridewise.targets.weight_block import Slot, filled, memory_reserved
 from stridewise.weights.packing import Packing, as_bytes
 from stridewise.weights.store import Packed, WeightStore, literal
 
@@ -80,7 +81,8 @@ def compile_or_load(
         entry: _Entry = pickle.loads(stored)
         if entry.digests == _digests(program.weights, [*entry.digests]):
             return _loaded(entry, program.weights, target)
-    with noting_reads() as read:
+    start_a_worker()  # It loads LLVM while the passes run.
+    with noting_reads() as read, memory_reserved(program.weights):
         part = compile_whole(program, target, prefix, options)
     derived = [x for x in part.weights if not program.weights.keys() >= set(x.sources)]
     if sum(x.data.size for x in derived) <= _MOST_DERIVED_BYTES:
@@ -153,6 +155,7 @@ def _digests(weights: WeightStore, names: list[str]) -> dict[str, bytes]:
 def _digest(root: object) -> str:
     """The same in every process for programs of one structure. Equal objects share a row."""
     rows: dict[object, int] = {}
+    structures: dict[object, int] = {}
     seen: dict[int, tuple[str, object]] = {}
 
     def described(x: Any) -> object:
@@ -166,9 +169,15 @@ def _digest(root: object) -> str:
         return seen[id(x)][0]
 
     def fields(x: Any) -> object:
+        if callable(x) and hasattr(x, "__qualname__"):
+            return x.__qualname__
         if isinstance(x, Program):
             body = described((x.inputs, x.operations, x.results, x.signature))
             return body, *((name, literal(data)) for name, data in x.weights.items())
+        if isinstance(x, Operation) and (structure := x.structure) is not x:
+            if structure not in structures:
+                structures[structure] = rows.setdefault(described(structure), len(rows))
+            return structures[structure], described((x.operands, x.results, x.origin))
         if isinstance(x, Origin):
             return x.op, x.module  # No part holds a line, which any edit of a script would move.
         if dataclasses.is_dataclass(x):
@@ -178,9 +187,7 @@ def _digest(root: object) -> str:
             return tuple(map(described, x))
         if isinstance(x, frozenset):
             return tuple(sorted(repr(described(y)) for y in x))
-        if isinstance(x, enum.Enum):
-            return x.name
-        return x.__qualname__ if callable(x) else repr(x)
+        return x.name if isinstance(x, enum.Enum) else repr(x)
 
     described(root)
     return hashlib.sha256(repr([*rows]).encode()).hexdigest()

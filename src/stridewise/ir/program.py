@@ -82,7 +82,9 @@ class Operation:
 
     @property
     def structure(self) -> Hashable:
-        """Equal for operations that do the same to operands of the same types."""
+        """Equal for plain operations that do the same to operands of the same types."""
+        if self.has_effects or self.cuts_program:
+            return self
         types = [(x.dtype, x.shape) for x in (*self.operands, *self.results)]
         details = [x for name, x in vars(self).items() if name not in _WIRING]
         return type(self), len(self.operands), *types, *details

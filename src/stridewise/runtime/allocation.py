@@ -9,6 +9,7 @@ import itertools
 import math
 import mmap
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import ClassVar
@@ -19,6 +20,7 @@ from stridewise.dtypes import Array, DType
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
+_TOUCHED_AT_ONCE = 8 * HUGE_PAGE
 
 
 def aligned(size: int) -> int:
@@ -30,14 +32,49 @@ def allocate(size: int) -> Array:
     return _allocate(size)[0]
 
 
-def allocate_parts(sizes: Sequence[int]) -> list[Array]:
-    """Consecutive parts of one allocation. A huge page is freed when no part on it is left."""
+class Reserve:
+    """Memory that another thread faults in ahead of its use. A virtual machine is slow at that."""
+
+    def __init__(self, size: int) -> None:
+        self._memory, self._is_wanted = _allocate(size), threading.Event()
+        self._thread = threading.Thread(target=self._touch, daemon=True)
+        self._thread.start()
+
+    def _touch(self) -> None:
+        block = self._memory[0]
+        for start in range(0, block.size, _TOUCHED_AT_ONCE):
+            if not self._is_wanted.is_set():
+                # Unlike NumPy's short loops, ctypes gives up the interpreter's lock.
+                part = block[start : start + _TOUCHED_AT_ONCE]
+                ctypes.memset(part.ctypes.data, 0, part.size)
+
+    def take(self) -> tuple[Array, mmap.mmap | None]:
+        """The memory, which the reserve then no longer holds."""
+        self._is_wanted.set()
+        self._thread.join()
+        memory, self._memory = self._memory, _allocate(0)
+        return memory
+
+
+def allocate_parts(sizes: Sequence[int], reserve: Reserve | None = None) -> list[Array]:
+    """Consecutive parts of one allocation, after those that fit in `reserve`.
+
+    A huge page is freed when no part on it is left.
+    """
     *starts, total = itertools.accumulate(map(aligned, sizes), initial=0)
-    block, mapping = _allocate(total)
+    block, mapping = reserve.take() if reserve else _allocate(total)
+    count = sum(start + size <= block.size for start, size in zip(starts, sizes))
+    rest = allocate_parts(sizes[count:]) if count < len(sizes) else []
+    return _parts(block, mapping, starts[:count], sizes) + rest
+
+
+def _parts(
+    block: Array, mapping: mmap.mmap | None, starts: Sequence[int], sizes: Sequence[int]
+) -> list[Array]:
     if mapping is None:
         return [_lent(block[start : start + size]) for start, size in zip(starts, sizes)]
     first = block.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
-    pages = [_Page(mapping, first + start) for start in range(0, total, HUGE_PAGE)]
+    pages = [_Page(mapping, first + start) for start in range(0, block.size, HUGE_PAGE)]
     parts = []
     for start, size in zip(starts, sizes):
         parts.append(_lent(block[start : start + size]))

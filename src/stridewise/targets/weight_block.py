@@ -6,29 +6,52 @@ is shared only if every byte matches, so an edit to the model can never leave a 
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.ir.stages import Weight
-from stridewise.runtime.allocation import aligned, allocate_parts
+from stridewise.runtime.allocation import Reserve, aligned, allocate_parts
 from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.plan import WEIGHTS, Address
+from stridewise.support.contexts import setting
 from stridewise.weights.packing import Packing, pack, packed_bytes
-from stridewise.weights.store import Packed
+from stridewise.weights.store import Packed, WeightStore, without_repeats
 
 _MOST_THREADS = 8
 _FEWEST_SHARED_BYTES = 1 << 14
 """A smaller piece is copied: sharing it would keep a whole huge page of another build alive."""
+_FEWEST_RESERVED_BYTES = 1 << 25
 _SAMPLES = 64
 
 _live: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 """The pieces that builds hold. Each is complete when it is added, and is never written again.
 There is no lock, which a fork could leave held: builds that race only miss a chance to share."""
+
+
+_reserve: ContextVar[Reserve | None] = ContextVar("reserve", default=None)
+
+
+@contextlib.contextmanager
+def memory_reserved(weights: WeightStore) -> Iterator[None]:
+    """Have an idle core fault in the memory for these weights, while they cannot be packed yet."""
+    keys: Any = [x.key for x in _live.valuerefs()]
+    shared = {name for sources, *_ in keys for name in sources}
+    size = sum(without_repeats(x).nbytes for name, x in weights.items() if name not in shared)
+    reserve = Reserve(size) if size >= _FEWEST_RESERVED_BYTES and usable_cores() > 1 else None
+    try:
+        with setting(_reserve, reserve):
+            yield
+    finally:
+        if reserve:
+            reserve.take()
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +71,8 @@ class Slot:
         return self.sources, self.packing, self.size, *samples
 
     def fill(self, memory: Array) -> None:
-        pack(
-            np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0], self.packing, memory
-        )
+        data = np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0]
+        pack(data, self.packing, memory)
 
     def live_copy(self) -> Array | None:
         """Another build's piece that has exactly this slot's bytes."""
@@ -84,7 +106,7 @@ def filled(slots: Sequence[Slot]) -> tuple[Packed, ...]:
         copies = zip(large, threads.map(Slot.live_copy, large))
         memory = {slot: copy for slot, copy in copies if copy is not None}
         new = [slot for slot in slots if slot not in memory]
-        parts = allocate_parts([slot.size for slot in new])
+        parts = allocate_parts([slot.size for slot in new], _reserve.get())
         list(threads.map(Slot.fill, new, parts))
     memory.update(zip(new, parts))
     _live.update({slot.key: memory[slot] for slot in large})

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.ir.program import Assert, Constant, Operation, Program, Value
+from stridewise.ir.program import Constant, Operation, Program, Value
 from stridewise.weights.store import literal
 
 KEPT = 4
@@ -44,9 +44,7 @@ def find_layers(program: Program) -> Layers | None:
     constants = {op.results[0]: op for op in program.operations if isinstance(op, Constant)}
     body = [op for op in program.operations if not isinstance(op, Constant)]
     numbers: dict[Hashable, int] = {}
-    # Each assertion has an error slot of its own.
-    kinds = (op if isinstance(op, Assert) else op.structure for op in body)
-    sequence = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
+    sequence = [numbers.setdefault(op.structure, len(numbers)) for op in body]
     for start, period, count in sorted(_runs(sequence), key=lambda x: x[1] * (KEPT - x[2])):
         if found := _shortened(program, body, constants, start, period, count):
             return found

@@ -125,6 +125,11 @@ def build_objects(
                 busy.pop().kill()
 
 
+def start_a_worker() -> None:
+    if not _idle:
+        _idle.append(_Worker())
+
+
 @functools.cache
 def _builder_identity() -> object:
     """The part of a cache key that all requests share: what decides the code besides them."""
