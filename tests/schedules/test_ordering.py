@@ -122,3 +122,12 @@ def test_isin_is_not_misled_by_nan():
     members = torch.cat([x[1], torch.full((300,), math.nan), x[0, :60]])
 
     assert_same(sw.compile(tests, (x, members), strict=True)(x, members), tests(x, members))
+
+
+def test_an_order_that_is_only_read_as_positions():
+    def function(x, table):
+        return table[x.argsort(stable=True)], x.neg().sort().values, x.quantile(0.3, 1)
+
+    x, table = torch.randn(3, 20), torch.randn(20)
+
+    torch.testing.assert_close(sw.compile(function, (x, table))(x, table), function(x, table))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.coords import MAX_SIZE, Chain, Index, bounds, ceil_div
+from stridewise.coords.loops import estimate
 from stridewise.dtypes import i64
 from stridewise.errors import InputError
 from stridewise.frontend.context import Context, Declined, Rules, Scalar, wrap
@@ -19,8 +20,6 @@ from stridewise.ir.scalar import Node, Op, index_value, select
 
 rule = Rules()
 _LEAST_BLOCK = 4
-_FEW_MEMBERS = 48
-_JOINED_MEMBERS = 10
 
 
 def _order(b: Context, x: Value, dim: int, descending: bool = False) -> Value:
@@ -143,11 +142,11 @@ def bucketize(b: Context, x: Value | Scalar, boundaries: Value, **settings: Any)
 def isin(b: Context, x: Value, members: Value, assume_unique: bool, invert: bool) -> Value:
     """PyTorch's decomposition misses members if one of them is NaN."""
     count = members.size
-    # Eager joins many members to the elements, so that even one of rank 0 counts in promotion.
-    is_joined = not x.shape and bounds(count)[1] >= _JOINED_MEMBERS
-    dtype = promoted(Value(x.dtype, (1,)) if is_joined else x, members)
+    # This is eager's rule. With more members it flattens `x`, which changes how rank 0 promotes.
+    is_few = bounds(count)[1] < 10 * max(estimate(x.size), 1) ** 0.145
+    dtype = promoted(x if is_few else Value(x.dtype, (x.size,)), members)
     x, members = b.cast(x, dtype), b.cast(b.reshape(members, (count,)), dtype)
-    if bounds(count)[1] <= _FEW_MEMBERS:
+    if is_few:
         pairs = b.map(Node.eq, b.reshape(x, (*x.shape, 1)), members)
         found = b.reduce(Op.OR, pairs, [len(x.shape)], keep=False)
     else:

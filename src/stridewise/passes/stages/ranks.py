@@ -14,6 +14,7 @@ from stridewise.ir.stages import ArgSort, Element, Graph, Lookup, Ranked, Stage,
 from stridewise.support.debug_hooks import compiler_pass
 
 _LONG = 1 << 30
+"""What a dynamic size counts as, so that any fixed number of ranks is few beside it."""
 
 
 @compiler_pass
@@ -60,11 +61,13 @@ def _selected(i: int, stage: Stage, sort: ArgSort, readers: dict[int, Stage]) ->
 def _one_rank_a_row(reader: Stage, stage: Stage, sort: ArgSort, dim: int) -> Node | None:
     """The value of a reader that only looks up one rank in each row of the sort."""
     match reader.value:
-        case Lookup(dtype, rank, position, Element(_, tensor, at) as read):
+        case Lookup(dtype, rank, position, Element(_, tensor, at) as read) if (
+            tensor is stage.tensor
+        ):
             is_once = reader.tensor.size * sort.along.extent == tensor.size
             row = loop_variables(sum(at) - rank)
             is_plain = at[dim] is rank and rank not in row and not read.checks
-            if tensor is stage.tensor and is_once and is_plain and rank.extent == sort.along.extent:
+            if is_once and is_plain and rank.extent == sort.along.extent:
                 source, key = _key(stage, sort, at)
                 first = apply(Op.MIN, apply(Op.MAX, position, 0), index_value(rank.high))
                 return Ranked(dtype, (), source, first, key)
