@@ -13,7 +13,7 @@ from stridewise.coords.loops import extents
 from stridewise.dtypes import DType, boolean, i32, i64
 from stridewise.ir import scalar
 from stridewise.ir.nests import Buffer, Load
-from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, apply, index_value
+from stridewise.ir.scalar import Apply, Compound, Const, IndexValue, Node, Op, apply, index_value
 from stridewise.ir.stages import Inside, Lookup, inside
 from stridewise.kernel import ir
 from stridewise.kernel.ir import Cell, Lane, Operand, PerLane, Register, lane_in, lane_of
@@ -24,6 +24,7 @@ from stridewise.support.interning import Interned
 from stridewise.weights.packing import Matrix, Packing
 
 _STEPS_FOR_A_RUN = 1 << 13
+_PREFETCHED_BYTES = 64
 _Producer = ir.Get | ir.Shuffle | ir.Read | ir.MatrixProduct | ir.Exchange | ir.Reinterpret
 
 
@@ -36,6 +37,13 @@ class Held(Node):
     @property
     def indices(self) -> tuple[Index, ...]:
         return (self.lane,) if self.lane else ()
+
+
+class Prefetching(Compound):
+    """`value`. What `later` would read, at the position that it looks up, is prefetched."""
+
+    value: Node
+    later: Node
 
 
 class KernelBuilder:
@@ -375,6 +383,9 @@ class KernelBuilder:
             case Lookup(_, variable, position, body):
                 bound = self.locate(position, variable.low, variable.high)
                 return self._emit(scalar.substitute(body, {variable: bound}))
+            case Prefetching(_, value, later):
+                self._prefetch_read(later)
+                return self._emit(value)
             case EachPart(dtype, word, part, body):
                 if lane_of(body.variables):  # What varies by the word has too few lanes.
                     return self._emit(node.one_by_one())
@@ -388,6 +399,15 @@ class KernelBuilder:
             case _:
                 raise AssertionError(f"a schedule must replace {type(node).__name__} nodes")
         return result
+
+    def _prefetch_read(self, read: Node) -> None:
+        if isinstance(read, Lookup):
+            found = self.locate(read.position, read.variable.low, read.variable.high)
+            read = scalar.substitute(read.body, {read.variable: found})
+        if isinstance(read, Load):
+            lane = lane_in(read.offset)
+            for start in range(0, lane.count if lane else 1, _PREFETCHED_BYTES // read.dtype.itemsize):
+                self.prefetch(read.buffer, ir.first_of(read.offset) + start)
 
     def _below(self, a: Index, b: Index) -> Node:
         return index_value(a) < index_value(b)

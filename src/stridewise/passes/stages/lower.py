@@ -155,14 +155,9 @@ class _Lowering:
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
             case Assert((source,)):
                 axes, at = Stage.over(source)
-                value, passed = self.read(source, at).to(self._word), no_failure(self._word)
-                ends = operation.low, operation.high - 1
-                low, last = (index_value(end, self._word) for end in ends)
-                is_valid = (value >= low) & (value <= last)
-                failure = select(is_valid, passed, apply(Op.MAX, value, passed + 1))
                 slot = Value(self._word, ())
                 self.error_slots[slot] = operation
-                worst = reduce(axes, Op.MAX, failure)
+                worst = _failure(operation, axes, self.read(source, at).to(self._word))
                 self.stages.append(Stage(slot, (), (), worst, (operation.origin,)))
             case _:
                 raise UnsupportedError(
@@ -247,6 +242,20 @@ class _Lowering:
         total = reduce(axes, combiner, scalar(term))
         is_neutral = axes and initial is identity(combiner, initial.dtype)
         return total if is_neutral else apply(combiner, initial, total)
+
+
+def _failure(check: Assert, axes: tuple[Var, ...], value: Node) -> Node:
+    """One of the values that are out of range, or else `no_failure`."""
+    passed = no_failure(value.dtype)
+    low, last = (index_value(end, value.dtype) for end in (check.low, check.high - 1))
+    is_valid = (value >= low) & (value <= last)
+    is_index = check.low == 0 and coords.at_most(1, check.high) and value.dtype == i64
+    if is_index and not isinstance(is_valid, Const):
+        # With the sign flipped, negative values are the greatest, so one maximum finds either kind.
+        greatest = reduce(axes, Op.MAX, value ^ passed)
+        failure = apply(Op.MAX, greatest ^ passed, passed + 1)
+        return select(greatest <= last ^ passed, passed, failure)
+    return reduce(axes, Op.MAX, select(is_valid, passed, apply(Op.MAX, value, passed + 1)))
 
 
 def _fold(

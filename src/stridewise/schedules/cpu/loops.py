@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, minimum, product, unflatten
+from stridewise.coords import Index, Var, axis, ceil_div, minimum, product, unflatten
 from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.dtypes import f64
 from stridewise.ir.nests import Load, Nest
@@ -19,7 +19,7 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.kernel.math.cpu import ELEMENTARY
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.cpu.lookahead import prefetch_rows
+from stridewise.schedules.cpu.lookahead import with_lookahead
 from stridewise.schedules.cpu.reuse import with_row_kept
 from stridewise.schedules.operands import is_contiguous, with_weights_along
 from stridewise.schedules.reductions import (
@@ -34,11 +34,14 @@ _CHUNK = 2048
 _STRIDED_CHUNK = 64
 """A transpose takes fewer, because it comes back to each cache line that it gathers from."""
 _WORTH_HOISTING = 16
+_REPEATS = 8
+"""So many share hoisted work. With more, what they gather from would outgrow the cache."""
 _DEEP_LOOKUP = 3
 """A lookup that waits for this many others, as in a bisection, leaves the chip idle."""
 
 
 def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
+    nest, repeat = _with_cheap_axis(nest)
     b, output = KernelBuilder(nest.buffers, chip.expand), nest.buffers[0]
     scan = nest.value if isinstance(nest.value, InclusiveScan) else None
     value = scan.term if scan else nest.value
@@ -46,7 +49,6 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     row_sets = [set(nest.axes) & total.variables for total in totals]
     if scan:
         row_sets.append(set(nest.axes) - {scan.along})
-    repeat = None if row_sets else _cheap_axis(nest)
     if repeat:
         row_sets.append(set(nest.axes) - {repeat})
     axes = sorted(
@@ -58,7 +60,7 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
 
     lanes = chip.lanes(value.dtype)
     store = Load(output.dtype, output, nest.offset, ())
-    candidates = [v for v in reversed(axes) if v not in (repeat, scan and scan.along)]
+    candidates = [v for v in reversed(shared[-1:] if repeat else axes) if not (scan and v is scan.along)]
     along = min(
         (*candidates, None),
         key=lambda v: vector_cost(value, v, lanes) + vector_cost(store, v, lanes),
@@ -74,8 +76,10 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         work = trip_count(serial) * max((trip_count(total.axes) for total in spanning), default=1)
         elements = _STRIDED_CHUNK if is_strided else _CHUNK // max(work, 1)
         chunk = max(elements // width, 1) * width
-        if is_strided and along in shared:
+        if is_strided and along in shared and not repeat:
             shared.sort(key=lambda v: v is not along)
+        if outer := [v for v in shared if v is not along]:
+            value = with_lookahead(value, outer[-1], along)
 
     def descend(loops: Sequence[tuple[Var, Index, Index]], value: Node, offset: Index) -> None:
         """Open `loops`, each a variable with its start and its count, and store at the bottom."""
@@ -108,24 +112,27 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
         if along in shared and along:
             start = at.pop(along) * chunk
             loops.insert(0, (along, start, _chunk_length(b, along.extent, start, chunk, width)))
-            if at:
-                prefetch_rows(b, value, at | {along: start}, list(at)[-1], along)
         descend(loops, substitute(value, at), coords.substitute(nest.offset, at))
     kind = "scan" if scan else "reduce" if totals else "map"
     shape = " x ".join(str(v.extent) for v in axes) or "scalar"
     return b.finish(kind, f"{shape}, vectors of {width}" if along else shape)
 
 
-def _cheap_axis(nest: Nest) -> Var | None:
-    """An outer axis that most of a gather's work ignores, such as the channels of a sampled image.
+def _with_cheap_axis(nest: Nest) -> tuple[Nest, Var | None]:
+    """Split off a short axis that most of a gather's work ignores, such as an image's channels.
 
     As the innermost loop, it lets LLVM do that work once.
     """
-    work = find(Apply, nest.value) if nest.gathered else []
+    is_map = not (isinstance(nest.value, InclusiveScan) or find(Reduce, nest.value))
+    work = find(Apply, nest.value) if is_map and nest.gathered else []
     for v in reversed(nest.in_stored_order(nest.axes)[:-1]):
         if sum(v not in x.variables for x in work) >= max(_WORTH_HOISTING, len(work) / 2):
-            return v
-    return None
+            if v.extent == _REPEATS or v.extent % _REPEATS != 0:
+                return nest, v
+            repeat = axis(_REPEATS)
+            stage = nest.stage.reindexed({v: axis(v.extent // _REPEATS) * _REPEATS + repeat})
+            return Nest(nest.buffers, stage.axes, stage.at[0], stage.value), repeat
+    return nest, None
 
 
 def _side_by_side(nest: Nest, along: Var, lanes: int) -> int:

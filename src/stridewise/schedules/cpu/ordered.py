@@ -10,10 +10,10 @@ from stridewise.coords.loops import extents, step_length
 from stridewise.ir.nests import Load, Nest, load
 from stridewise.ir.scalar import Node, apply, index_value, substitute
 from stridewise.ir.stages import Carried, Fold, Scattered, find, lookup
-from stridewise.kernel.builder import KernelBuilder
+from stridewise.kernel.builder import KernelBuilder, Prefetching
 from stridewise.kernel.ir import Kernel
 from stridewise.schedules.cpu.chip import Chip
-from stridewise.schedules.cpu.lookahead import prefetch_rows
+from stridewise.schedules.cpu.lookahead import with_lookahead
 from stridewise.schedules.operands import is_contiguous
 from stridewise.schedules.reductions import vector_width
 
@@ -32,6 +32,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     aims = scatter.lands, *scatter.positions
     moves_rows = inner in rows and not any(inner in x.variables for x in aims)
     lanes = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
+    looks_ahead = moves_rows and scatter.steps and len(scatter.along) == 1
+    value = _prefetching(nest, scatter, inner) if inner and looks_ahead else scatter.update
 
     tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
@@ -58,7 +60,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
                 for here in vectors(at, lanes) if moves_rows else [at]:
                     offset, new = (
                         coords.substitute(nest.offset, here),
-                        substitute(scatter.update, here),
+                        substitute(value, here),
                     )
                     if scatter.combiner:
                         new = apply(scatter.combiner, load(output, offset), new)
@@ -70,21 +72,22 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
                     offset = coords.substitute(nest.offset, at)
                     b.store(output, offset, substitute(scatter.base, at))
         with b.loops(scatter.steps) as step:
-            if inner and moves_rows and scatter.steps:
-                for rows_read in (scatter.update, _overwritten(nest, scatter)):
-                    prefetch_rows(b, rows_read, row | step, scatter.steps[-1], inner)
             for at in vectors(row | step, 1) if inner in rows and not moves_rows else [row | step]:
                 update(at)
     how = "in place" if is_in_place else "into a copy"
     return b.finish("scatter", f"{steps} updates a row, in order, {how}")
 
 
-def _overwritten(nest: Nest, scatter: Scattered) -> Node:
-    """A read of the element that an update lands on."""
+def _prefetching(nest: Nest, scatter: Scattered, along: Var) -> Node:
+    """The update, which also prefetches the rows that later ones read and land on."""
     old = load(nest.buffers[0], nest.offset)
     for v, position in zip(scatter.along, scatter.positions):
         old = lookup(v, position, old)
-    return old
+    step = scatter.steps[-1]
+    update = with_lookahead(scatter.update, step, along)
+    for hint in find(Prefetching, with_lookahead(old, step, along)):
+        update = Prefetching(update.dtype, update, hint.later)
+    return update
 
 
 def schedule_fold(nest: Nest, fold: Fold, chip: Chip) -> Kernel:
