@@ -52,13 +52,13 @@ def test_a_left_factor_that_runs_along_its_rows():
     check(lambda a, b: a.relu().t() @ b, randn(21, 301), randn(21, 261))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_bags(mode):
+@pytest.mark.parametrize("mode, width", [("sum", 128), ("mean", 35), ("max", 4)])
+def test_bags(mode, width):
     def model(table, ids, offsets):
         even = F.embedding_bag(ids, table, mode=mode, padding_idx=3)
         return even, F.embedding_bag(ids.flatten(), table, offsets, mode=mode, padding_idx=3)
 
-    table, ids, offsets = randn(9, 35), randint(9, (7, 5)), torch.tensor([0, 0, 5, 10, 31, 35])
+    table, ids, offsets = randn(9, width), randint(9, (7, 5)), torch.tensor([0, 0, 5, 10, 31, 35])
     ids[1] = 3
     compiled = check(model, table, ids, offsets)
     for bad in (9, -1, 1 << 40):

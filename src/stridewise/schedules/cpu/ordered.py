@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, product, unflatten
 from stridewise.coords.loops import extents, step_length
 from stridewise.ir.nests import Load, Nest, load
-from stridewise.ir.scalar import Node, apply, index_value, substitute
-from stridewise.ir.stages import Carried, Fold, Scattered, find, lookup
+from stridewise.ir.scalar import Node, apply, const, index_value, substitute
+from stridewise.ir.stages import Carried, Fold, Lookup, Scattered, find, lookup
 from stridewise.kernel.builder import KernelBuilder, Prefetching
-from stridewise.kernel.ir import Kernel
+from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.lookahead import with_lookahead
 from stridewise.schedules.operands import is_contiguous
@@ -34,8 +35,10 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
     lanes = vector_width([nest.offset], inner, chip.lanes(output.dtype)) if inner else 1
     looks_ahead = moves_rows and scatter.steps and len(scatter.along) == 1
     value = _prefetching(nest, scatter, inner) if inner and looks_ahead else scatter.update
+    held = _held_width(scatter, inner, lanes) if inner and looks_ahead else None
+    chunk = held or _CHUNK
 
-    tasks = tuple(ceil_div(v.extent, _CHUNK) if v is inner else v.extent for v in rows)
+    tasks = tuple(ceil_div(v.extent, chunk) if v is inner else v.extent for v in rows)
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
     is_in_place = scatter.base is load(output, nest.offset)
     cost = steps if is_in_place else size + steps
@@ -44,8 +47,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
         start: Index = 0
         count = inner.extent if inner else 1
         if inner and inner in rows:
-            start = row[inner] = row[inner] * _CHUNK if tasks[-1] != 1 else 0
-            count = b.part(count, start, _CHUNK)
+            start = row[inner] = row[inner] * chunk if tasks[-1] != 1 else 0
+            count = b.part(count, start, chunk)
 
         def vectors(at: dict[Var, Index], width: int) -> Iterator[dict[Var, Index]]:
             """Open the innermost loop. The caller's loop body runs inside it."""
@@ -71,11 +74,47 @@ def schedule_scatter(nest: Nest, scatter: Scattered, chip: Chip) -> Kernel:
                 for at in vectors(row | target, lanes):
                     offset = coords.substitute(nest.offset, at)
                     b.store(output, offset, substitute(scatter.base, at))
-        with b.loops(scatter.steps) as step:
-            for at in vectors(row | step, 1) if inner in rows and not moves_rows else [row | step]:
-                update(at)
+        if inner and held:
+            _update_held_row(b, nest, scatter, value, row | {inner: b.lanes(start, held)})
+        else:
+            with b.loops(scatter.steps) as step:
+                here = row | step
+                for at in vectors(here, 1) if inner in rows and not moves_rows else [here]:
+                    update(at)
     how = "in place" if is_in_place else "into a copy"
     return b.finish("scatter", f"{steps} updates a row, in order, {how}")
+
+
+def _held_width(scatter: Scattered, along: Var, lanes: int) -> int | None:
+    """How much of a row to hold in registers, if the updates are looked up, as in a bag of rows."""
+    if scatter.combiner and find(Lookup, scatter.update) and isinstance(along.extent, int):
+        width = math.gcd(along.extent, _UNROLLED * lanes)
+        return width if width >= min(along.extent, _UNROLLED * lanes // 2) else None
+    return None
+
+
+def _update_held_row(
+    b: KernelBuilder, nest: Nest, scatter: Scattered, update: Node, at: dict[Var, Index]
+) -> None:
+    """Apply the updates to a row in registers, which goes back when one lands on another."""
+    output, (target,), (position,) = nest.buffers[0], scatter.along, scatter.positions
+    offset = coords.substitute(nest.offset, at)
+    lane = lane_in(offset)
+    assert scatter.combiner
+    current = b.cell(const(0, position.dtype))
+
+    def address() -> Index:
+        return coords.substitute(offset, {target: b.locate(b.get(current), 0, target.high)})
+
+    row = b.cell(load(output, address()), lane.count if lane else 1)
+    with b.loops(scatter.steps) as step, b.when(substitute(scatter.lands, at | step)):
+        wanted = substitute(position, at | step)
+        with b.when(wanted.ne(b.get(current))):
+            b.store(output, address(), b.get(row, offset))
+            b.set(current, wanted)
+            b.set(row, load(output, address()))
+        b.set(row, apply(scatter.combiner, b.get(row, offset), substitute(update, at | step)))
+    b.store(output, address(), b.get(row, offset))
 
 
 def _prefetching(nest: Nest, scatter: Scattered, along: Var) -> Node:
