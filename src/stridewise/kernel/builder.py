@@ -383,9 +383,9 @@ class KernelBuilder:
             case Lookup(_, variable, position, body):
                 bound = self.locate(position, variable.low, variable.high)
                 return self._emit(scalar.substitute(body, {variable: bound}))
-            case Prefetching(_, value, later):
+            case Prefetching(_, wanted, later):
                 self._prefetch_read(later)
-                return self._emit(value)
+                return self._emit(wanted)
             case EachPart(dtype, word, part, body):
                 if lane_of(body.variables):  # What varies by the word has too few lanes.
                     return self._emit(node.one_by_one())
@@ -406,7 +406,9 @@ class KernelBuilder:
             read = scalar.substitute(read.body, {read.variable: found})
         if isinstance(read, Load):
             lane = lane_in(read.offset)
-            for start in range(0, lane.count if lane else 1, _PREFETCHED_BYTES // read.dtype.itemsize):
+            for start in range(
+                0, lane.count if lane else 1, _PREFETCHED_BYTES // read.dtype.itemsize
+            ):
                 self.prefetch(read.buffer, ir.first_of(read.offset) + start)
 
     def _below(self, a: Index, b: Index) -> Node:

@@ -24,12 +24,13 @@ from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.columns import as_columns, schedule_columns
 from stridewise.schedules.cpu.dots import as_dots, schedule_dots
 from stridewise.schedules.cpu.draws import schedule_draws
+from stridewise.schedules.cpu.folds import schedule_fold
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
-from stridewise.schedules.cpu.ordered import schedule_fold, schedule_scatter
 from stridewise.schedules.cpu.rounding import schedule_rounding
 from stridewise.schedules.cpu.scans import is_row_scan, schedule_row_scan
+from stridewise.schedules.cpu.scatters import schedule_scatter
 from stridewise.schedules.cpu.slides import as_windows
 from stridewise.schedules.cpu.sorting import schedule_sort
 from stridewise.schedules.cpu.transpose import as_transpose, schedule_transpose

@@ -60,7 +60,9 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
 
     lanes = chip.lanes(value.dtype)
     store = Load(output.dtype, output, nest.offset, ())
-    candidates = [v for v in reversed(shared[-1:] if repeat else axes) if not (scan and v is scan.along)]
+    candidates = [
+        v for v in reversed(shared[-1:] if repeat else axes) if not (scan and v is scan.along)
+    ]
     along = min(
         (*candidates, None),
         key=lambda v: vector_cost(value, v, lanes) + vector_cost(store, v, lanes),
