@@ -41,6 +41,7 @@ from stridewise.passes.stages.fuse import (
 )
 from stridewise.passes.stages.integer_products import expand_zero_points
 from stridewise.passes.stages.lower import drop_aliases, lower
+from stridewise.passes.stages.progressions import fit_progressions
 from stridewise.passes.stages.ranks import select_ranks
 from stridewise.passes.stages.rotations import undo_rotations
 from stridewise.passes.stages.rounding import round_factors
@@ -152,6 +153,7 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
         graph = expand_zero_points(graph, byte_types)
     if target.updates_in_place:
         graph = fuse_pieces(graph, however_large=True)
+        graph = fit_progressions(graph)
     graph = stack_siblings(graph)
     graph = split_reductions(graph)
     if target.k_splitter:

@@ -8,12 +8,11 @@ A test is given by its margin, an index that is nonnegative where the test holds
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Set
 
 from stridewise import coords
 from stridewise.coords import Index, Var, at_most, atoms, ceil_div, maximum, minimum, stride
-from stridewise.coords.expr import Div, Min, Mod
+from stridewise.coords.expr import Div, Min, Mod, linear_in
 from stridewise.coords.loops import estimate, loop_variables
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Apply, Node, Op, as_index, substitute, walk
@@ -58,7 +57,7 @@ def _quotients(dividend: Index, divisor: Index, loop: Var) -> tuple[int, int]:
 def seams(margins: Iterable[Index], loop: Var) -> list[Index]:
     """The positions within `loop` at which the sign of a margin changes, in their likely order."""
     found: dict[Index, None] = {}
-    for margin in margins:
+    for margin in map(_undivided, margins):
         if _loop_of(margin) is loop and isinstance(slope := stride(margin, loop), int):
             rest = margin - slope * loop
             found[ceil_div(-rest, slope) if slope > 0 else rest // -slope + 1] = None
@@ -69,7 +68,18 @@ def seams(margins: Iterable[Index], loop: Var) -> list[Index]:
 def is_piecewise(value: Node) -> bool:
     """Whether `value` is a map that chooses among parts, and cuts would settle every choice."""
     margins = choices(value)
-    return bool(margins) and is_map(value) and all(map(_loop_of, margins))
+    return bool(margins) and is_map(value) and all(_loop_of(_undivided(x)) for x in margins)
+
+
+def _undivided(margin: Index) -> Index:
+    """A margin with the same sign. If `margin` tests only a quotient, it tests the dividend."""
+    for atom in (x for x in atoms(margin) if isinstance(x, Div) and isinstance(x.divisor, int)):
+        slope, rest = linear_in(margin, atom)
+        if isinstance(slope, int) and slope and not loop_variables(rest):
+            if slope > 0:
+                return atom.dividend - ceil_div(-rest, slope) * atom.divisor
+            return (rest // -slope + 1) * atom.divisor - 1 - atom.dividend
+    return margin
 
 
 def _loop_of(margin: Index) -> Var | None:
@@ -80,15 +90,27 @@ def _loop_of(margin: Index) -> Var | None:
     return None
 
 
-def halves(nest: Nest, loop: Var, seam: Index) -> Iterator[tuple[Nest, Var]]:
-    """`nest` before `seam` and from it on, each with the loop that takes the place of `loop`.
+def pieces(
+    nest: Nest, cuts: Callable[[Nest, Var], list[Index]], made: Set[tuple[str, Index]] = frozenset()
+) -> Iterator[Nest]:
+    """Halve a map until `cuts` finds no seam along any loop, outer loops first.
 
-    That loop has its part of the old range. So it may not start at zero, and may be empty.
+    A piece's loops have their parts of the old ranges, so they may start late or be empty. A seam
+    between dynamic sizes may seem to be there still after its cut, so we note which were `made`.
     """
-    before = Var(loop.name, loop.low, minimum(loop.high, seam - 1))
-    after = Var(loop.name, maximum(loop.low, seam), loop.high)
-    for part in (before, after):
-        at = {loop: part.low if part.extent == 1 else part}
-        axes = tuple(part if v is loop else v for v in nest.axes)
-        offset, value = coords.substitute(nest.offset, at), substitute(nest.value, at)
-        yield replace(nest, axes=axes, offset=offset, value=value), part
+    for loop in nest.in_stored_order(nest.axes):
+        if found := [x for x in cuts(nest, loop) if (loop.name, x) not in made]:
+            seam = found[len(found) // 2]
+            before = loop.low, minimum(loop.high, seam - 1)
+            after = maximum(loop.low, seam), loop.high
+            for low, high in (before, after):
+                half = _narrowed(nest, loop, Var(loop.name, low, high))
+                yield from pieces(half, cuts, made | {(loop.name, seam)})
+            return
+    yield nest
+
+
+def _narrowed(nest: Nest, loop: Var, part: Var) -> Nest:
+    at = {loop: part.low if part.extent == 1 else part}
+    axes = tuple(part if v is loop else v for v in nest.axes)
+    return Nest(nest.buffers, axes, coords.substitute(nest.offset, at), substitute(nest.value, at))

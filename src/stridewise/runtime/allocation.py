@@ -143,9 +143,9 @@ class Recycler:
             spares = (x._give(size, size) for x in others)
             if (block := next((x for x in spares if x is not None), None)) is None:
                 block = allocate(size)
-        lent = _lent(block[:size])
+        lent = np.frombuffer(block.data, dtype.numpy, math.prod(shape))  # Lent, as by `_lent`.
         weakref.finalize(lent, self._spare.append, block).atexit = False
-        return lent.view(dtype.numpy).reshape(shape)
+        return lent.reshape(shape)
 
     def _give(self, least: int, most: int) -> Array | None:
         """The spare block, if its size fits. Another thread may take or replace it meanwhile."""

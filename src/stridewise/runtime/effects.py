@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from stridewise.coords import Chain, Var
-from stridewise.coords.arrays import view
+from stridewise import coords
+from stridewise.coords import Chain, Shape, Var
+from stridewise.coords.arrays import concrete, view
 from stridewise.dtypes import Array
-from stridewise.runtime.gpu.tensors import strided_view
-from stridewise.runtime.tensors import Framework, is_on_gpu, to_array, to_host, torch_framework
+from stridewise.runtime.sizing import CACHED_SHAPES
+from stridewise.runtime.tensors import (
+    NUMPY,
+    Framework,
+    is_on_gpu,
+    to_array,
+    to_host,
+    torch_framework,
+)
 
 
 def overwrite(target: Any, value: Any) -> None:
@@ -33,9 +42,12 @@ def alias(
     if is_on_gpu(source):
         if source.dtype != copy.dtype:
             source = source.view(-1).view(copy.dtype)
-        return strided_view(source, chain, sizes, otherwise=copy) if chain.maps else source
-    if not chain.maps and source.dtype == copy.dtype and source.ndim == len(chain.source):
-        return source
+        return _strided_view(source, chain, sizes, otherwise=copy) if chain.maps else source
+    if source.dtype == copy.dtype and source.ndim == len(chain.source):
+        if not chain.maps:
+            return source
+        if framework is not NUMPY and (shown := _strided_view(source, chain, sizes)) is not None:
+            return shown
     array, dtype = to_array(source), to_array(copy).dtype
     if array.dtype != dtype or array.ndim != len(chain.source):  # The chain starts from its memory.
         array = array.reshape(-1).view(dtype)
@@ -43,6 +55,31 @@ def alias(
     if shown.size and not np.may_share_memory(shown, array):
         shown = _by_offsets(array, chain, sizes, otherwise=shown)
     return framework.from_array(shown)
+
+
+def _strided_view(
+    tensor: Any, chain: Chain, sizes: Mapping[Var, int], otherwise: Any = None
+) -> Any:
+    """The view of a torch tensor that `chain` describes, if strides can express it."""
+    if not (geometry := _geometry(chain, tensor.stride(), tuple(sizes.items()))):
+        return otherwise
+    shape, strides, start = geometry
+    return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + start)
+
+
+@functools.lru_cache(maxsize=CACHED_SHAPES)
+def _geometry(
+    chain: Chain, steps: tuple[int, ...], sizes: tuple[tuple[Var, int], ...]
+) -> tuple[Shape, Shape, int] | None:
+    """The shape, the strides and the offset of a view, for a source with the strides `steps`."""
+    shape = concrete(chain.shape, dict(sizes))
+    dims = [coords.axis(max(size, 1)) for size in shape]
+    at, checks = chain.apply(dims)
+    offset = coords.substitute(sum(x * step for x, step in zip(at, steps)), dict(sizes))
+    strides = [x for dim in dims if isinstance(x := coords.stride(offset, dim), int) and x >= 0]
+    if checks or 0 in shape or len(strides) < len(dims):
+        return None
+    return shape, tuple(strides), coords.evaluate(offset, dict.fromkeys(dims, 0))
 
 
 def _by_offsets(array: Array, chain: Chain, sizes: Mapping[Var, int], otherwise: Array) -> Array:

@@ -23,6 +23,8 @@ _BOILERPLATE = {
     *("__repr__", "__str__", "__format__", "__deepcopy__", "__reduce_ex__", "__setstate__"),
 }
 """What a subclass of `Tensor` can define without changing any result."""
+_SHARED_TYPES = frozenset(x.numpy for x in dtypes.BY_NAME.values() if not x.variant)
+"""The types that NumPy has by itself, and that torch therefore takes from it."""
 
 
 @functools.cache
@@ -220,7 +222,9 @@ class _Torch:
     def from_array(self, array: Array) -> Any:
         if not array.flags.writeable or min(array.strides, default=0) < 0:
             array = np.array(array)
-        bits = array if array.dtype.kind == "c" else array.view(f"u{array.itemsize}")
+        if array.dtype in _SHARED_TYPES:
+            return self._torch.from_numpy(array)
+        bits = array.view(f"u{array.itemsize}")
         return self._torch.from_numpy(bits).view(self._dtypes[array.dtype.name])
 
 

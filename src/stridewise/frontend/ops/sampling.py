@@ -20,6 +20,7 @@ from stridewise.ir.scalar import Node, Op, apply, const, select
 rule = Rules()
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
+_FEW_TAPS = 12
 
 
 def _padded(x: Node, size: Node, rank: int, padding: int, aligns_corners: bool) -> Node:
@@ -95,8 +96,9 @@ def _antialiased(
     """Resize one dimension at a time, with a filter that widens as the image shrinks."""
     if not x.dtype.is_float:
         raise Declined
-    x = b.wide(x)
-    for dim, factor in reversed(list(enumerate(factors, 2))):
+    x, steps = b.wide(x), list(enumerate(factors, 2))
+    # Rows are gathered from, so there should be few of them by then.
+    for dim, factor in steps if at_most(b.shape[2], x.shape[2]) else reversed(steps):
         old, new = x.shape[dim], b.shape[dim]
         if not (isinstance(old, int) and isinstance(new, int)):
             raise Declined
@@ -114,13 +116,24 @@ def _antialiased(
         taps = first + np.arange(2 * math.ceil(radius * width) + 1)
         weights = kernel(abs(taps - centres + 0.5) / width) * (taps <= last)
         weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype.numpy)
-        positions = {dim: b.constant(np.minimum(taps, last))}
-        windows = take(b, x, Selection.of(b, x.shape, positions, dim))
-        shares = b.reshape(b.constant(weights), weights.shape + (1,) * (len(x.shape) - dim - 1))
-        counts = b.reshape(b.constant(taps <= last), shares.shape)
-        terms = b.map(lambda v, share, keep: select(keep, v, 0) * share, windows, shares, counts)
-        x = b.reduce(Op.ADD, terms, [dim + 1], keep=False)
+        x = _filtered(b, x, dim, np.minimum(taps, old - 1), weights, taps <= last)
     return x
+
+
+def _filtered(b: Context, x: Value, dim: int, taps: Array, weights: Array, counts: Array) -> Value:
+    """Weighted sums along `dim`. The tables have a row for each sum, and a column for each tap."""
+
+    def terms(columns: int | slice) -> Value:
+        positions, *others = (np.array(table[:, columns]) for table in (taps, weights, counts))
+        windows = take(b, x, Selection.of(b, x.shape, {dim: b.constant(positions)}, dim))
+        shape = positions.shape + (1,) * (len(x.shape) - dim - 1)
+        tables = (b.constant(table.reshape(shape)) for table in others)
+        return b.map(lambda v, share, keep: select(keep, v, 0) * share, windows, *tables)
+
+    if taps.shape[1] > _FEW_TAPS:
+        return b.reduce(Op.ADD, terms(slice(None)), [dim + 1], keep=False)
+    # One by one, each tap's positions advance evenly, so that they need no gather.
+    return b.map(lambda *xs: functools.reduce(Node.__add__, xs), *map(terms, range(taps.shape[1])))
 
 
 rule("_upsample_bilinear2d_aa")(functools.partial(_antialiased, _triangle, 1))

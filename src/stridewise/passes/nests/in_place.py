@@ -13,8 +13,9 @@ from stridewise.dtypes import boolean
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests, load
 from stridewise.ir.program import Assert, Operation, Program, Value
 from stridewise.ir.scalar import Node, as_index, const, select, substitute, walk
+from stridewise.ir.seams import choices, pieces, seams
 from stridewise.ir.stages import Scattered, find, is_map, no_failure
-from stridewise.passes.nests.pieces import launches_of, pieces, tidied
+from stridewise.passes.nests.pieces import launches_of, tidied
 from stridewise.support.debug_hooks import compiler_pass
 
 
@@ -98,15 +99,16 @@ def _as_update(launch: Launch) -> _Update | None:
         source = launch.tensors[nest.buffers.index(value.buffer)]
         return source if source.size == launch.tensors[0].size else None
 
-    def may_copy(piece: Nest, *_: object) -> bool:
-        return any(copied(piece, node) for node in walk(piece.value))
+    def cuts(piece: Nest, loop: Var) -> list[Index]:
+        may_copy = any(copied(piece, node) for node in walk(piece.value))
+        return seams(choices(piece.value), loop) if may_copy else []
 
     if isinstance(scatter := nest.value, Scattered):
         base, others = copied(nest, scatter.base), (scatter.update, scatter.lands)
         if base and not _reads_of(launch, base, *others, *scatter.positions):
             return _Update(launch, base)
     elif is_map(nest.value):
-        sources = {piece: copied(piece, piece.value) for piece in pieces(nest, may_copy)}
+        sources = {piece: copied(piece, piece.value) for piece in pieces(nest, cuts)}
         if len(sources) > 1 and (base := next(filter(None, sources.values()), None)):
             return _Update(launch, base, [x for x in sources if sources[x] is not base])
     return None

@@ -25,9 +25,11 @@ from stridewise.ir.stages import (
     Graph,
     Reduce,
     Rounded,
+    Scattered,
     Stage,
     Weight,
     find,
+    is_map,
 )
 from stridewise.passes.stages.attention import score_product
 from stridewise.passes.stages.axes import split_axes
@@ -78,18 +80,24 @@ class Layouts:
         if not stage.axes or find_contraction(stage) or find(Attend, stage.value):
             return [stage]
         inner = min(stage.axes, key=lambda v: step_length(offset, v))
+        # A softmax of a transposed argument would gather or scatter every element. But a scatter
+        # must go on reading its base, to be made in place.
+        transposes_badly = not (is_map(stage.value) or isinstance(stage.value, Scattered))
         for read in find(Element, stage.value):
             source, dims = read.tensor, [i for i, at in enumerate(read.at) if at is inner]
             if isinstance(source, Weight) or len(dims) != 1:
                 continue  # Schedules repack weights ahead of time.
             is_reused = trip_count(set(stage.axes) - read.variables) >= _MANY_READS
             is_small = estimate(source.size) <= trip_count(read.variables)
-            if is_reused and is_small and step_length(self.offset(source, read.at), inner) > 1:
+            crosses = source in self._strides and read.at == stage.at and transposes_badly
+            is_worth = is_small and (is_reused or crosses)
+            if is_worth and step_length(self.offset(source, read.at), inner) > 1:
                 copy = Value(source.dtype, source.shape)
                 self._orders[copy] = sorted(range(len(read.at)), key=dims.__contains__)
                 axes, at = Stage.over(copy)
                 copies.append(Stage(copy, axes, at, Element(read.dtype, source, at), stage.origins))
-                moved = {read: Element(read.dtype, copy, read.at)}
+                reads = [x for x in find(Element, stage.value) if x.tensor is source]
+                moved = {x: Element(x.dtype, copy, x.at) for x in ([read] if is_reused else reads)}
                 stage = replace(stage, value=scalar.substitute(stage.value, moved))
         return [*copies, stage]
 

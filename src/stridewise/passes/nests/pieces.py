@@ -5,14 +5,14 @@ Each element of a concatenation is then read once, and parts of one shape share 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise.coords import Index, Var, axis, maximum
 from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests
 from stridewise.ir.scalar import Node, rewrite
-from stridewise.ir.seams import choices, halves, seams
+from stridewise.ir.seams import choices, pieces, seams
 from stridewise.ir.stages import find, is_map
 from stridewise.passes.nests.bufferize import plain_nest
 from stridewise.support.debug_hooks import compiler_pass
@@ -20,12 +20,9 @@ from stridewise.support.debug_hooks import compiler_pass
 _LARGE = 1 << 14
 """A map of fewer elements is not worth several kernels, unless it has many parts."""
 _FEW_PARTS = 8
-_LONG_RUN = 256
+_LONG_RUN = 4096
 _MOST_IN_A_ROW = 16
 """A kernel writes rows of up to this many short parts, so that it passes over memory once."""
-
-Worth = Callable[[Nest, Var, int], bool]
-"""Whether to cut a piece along a loop that has so many parts."""
 
 
 @compiler_pass
@@ -38,30 +35,14 @@ def _cut(launch: Launch) -> Sequence[Launch]:
     parts = len(choices(whole.value)) + 1 if is_map(whole.value) else 1
     if parts == 1 or (parts <= _FEW_PARTS and trip_count(whole.axes) < _LARGE):
         return [launch]
-
-    def is_worth_cutting(piece: Nest, loop: Var, count: int) -> bool:
-        is_row = step_length(piece.offset, loop) == 1
-        return not is_row or count > _MOST_IN_A_ROW or estimate(loop.extent) >= count * _LONG_RUN
-
-    return launches_of(launch, [*pieces(whole, is_worth_cutting)])
+    return launches_of(launch, [*pieces(whole, _cuts)])
 
 
-def pieces(
-    nest: Nest, is_worth: Worth, used: Set[tuple[str, Index]] = frozenset()
-) -> Iterator[Nest]:
-    """Halve a map, again and again. The pieces' loops keep their ranges within the whole.
-
-    A seam between dynamic sizes may seem to be there still after a cut, so it counts as `used`.
-    """
-    margins = choices(nest.value)
-    for loop in nest.in_stored_order(nest.axes):
-        found = [x for x in seams(margins, loop) if (loop.name, x) not in used]
-        if found and is_worth(nest, loop, len(found) + 1):
-            middle = found[len(found) // 2]
-            for half, _ in halves(nest, loop, middle):
-                yield from pieces(half, is_worth, used | {(loop.name, middle)})
-            return
-    yield nest
+def _cuts(piece: Nest, loop: Var) -> list[Index]:
+    found = seams(choices(piece.value), loop)
+    parts, is_row = len(found) + 1, step_length(piece.offset, loop) == 1
+    are_short = estimate(loop.extent) < parts * _LONG_RUN
+    return [] if is_row and are_short and parts <= _MOST_IN_A_ROW else found
 
 
 def launches_of(whole: Launch, nests: Sequence[Nest]) -> list[Launch]:

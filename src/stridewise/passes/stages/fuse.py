@@ -251,6 +251,8 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
         return True
     if len(readers) == 1 and repeats <= _MOST_ROW_PASSES and _has_row_passes(readers[0]):
         return True  # The row stays in cache between the passes.
+    if find(Lookup, producer.value) and any(_gathers(reader, producer) for reader in readers):
+        return False  # A resize goes one dimension at a time, so that its taps do not multiply.
     ops = [node.op for node in find(Apply, producer.value)]
     is_cheap = len(ops) <= _MOST_CHEAP_OPS and _CHEAP_OPS.issuperset(ops)
     traffic = sum(_bytes(read.tensor) for read in find(Element, producer.value))
@@ -258,6 +260,11 @@ def _is_worth_recomputing(flow: Dataflow, producer: Stage, readers: list[Stage])
         return is_cheap  # A mask, for one, may be far larger than what it is made from.
     is_affordable = len(ops) * (repeats - 1) <= 2 * _MOST_CHEAP_OPS
     return is_cheap and is_affordable and traffic <= _MOST_TRAFFIC_GROWTH * _bytes(producer.tensor)
+
+
+def _gathers(reader: Stage, producer: Stage) -> bool:
+    reads = (x for lookup in find(Lookup, reader.value) for x in find(Element, lookup.body))
+    return any(read.tensor is producer.tensor for read in reads)
 
 
 def _has_row_passes(stage: Stage) -> bool:

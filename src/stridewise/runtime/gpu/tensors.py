@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise import coords
-from stridewise.coords import Chain, Var
-from stridewise.coords.arrays import concrete
 from stridewise.dtypes import Array, DType
 from stridewise.errors import InputError
 from stridewise.runtime.tensors import (
@@ -88,16 +85,3 @@ class TorchOnGpu:
 def framework_anywhere(tensors: Sequence[Any]) -> Framework:
     example = next(filter(is_on_gpu, tensors), None)
     return framework_of(tensors) if example is None else TorchOnGpu(example)
-
-
-def strided_view(tensor: Any, chain: Chain, sizes: Mapping[Var, int], otherwise: Any) -> Any:
-    """What `chain` shows of `tensor`, in the same memory, if strides can describe it."""
-    shape = concrete(chain.shape, sizes)
-    dims = [coords.axis(max(size, 1)) for size in shape]
-    at, checks = chain.apply(dims)
-    offset = coords.substitute(sum(x * step for x, step in zip(at, tensor.stride())), sizes)
-    strides = [coords.stride(offset, dim) for dim in dims]
-    if checks or 0 in shape or not all(isinstance(x, int) and x >= 0 for x in strides):
-        return otherwise
-    start = tensor.storage_offset() + coords.evaluate(offset, dict.fromkeys(dims, 0))
-    return tensor.detach().as_strided(shape, strides, start)

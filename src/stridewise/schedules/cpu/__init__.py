@@ -29,6 +29,7 @@ from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
 from stridewise.schedules.cpu.loops import schedule_loops
 from stridewise.schedules.cpu.rounding import schedule_rounding
+from stridewise.schedules.cpu.rows import as_rows, schedule_rows
 from stridewise.schedules.cpu.scans import is_row_scan, schedule_row_scan
 from stridewise.schedules.cpu.scatters import schedule_scatter
 from stridewise.schedules.cpu.slides import as_windows
@@ -81,6 +82,8 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
         return schedule_gemm(nest, config, chip)
     if dots := as_dots(nest, chip):
         return schedule_dots(nest, *dots, chip)
-    if axes := as_transpose(nest, chip):
-        return schedule_transpose(nest, *axes, chip)
+    if transpose := as_transpose(nest, chip):
+        return schedule_transpose(*transpose, chip)
+    if rows := as_rows(nest, chip):
+        return schedule_rows(nest, rows, chip)
     return schedule_loops(nest, chip)
