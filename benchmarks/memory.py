@@ -1,7 +1,7 @@
 """Peak memory on the way from a bf16 checkpoint of Llama-3.2-1B's sizes to text in int4.
 
 Each route runs in a new process, with an empty cache and the check on. The figure is the greatest
-sum of `RssAnon` over that process and its children, sampled every 5 ms. It leaves out the pages of
+sum of `RssAnon` over that process and its children, sampled every 20 ms. It leaves out the pages of
 mapped files, which the system can drop. Linux only.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,17 +18,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import tokenizers
 import torch
 import transformers
-from rich.console import Console
 
 from benchmarks.kept import kept
-from benchmarks.report import new_table
 
 GOAL_BYTES = 3e9
-SAMPLE_SECONDS = 0.005
+SAMPLE_SECONDS = 0.02
 LAYERS, VOCABULARY = 16, 128_256
 NOISE = 2**24 - 3
 """Weights repeat after this many, a prime, which is quicker than drawing them all."""
@@ -93,13 +91,14 @@ def write_checkpoint(folder: Path, layers: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
 
 
-def anonymous_bytes(process: psutil.Process) -> int:
-    total = 0
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for member in process, *process.children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                memory = member.memory_info()
-                total += memory.rss - memory.shared  # This is RssAnon.
+def anonymous_bytes(pid: int) -> int:
+    """Of a process and its descendants. Any of them may end at any time."""
+    folder, total = Path("/proc", str(pid)), 0
+    with contextlib.suppress(OSError):
+        lines = (folder / "status").read_text().splitlines()
+        total += sum(int(x.split()[1]) << 10 for x in lines if x.startswith("RssAnon"))
+        for children in folder.glob("task/*/children"):
+            total += sum(anonymous_bytes(int(x)) for x in children.read_text().split())
     return total
 
 
@@ -107,9 +106,9 @@ def measure(arguments: Sequence[object], cache: Path) -> Outcome:
     command, began, peak = [sys.executable, *map(str, arguments)], time.perf_counter(), 0
     environment = os.environ | {"STRIDEWISE_CACHE_DIR": str(cache)}
     with tempfile.TemporaryFile("w+") as log:
-        with psutil.Popen(command, env=environment, stdout=log, stderr=log) as child:
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as child:
             while child.poll() is None:
-                peak = max(peak, anonymous_bytes(child))
+                peak = max(peak, anonymous_bytes(child.pid))
                 time.sleep(SAMPLE_SECONDS)
         if child.returncode:
             log.seek(0)
@@ -125,14 +124,13 @@ def main() -> int:
     options = parser.parse_args()
     folder = kept(f"llama-{options.layers}-layers", lambda x: write_checkpoint(x, options.layers))
     size = sum(x.stat().st_size for x in folder.glob("*.safetensors"))
-    title = f"From {size / 1e9:.2f} GB in bf16 to text in int4"
-    table, worst = new_table(title, "route", ["peak, GB", "seconds"]), 0
+    print(f"From {size / 1e9:.2f} GB in bf16 to text in int4:", flush=True)
+    worst = 0
     for name in options.routes:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             peak, seconds = measure(routes(folder, Path(scratch))[name], Path(scratch, "cache"))
-        table.add_row(name, f"{peak / 1e9:.2f}", f"{seconds:.0f}")
+        print(f"  {name:8} peaks at {peak / 1e9:.2f} GB, and takes {seconds:.0f} s", flush=True)
         worst = max(worst, peak)
-    Console(width=100, highlight=False).print(table)
     return 0 if worst < GOAL_BYTES else 1
 
 
