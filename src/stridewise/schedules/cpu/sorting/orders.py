@@ -46,10 +46,12 @@ def sorted_order(b: KernelBuilder, keys: Keys, size: Index) -> Order:
         ).to(i64)
         # Keys that never fall are in order already, and keys that always do are in reverse.
         is_reversed = falls.eq(index_value(size - 1))
-        for i in b.vectors(size, keys.lanes):
-            position = select(is_reversed, index_value(size - 1 - i), index_value(i))
-            b.store_whole(items, first_of(i), position.to(u64), keys.lanes)
-        with b.when(falls.ne(0) & ~is_reversed):
+        is_monotonic = b.hold(falls.eq(0) | is_reversed)
+        with b.when(is_monotonic):
+            for i in b.vectors(size, keys.lanes):
+                position = select(is_reversed, index_value(size - 1 - i), index_value(i))
+                b.store_whole(items, first_of(i), position.to(u64), keys.lanes)
+        with b.when(~is_monotonic):
             _sort_by_digits(b, keys, size, items, start, position_bits)
     first = b.locate(b.get(start), 0, half)
     return lambda rank: _position(load(items, first + rank), position_bits)
@@ -89,7 +91,15 @@ def _sort_by_digits(
     """
     half, least = keys.length + keys.lanes, keys.fold(Op.MIN, size, keys.vector)
     varying = keys.fold(Op.OR, size, lambda i: distance(keys.vector(i), least)).to(u64)
-    held_until = b.cell(const(0, u64))
+
+    def item(key: Node, low: Node, position: Node) -> Node:
+        digits = shifted(distance(key, least).to(u64), low)
+        return digits << (position_bits & 63) | position.to(u64)
+
+    for i in b.vectors(size, keys.lanes):
+        first = item(keys.vector(first_of(i)), const(0, u64), index_value(i))
+        b.store_whole(items, first_of(i), first, keys.lanes)
+    held_until = b.cell(64 - position_bits)
     with b.loop(keys.dtype.bits // DIGIT) as number:
         low = index_value(number * DIGIT).to(u64)
         with b.when((varying >> low & BUCKETS - 1).ne(0)):
@@ -98,8 +108,8 @@ def _sort_by_digits(
                 b.set(held_until, low + 64 - position_bits)
                 with b.loop(size) as i:
                     position = _position(read(b, items, source + i), position_bits)
-                    digits = shifted(distance(keys.at(keys.position(position)), least).to(u64), low)
-                    b.store(items, source + i, digits << (position_bits & 63) | position.to(u64))
+                    key = keys.at(keys.position(position))
+                    b.store(items, source + i, item(key, low, position))
             shift = b.hold(low + 64 - b.get(held_until))
             _distribute(b, keys, size, items, source, half - source, shift)
             b.set(start, index_value(half - source))
