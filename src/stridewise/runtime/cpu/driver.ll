@@ -163,6 +163,8 @@ report:
 ; Take one thread through all the steps. Returns the number of units in all of them.
 define internal i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads) {
 entry:
+  ; Another thread may have loaded the kernels, over code that this core has already fetched.
+  REFETCH
   %first = call ptr @pointer(ptr %job, i64 0)
   %count = call i64 @word(ptr %job, i64 1)
   %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %thread)

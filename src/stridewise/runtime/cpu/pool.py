@@ -26,11 +26,13 @@ MAX_THREADS = 1024
 _INSTRUCTIONS = {
     "x86_64": {
         "PAUSE": "call void @llvm.x86.sse2.pause()",
+        "REFETCH": "",
         "RECORD_MODE": "call void @llvm.x86.sse.stmxcsr(ptr %mode)",
         "ADOPT_MODE": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)",
     },
     "aarch64": {
         "PAUSE": "call void @llvm.aarch64.hint(i32 1)",
+        "REFETCH": "call void @llvm.aarch64.isb(i32 15)",
         "RECORD_MODE": "%fpcr = call i64 @llvm.aarch64.get.fpcr()\nstore i64 %fpcr, ptr %mode",
         "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
     },
