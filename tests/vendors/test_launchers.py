@@ -254,3 +254,15 @@ def test_amdgpu_alone_means_the_first_gpu_that_is_known(version, chip, tmp_path,
         (tmp_path / node / "properties").write_text(f"simd_count 4\ngfx_target_version {number}\n")
     monkeypatch.setattr(installed, "_AMD_NODES", tmp_path)
     assert find_gpu("amdgpu").name == chip
+
+
+def test_an_amd_gpu_that_is_not_listed_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(installed, "_AMD_NODES", tmp_path)
+    assert find_gpu("amdgpu").name == "gfx90a"  # With no GPU, the code is for another machine.
+    for node, number in enumerate((0, 90500, 90500, 110000)):
+        (folder := tmp_path / str(node)).mkdir()
+        (folder / "properties").write_text(f"gfx_target_version {number}\n")
+    for target in ("amdgpu", "amdgpu:depth3"):
+        with pytest.raises(sw.UnsupportedError, match="AMD GPU, gfx950, gfx1100, only for gfx90a"):
+            find_gpu(target)
+    assert find_gpu("amdgpu:gfx942").name == "gfx942"

@@ -9,6 +9,8 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
+from stridewise.errors import UnsupportedError
+
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _SECONDS_TO_ANSWER = 20
 
@@ -16,7 +18,14 @@ _SECONDS_TO_ANSWER = 20
 def best_chip(family: str, known: Collection[str]) -> str | None:
     """The chip whose code suits this machine's GPUs. `known` lists chips from old to new."""
     if family == "amdgpu":
-        return next((chip for chip in _amd_chips() if chip in known), None)
+        chip = next((x for x in _amd_chips() if x in known), None)
+        if not chip and (others := ", ".join(dict.fromkeys(_amd_chips()))):
+            raise UnsupportedError(
+                f"Stridewise has no code for this machine's AMD GPU, {others}, only for "
+                f'{" and ".join(known)}. Use target="webgpu", or to build for another machine, '
+                'name its chip, as in "amdgpu:gfx942".'
+            )
+        return chip
     if family != "cuda":
         return None
     # PTX runs on later chips too, so the oldest GPU that can be used at all decides.
