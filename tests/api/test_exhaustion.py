@@ -81,7 +81,7 @@ def test_ctrl_c_anywhere_in_a_call_leaves_the_pool_usable(monkeypatch) -> None:
 )
 def test_a_killed_worker_says_so(monkeypatch, tmp_path, number: int, words: str) -> None:
     def doomed() -> codegen._Worker:
-        worker = codegen._Worker()
+        worker = codegen._Worker(sys.executable)
         os.kill(worker._process.pid, number)
         return worker
 

@@ -1,4 +1,4 @@
-"""Building object code, in worker processes."""
+"""Building object code, in worker processes wherever one can be started."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import atexit
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import pickle
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -23,10 +24,12 @@ from stridewise.errors import Error
 from stridewise.runtime.cpu.machine import Machine, usable_cores
 from stridewise.runtime.llvm import worker as llvm_worker
 from stridewise.support import cache, forking
-from stridewise.support.processes import ending
+from stridewise.support.processes import ending, interpreters
+from stridewise.support.version import __version__
 
 _MOST_WORKERS = 8
 _JOBS_PER_WORKER = 200  # LLVM leaks a little with each.
+_SECONDS_TO_START = 30
 
 _llvm_lock = llvm.ffi.lib._lock  # llvmlite holds it around each call into LLVM.
 forking.wait_before_forking(_llvm_lock)
@@ -41,21 +44,32 @@ class Accelerator(NamedTuple):
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, interpreter: str) -> None:
         self.jobs = 0
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115
         with _llvm_lock:  # A child forked now would hold a pipe open that `Popen` waits on.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", llvm_worker.__file__],
+                [interpreter, "-P", llvm_worker.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._messages,
                 env=os.environ | {"PYTHONPATH": str(Path(llvm.__file__).parents[2])},
             )
 
-    @property
     def is_usable(self) -> bool:
-        return self.jobs < _JOBS_PER_WORKER and self._process.poll() is None
+        """For a new worker, this waits until it has started or has failed to."""
+        is_alive = self.jobs < _JOBS_PER_WORKER and self._process.poll() is None
+        return is_alive and self._has_greeted
+
+    @forking.cached_property
+    def _has_greeted(self) -> bool:
+        assert self._process.stdout
+        deadline = threading.Timer(_SECONDS_TO_START, self.kill)
+        deadline.start()
+        try:
+            return any(line.endswith(llvm_worker.GREETING) for line in self._process.stdout)
+        finally:
+            deadline.cancel()
 
     def build(self, *request: object) -> bytes:
         assert self._process.stdin and self._process.stdout
@@ -97,13 +111,23 @@ def build_objects(
     """Object code for each module. Building starts while `modules` is still being produced."""
     chip = machine.chip if isinstance(machine, Accelerator) else ""
     busy: set[_Worker] = set()
+    has_workers = True
 
     def build(text: str) -> bytes:
+        nonlocal has_workers
         request = text, machine.triple, machine.features, assembly, chip
         key = _builder_identity(), request
         if (code := cache.read(key)) is not None:
             return code
-        worker = _take_worker()
+        if has_workers and (worker := _take_worker()):
+            code = build_in(worker, *request)
+        else:
+            has_workers = False
+            code = _build_here(*request)
+        cache.write(key, code)
+        return code
+
+    def build_in(worker: _Worker, *request: object) -> bytes:
         busy.add(worker)
         try:
             code = worker.build(*request)
@@ -112,7 +136,6 @@ def build_objects(
             worker.close()
             raise
         _idle.append(worker)
-        cache.write(key, code)
         return code
 
     threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
@@ -126,19 +149,44 @@ def build_objects(
 
 
 def start_a_worker() -> None:
+    """Start one ahead of need, if that is possible. It does not wait."""
     if not _idle:
-        _idle.append(_Worker())
+        _idle.extend(itertools.islice(_new_workers(), 1))
+
+
+def _build_here(*request: Any) -> bytes:
+    with _llvm_lock:
+        try:
+            return llvm_worker.build(*request)
+        except RuntimeError as error:
+            raise Error(f"LLVM could not build the generated code: {error}") from None
 
 
 @functools.cache
 def _builder_identity() -> object:
     """The part of a cache key that all requests share: what decides the code besides them."""
-    return llvmlite.__version__, llvm.llvm_version_info, inspect.getsource(llvm_worker)
+    try:
+        worker = inspect.getsource(llvm_worker)
+    except OSError:  # A frozen program has no source.
+        worker = __version__
+    return llvmlite.__version__, llvm.llvm_version_info, worker
 
 
-def _take_worker() -> _Worker:
+def _take_worker() -> _Worker | None:
+    for worker in itertools.chain(_idle_workers(), _new_workers()):
+        if worker.is_usable():
+            return worker
+        worker.close()
+    return None
+
+
+def _idle_workers() -> Iterator[_Worker]:
     with contextlib.suppress(IndexError):
-        while not (worker := _idle.pop()).is_usable:
-            worker.close()
-        return worker
-    return _Worker()
+        while True:
+            yield _idle.pop()
+
+
+def _new_workers() -> Iterator[_Worker]:
+    for interpreter in interpreters():
+        with contextlib.suppress(OSError):
+            yield _Worker(interpreter)

@@ -6,12 +6,16 @@ lock for all threads. It imports nothing from Stridewise, so that it starts quic
 
 from __future__ import annotations
 
+import os
 import pickle
 import signal
 import sys
 from typing import Any
 
 import llvmlite.binding as llvm
+
+GREETING = b"Stridewise's LLVM worker is ready.\n"
+"""It ends whatever the interpreter has printed while starting. Only replies follow."""
 
 # The loader reserves no room for the addresses of the C functions that an object calls, and aborts
 # without it. One writable byte makes it reserve a page.
@@ -31,7 +35,9 @@ def target_machine(triple: str, features: tuple[str, ...] = (), chip: str = "") 
     cpu = chip or ("x86-64" if triple.startswith("x86_64") else "generic")
     enabled = ",".join(f"+{feature}" for feature in features)
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, enabled, opt=2, reloc="pic", codemodel="small")
+    # The loader makes no stubs for Mach-O, so a direct call could not reach the C library.
+    model = "large" if "-apple-" in triple else "small"
+    return target.create_target_machine(cpu, enabled, opt=2, reloc="pic", codemodel=model)
 
 
 def build(
@@ -54,9 +60,13 @@ def build(
 
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends us.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # From here on, nothing that is printed can be taken for a reply.
+    replies.write(GREETING)
+    replies.flush()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        pickle.dump(build(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        pickle.dump(build(*pickle.load(sys.stdin.buffer)), replies)
+        replies.flush()
 
 
 if __name__ == "__main__":
