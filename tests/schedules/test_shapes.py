@@ -87,4 +87,4 @@ def test_scatters_of_rows_and_of_elements():
 def test_sampling_far_outside_the_image():
     grid = torch.rand(2, 5, 7, 2) * 3 - 1.5
     grid[0, 0, :3, 0] = torch.tensor([3e9, -3e9, 1e30])
-    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False), randn(2, 3, 6, 9), grid)
+    check(lambda x, grid: F.grid_sample(x, grid, align_corners=False), randn(2, 16, 6, 9), grid)

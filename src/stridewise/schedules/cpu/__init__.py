@@ -27,7 +27,7 @@ from stridewise.schedules.cpu.draws import schedule_draws
 from stridewise.schedules.cpu.folds import schedule_fold
 from stridewise.schedules.cpu.gemm import schedule_gemm
 from stridewise.schedules.cpu.gemm_config import as_gemm, configure_gemm
-from stridewise.schedules.cpu.loops import schedule_loops
+from stridewise.schedules.cpu.loops import cheap_axis, schedule_loops
 from stridewise.schedules.cpu.rounding import schedule_rounding
 from stridewise.schedules.cpu.rows import as_rows, schedule_rows
 from stridewise.schedules.cpu.scans import is_row_scan, schedule_row_scan
@@ -69,21 +69,19 @@ def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Varia
     contraction = as_gemm(nest)
     if contraction and contraction.route:
         nest = replace(nest, value=contraction.route.opened(nest.value))
-    elif (
-        contraction and fast_algorithms and (plan := as_winograd(nest, contraction, chip, variant))
-    ):
+        return schedule_gemm(nest, configure_gemm(nest, contraction, chip, variant), chip)
+    if contraction and fast_algorithms and (plan := as_winograd(nest, contraction, chip, variant)):
         return schedule_winograd(plan)
-    elif windows := as_windows(nest, chip):
+    if windows := as_windows(nest, chip):
         return schedule_windows(nest, *windows, chip)
-    elif columns := as_columns(nest, chip):
+    if columns := as_columns(nest, chip):
         return schedule_columns(nest, columns, chip)
     if contraction:
-        config = configure_gemm(nest, contraction, chip, variant)
-        return schedule_gemm(nest, config, chip)
+        return schedule_gemm(nest, configure_gemm(nest, contraction, chip, variant), chip)
     if dots := as_dots(nest, chip):
         return schedule_dots(nest, *dots, chip)
     if transpose := as_transpose(nest, chip):
         return schedule_transpose(*transpose, chip)
-    if rows := as_rows(nest, chip):
+    if not cheap_axis(nest) and (rows := as_rows(nest, chip)):
         return schedule_rows(nest, rows, chip)
     return schedule_loops(nest, chip)

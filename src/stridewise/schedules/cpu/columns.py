@@ -57,13 +57,10 @@ def as_columns(nest: Nest, chip: Chip) -> Columns | None:
         return is_tall and axes - set(repeats) <= total.variables and _is_outermost(total, totals)
 
     is_wide = estimate(along.extent) * itemsize >= _WIDE_BYTES
-    rows = [
-        v
-        for v in matrix.variables - axes
-        if step_length(matrix.offset, v) * itemsize >= _WIDE_BYTES
-    ]
+    steps = (step_length(matrix.offset, v) for v in matrix.variables - axes)
+    is_wide &= max(steps, default=0) * itemsize >= _WIDE_BYTES
     is_plain = all(is_contiguous(x, along, 4) and not x.checks for x in reads)
-    if is_wide and rows and is_plain and all(map(runs_down, totals)):
+    if is_wide and is_plain and all(map(runs_down, totals)):
         return Columns(along, repeats) if trip_count(repeats) <= _MOST_REPEATS else None
     return None
 
@@ -77,13 +74,12 @@ def schedule_columns(nest: Nest, columns: Columns, chip: Chip) -> Kernel:
     outer = [v for v in nest.in_stored_order(nest.axes) if v not in (along, *repeats)]
     # Columns do not affect each other's bits, so a strip may be as long as a thread's share.
     unit, per_strip = Tile(chip.multiply_add(f32), _UNIT, 1), _STRIP // _UNIT
-    with tasks(
-        b, unit, per_strip, per_strip, batch=extents(outer), m=along.extent, panels=1
-    ) as task:
+    width = along.extent
+    with tasks(b, unit, per_strip, per_strip, batch=extents(outer), m=width, panels=1) as task:
         start = b.bind(task.top + task.first * _UNIT)
         count = b.bind(maximum(task.last - task.first, 0), 0, per_strip) * _UNIT
-        if along.extent % _UNIT != 0:
-            count = b.bind(clamp(along.extent - start, 0, count), 0, _STRIP)
+        if width % _UNIT != 0:
+            count = b.bind(clamp(width - start, 0, count), 0, _STRIP)
         strip, at = _Strip(b, chip, repeats, count), dict(zip(outer, task.outer))
         value = substitute(nest.value, at | {along: start + strip.column})
         value = rewrite(value, lambda x: strip.totals(x) if isinstance(x, Reduce) else None)

@@ -10,10 +10,11 @@ from stridewise.coords import Var, ceil_div, minimum, product, stride
 from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import f32, f64
 from stridewise.ir.nests import Load, Nest
-from stridewise.ir.scalar import Op, const, select, substitute, walk
+from stridewise.ir.scalar import Apply, Op, const, select, substitute, walk
 from stridewise.ir.stages import Lookup, Ordered, Reduce, find, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, tail_of
+from stridewise.kernel.math.cpu import ELEMENTARY
 from stridewise.passes.stages.contraction import sole_reduction
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.microkernel import store_result
@@ -34,6 +35,8 @@ def as_dots(nest: Nest, chip: Chip) -> tuple[Reduce, Var] | None:
     (step, *others), lanes = total.axes, chip.lanes(total.dtype)
     row, reads = nest.in_stored_order(nest.axes)[-1], find(Load, total)
     if others or find(Lookup, total) or len(list(walk(total.term))) > _MOST_NODES:
+        return None
+    if any(x.op in ELEMENTARY for x in find(Apply, total)):  # Then memory is not the limit.
         return None
     is_matrix = any(x.variables >= {step, *nest.axes} and stride(x.offset, row) != 1 for x in reads)
     is_large = min(estimate(step.extent), estimate(row.extent)) >= lanes

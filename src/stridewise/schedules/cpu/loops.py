@@ -14,7 +14,7 @@ from stridewise.coords.loops import estimate, step_length, trip_count
 from stridewise.dtypes import f64
 from stridewise.ir.nests import Load, Nest
 from stridewise.ir.scalar import Apply, Node, apply, identity, substitute
-from stridewise.ir.stages import InclusiveScan, Lookup, Reduce, find
+from stridewise.ir.stages import InclusiveScan, Lookup, Reduce, find, is_map
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, lane_in
 from stridewise.kernel.math.cpu import ELEMENTARY
@@ -120,21 +120,26 @@ def schedule_loops(nest: Nest, chip: Chip) -> Kernel:
     return b.finish(kind, f"{shape}, vectors of {width}" if along else shape)
 
 
-def _with_cheap_axis(nest: Nest) -> tuple[Nest, Var | None]:
-    """Split off a short axis that most of a gather's work ignores, such as an image's channels.
+def cheap_axis(nest: Nest) -> Var | None:
+    """An outer axis that most of a gather's work ignores, such as a sampled image's channels.
 
     As the innermost loop, it lets LLVM do that work once.
     """
-    is_map = not (isinstance(nest.value, InclusiveScan) or find(Reduce, nest.value))
-    work = find(Apply, nest.value) if is_map and nest.gathered else []
+    work = find(Apply, nest.value) if is_map(nest.value) and nest.gathered else []
     for v in reversed(nest.in_stored_order(nest.axes)[:-1]):
         if sum(v not in x.variables for x in work) >= max(_WORTH_HOISTING, len(work) / 2):
-            if v.extent == _REPEATS or v.extent % _REPEATS != 0:
-                return nest, v
-            repeat = axis(_REPEATS)
-            stage = nest.stage.reindexed({v: axis(v.extent // _REPEATS) * _REPEATS + repeat})
-            return Nest(nest.buffers, stage.axes, stage.at[0], stage.value), repeat
-    return nest, None
+            return v
+    return None
+
+
+def _with_cheap_axis(nest: Nest) -> tuple[Nest, Var | None]:
+    """`nest`, with a short part split off its cheap axis, and that part."""
+    whole = cheap_axis(nest)
+    if not whole or whole.extent == _REPEATS or whole.extent % _REPEATS != 0:
+        return nest, whole
+    repeat = axis(_REPEATS)
+    stage = nest.stage.reindexed({whole: axis(whole.extent // _REPEATS) * _REPEATS + repeat})
+    return Nest(nest.buffers, stage.axes, stage.at[0], stage.value), repeat
 
 
 def _side_by_side(nest: Nest, along: Var, lanes: int) -> int:

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from stridewise.coords import Index, Var, flatten
+from stridewise.coords.loops import estimate
 from stridewise.ir.nests import load
-from stridewise.ir.scalar import Apply, Node, Op, substitute, walk
+from stridewise.ir.scalar import Apply, Node, substitute, walk
 from stridewise.ir.stages import Reduce, find, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import lane_of
+from stridewise.kernel.math.cpu import ELEMENTARY
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.reductions import with_reductions_done
 
-_COSTLY = {Op.EXP, Op.EXP2, Op.LOG, Op.TANH, Op.ERF, Op.POW}
+_LONGEST_ROW = 1 << 20
 
 
 def with_row_kept(b: KernelBuilder, value: Node, loop: Var, chip: Chip) -> Node:
     """If `value` and a reduction in it both compute something costly along `loop`, do so here."""
     for total in filter(b.can_emit, find(Reduce, value)):
         step, *others = total.axes
-        if others or step.extent != loop.extent:
+        lane = lane_of(total.variables)
+        size = estimate(loop.extent) * (lane.count if lane else 1)
+        if others or step.extent != loop.extent or size > _LONGEST_ROW:
             continue
         for costly in outermost(Apply, total.term):
-            if costly.op in _COSTLY and step in costly.variables:
+            if costly.op in ELEMENTARY and step in costly.variables:
                 twin = substitute(costly, {step: loop})
                 if twin in walk(value):
                     return _kept(b, value, costly, step, loop, chip)

@@ -20,7 +20,9 @@ from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.operands import is_contiguous, plain_load
 
 _LONGEST_STRIDE = 8
-_SHORT, _MANY = 4, 32
+_FEW = 4
+_VECTORS_FOR_WEIGHTS = 32
+"""A block of this many vectors makes up for copying its weights."""
 _USES_FOR_A_COPY = 25
 """Plain loops read a channels-last image well enough, unless each pixel has this many uses."""
 _LONGEST_SUM = 1 << 13
@@ -194,21 +196,21 @@ def _pays(nest: Nest, windows: Windows, blocking: Blocking, chip: Chip) -> bool:
     position, lanes = windows.across.position, chip.lanes(windows.total.dtype)
     columns, step = estimate(position.extent), step_length(nest.offset, position)
     copied = math.prod(blocking.copy_shape(windows)) * windows.image.dtype.itemsize
-    if columns < _SHORT or copied > chip.l2_bytes:
+    if columns < _FEW or copied > chip.l2_bytes:
         return False
     # A GEMM's vectors would run along one axis of the filters.
     filters = max(windows.filters, key=lambda v: estimate(v.extent), default=axis(1))
     fills_gemm = at_most(lanes, filters.extent)
     down, across = windows.down, windows.across
     uses = down.taps * across.taps * trip_count(windows.filters)
-    if across.taps == 1 and uses <= _SHORT * down.stride:
+    if across.taps == 1 and uses <= _FEW * down.stride:
         return False  # Plain loops need no masks or gathers here, so a copy would gain nothing.
     if windows.depth:
         reads = find(Load, windows.weight) if windows.weight else []
         if not all(x.buffer.is_constant or is_contiguous(x, windows.depth, lanes) for x in reads):
             return False
         return not fills_gemm and uses >= _USES_FOR_A_COPY and at_most(lanes, windows.depth.extent)
-    is_narrow = windows.filters and estimate(filters.extent) <= _SHORT
+    is_narrow = windows.filters and estimate(filters.extent) <= _FEW
     if step > 1 and trip_count(windows.total.axes) < _SUM_FOR_A_SCATTER and not is_narrow:
         return False
     fills_rows = columns / math.ceil(columns / blocking.tile.lanes) / lanes >= _LEAST_LANE_USE
@@ -228,7 +230,8 @@ def _blocking(windows: Windows, chip: Chip) -> Blocking:
     reads = find(Load, windows.weight) if windows.weight else []
     gaps = (step_length(x.offset, v) for x in reads for v in windows.channels[-1:])
     is_spread = any(gap > 2 * down.taps * across.taps for gap in gaps)
-    copies_weights = is_spread and not windows.depth and height * width >= _MANY * tile.lanes
+    is_large = height * width >= _VECTORS_FOR_WEIGHTS * tile.lanes
+    copies_weights = is_spread and is_large and not windows.depth
     return Blocking(tile, height, width, _unrolled(windows, tile), copies_weights)
 
 
@@ -270,9 +273,8 @@ def _best_tile(windows: Windows, chip: Chip) -> WindowTile:
             rows = min(rows, down.span(tile.rows) / down.taps)
         loads = tile.filters + _UNALIGNED_LOAD * rows * tile.vectors
         sums = tile.filters * tile.rows * tile.vectors
-        slots = max(
-            sums, chip.load_slots * loads, min(chip.accumulators_in_flight, _MOST_TILE_SIDE)
-        )
+        in_flight = min(chip.accumulators_in_flight, _MOST_TILE_SIDE)
+        slots = max(sums, chip.load_slots * loads, in_flight)
         tiles = (math.ceil(n / m) for n, m in zip(sizes, (tile.filters, tile.rows, tile.width)))
         overhead = chip.load_overhead * loads + chip.panel_load_overhead * tile.rows * tile.vectors
         return math.prod(tiles) * (slots + overhead)

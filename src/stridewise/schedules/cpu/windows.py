@@ -1,7 +1,8 @@
 """Reductions over windows that slide along an image's rows: channels-first convolutions and pools.
 
 A task first copies a block of the image into scratch, with its padding filled in, and with each
-phase of a stride in a row of its own. After that every tap is a plain vector load.
+phase of a stride in a row of its own. After that every tap is a plain vector load. In a
+channels-last image, the vectors run along the channels instead, and each holds one pixel.
 
     for task in this run:               # a block of the image, and a few filters
         copy the block, unless the last task did
