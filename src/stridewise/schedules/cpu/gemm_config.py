@@ -43,6 +43,7 @@ _MIN_VECTOR_RUN = 16
 """How many consecutive elements an M axis needs before vectors may run along it."""
 _TALL_BLOCK = 256
 """An M block of this many rows makes up for fetching or packing the right operand once more."""
+_L2S_IN_A_BLOCK = 16
 _FAR_BYTES = 256
 """Reads this far apart crowd into few of a cache's sets, and soon cross a page."""
 _PANELS_FOR_A_COPY, _LONGEST_COPY = 4, 1 << 16
@@ -184,7 +185,11 @@ def configure_gemm(
     row_words = product(extents(k_axes)) if scale_axes or packs_rows else blocked.extent
     right_bytes = trip_count([*k_axes, *contraction.n_axes]) * panel_type.itemsize
     weights_stay = is_direct and not route and right_bytes <= chip.l2_bytes // 4
-    mc = _m_block_length(chip, tile, max(estimate(row_words), 1) * row_type.itemsize, weights_stay)
+    row_bytes = max(estimate(row_words), 1) * row_type.itemsize
+    mc = _m_block_length(chip, tile, row_bytes, weights_stay)
+    # A block that has outgrown the L2 cache may as well be taller, and pack each panel less often.
+    if not is_prepacked and mc * row_bytes > chip.l2_bytes:
+        mc = max(mc, min(_L2S_IN_A_BLOCK * chip.l2_bytes // row_bytes, 4 * _TALL_BLOCK))
 
     def outgrows_cache(axes: Sequence[Var], dtype: DType) -> bool:
         size = trip_count([*contraction.batch, *m_axes, *axes]) * dtype.itemsize
@@ -213,13 +218,14 @@ def _lies_across(contraction: Contraction, tile: Tile) -> bool:
     """Whether each step of K takes the left operand far away, and many panels would follow it."""
     reads = [x for x in find(Load, contraction.left) if x.variables]
     match contraction.m_axes, contraction.k_axes:
-        case [row], [depth] if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
-            step = max((step_length(x.offset, depth) * x.dtype.itemsize for x in reads), default=0)
+        case [row], k_axes if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
+            steps = (min(step_length(x.offset, v) for v in k_axes) * x.dtype.itemsize for x in reads)
+            step = max(steps, default=0)
             is_plain = all(is_contiguous(x, row, tile.lanes) for x in reads)
             return (
                 is_plain
                 and step >= _FAR_BYTES
-                and _MIN_VECTOR_RUN <= estimate(depth.extent) <= _LONGEST_COPY
+                and _MIN_VECTOR_RUN <= trip_count(k_axes) <= _LONGEST_COPY
             )
     return False
 

@@ -42,7 +42,10 @@ class Operands:
         if config.fills_panel:
             self.panel = b.scratch(self.right.dtype, layout.k_block_size)
         if config.packs_rows:
-            self.packed_rows = b.scratch(self.left.dtype, block_rows * config.k)
+            # Rows that are a power of two apart would all fall in one set of the cache.
+            padding = CACHE_LINE // self.left.dtype.itemsize if config.transposes_rows else 0
+            self.row_stride = config.k + padding
+            self.packed_rows = b.scratch(self.left.dtype, block_rows * self.row_stride)
 
     def row(self, row: Index) -> dict[Var, Index]:
         """The coordinates of a row: for a convolution, those of an output pixel."""
@@ -53,7 +56,7 @@ class Operands:
         m, k_axes = task.bottom, self.layout.k_axes
         if self.config.packs_rows:
             position = flatten([at.get(v, v) for v in k_axes], extents(k_axes))
-            return load(self.packed_rows, row * self.config.k + position)
+            return load(self.packed_rows, row * self.row_stride + position)
         # Rows past the last repeat it, so a short tile needs no code of its own.
         row = task.top + row if m % self.tile.mr == 0 else minimum(task.top + row, m - 1)
         return substitute(self.left, {**at, **self.row(row)})
@@ -72,12 +75,13 @@ class Operands:
 
     def _transpose_rows(self, at: Place, top: Index, count: Index) -> None:
         """Rows past the last keep leftovers, whose products are never stored."""
-        b, lanes, (row,), (depth,) = self.b, self.tile.lanes, self.config.m_axes, self.layout.k_axes
-        value = substitute(self.left, at)
+        b, lanes, (row,) = self.b, self.tile.lanes, self.config.m_axes
+        depth, by_depth = b.merged(self.layout.k_axes)
+        value = substitute(self.left, {**at, **by_depth})
         with b.loop(ceil_div(depth.extent, lanes)) as i:
             for y, vector in transposed_vectors(b, value, row, top, count, depth, i * lanes, lanes):
                 with b.vector(i * lanes, lanes, depth.extent) as k:
-                    b.store(self.packed_rows, (y - top) * depth.extent + k, vector)
+                    b.store(self.packed_rows, (y - top) * self.row_stride + k, vector)
 
     def in_panel(self, task: Task, k_block: Index, k_axes: Sequence[Var] = ()) -> dict[Var, Index]:
         """Values for the variables of the packed weights, in a K block that `k_axes` walk."""
@@ -166,3 +170,13 @@ class Operands:
             with b.loop(columns) as j:
                 place[layout.n_axis] = following // layout.k_blocks * layout.nr + t * columns + j
                 b.prefetch(source.buffer, coords.substitute(source.offset, place) + strip * length)
+        # If each step of K is, as in a gradient's product, each tile takes a few of the steps.
+        elif len(order) == 1 and coords.stride(source.offset, layout.n_axis) == 1:
+            steps = ceil_div(length, task.tiles)
+            following = task.panel * layout.k_blocks + k_block + 1
+            first = following % layout.k_blocks * layout.kc + strip * length + t * steps
+            with b.when(index_value(t * steps) < length), b.loop(steps) as k:
+                for j in range(0, layout.nr, CACHE_LINE // source.dtype.itemsize):
+                    column = following // layout.k_blocks * layout.nr + j
+                    place = {**at, layout.blocked_axis: first + k, layout.n_axis: column}
+                    b.prefetch(source.buffer, coords.substitute(source.offset, place))
