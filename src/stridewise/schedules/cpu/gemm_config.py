@@ -219,7 +219,9 @@ def _lies_across(contraction: Contraction, tile: Tile) -> bool:
     reads = [x for x in find(Load, contraction.left) if x.variables]
     match contraction.m_axes, contraction.k_axes:
         case [row], k_axes if trip_count(contraction.n_axes) >= _PANELS_FOR_A_COPY * tile.nr:
-            steps = (min(step_length(x.offset, v) for v in k_axes) * x.dtype.itemsize for x in reads)
+            steps = (
+                min(step_length(x.offset, v) for v in k_axes) * x.dtype.itemsize for x in reads
+            )
             step = max(steps, default=0)
             is_plain = all(is_contiguous(x, row, tile.lanes) for x in reads)
             return (
