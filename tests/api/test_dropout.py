@@ -6,7 +6,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, assert_same_bits, compile_strictly, every_thread_working, kinds
+from oracle import (
+    assert_close,
+    assert_same_bits,
+    check,
+    compile_strictly,
+    every_thread_working,
+    kinds,
+)
 from torch import randn
 from torch.utils.checkpoint import checkpoint
 
@@ -111,6 +118,16 @@ def test_attention_is_one_kernel_each_way(dropout, mask, key_heads, features, bu
     for build in builds:
         assert kinds(build).count("attention") == 1
         assert "gemm" not in kinds(build)
+
+
+def test_a_softmax_with_several_readers_needs_no_score_matrix() -> None:
+    def both_ways(x, y):
+        scores = x @ y.T
+        peak, again = scores.amax(1, keepdim=True), scores.amax(1)
+        weights = (scores - peak).exp()
+        return peak, again, weights.sum(1), weights @ y, weights.T @ x
+
+    assert kinds(check(both_ways, randn(55, 19), randn(35, 19))).count("attention") == 1
 
 
 def test_the_widest_vectors(monkeypatch, builds) -> None:

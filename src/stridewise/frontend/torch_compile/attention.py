@@ -32,8 +32,10 @@ def attend(
     if not all(is_plain(x) and x.numel() > 0 for x in given) or not _shapes_fit(*operands):
         return NotImplemented
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    has_kernel = query.dim() == 4 and query.shape[-1] == value.shape[-1]
-    is_wanted = 0 < dropout_p < 1 and is_reproducible() if dropout_p else trains and not has_kernel
+    if dropout_p:
+        is_wanted = dropout_p < 1 and is_reproducible()
+    else:
+        is_wanted = trains and not _suits_pytorchs_kernel(*operands, attn_mask, enable_gqa)
     if not is_wanted or (attn_mask is not None and attn_mask.requires_grad):
         return NotImplemented
     rows = math.prod(query.shape[:-1])
@@ -47,6 +49,16 @@ def _shapes_fit(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the operands have heads, and only those of the keys and values are shared."""
     is_batched = query.dim() == key.dim() >= 3 and query.shape[:-3] == key.shape[:-3]
     return is_batched and key.shape[:-1] == value.shape[:-1] and query.shape[-3] >= key.shape[-3]
+
+
+def _suits_pytorchs_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> bool:
+    """If so, PyTorch traces one op for each pass, and its result has that kernel's strides."""
+    fits = query.dim() == 4 and query.shape[-1] == value.shape[-1]
+    fits = fits and (enable_gqa or query.shape[1] == key.shape[1])
+    is_dense = all(x.stride(-1) == 1 for x in (query, key, value))
+    return fits and is_dense and (mask is None or mask.dim() in (2, 4))
 
 
 def _reference(

@@ -76,17 +76,19 @@ class _Emitter:
         self.b = b = KernelBuilder(nest.buffers, chip.expand)
         self.node, self.row, self.key = node, row, key = node, node.row, node.key
         self.heads = node.loops[: node.loops.index(row)]
-        features = node.loops[len(self.heads) + 2 :]
+        self.features = features = node.loops[len(self.heads) + 2 :]
         instruction = chip.multiply_add(f32)
         self.scoring = best_tile(chip, instruction, _BAND_ROWS, key.extent)
         self.summing = best_tile(chip, instruction, _BAND_ROWS, features[0].extent)
         self.lanes = self.scoring.lanes
 
-        self.targets = {x: target for target, x in zip(node.targets, node.values)}
-        sums = [
-            x for x, target in self.targets.items() if not target.variables.isdisjoint(features)
-        ]
-        totals = [x for x in find(Reduce, node) if x not in sums]
+        self.results = {
+            target: total
+            for target, total in zip(node.targets, node.values)
+            if isinstance(target, Load) and isinstance(total, Reduce)
+        }
+        sums = {x: y for x, y in self.results.items() if not x.variables.isdisjoint(features)}
+        totals = [x for x in find(Reduce, node) if x not in sums.values()]
         self.statistics = [x for x in totals if x.axes == (key,)]
         tall = math.lcm(self.scoring.mr, self.summing.mr)
         self.height = round_up(min(_BAND_ROWS, max(coords.bounds(row.extent)[1], 1)), tall)
@@ -96,8 +98,8 @@ class _Emitter:
         self.stride = self.width + self.lanes  # A power of two would crowd a few sets of the cache.
 
         self.dots = [self._dot(x) for x in totals if x not in self.statistics]
-        self.by_row = [self._sum(x, row) for x in sums if isinstance(x, Reduce) and key in x.axes]
-        self.by_key = [self._sum(x, key) for x in sums if isinstance(x, Reduce) and row in x.axes]
+        self.by_row = [self._sum(x, y, row) for x, y in sums.items() if key in y.axes]
+        self.by_key = [self._sum(x, y, key) for x, y in sums.items() if row in y.axes]
         self.weights = list(dict.fromkeys(x.weight for x in self.by_row + self.by_key))
         count = max(len(self.dots), len(self.weights))
         self.bands = [b.scratch(f32, self.height * self.stride) for _ in range(count)]
@@ -115,10 +117,8 @@ class _Emitter:
         rows, keys = (self.b.scratch(f32, n * depth.extent) for n in lengths)
         return _Dot(total, depth, left, right, rows, keys)
 
-    def _sum(self, total: Reduce, by: Var) -> _Sum:
-        target = self.targets[total]
-        assert isinstance(target, Load)
-        (feature,) = target.variables.intersection(self.node.loops[len(self.heads) + 2 :])
+    def _sum(self, target: Load, total: Reduce, by: Var) -> _Sum:
+        (feature,) = target.variables.intersection(self.features)
         weight, operand = sorted(total.term.children, key=lambda x: not find(Reduce, x))
         lengths = [self.height, round_up(self.key.extent, self.summing.mr)]
         columns = round_up(feature.extent, self.summing.nr)
@@ -263,7 +263,7 @@ class _Emitter:
                     b.store(terms, j, term := evaluated(total.term, j))
                     b.set(cell, combine(b.get(cell), select(inside(tail_of(j)), term, neutral)))
                 known[total], stored[total.term] = b.across_lanes(combine, cell), (terms, 0)
-                if isinstance(target := self.targets.get(total), Load):
+                for target in (x for x, value in self.results.items() if value is total):
                     b.store(target.buffer, coords.substitute(target.offset, at), known[total])
             for j in b.vectors(block.count, self.lanes):
                 for weight, into in zip([evaluated(x, j) for x in self.weights], self.bands):
