@@ -96,9 +96,11 @@ def _pretrained(name: str, sentences: Sequence[str]) -> Encoder:
     import transformers
 
     from stridewise.cli.pretrained import silence_transformers
+    from stridewise.hf.checkpoints import reading_for_others
 
     silence_transformers()
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    with reading_for_others():
+        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     return model.eval(), dict(tokenizer(list(sentences), padding=True, return_tensors="pt"))
 

@@ -7,25 +7,26 @@ called an inverse.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
+from stridewise.coords import MAX_SIZE
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.promotion import TORCH_FLOAT8
-from stridewise.hf.checkpoint_schemes import Scheme, declared_schemes
+from stridewise.hf.checkpoint_schemes import Scheme
 from stridewise.weights.formats import Quantized
 
 Tensors = dict[str, torch.Tensor]
 
-_SCALES = ("weight_scale_inv", "weight_scale")
+_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")
 _FOR_WEIGHTS = {
     *(*_SCALES, "weight_global_scale", "weight_zero_point"),
     *("weight_packed", "weight_shape", "weight_g_idx"),
 }
 _FOR_ACTIVATIONS = {
-    *("activation_scale", "input_scale_ub", "kv_scale"),
+    *("activation_scale", "input_scale_ub", "kv_scale", "qscale_act"),
     *(f"{x}_{y}" for x in ("input", "output", "q", "k", "v") for y in ("scale", "zero_point")),
 }
 """Activations, keys and values stay in f32, so nothing needs these."""
@@ -33,10 +34,10 @@ _PACKED_BITS = (4, 8)
 
 
 class Coded(NamedTuple):
-    """A quantized matrix as its file holds it, with a scale and a zero point for each block."""
+    """A quantized matrix or stack of them, with a scale and a zero point for each block."""
 
     arrays: Quantized
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     scheme: Scheme
 
     @property
@@ -56,31 +57,41 @@ class Coded(NamedTuple):
             codes = _unpacked(codes, self.bits, self.shape[1])
         return Quantized(codes, *(x if x is None else self._evenly(x) for x in grid))
 
+    def transposed(self) -> Coded:
+        """A stack with its matrices transposed. Nothing is copied."""
+        arrays = Quantized(*(x if x is None else x.mT for x in self.arrays))
+        height, width = self.scheme.block
+        return Coded(arrays, arrays.codes.shape, self.scheme._replace(block=(width, height)))
+
     def _evenly(self, grid: torch.Tensor) -> torch.Tensor:
         """A row's last block may be short, so each is repeated at a length that divides both."""
-        (height, width), (rows, columns) = _block(self.scheme, self.shape), self.shape
-        by_row = grid.repeat_interleave(height, 0)[:rows]
-        return by_row[:, torch.arange(0, columns, math.gcd(width, columns)) // width].contiguous()
+        (height, width), (rows, columns) = _block(self.scheme, self.shape), self.shape[-2:]
+        by_row = grid.repeat_interleave(height, -2)[..., :rows, :]
+        starts = torch.arange(0, columns, math.gcd(width, columns))
+        return by_row[..., starts // width].contiguous()
 
 
 def has_codes(tensors: Tensors) -> bool:
     """Whether any tensor would be wrong if it were simply converted to f32."""
-    return any(x.dtype in TORCH_FLOAT8 or _is_codes(name, x) for name, x in tensors.items())
+    return any(_is_narrow_float(x) or _is_codes(name, x) for name, x in tensors.items())
 
 
-def take_matrices(tensors: Tensors, config: Mapping[str, Any]) -> dict[str, Coded]:
+def scales_weights(name: str) -> bool:
+    """Whether a tensor is named like a scale, and not like one for activations."""
+    return "scale" in _last(name) and not _is_for_activations(name)
+
+
+def take_matrices(tensors: Tensors, schemes: Collection[Scheme]) -> dict[str, Coded]:
     """Remove the quantized weights from `tensors`, with all that describes them.
 
-    `config` is the checkpoint's `quantization_config`. Any layer may have been left unquantized,
-    and a layer's tensors tell which of the schemes is its own.
+    Any layer may have been left unquantized, and its tensors tell which of the schemes is its own.
     """
-    schemes = declared_schemes(config)
     names = [name for name, x in tensors.items() if _is_codes(name, x)]
     matrices = {x.removesuffix("_packed"): _take_matrix(tensors, x, schemes) for x in names}
     for name in [*tensors]:
-        if _last(name) in _FOR_ACTIVATIONS:
+        if _is_for_activations(name):
             del tensors[name]
-        elif tensors[name].dtype in TORCH_FLOAT8 or _last(name) in _FOR_WEIGHTS or name in matrices:
+        elif _is_narrow_float(tensors[name]) or _last(name) in _FOR_WEIGHTS or name in matrices:
             raise UnsupportedError(f"'{name}' is not part of a plain FP8 or integer matrix.")
     return matrices
 
@@ -89,36 +100,49 @@ def _last(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def _is_for_activations(name: str) -> bool:
+    """That of a stack is named after it, as `down_proj_activation_scale` is."""
+    return _last(name).rpartition("_proj_")[2] in _FOR_ACTIVATIONS
+
+
+def _is_narrow_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
 def _is_codes(name: str, tensor: torch.Tensor) -> bool:
-    is_narrow = tensor.dtype in TORCH_FLOAT8 or tensor.dtype is torch.int8
-    return _last(name) == "weight_packed" or (_last(name) == "weight" and is_narrow)
+    if tensor.dtype not in (*TORCH_FLOAT8, torch.int8):
+        return _last(name) == "weight_packed"
+    is_stack = tensor.dim() == 3 and "scale" not in _last(name)
+    return is_stack or _last(name) in ("weight", "weight_packed")
 
 
 def _take_matrix(tensors: Tensors, name: str, schemes: Collection[Scheme]) -> Coded:
-    codes, layer = tensors.pop(name), name.removesuffix(_last(name))
-    is_float, is_packed = codes.dtype in TORCH_FLOAT8, name.endswith("_packed")
+    codes, stem = tensors.pop(name), name.removesuffix("_packed")
+    is_float, is_packed = codes.dtype in TORCH_FLOAT8, name != stem
     kind = "FP8" if is_float else "integers"
-    if codes.dim() != 2 or not codes.numel():
+    if codes.dim() not in ((2, 3) if is_float else (2,)) or not codes.numel():
         raise UnsupportedError(f"'{name}' is in {kind}, but is not a matrix.")
-    shape = len(codes), codes.shape[1]
+    shape: tuple[int, ...] = tuple(codes.shape)
     if not (schemes := [x for x in schemes if x.is_float == is_float]):
         raise InputError(f"'{name}' is in integers, but config.json declares no such weights.")
     if is_packed:
-        shape, schemes = _packed_shape(
-            name, codes, tensors.pop(layer + "weight_shape", None), schemes
-        )
+        shape, schemes = _packed_shape(name, codes, tensors.pop(stem + "_shape", None), schemes)
     elif is_float:
         _check_codes(name, codes)
-    options = [layer + suffix for suffix in _SCALES]
+    options = _scale_names(stem)
     if not (scale_name := next(filter(tensors.__contains__, options), None)):
-        raise InputError(
-            f"'{name}' is in {kind}, but has no scale: '{options[0]}' or '{options[1]}'."
-        )
+        raise InputError(f"'{name}' is in {kind}, but has no scale: one of {options}.")
     scales = _decoded(scale_name, tensors.pop(scale_name))
-    scheme = _scheme_of(scale_name, scales, shape, schemes)
-    _check_order(layer + "weight_g_idx", tensors, _block(scheme, shape)[1], shape[1])
-    zero_points = _take_zero_points(tensors, layer + "weight_zero_point", scheme, shape, is_packed)
+    scheme = (_scheme_of if len(shape) == 2 else _stack_scheme)(scale_name, scales, shape, schemes)
+    _check_order(stem + "_g_idx", tensors, _block(scheme, shape)[1], shape[-1])
+    zero_points = _take_zero_points(tensors, stem + "_zero_point", scheme, shape, is_packed)
     return Coded(Quantized(codes, scales.reshape(scheme.counts(shape)), zero_points), shape, scheme)
+
+
+def _scale_names(name: str) -> list[str]:
+    if _last(name) != "weight":
+        return [name + "_scale_inv", name + "_scale"]
+    return [name.removesuffix("weight") + x for x in (*_SCALES, "scale")]
 
 
 def _packed_shape(
@@ -142,13 +166,15 @@ def _packed_shape(
 
 
 def _scheme_of(
-    name: str, scales: torch.Tensor, shape: tuple[int, int], schemes: Collection[Scheme]
+    name: str, scales: torch.Tensor, shape: tuple[int, ...], schemes: Collection[Scheme]
 ) -> Scheme:
     """The scheme that gives a matrix such `scales`. Of several alike, the one that asks least."""
-    counts = (scales.numel(), 1) if scales.dim() < 2 else tuple(scales.shape)
+    counts = tuple(scales.shape)
+    if len(counts) < len(shape):  # One for each matrix, or for each row, may have no more axes.
+        counts += (1,) * (len(shape) - len(counts))
     fitting = [x for x in schemes if x.counts(shape) == counts]
     # Groups of integers are never cut short, so one that divides the rows is the true one.
-    whole = [x for x in fitting if not x.is_float and shape[1] % _block(x, shape)[1] == 0]
+    whole = [x for x in fitting if not x.is_float and shape[-1] % _block(x, shape)[1] == 0]
     if len({_block(x, shape) for x in whole or fitting}) != 1:
         raise InputError(
             f"'{name}' has shape {[*scales.shape]}. For a matrix of {[*shape]} it must have one "
@@ -158,8 +184,28 @@ def _scheme_of(
     return max(whole or fitting, key=lambda x: (x.is_symmetric, x.bits))
 
 
-def _block(scheme: Scheme, shape: tuple[int, int]) -> tuple[int, int]:
-    return min(scheme.block[0], shape[0]), min(scheme.block[1], shape[1])
+def _stack_scheme(
+    name: str, scales: torch.Tensor, shape: tuple[int, ...], schemes: Collection[Scheme]
+) -> Scheme:
+    """As `_scheme_of`. A matrix may be a gate and an up projection that were quantized apart."""
+    if not (schemes := [x for x in schemes if x.has_stacks]):
+        raise UnsupportedError(
+            f"'{name}' scales a stack of matrices, which only the methods 'fp8' and 'mxfp8' may."
+        )
+    if shape[1] % 2 == 0 and scales.shape[1:] in ((2,), (2, 1)):
+        schemes.append(Scheme((shape[1] // 2, MAX_SIZE)))
+    scheme = _scheme_of(name, scales, shape, schemes)
+    for size, length, count in zip(shape[1:], scheme.block, scheme.counts(shape)[1:]):
+        if size % length and size % 2 == count % 2 == 0:
+            raise UnsupportedError(
+                f"'{name}' does not tell whether the blocks of {[*scheme.block]} start again in "
+                f"the middle of each matrix of {[*shape[1:]]}, so it cannot be loaded."
+            )
+    return scheme
+
+
+def _block(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
+    return min(scheme.block[0], shape[-2]), min(scheme.block[1], shape[-1])
 
 
 def _check_order(name: str, tensors: Tensors, width: int, columns: int) -> None:
@@ -174,9 +220,9 @@ def _check_order(name: str, tensors: Tensors, width: int, columns: int) -> None:
 
 
 def _take_zero_points(
-    tensors: Tensors, name: str, scheme: Scheme, shape: tuple[int, int], is_packed: bool
+    tensors: Tensors, name: str, scheme: Scheme, shape: tuple[int, ...], is_packed: bool
 ) -> torch.Tensor | None:
-    rows, groups = counts = scheme.counts(shape)
+    *_, rows, groups = counts = scheme.counts(shape)
     if (found := tensors.pop(name, None)) is None:
         if scheme.is_symmetric:
             return None

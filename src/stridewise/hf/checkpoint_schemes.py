@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stridewise.coords import MAX_SIZE
 from stridewise.errors import InputError, UnsupportedError
 
-_METHODS = ("fp8", "compressed-tensors", "fbgemm_fp8")
+_METHODS = ("fp8", "mxfp8", "compressed-tensors", "fbgemm_fp8")
+_BLOCKS = {"fp8": (128, 128), "mxfp8": (1, 32)}
+"""The methods that have a `weight_block_size`, and its default."""
 _FORMATS = (
     *("int-quantized", "pack-quantized", "naive-quantized", "float-quantized", "mxfp8-quantized"),
     *("mixed-precision", "dense"),
@@ -24,19 +26,25 @@ class Scheme(NamedTuple):
     is_float: bool = True
     bits: int = 8
     is_symmetric: bool = True
+    has_stacks: bool = False
+    """Whether the experts may be in one tensor. Other methods arrange its scales otherwise."""
 
-    def counts(self, shape: tuple[int, int]) -> tuple[int, int]:
-        """The shape of a matrix's scales."""
-        return -(-shape[0] // self.block[0]), -(-shape[1] // self.block[1])
+    def counts(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the scales of a matrix, or of a stack of them."""
+        *stack, rows, columns = shape
+        return *stack, -(-rows // self.block[0]), -(-columns // self.block[1])
 
 
-def declared_schemes(config: Mapping[str, Any]) -> set[Scheme]:
+def declared_schemes(configs: Iterable[Mapping[str, Any]]) -> set[Scheme]:
     """FP8 with a scale for the tensor or for each row needs no declaration."""
+    schemes = {*map(Scheme, _BY_STRATEGY.values())}
     try:
-        _refuse_unknown(config)
-        return {*map(Scheme, _BY_STRATEGY.values()), *_schemes(config)}
+        for config in configs:
+            _refuse_unknown(config)
+            schemes.update(_schemes(config))
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"The quantization_config in config.json is malformed: {error}.") from None
+    return schemes
 
 
 def _refuse_unknown(config: Mapping[str, Any]) -> None:
@@ -44,6 +52,8 @@ def _refuse_unknown(config: Mapping[str, Any]) -> None:
         raise UnsupportedError(
             f"Checkpoints quantized by {method!r} cannot be loaded: {_METHODS} can."
         )
+    if (kind := config.get("expert_dtype") or "fp8") != "fp8":
+        raise UnsupportedError(f"Checkpoints with an expert_dtype of {kind!r} cannot be loaded.")
     for key in ("transform_config", "moe_sparsity_config"):
         if config.get(key):
             raise UnsupportedError(f"Checkpoints with a {key} cannot be loaded.")
@@ -62,10 +72,9 @@ def _groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _schemes(config: Mapping[str, Any]) -> Iterator[Scheme]:
-    if config.get("quant_method") == "fp8" and (
-        block := config.get("weight_block_size", "128x128")
-    ):
-        yield Scheme(_block(block))
+    if default := _BLOCKS.get(config.get("quant_method", "")):
+        blocks = config.get("weight_block_size", default), *_BY_STRATEGY.values()
+        yield from (Scheme(_block(x), has_stacks=True) for x in blocks if x)
     for weights in filter(None, (group.get("weights") for group in _groups(config))):
         if (kind := weights.get("type", "int")) not in ("int", "float"):
             raise UnsupportedError(f"Weights of the type {kind!r} cannot be loaded.")

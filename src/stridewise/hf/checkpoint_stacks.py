@@ -1,6 +1,6 @@
-"""Quantized matrices that `transformers` would join into one parameter, such as a layer's experts.
+"""Quantized matrices that `transformers` would join or transpose, such as a layer's experts.
 
-It would join them in f32. Its own operations are applied to their codes and scales instead.
+It would do so in f32. Its own operations are applied to their codes and scales instead.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from stridewise.errors import InputError
+from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoint_layouts import Coded, Tensors
 from stridewise.weights.formats import Quantized, scaled
 
@@ -60,12 +60,12 @@ class Stack(NamedTuple):
 
     def unpacked(self) -> Quantized:
         parts = {name: x.unpacked() for name, x in self.matrices.items()}
-        shares = {name: x.codes.shape[1] // x.scales.shape[1] for name, x in parts.items()}
+        shares = {name: x.codes.shape[-1] // x.scales.shape[-1] for name, x in parts.items()}
         common = math.gcd(*shares.values())
 
         def joined(grids: Tensors) -> torch.Tensor:
             finer = {
-                name: x.repeat_interleave(shares[name] // common, 1) for name, x in grids.items()
+                name: x.repeat_interleave(shares[name] // common, -1) for name, x in grids.items()
             }
             return self.join.of(finer)
 
@@ -83,12 +83,16 @@ class Stack(NamedTuple):
 def stacked(
     kind: Any, config: Any, matrices: Mapping[str, Coded], tensors: Tensors
 ) -> dict[str, Coded | Stack]:
-    """`matrices`, with a stack in the place of those that a model of this `kind` joins.
+    """Those `matrices` that a model of this `kind` has, arranged as it has them.
 
     Parts of one parameter whose types differ go to `tensors` in f32.
     """
-    alone, stacks = dict(matrices), {}
-    for join in _joins(kind, config, [*matrices, *tensors]):
+    places = _places(kind, config, [*matrices, *tensors])
+    alone = {
+        name: _oriented(name, x, places[name]) for name, x in matrices.items() if name in places
+    }
+    stacks = {}
+    for join in _joins(places):
         parts = {name: alone.pop(name) for name in join.names if name in matrices}
         if len(parts) == len(join.names) and len({x.dtype for x in parts.values()}) == 1:
             stacks[join.target] = Stack(join, parts)
@@ -100,23 +104,58 @@ def stacked(
     return {**alone, **stacks}
 
 
-def _joins(kind: Any, config: Any, names: Iterable[str]) -> list[_Join]:
+class _Place(NamedTuple):
+    """The parameter that a tensor goes to, and the converter and its pattern that take it there."""
+
+    target: str
+    shape: torch.Size
+    converter: Any
+    pattern: str | None
+
+    @property
+    def is_join(self) -> bool:
+        joins = loading.MergeModulelist, loading.Concatenate
+        return bool(self.pattern) and all(type(x) in joins for x in self.converter.operations)
+
+
+def _places(kind: Any, config: Any, names: Iterable[str]) -> dict[str, _Place]:
+    """In the order in which `transformers` loads them. A tensor that it would skip has none."""
     with torch.device("meta"):
         model = kind(copy.deepcopy(config))
     transforms, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [x for x in transforms if isinstance(x, loading.WeightRenaming)]
     converters = [x for x in transforms if isinstance(x, loading.WeightConverter)]
-    only_join = {
-        pattern: x
-        for x in converters
-        if {*map(type, x.operations)} <= {loading.MergeModulelist, loading.Concatenate}
-        for pattern in x.source_patterns
-    }
-    members: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
+    places = {}
     for name in sorted(names, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(
             name, renamings, converters, model.base_model_prefix, parameters
         )
-        if pattern and pattern in only_join and target in parameters:
-            members[target].setdefault(pattern, []).append(name)
-    return [_Join(target, only_join[next(iter(x))], x) for target, x in members.items()]
+        if target not in parameters:
+            target, pattern = name, None
+        if target in parameters:
+            places[name] = _Place(
+                target, parameters[target].shape, by_pattern.get(pattern), pattern
+            )
+    return places
+
+
+def _oriented(name: str, matrix: Coded, place: _Place) -> Coded:
+    """Any other conversion would move the codes away from their scales."""
+    if not place.pattern or place.is_join:
+        return matrix
+    match place.converter.operations:
+        case [loading.Transpose(dim0=1, dim1=2, check_dims=True)] if len(matrix.shape) == 3:
+            return matrix if matrix.shape == place.shape else matrix.transposed()
+    steps = " and ".join(type(x).__name__ for x in place.converter.operations)
+    raise UnsupportedError(f"'{name}' cannot keep its codes: it is loaded through {steps}.")
+
+
+def _joins(places: Mapping[str, _Place]) -> list[_Join]:
+    members: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+    converters = {}
+    for name, place in places.items():
+        if place.pattern and place.is_join:
+            members[place.target].setdefault(place.pattern, []).append(name)
+            converters[place.target] = place.converter
+    return [_Join(target, converters[target], x) for target, x in members.items()]

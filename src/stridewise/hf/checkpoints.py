@@ -8,7 +8,7 @@ import json
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,11 +17,23 @@ import safetensors.torch
 import torch
 import transformers
 from transformers import core_model_loading
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    cached_file,
+)
 
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.checkpoint_layouts import Coded, Tensors, has_codes, take_matrices
+from stridewise.hf.checkpoint_layouts import (
+    Coded,
+    Tensors,
+    has_codes,
+    scales_weights,
+    take_matrices,
+)
+from stridewise.hf.checkpoint_schemes import declared_schemes
 from stridewise.hf.checkpoint_stacks import Stack, stacked
 from stridewise.hf.codes import buffer_names
 from stridewise.hf.stored import store, stored_weights
@@ -55,6 +67,28 @@ def read_for_rounding(
             return _read(name)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the checkpoint {name}: {error}") from error
+
+
+@contextlib.contextmanager
+def reading_for_others() -> Iterator[None]:
+    """Read as `read_model` does whatever this thread gives to `from_pretrained`.
+
+    This is for libraries that load models themselves. `transformers` only warns of a method or a
+    scale that it does not know, and takes the codes for the weights.
+    """
+    thread = threading.get_ident()
+
+    def from_pretrained(kind: Any, name: Any, *args: Any, **how: Any) -> Any:
+        # `_read` comes back here, and asks for the loading info.
+        if threading.get_ident() != thread or how.get("output_loading_info"):
+            return original.__func__(kind, name, *args, **how)
+        return _read(os.fspath(name), kind, **how)[0]
+
+    with tracing:
+        base = transformers.PreTrainedModel
+        original = vars(base)["from_pretrained"]
+        with mock.patch.object(base, "from_pretrained", classmethod(from_pretrained)):
+            yield
 
 
 def _types_to_keep(options: Mapping[str, Any]) -> set[torch.dtype]:
@@ -112,22 +146,64 @@ def _save_widened(model: Any, *args: Any, state_dict: Tensors | None = None, **h
     return type(model).save_pretrained(model, *args, state_dict=tensors, **how)
 
 
-def _read(name: str) -> tuple[Any, torch.dtype | None]:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    kind = _model_class(config)
-    quantization = vars(config).pop("quantization_config", None) or {}
-    tensors = _tensors(name)
-    if not quantization and not has_codes(tensors):
-        return kind.from_pretrained(name, dtype=torch.float32).eval(), None
+def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | None]:
+    """`how` holds options of `from_pretrained`."""
+    folder = how.get("subfolder") or ""
+    file = functools.partial(
+        cached_file, name, subfolder=folder, _raise_exceptions_for_missing_entries=False
+    )
+    config = how.get("config") or transformers.AutoConfig.from_pretrained(
+        name, subfolder=folder, trust_remote_code=False
+    )
+    kind = kind or _model_class(config)
+    how |= {"dtype": torch.float32, "output_loading_info": True}
+    declarations, tensors = _take_declarations(config), _tensors(name, file)
+    if not declarations and not has_codes(tensors):
+        model, outcome = kind.from_pretrained(name, **how)
+        _refuse_unused(model, outcome["unexpected_keys"])
+        return model.eval(), None
+    schemes = declared_schemes(declarations)
     if not tensors:
         raise UnsupportedError(f"{name} is quantized, but has no {SAFE_WEIGHTS_NAME}.")
-    matrices = stacked(kind, config, take_matrices(tensors, quantization), tensors)
+    if file(ADAPTER_CONFIG_NAME) or (how.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        raise UnsupportedError(f"{name} is quantized, and cannot be loaded with an adapter.")
+    matrices = stacked(kind, config, take_matrices(tensors, schemes), tensors)
     others = {x.dtype for x in tensors.values() if x.dim() > 1 and x.is_floating_point()}
-    model = _assembled(kind, config, tensors, matrices)
-    if model.can_generate() and _file(name, transformers.utils.GENERATION_CONFIG_NAME):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    model = _assembled(kind, tensors, matrices, how | {"config": config})
+    if model.can_generate() and file(transformers.utils.GENERATION_CONFIG_NAME):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(
+            name, subfolder=folder
+        )
     model.name_or_path = config.name_or_path = name
     return model.eval(), others.pop() if others in ({torch.bfloat16}, {torch.float16}) else None
+
+
+def _take_declarations(config: Any) -> list[Mapping[str, Any]]:
+    """Remove each `quantization_config`, also from parts such as `text_config`."""
+    own = vars(config).pop("quantization_config", None)
+    parts = [x for x in vars(config).values() if isinstance(x, transformers.PreTrainedConfig)]
+    return [*filter(None, [own]), *(x for part in parts for x in _take_declarations(part))]
+
+
+def _refuse_unused(model: Any, unused: Collection[str]) -> None:
+    """A tensor that `model` has no place for may change what the matrices beside it stand for.
+
+    In a quantized layer any such tensor is refused, and in another layer one named like a scale.
+    """
+    prefix = f"{model.base_model_prefix}."  # A checkpoint may have a head that the model lacks.
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {path.removeprefix(prefix): module for path, module in modules}
+    for name in sorted(unused):
+        path = name.removeprefix(prefix).rpartition(".")[0]
+        while path not in layers:  # The file may have a layer for each expert.
+            path = path.rpartition(".")[0]
+        layer = layers[path]
+        has_matrix = any(x.dim() > 1 for x in layer.parameters(recurse=False))
+        if path and (stored_weights(layer) or (has_matrix and scales_weights(name))):
+            raise UnsupportedError(
+                f"'{name}' is in no known layout of quantized weights in {SAFE_WEIGHTS_NAME}, and "
+                f"{type(model).__name__} has no use for it. The weights may be wrong without it."
+            )
 
 
 def _model_class(config: Any) -> Any:
@@ -140,15 +216,11 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_MAPPING[type(config)]
 
 
-def _file(name: str, filename: str) -> str | None:
-    return cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
-
-
-def _tensors(name: str) -> Tensors:
+def _tensors(name: str, file: Callable[[str], str | None]) -> Tensors:
     """The tensors of all shards, mapped and not yet read. Other file formats give none."""
-    if _file(name, SAFE_WEIGHTS_NAME):
+    if file(SAFE_WEIGHTS_NAME):
         shards = [SAFE_WEIGHTS_NAME]
-    elif index := _file(name, SAFE_WEIGHTS_INDEX_NAME):
+    elif index := file(SAFE_WEIGHTS_INDEX_NAME):
         match json.loads(Path(index).read_bytes()):
             case {"weight_map": dict(homes)}:
                 shards = sorted({*map(str, homes.values())})
@@ -158,7 +230,7 @@ def _tensors(name: str) -> Tensors:
         return {}
     tensors: Tensors = {}
     for shard in shards:
-        if not (path := _file(name, shard)):
+        if not (path := file(shard)):
             raise InputError(f"The checkpoint {name} lacks its shard {shard}.")
         try:
             tensors |= safetensors.torch.load_file(path)
@@ -167,20 +239,16 @@ def _tensors(name: str) -> Tensors:
     return tensors
 
 
-def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Coded | Stack]) -> Any:
+def _assembled(
+    kind: Any, tensors: Tensors, matrices: dict[str, Coded | Stack], how: dict[str, Any]
+) -> Any:
     """Let `transformers` load the model, since it knows where names belong and what is tied.
 
     It is given a blank, which takes no memory, in place of each quantized matrix.
     """
     blanks = {name: torch.zeros(()).expand(x.shape) for name, x in matrices.items()}
-    model, outcome = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=tensors | blanks,
-        dtype=torch.float32,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # They are refused below, by name.
-    )
+    how = how | {"ignore_mismatched_sizes": True}  # They are refused below, by name.
+    model, outcome = kind.from_pretrained(None, state_dict=tensors | blanks, **how)
     if missing := outcome["missing_keys"]:
         raise InputError(f"The checkpoint lacks the tensor '{min(missing)}'.")
     for name, found, wanted in outcome["mismatched_keys"]:
@@ -191,13 +259,14 @@ def _assembled(kind: Any, config: Any, tensors: Tensors, matrices: dict[str, Cod
             if weight is not None:
                 homes[weight.data_ptr()].append((module, attribute))
     for name, blank in blanks.items():
-        if not homes[blank.data_ptr()] and name not in outcome["unexpected_keys"]:
+        if not homes[blank.data_ptr()]:
             raise UnsupportedError(
                 f"'{name}' cannot keep its codes: {kind.__name__} rearranges it as it loads."
             )
         quantized, format_name = _in_storage(matrices[name].unpacked(), matrices[name].bits)
         for module, attribute in homes[blank.data_ptr()]:
             store(module, quantized, format_name, blank.dim() - 1, attribute)
+    _refuse_unused(model, outcome["unexpected_keys"])
     return model
 
 
@@ -210,4 +279,5 @@ def _in_storage(quantized: Quantized, bits: int) -> tuple[Quantized, str]:
         packed = nibbles.pack(LINEAR_INT4.encode(codes.numpy()).view("u1"), codes.dim() - 1)
         return Quantized(torch.tensor(packed), scales, zero_points), LINEAR_INT4.name
     name = str(codes.dtype).removeprefix("torch.")
-    return Quantized(codes.clone(), scales.float(), zero_points), name
+    copy = codes.clone(memory_format=torch.contiguous_format)
+    return Quantized(copy, scales.float(), zero_points), name

@@ -14,6 +14,7 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.generation.history import shared_length
+from stridewise.hf.checkpoints import keep_savable, reading_for_others
 from stridewise.hf.exporters.source import PROBES, Source, tokenizer_asset
 from stridewise.support.debug_hooks import log
 from stridewise.support.extras import require
@@ -39,6 +40,7 @@ def read_sentence_model(source: Source) -> Any:
     # The library takes only a folder. Saving writes to the model's config, so a twin is saved.
     twin, tokenizer = copy.copy(source.model), source.tokenizer
     twin.config = copy.deepcopy(twin.config)
+    keep_savable(twin)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         twin.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -50,9 +52,10 @@ def _loaded(library: Any, name: str) -> Any:
     if not name:  # The library would make a model with no modules.
         raise InputError("The model's name is empty.")
     try:
-        return library.SentenceTransformer(
-            name, device="cpu", trust_remote_code=False, model_kwargs={"dtype": torch.float32}
-        )
+        with reading_for_others():
+            return library.SentenceTransformer(
+                name, device="cpu", trust_remote_code=False, model_kwargs={"dtype": torch.float32}
+            )
     except (ImportError, OSError, ValueError) as error:
         raise InputError(f"Cannot load {name} to embed texts: {error}") from error
 
