@@ -125,7 +125,7 @@ def _places(kind: Any, config: Any, names: Iterable[str]) -> dict[str, _Place]:
     transforms, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [x for x in transforms if isinstance(x, loading.WeightRenaming)]
     converters = [x for x in transforms if isinstance(x, loading.WeightConverter)]
-    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
+    by_pattern: dict[str | None, Any] = {key: x for x in converters for key in x.source_patterns}
     places = {}
     for name in sorted(names, key=loading.dot_natural_key):
         target, pattern = loading.rename_source_key(
