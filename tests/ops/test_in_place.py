@@ -189,3 +189,16 @@ def test_a_source_may_overlap_the_slice_that_it_is_written_to():
     ours, theirs = (torch.arange(36.0).view(9, 4) for _ in range(2))
     fast(ours, ours[:3]), write(theirs, theirs[:3])
     assert_close(ours, theirs)
+
+
+def test_a_view_of_an_argument_is_not_computed_unless_it_is_also_written():
+    assert not sw.compile(lambda x: x[1:].t(), (torch.ones(3, 4),)).report.kernels
+
+    class Keeping(nn.Module):
+        def forward(self, x):
+            old, self.last = self.last, x[1]
+            return old + 1
+
+    model = Keeping()
+    model.register_buffer("last", torch.zeros(4))
+    assert sw.verify(model, (torch.randn(3, 4),)).ok

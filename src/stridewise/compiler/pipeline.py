@@ -135,7 +135,7 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
     graph = _lowered(program, target)
     log.info("fusing")
     if target.updates_in_place:
-        graph = drop_aliases(graph, [result for result, _, _ in program.signature.aliases])
+        graph = drop_aliases(graph, program.signature)
     if not target.has_workgroups:
         graph = select_ranks(graph)
     graph = fuse_dequantize(graph)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stridewise import coords
@@ -59,6 +59,7 @@ from stridewise.ir.stages import (
     reduce,
 )
 from stridewise.passes.stages.axes import is_too_complex
+from stridewise.signature import Signature
 from stridewise.support.debug_hooks import compiler_pass
 from stridewise.weights.store import literal
 
@@ -80,8 +81,9 @@ def lower(program: Program, word: DType = i64) -> Graph:
 
 
 @compiler_pass
-def drop_aliases(graph: Graph, results: Collection[int]) -> Graph:
-    """Leave `results` empty. The caller makes each a view of an input, and needs only its type."""
+def drop_aliases(graph: Graph, signature: Signature) -> Graph:
+    """Leave empty each result that the caller replaces by a view of an input, and never reads."""
+    results = {result for result, _, _ in signature.aliases} - dict(signature.writes).keys()
     outputs = (Value(x.dtype, (0,)) if i in results else x for i, x in enumerate(graph.outputs))
     return replace(graph, outputs=tuple(outputs)).with_stages(graph.stages) if results else graph
 
