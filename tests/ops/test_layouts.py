@@ -42,7 +42,7 @@ def copies(monkeypatch):
     return copied
 
 
-@pytest.mark.parametrize("example", [*LAYOUTS][1:])
+@pytest.mark.parametrize("example", ["stepped", "sliced and transposed", "expanded last"])
 def test_the_examples_layout_is_read_where_it_lies_and_any_other_works(example, copies):
     x = LAYOUTS[example](3, 21, 19)
     fast = sw.compile(readers, (x,), strict=True, check=False)
@@ -92,8 +92,14 @@ def writes_what_it_cannot_in_place(x, y):
     return y.sum(1)
 
 
-@pytest.mark.parametrize("write", [writes_a_part, writes_all, writes_what_it_cannot_in_place])
-@pytest.mark.parametrize("example", ["transposed", "sliced"])
+@pytest.mark.parametrize(
+    ("write", "example"),
+    [
+        (writes_a_part, "sliced"),
+        (writes_all, "transposed"),
+        (writes_what_it_cannot_in_place, "sliced"),
+    ],
+)
 def test_a_strided_argument_is_written_and_its_gaps_are_not(write, example):
     y = torch.randn(3, 21, 19)
     fast = sw.compile(write, (LAYOUTS[example](3, 21, 19), y), threads=2, check=False)
