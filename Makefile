@@ -13,8 +13,8 @@ BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugg
 BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision recurrent \
 	saved-generation transcription)
 
-.PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing tosa vendors lint
-.PHONY: bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)
+.PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing selftest tosa vendors
+.PHONY: lint bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)
 
 demo: .venv/dev.installed
 	$(BIN)/stridewise demo $(ARGS)
@@ -33,6 +33,9 @@ gpu-sweep gpu-traffic: gpu-%: .venv/dev.installed
 
 narrowing: .venv/dev.installed
 	PYTHONPATH=tests $(BIN)/python -m narrow $(ARGS)
+
+selftest: .venv/dev.installed
+	$(BIN)/pytest tests/vendors/selftests.py $(ARGS)
 
 tosa: .venv/dev.installed $(TOSA)/installed
 	PYTHONPATH=tests $(BIN)/python -m tosa $(ARGS)

@@ -30,12 +30,13 @@ COMMANDS = {
     "transcribe": "write down the speech in a sound file, as text or subtitles",
     "embed": "turn each line of a file into a vector",
     "cache": "list, measure or clear the cache of compiled code",
+    "selftest": "check that Stridewise works on this machine, and describe the machine",
     "demo": "compile a sentence encoder and race it against eager PyTorch",
     "opt": "read MLIR, transform it and print the result",
 }
 
 FAILED, CRASHED, INTERRUPTED, PIPE_CLOSED = 1, 70, 130, 141
-"""The exit codes. argparse gives 2 for a command line that it cannot read, and `verify` gives 3."""
+"""The exit codes. argparse gives 2 for a bad command line, and `verify` and `selftest` give 3."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

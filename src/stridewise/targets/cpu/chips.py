@@ -65,6 +65,12 @@ def find_cpu(name: str | None) -> Cpu:
     return _cpu(name, _NAMED[name])
 
 
+def other_chips_that_run_here() -> list[str]:
+    """A name for each set of features that this machine has, other than its own."""
+    names = {find_cpu(name).machine: name for name in reversed(_NAMED)}
+    return [name for x, name in names.items() if not x.missing_here() and x != _this_cpu().machine]
+
+
 def _cpu(name: str, chip: Chip) -> Cpu:
     chip = replace(chip, slow=tuple(x for x, names in _SLOW.items() if name.startswith(names)))
     return Cpu(Machine(chip.vector_unit.architecture, chip.used_features), name, chip)

@@ -34,14 +34,24 @@ def best_chip(family: str, known: Collection[str]) -> str | None:
     return next((chips[x] for x in reversed(chips) if x <= oldest), None)
 
 
+def described_gpus(family: str) -> list[str]:
+    """A line for each of the machine's GPUs of the family "cuda" or "amdgpu"."""
+    return _nvidia_listing("name,driver_version").splitlines() if family == "cuda" else _amd_chips()
+
+
 @functools.cache
 def _nvidia_capabilities() -> list[int]:
-    command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    found = re.findall(r"(?m)^(\d+)\.(\d)\s*$", _nvidia_listing("compute_cap"))
+    return [int(major + minor) for major, minor in found]
+
+
+def _nvidia_listing(fields: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
-        listing = subprocess.run(command, capture_output=True, timeout=_SECONDS_TO_ANSWER).stdout
+        done = subprocess.run(command, capture_output=True, timeout=_SECONDS_TO_ANSWER)
     except (OSError, subprocess.TimeoutExpired):
-        return []
-    return [int(major + minor) for major, minor in re.findall(rb"(?m)^(\d+)\.(\d)\s*$", listing)]
+        return ""
+    return done.stdout.decode(errors="replace")
 
 
 def _amd_chips() -> list[str]:
