@@ -74,8 +74,10 @@ def test_it_reports_each_fault_and_goes_on(customized, capsys) -> None:
     assert "Timeout" in hung and "in hang" in hung
 
 
-def test_with_no_interpreter_the_checks_run_here(monkeypatch, capsys) -> None:
-    monkeypatch.setattr(sys, "frozen", True, raising=False)
+def test_with_no_interpreter_the_checks_run_here(tmp_path, monkeypatch, capsys) -> None:
+    (tmp_path / "python").touch()  # It cannot be executed.
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(sys, "base_exec_prefix", str(tmp_path))
     monkeypatch.setattr(checks, "saving", lambda target: 1 / 0)
     assert main(["selftest", "--only", "saving", "fold"]) == 3
     text = capsys.readouterr().out

@@ -38,6 +38,7 @@ _WIDTH, _MOST_ROWS, _SECONDS_A_CALL, _TIMED_CALLS = 512, 2048, 0.02, 7
 _EVERYWHERE: dict[str, Writer] = {
     "elementwise": programs.elementwise,
     "transpose": programs.transpose,
+    "flip": programs.flip,
     "gather": programs.gather,
     "softmax": programs.softmax,
     "column-sums": programs.column_sums,

@@ -74,6 +74,10 @@ def transpose(b: Sketch) -> list[Value]:
     return [b.permute(b.floats(70, 45), (1, 0))]
 
 
+def flip(b: Sketch) -> list[Value]:
+    return [b.view(b.floats(9, 301), Chain((9, 301)).flip(1))]
+
+
 def gather(b: Sketch) -> list[Value]:
     rows, table = b.integers(0, 50, 9, 1), b.floats(50, 37)
     return [b.generate((9, 37), lambda at, row, read: read(row, at[1]), [rows], [table])]

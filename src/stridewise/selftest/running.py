@@ -5,6 +5,7 @@ Run as a module, this is the child. Its arguments are a target and the names of 
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import json
 import os
@@ -45,15 +46,15 @@ def attempt(name: str, check: Check) -> Outcome:
 
 def outcomes(target: str, names: Sequence[str]) -> Iterator[Outcome]:
     """Each as soon as it is known. With no interpreter to start, the checks run here."""
-    if not (python := next(iter(interpreters()), None)):
-        checks = checks_for(target)
-        yield from (attempt(name, checks[name]) for name in names)
-        return
-    with tempfile.TemporaryDirectory() as cache:  # An empty one, so that LLVM is tested too.
-        while names:
-            for outcome in _from_one_child(python, target, names, cache):
-                names = names[1:]
-                yield outcome
+    for python in interpreters():
+        # The cache starts empty, so that LLVM is tested too.
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as cache:
+            while names:
+                for outcome in _from_one_child(python, target, names, cache):
+                    names = names[1:]
+                    yield outcome
+    checks = checks_for(target)
+    yield from (attempt(name, checks[name]) for name in names)
 
 
 def _from_one_child(

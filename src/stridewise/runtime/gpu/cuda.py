@@ -125,7 +125,7 @@ def _open(ordinal: int) -> CudaDevice:
     except ImportError:
         raise Error(
             'Running a model for "cuda" needs NVIDIA\'s bindings. '
-            "Install the extra: stridewise[cuda]."
+            "Install the extra: stridewise[cuda], or stridewise[cuda12] with a driver for CUDA 12."
         ) from None
     try:
         started = driver.cuInit(0)
