@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -166,9 +166,10 @@ def scatter(b: Sketch) -> list[Value]:
 def fold(b: Sketch) -> list[Value]:
     """A reduction whose order matters."""
     operands, (row, step) = (b.floats(19, 23), b.floats(19)), dims((19, 23))
-    loops: Any = (row, step), frozenset([step]), ((row, step), (row,)), ((row,),)
-    body = Arg(f32, 1) * 0.5 + Arg(f32, 0)
-    return [*b.add(Structured(operands, (Value(f32, (19,)),), *loops, (body,), True))]
+    loops, kept, result = (row, step), (row,), Value(f32, (19,))
+    body, reduced = Arg(f32, 1) * 0.5 + Arg(f32, 0), frozenset([step])
+    b.add(Structured(operands, (result,), loops, reduced, (loops, kept), (kept,), (body,), True))
+    return [result]
 
 
 def loop(b: Sketch) -> list[Value]:
