@@ -3,6 +3,8 @@
 import torch
 from torch._decomp import decomposition_table
 
+import stridewise.backend
+import stridewise.frontend.recurrent_ops  # noqa: F401 (Both define ops of our own.)
 from stridewise.frontend.ops import RULES
 
 RUN_IN_PYTORCH = {
@@ -14,6 +16,8 @@ RUN_IN_PYTORCH = {
 
 def overload(name: str) -> torch._ops.OpOverload | None:
     packet, _, variant = name.partition(".")
+    if packet == "stridewise":
+        return getattr(getattr(torch.ops.stridewise, variant, None), "default", None)
     return getattr(getattr(torch.ops.aten, packet, None), variant or "default", None)
 
 
