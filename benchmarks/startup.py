@@ -13,11 +13,14 @@ from benchmarks import duel
 from benchmarks.report import new_table
 
 GENERATE = """
-import sys, transformers
+import logging, sys, transformers
 name = "openai-community/gpt2"
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 model = transformers.AutoModelForCausalLM.from_pretrained(name)
-if sys.argv[1] == "accelerated":
+if sys.argv[1] == "warm":  # It must find everything in the cache.
+    logging.getLogger("stridewise").setLevel(logging.INFO)
+    logging.getLogger("stridewise").addFilter(lambda x: x.msg != "tracing" or sys.exit("Traced."))
+if sys.argv[1] != "eager":
     from stridewise import hf
     hf.accelerate(model, strict=True)
 prompt = tokenizer("A compiler turns a program", return_tensors="pt")
@@ -60,8 +63,7 @@ def main() -> int:
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
             for name, taken in seconds.items():
-                how = "eager" if name == "eager" else "accelerated"
-                elapsed, text = run(GENERATE, how, cache, options.threads)
+                elapsed, text = run(GENERATE, name, cache, options.threads)
                 taken.append(elapsed)
                 texts.add(text)
         for depth, times in depths.items():

@@ -82,3 +82,13 @@ def test_the_nests_are_those_of_all_the_layers(name):
         if name in REPEATED:
             layers = find_layers(program)
             assert repeat_layers(pipeline._to_nests(layers.short, *how), layers, program.weights)
+
+
+def test_quantized_layers_are_equal_too():
+    model = nn.Sequential(*(x for _ in range(DEPTH) for x in (nn.Linear(32, 32), nn.Tanh())))
+    compiled = sw.compile(model, (torch.randn(3, 32),), weights="int8", check=False)
+    program, how = compiled.portable.unpacked(), (find_target("cpu"), PassOptions())
+    with setting(debug_hooks._observers, ()):
+        layers = find_layers(program)
+        nests = repeat_layers(pipeline._to_nests(layers.short, *how), layers, program.weights)
+        assert outline(nests) == outline(pipeline._to_nests(program, *how))

@@ -1,13 +1,15 @@
 """A model that was compiled before is not traced again, unless anything about it has changed."""
 
+import collections
 import copy
 import functools
 import logging
 import math
-import sys
+import os
 import threading
 import types
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -135,11 +137,14 @@ def test_a_cached_program_writes_to_the_state_of_the_model_that_finds_it(work):
     assert torch.equal(first.total, total)
 
 
+LIBRARY = torch.library.Library("stridewise_captures", "DEF")
+LIBRARY.define("scaled(Tensor x) -> Tensor")
+LIBRARY.impl("scaled", helper, "CompositeImplicitAutograd")
+
+
 class Hiding(Tiny):
     def forward(self, ids):
-        return getattr(sys, "mod" + self.rest)[__name__].helper(self.table(ids))
-
-    rest = "ules"
+        return torch.ops.stridewise_captures.scaled(self.table(ids))
 
 
 def test_a_trace_that_ran_code_beyond_the_fingerprint_is_not_kept(work, monkeypatch):
@@ -193,6 +198,8 @@ def test_each_change_to_a_library_model_changes_its_fingerprint(monkeypatch):
     ]
     model = llama(tie_word_embeddings=True)
     digests = [Fingerprint(model).digest]
+    assert " at 0x" not in repr(Fingerprint(model)._rows), "another process has other addresses"
+    Summing()  # `transformers` registers each class that it meets.
     assert Fingerprint(tuned(model)).digest == digests[0]
     for number, change in enumerate(changes):
         change(model, monkeypatch)
@@ -211,12 +218,38 @@ def test_each_change_to_the_users_code_changes_the_fingerprint(monkeypatch):
         lambda: monkeypatch.setattr(F, "tanh", doubled(F.tanh)),
         lambda: monkeypatch.setattr(math, "sqrt", math.log),
         lambda: model.offsets.add_(1),
+        lambda: monkeypatch.setattr(Own, "read_by_getattr", 1, raising=False),
+        lambda: setattr(model, "steps", collections.OrderedDict(a=1, b=2)),
+        lambda: model.steps.move_to_end("a"),
     ]
     digests = {Fingerprint(model).digest}
     for change in changes:
         change()
         digests.add(Fingerprint(model).digest)
     assert len(digests) == 1 + len(changes)
-    model.lock = threading.Lock()
-    with pytest.raises(Uncertain, match="lock"):
+    with torch.device("cpu"):
+        assert Fingerprint(model).digest not in digests
+
+
+def importing():
+    import some_settings
+
+    return some_settings
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        threading.Lock(),
+        lambda: os.path.exists("flag"),
+        lambda: np.genfromtxt("scales.txt"),
+        lambda: torch.are_deterministic_algorithms_enabled(),
+        functools.cache(helper),
+        importing,
+    ],
+)
+def test_a_model_that_may_read_anything_else_has_no_fingerprint(held):
+    model = Own()
+    model.held = held
+    with pytest.raises(Uncertain):
         Fingerprint(model)

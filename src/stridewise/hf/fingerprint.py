@@ -6,6 +6,7 @@ the members that some code names. It leaves out the values of parameters and buf
 
 It follows the user's code, and that of the libraries which define the model's modules. What those
 libraries take from others, such as an HTTP client, is known by its name and its own bytecode.
+The user's code may use only those parts of Python that are known to read nothing else.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import hashlib
 import logging
 import marshal
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -41,6 +43,7 @@ from stridewise.torch_private import (
     NATIVE_FUNCTION_MODULES,
     OperatorBase,
     OpOverloadPacket,
+    active_modes,
     buffer_dict,
     parameter_dict,
     storage_id,
@@ -63,13 +66,31 @@ _PROVENANCE = {
     *("generation_config", "generate", "_is_hf_initialized"),
 }
 """Attributes in which copies of a model differ. They count only if a model's code names them."""
-_READ_THE_WORLD = {
-    *("open", "load", "loadtxt", "fromfile", "read_text", "read_bytes", "argv"),
-    *("globals", "eval", "exec", "__import__", "import_module", "modules"),
+_PURE_PACKAGES = {
+    *("abc", "argparse", "builtins", "cmath", "collections", "contextlib", "contextvars", "copy"),
+    *(
+        "copyreg",
+        "dataclasses",
+        "decimal",
+        "enum",
+        "fractions",
+        "functools",
+        "inspect",
+        "itertools",
+    ),
+    *("logging", "math", "numbers", "operator", "re", "reprlib", "types", "typing", "warnings"),
+    *("numpy", "stridewise", "sympy", "torch", "weakref"),
 }
-"""Names by which the user's code may read what no digest covers."""
+"""Those of the stateless packages that the user's code may use. The others read files or clocks."""
+_IMPURE_NAMES = re.compile(
+    r"open|input|eval|exec|globals|__import__|load\w*|\w*from_?(file|txt)|memmap"
+    r"|backends|(is|are)_\w+_enabled|get_(num|float32|deterministic)_\w+"
+)
+"""The functions of those packages that read files, or settings that no digest covers."""
+_REGISTRIES = {"_CanRecordRegistry", "_LazyModule"}
+"""Classes of `transformers` whose contents grow with whatever else the process uses."""
 _PATCHABLE = {
-    *("math", "torch", "torch.fft", "torch.linalg", "torch.special"),
+    *("math", "numpy", "operator", "torch", "torch.fft", "torch.linalg", "torch.special"),
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
 }
 """The modules of Python and PyTorch whose functions models compute with."""
@@ -100,11 +121,12 @@ class Fingerprint:
             forward = getattr(vars(kind).get("forward"), "__globals__", {})  # It may be decorated.
             self._libraries |= {_package(kind.__module__), _package(forward.get("__name__"))}
         self._storages: dict[int, int] = {}
-        self._words = {"forward"}
+        self._words = {"forward", "_can_record_outputs"}
         self._unnamed: dict[str, list[tuple[int, Any, bool]]] = collections.defaultdict(list)
         self._pending: collections.deque[tuple[Any, bool]] = collections.deque()
         self._rows: list[Any] = [sys.version, torch.__version__, Modes.current()]
-        self._rows.append(self._ref((model, torch.Tensor, os.environ), False))
+        self._rows.append(self._ref((torch.Tensor, os.environ), True))
+        self._rows.append(self._ref((model, *active_modes()), False))
         while self._pending:
             value, is_librarys = self._pending.popleft()
             self._rows.append((type(value).__qualname__, *self._row(value, is_librarys)))
@@ -132,6 +154,8 @@ class Fingerprint:
             return tuple([self._ref(x, is_librarys) for x in value])
         if kind in _CONTAINERS and not value:
             return [kind.__name__]
+        if not is_librarys and (package := _impure_package(value)):
+            raise Uncertain(f"it uses {package}")
         if id(value) not in self.positions:
             self.positions[id(value)] = len(self.objects)
             self.objects.append(value)
@@ -146,10 +170,10 @@ class Fingerprint:
                     self._rows.append((owner, word, self._ref(value, is_librarys)))
 
     def _named(self, owner: Any, members: Iterable[tuple[str, Any]], is_librarys: bool) -> Any:
-        """The members that code has named. The others get rows of their own once it does."""
+        """The user's members, and those that code has named. The others get rows once it does."""
         named, position = [], self.positions[id(owner)]
         for key, value in members:
-            if key in self._words:
+            if key in self._words or not is_librarys or _is_the_users_function(value):
                 named.append((key, value))
             else:
                 self._unnamed[key].append((position, value, is_librarys))
@@ -165,7 +189,9 @@ class Fingerprint:
 
     def _row(self, x: Any, is_librarys: bool) -> Iterator[Any]:
         ref = functools.partial(self._ref, is_librarys=is_librarys)
-        if is_a(x, types.FunctionType):
+        if type(x).__name__ in _REGISTRIES:
+            yield ref(type(x))
+        elif is_a(x, types.FunctionType):
             yield from self._function(x, is_librarys)
         elif is_a(x, type):
             yield from self._class(x, is_librarys)
@@ -178,9 +204,9 @@ class Fingerprint:
         elif is_a(x, np.ndarray) and not x.dtype.hasobject:
             yield x.dtype.name, x.shape, zlib.crc32(as_bytes(x).data)
         elif is_a(x, _NAMED):
-            yield repr(x)
+            yield repr(x).partition(" at 0x")[0]
         elif is_a(x, enum.Enum):
-            yield ref((type(x), x.name, x.value))
+            yield ref((type(x), x.name, x.value, *(y for k, y in vars(x).items() if k[0] != "_")))
         elif is_a(x, types.BuiltinFunctionType):
             owner = None if is_a(x.__self__, types.ModuleType) or is_librarys else x.__self__
             yield x.__module__, x.__qualname__, ref(owner)
@@ -216,16 +242,21 @@ class Fingerprint:
         is_a_models = not is_library or ".modeling_" in home.removeprefix("transformers.")
         self._mention(x for x in (*names, *strings) if is_a_models or x not in _PROVENANCE)
         if not is_library:
-            if unknown := _READ_THE_WORLD.intersection(names):
-                raise Uncertain(f"{function.__qualname__} uses {min(unknown)}")
-            if "environ" in names or "getenv" in names:
-                self._mention(sorted(os.environ))
+            if unknown := next(filter(_IMPURE_NAMES.fullmatch, names), None):
+                raise Uncertain(f"{function.__qualname__} uses {unknown}")
+            # An attribute's name may also be that of a script's variable, such as a loop's.
+            names = dict.fromkeys(x.argval for x in _steps(codes, "LOAD_GLOBAL", "LOAD_NAME"))
+            space = function.__builtins__ | space
         yield [(name, self._ref(space[name], is_library)) for name in names if name in space]
-        imported = (_imported(*x, space) for inner in codes for x in _imports(inner))
-        yield [self._ref(x, is_library) for x in imported if x]
+        for level, name in (x for inner in codes for x in _imports(inner)):
+            # Nobody has patched a library's module that is not loaded.
+            if module := _imported(level, name, function.__globals__):
+                yield self._ref(module, is_library)
+            elif not is_library:
+                raise Uncertain(f"{function.__qualname__} imports {name}")
 
     def _module(self, module: types.ModuleType, is_librarys: bool) -> Iterator[Any]:
-        members = [*vars(module).items()]
+        members = [x for x in vars(module).items() if not x[0].startswith("__")]
         yield (home := str(vars(module).get("__name__")))
         if home in _PATCHABLE:
             members = [(key, x) for key, x in members if callable(x) or _is_patchable(x)]
@@ -259,7 +290,8 @@ class Fingerprint:
     def _instance(self, x: Any, is_librarys: bool) -> Iterator[Any]:
         ref, kind = functools.partial(self._ref, is_librarys=is_librarys), type(x)
         if is_a(x, dict):
-            yield ref(tuple(dict.items(x)))
+            base: Any = collections.OrderedDict if is_a(x, collections.OrderedDict) else dict
+            yield ref(tuple(base.items(x)))
         elif is_a(x, list | tuple | collections.deque):
             yield ref(tuple(x))
         elif is_a(x, set | frozenset):
@@ -271,6 +303,8 @@ class Fingerprint:
             if is_stateless(kind.__module__) or self._follows(kind.__module__, is_librarys):
                 yield self._attributes(x, is_librarys)
         elif wrapped := reachable.own_dict(x).get("__wrapped__"):
+            if is_a(x, reachable.MEMOIZED) and _is_the_users_function(wrapped):
+                raise Uncertain(f"{wrapped.__qualname__} remembers its results")
             yield ref(wrapped)
         elif _package(kind.__module__) != "stridewise" and not (
             is_librarys and reachable.is_record(x)
@@ -285,7 +319,7 @@ class Fingerprint:
         found = reachable.attributes(x)
         provenance = [(key, found.pop(key)) for key in _PROVENANCE.intersection(found)]
         plain = [(key, self._ref(found[key], is_librarys)) for key in sorted(found)]
-        return plain, self._named(x, provenance, is_librarys)
+        return plain, self._named(x, provenance, True)
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -302,6 +336,26 @@ def _is_a_library(home: Any) -> bool:
     return is_stateless(home) or bool(module and is_installed(str(vars(module).get("__file__"))))
 
 
+def _is_the_users_function(value: Any) -> bool:
+    if not is_a(value, types.FunctionType):
+        return False
+    is_library = _is_a_library(value.__globals__.get("__name__"))
+    return not (is_library or is_installed(value.__code__.co_filename))
+
+
+def _impure_package(value: Any) -> str | None:
+    """The package of Python's own that `value` comes from, unless it is known to be pure."""
+    if is_a(value, types.ModuleType):
+        home = vars(value).get("__name__")
+    elif is_a(value, type | types.FunctionType | types.BuiltinFunctionType):
+        home = value.__module__
+    else:
+        home = type(value).__module__
+    package = _package(home)
+    is_impure = is_stateless(package) and package.lstrip("_") not in _PURE_PACKAGES
+    return package if is_impure else None
+
+
 def _package(home: Any) -> str:
     return str(home).partition(".")[0]
 
@@ -316,17 +370,20 @@ def _is_patchable(value: Any) -> bool:
     return is_a(value, types.ModuleType) and vars(value).get("__name__") in _PATCHABLE
 
 
+def _steps(codes: Iterable[types.CodeType], *opnames: str) -> Iterator[dis.Instruction]:
+    return (x for code in codes for x in dis.get_instructions(code) if x.opname in opnames)
+
+
 def _imports(code: types.CodeType) -> Iterator[tuple[int, str]]:
     """The level and the name of each module that the code imports itself."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
-        steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+        steps = [*_steps([code], "LOAD_CONST", "LOAD_SMALL_INT", "IMPORT_NAME")]
         for level, step in zip(steps, steps[2:]):
             if step.opname == "IMPORT_NAME":
                 yield level.argval, step.argval
 
 
 def _imported(level: int, name: str, space: dict[str, Any]) -> Any:
-    """The module, if it is loaded. Otherwise nobody has patched it."""
     package = str(space.get("__package__")).rsplit(".", level - 1)[0] if level else ""
     return sys.modules.get(".".join(filter(None, (package, name))))
 

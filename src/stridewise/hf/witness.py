@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stridewise.frontend.state.buffers import is_small
+from stridewise.hf.fingerprint import is_installed
 from stridewise.support.contexts import setting
 from stridewise.torch_private import (
     DisableTorchFunction,
@@ -74,12 +75,19 @@ class Witness(TorchFunctionMode):
             if home == "importlib._bootstrap":
                 self._import = frame
 
+    def _note_the_users(self, frame: FrameType, event: str, _: Any) -> None:
+        """A library's own op is known by its name and the library's version."""
+        if not is_installed(frame.f_code.co_filename):
+            self._note(frame, event, None)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         # The tracer makes a million calls, and runs the user's code only for a custom op.
         is_custom = isinstance(func, OperatorBase | OpOverloadPacket)
-        sys.setprofile(self._note if is_custom and not str(func).startswith("aten.") else None)
+        sys.setprofile(
+            self._note_the_users if is_custom and not str(func).startswith("aten.") else None
+        )
         try:
             self._note_operands(func, leaves_of(torch.Tensor, (args, kwargs)))
             return func(*args, **(kwargs or {}))

@@ -100,6 +100,12 @@ is_functorch_active = _C._are_functorch_transforms_active
 is_functorch_wrapped = _C._functorch.is_functorch_wrapped_tensor
 
 
+def active_modes() -> list[Any]:
+    """This thread's function modes and dispatch modes."""
+    functions = map(_C._get_function_stack_at, range(function_mode_count()))
+    return [*functions, *map(_C._get_dispatch_stack_at, range(dispatch_mode_count()))]
+
+
 @contextmanager
 def _disabled(is_enabled: Callable[[], bool], enable: Callable[[bool], None]) -> Iterator[None]:
     was_enabled = is_enabled()

@@ -42,13 +42,35 @@ class _Wiring(NamedTuple):
 
 def find_layers(program: Program) -> Layers | None:
     constants = {op.results[0]: op for op in program.operations if isinstance(op, Constant)}
-    body = [op for op in program.operations if not isinstance(op, Constant)]
+    body = _weights_where_used(program)
     numbers: dict[Hashable, int] = {}
     sequence = [numbers.setdefault(op.structure, len(numbers)) for op in body]
     for start, period, count in sorted(_runs(sequence), key=lambda x: x[1] * (KEPT - x[2])):
         if found := _shortened(program, body, constants, start, period, count):
             return found
     return None
+
+
+def _weights_where_used(program: Program) -> list[Operation]:
+    """The ops but the constants. What only prepares a weight comes just before its first reader."""
+    static: dict[Value, Operation] = {}
+    body: dict[Operation, None] = {}
+
+    def add(values: Sequence[Value]) -> None:
+        for op in (static[x] for x in values if x in static):
+            if op not in body and not isinstance(op, Constant):
+                add(op.operands)
+                body[op] = None
+
+    for op in program.operations:
+        is_static = bool(op.operands) and all(x in static for x in op.operands)
+        if isinstance(op, Constant) or (is_static and not op.has_effects):
+            static |= dict.fromkeys(op.results, op)
+        else:
+            add(op.operands)
+            body[op] = None
+    add(program.results)
+    return [*body]
 
 
 def _runs(sequence: Sequence[int]) -> Iterator[tuple[int, int, int]]:
