@@ -87,8 +87,6 @@ _IMPURE_NAMES = re.compile(
     r"|backends|(is|are)_\w+_enabled|get_(num|float32|deterministic)_\w+"
 )
 """The functions of those packages that read files, or settings that no digest covers."""
-_REGISTRIES = {"_CanRecordRegistry", "_LazyModule"}
-"""Classes of `transformers` whose contents grow with whatever else the process uses."""
 _PATCHABLE = {
     *("math", "numpy", "operator", "torch", "torch.fft", "torch.linalg", "torch.special"),
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
@@ -189,7 +187,9 @@ class Fingerprint:
 
     def _row(self, x: Any, is_librarys: bool) -> Iterator[Any]:
         ref = functools.partial(self._ref, is_librarys=is_librarys)
-        if type(x).__name__ in _REGISTRIES:
+        if type(x).__name__ == "_LazyModule":
+            yield x.__name__
+        elif is_librarys and _is_a_registry(x):
             yield ref(type(x))
         elif is_a(x, types.FunctionType):
             yield from self._function(x, is_librarys)
@@ -334,6 +334,12 @@ def is_installed(path: str) -> bool:
 def _is_a_library(home: Any) -> bool:
     module = sys.modules.get(home)
     return is_stateless(home) or bool(module and is_installed(str(vars(module).get("__file__"))))
+
+
+def _is_a_registry(value: Any) -> bool:
+    """Whether a library notes classes in `value`, which grows with all that the process uses."""
+    is_of_classes = type(value) is set and all(is_a(x, type) for x in value)
+    return is_of_classes or type(value).__name__ == "_CanRecordRegistry"
 
 
 def _is_the_users_function(value: Any) -> bool:
