@@ -40,15 +40,15 @@ def _one_at_a_time(node: Node) -> None:
         return
     if has_factors and isinstance(_example(node.args[3]), torch.Tensor):
         return
+    if node.kwargs.keys() - _FACTORS.values():  # Other keywords may name lists.
+        return
     results = []
     for i in range(len(lists[0])):
         args = tuple(x[i] if isinstance(x, list | tuple) else x for x in node.args)
         if name == "pow":
             results.append(graph.call_function(operator.pow, args))
-        elif name == "maximum_":
-            results.append(
-                graph.call_method("copy_", (args[0], graph.call_method("maximum", args)))
-            )
+        elif name == "maximum_":  # PyTorch defines it so, which lets it take numbers.
+            results.append(graph.call_method("clamp_min_", args))
         elif has_factors:
             results.append(graph.call_method(name, args[:3], {"value": args[3]}))
         else:
