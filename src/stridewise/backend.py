@@ -43,6 +43,7 @@ from stridewise.torch_private.compile import (
     aot_config,
     boxed,
     inductor_config,
+    keeping_scalar_tensors,
     traced_as,
 )
 from stridewise.verification.first_call import checked_at_first_call
@@ -92,7 +93,13 @@ def backend(
     # Without `fallback_random`, an unused random op is dropped, which changes later numbers.
     keeping_draws = inductor_config.patch(fallback_random=True)
     own_ops = traced_as(_ON_THE_CPU if compiler.can_draw else {})
-    with aot_config.patch(_AS_IN_EAGER), keeping_draws, own_ops, without_vendor_ops(examples):
+    with (
+        aot_config.patch(_AS_IN_EAGER),
+        keeping_draws,
+        keeping_scalar_tensors(),
+        own_ops,
+        without_vendor_ops(examples),
+    ):
         compiled = trace(module, apart(examples, placeholders))
 
     inner = inner_results(module, compiler.differentiable)

@@ -59,6 +59,33 @@ def test_a_cycle_of_momentums_compiles_once_more(builds) -> None:
     assert len(builds) == 2
 
 
+@pytest.mark.usefixtures("builds")
+def test_foreach_ops_take_numbers_and_keywords() -> None:
+    def update(xs, ys):
+        sums = torch._foreach_addcmul(xs, ys, ys, scalars=[1.0, 2.0])
+        torch._foreach_maximum_(sums, 0.5)
+        products = torch._foreach_mul(xs, other=ys)
+        torch._foreach_maximum_(products, ys)
+        return sums, products, torch._foreach_pow(xs, exponent=2)
+
+    xs, ys = ([randn(9), randn(5)] for _ in range(2))
+    with pytest.warns(match="foreach"):
+        assert_close(torch.compile(update, backend="stridewise")(xs, ys), update(xs, ys))
+
+
+@pytest.mark.usefixtures("builds")
+def test_writes_to_an_f64_scalar_are_kept() -> None:
+    def update(total, x, shift):
+        total.add_(x.sum())
+        total.mul_(2)
+        return x + shift.item()
+
+    compiled, total = compile_strictly(update), torch.tensor(1.0, dtype=torch.float64)
+    for shift, expected in (1.0, 8.0), (5.0, 22.0):
+        assert compiled(total, torch.ones(3), total.new_tensor(shift))[0] == 1 + shift
+        assert total == expected
+
+
 def test_updates_read_their_operands_as_they_were() -> None:
     def exchange(a, b, c, d, e):
         old, total = a.clone(), d.sum()

@@ -4,13 +4,15 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame, TensorifyScalarRestartAnalysis
 from torch._dynamo.pgo import auto_dynamic, get_code_state
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.source import CallMethodItemSource
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import (
     BackwardTokenAOTInput,
@@ -93,6 +95,21 @@ def trace_again_with_variable(is_wanted: Callable[[str], bool]) -> None:
             entry.scalar = auto_dynamic
         InstructionTranslator.current_tx().speculation_log.clear()
         raise TensorifyScalarRestartAnalysis  # No other restart gets out of a backend.
+
+
+def keeping_scalar_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Stop AOTAutograd from asking Dynamo to make constants of f64 tensors of rank 0.
+
+    Dynamo takes them for Python's floats, and as it starts again, it drops the writes to them.
+    """
+    is_constant = TensorifyState.should_specialize
+
+    def is_settled(name: str) -> bool:
+        sources = InstructionTranslator.current_tx().output.shape_env.var_to_sources
+        own = (x for symbol, xs in sources.items() if symbol.name == name for x in xs)
+        return is_constant(name) or any(isinstance(x, CallMethodItemSource) for x in own)
+
+    return mock.patch.object(TensorifyState, "should_specialize", is_settled)
 
 
 def running_compiled() -> tuple[Any, Any]:
