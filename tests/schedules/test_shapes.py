@@ -84,6 +84,13 @@ def test_scatters_of_rows_and_of_elements():
         compiled(x, rows + (1 << 40), each - 11, updates)
 
 
+def test_rows_that_each_lane_looks_up():
+    def model(x):
+        return F.interpolate(x, size=(7, 19), mode="bilinear", antialias=True).mT.clone()
+
+    check(model, randn(1, 1, 45, 33))
+
+
 def test_sampling_far_outside_the_image():
     grid = torch.rand(2, 5, 7, 2) * 3 - 1.5
     grid[0, 0, :3, 0] = torch.tensor([3e9, -3e9, 1e30])

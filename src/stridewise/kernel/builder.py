@@ -305,7 +305,9 @@ class KernelBuilder:
         self._body.append(statement)
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
-        self._body.append(ir.Prefetch(offset, buffer))
+        """Ask for one address ahead of its use. Where each lane has its own, nothing is asked."""
+        if not lane_in(offset):
+            self._body.append(ir.Prefetch(offset, buffer))
 
     def _result(self, statement: _Producer, at: Index = 0) -> Node:
         """Emit `statement`. The lanes of its result stand for the positions `at`."""
