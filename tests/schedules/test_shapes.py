@@ -66,6 +66,14 @@ def test_bags(mode, width):
             compiled(table, ids.index_fill(1, torch.tensor(4), bad), offsets)
 
 
+def test_only_its_first_row_makes_a_bags_maximum_nan():
+    def model(table, ids, offsets):
+        return F.embedding_bag(ids, table, offsets, mode="max", padding_idx=3)
+
+    table = torch.tensor([[1.0, -2.0], [torch.nan, 0.0], [3.0, torch.nan], [9.0, 9.0]])
+    check(model, table, torch.tensor([0, 1, 2, 3, 1, 0, 3]), torch.tensor([0, 3, 6]))
+
+
 def test_bags_of_one_length_need_no_scatter():
     compiled = check(
         lambda ids, table: F.embedding_bag(ids, table), randint(9, (7, 5)), randn(9, 16)

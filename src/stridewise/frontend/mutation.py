@@ -73,7 +73,10 @@ def functionalized(exported: ExportedProgram) -> ExportedProgram:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             exported = exported.run_decompositions(decompositions)
     except Exception as error:
-        raise UnsupportedError(f"PyTorch could not trace the model's writes: {error}") from error
+        cause = str(error)
+        if "FunctionalTensor on its own" in cause:
+            cause = "it fails on torch.tensor(...) in a loop or a cond. Make that tensor outside."
+        raise UnsupportedError(f"PyTorch could not trace the model's writes: {cause}") from error
     return exported
 
 

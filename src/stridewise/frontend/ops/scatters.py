@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from stridewise.frontend.ops.elementwise import divide
 from stridewise.frontend.ops.indexing import Selection, advanced, checked, take
 from stridewise.frontend.ops.reductions import combiner_for, running
 from stridewise.ir.program import Scatter, Structured, Value
-from stridewise.ir.scalar import IndexValue, Op, apply, identity, select
+from stridewise.ir.scalar import IndexValue, Node, Op, apply, identity, select
 
 rule = Rules()
 Put = Callable[[Value, Value, Op | None], Value]
@@ -204,12 +205,28 @@ def embedding_bag(
         rows = b.map(lambda keep, v: select(keep, v, neutral), counts, rows)
         ones = b.cast(counts, i64)
     by_bag = _bags(b, offsets, count)
-    total = by_bag(_COMBINERS[how], rows)
+    total = _bag_maxima(b, by_bag, rows, ones) if how == "amax" else by_bag(Op.ADD, rows)
     if how == "mean":
         total = b.map(lambda t, n: t / apply(Op.MAX, n, 1).to(t.dtype), total, by_bag(Op.ADD, ones))
-    elif how == "amax":
-        total = b.map(lambda t, n: select(n > 0, t, 0), total, by_bag(Op.ADD, ones))
     return [total, None, None, None]
+
+
+def _bag_maxima(
+    b: Context, by_bag: Callable[[Op, Value], Value], rows: Value, counts: Value
+) -> Value:
+    """As in eager, an empty bag gives zero, and only a bag's first row can make it NaN."""
+    nowhere, least = identity(Op.MIN, i64), identity(Op.MAX, rows.dtype)
+
+    def first(holds: Callable[[Node], Node], x: Value) -> Value:
+        return by_bag(
+            Op.MIN, b.generate(x.shape, lambda at, v: select(holds(v), at[0], nowhere), [x])
+        )
+
+    def result(greatest: Node, start: Node, first_nan: Node) -> Node:
+        return select(start.eq(nowhere), 0, select(start.eq(first_nan), math.nan, greatest))
+
+    maxima = by_bag(Op.MAX, b.map(lambda v: select(v.ne(v), least, v), rows))
+    return b.map(result, maxima, first(lambda n: n > 0, counts), first(lambda v: v.ne(v), rows))
 
 
 def _bags(b: Context, offsets: Value, count: Index) -> Callable[[Op, Value], Value]:

@@ -33,7 +33,7 @@ def attend(
         return NotImplemented
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     if dropout_p:
-        is_wanted = dropout_p < 1 and is_reproducible()
+        is_wanted = 0 < dropout_p < 1 and is_reproducible()
     else:
         is_wanted = trains and not _suits_pytorchs_kernel(*operands, attn_mask, enable_gqa)
     if not is_wanted or (attn_mask is not None and attn_mask.requires_grad):
