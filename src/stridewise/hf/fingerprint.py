@@ -92,8 +92,10 @@ _PATCHABLE = {
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
 }
 """The modules of Python and PyTorch whose functions models compute with."""
-_TRACERS_OWN = "mpmath", "typing_extensions", "namedtuple_"
-"""How the names begin of the other modules whose code the tracer runs."""
+_ALWAYS_NAMED = "forward", "get_encoder", "_can_record_outputs"
+"""What Stridewise calls, and what `transformers` copies into a registry."""
+_ONLY_ASSIST = "mpmath", "typing_extensions", "namedtuple_", "huggingface_hub.dataclasses"
+"""How the names begin of the other modules that run in a trace, and decide nothing in it."""
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 
@@ -119,7 +121,7 @@ class Fingerprint:
             forward = getattr(vars(kind).get("forward"), "__globals__", {})  # It may be decorated.
             self._libraries |= {_package(kind.__module__), _package(forward.get("__name__"))}
         self._storages: dict[int, int] = {}
-        self._words = {"forward", "_can_record_outputs"}
+        self._words = {*_ALWAYS_NAMED}
         self._unnamed: dict[str, list[tuple[int, Any, bool]]] = collections.defaultdict(list)
         self._pending: collections.deque[tuple[Any, bool]] = collections.deque()
         self._rows: list[Any] = [sys.version, torch.__version__, Modes.current()]
@@ -134,7 +136,7 @@ class Fingerprint:
 
     def covers(self, code: types.CodeType, home: str) -> bool:
         """Whether a change to this function of the Python module `home` would change the digest."""
-        if code in self.code or is_stateless(home) or home.startswith(_TRACERS_OWN):
+        if code in self.code or is_stateless(home) or home.startswith(_ONLY_ASSIST):
             return True
         # A module that was not loaded had not been patched, so the library's version covers it.
         return (
