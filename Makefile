@@ -14,12 +14,17 @@ BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision
 	saved-generation transcription)
 
 .PHONY: demo test docs conformance families fuzz gpu-sweep gpu-traffic narrowing selftest tosa vendors
-.PHONY: lint bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)
+.PHONY: suite test-all lint bench $(BENCHMARKS) $(BENCHMARKS_WITH_PEERS)
 
 demo: .venv/dev.installed
 	$(BIN)/stridewise demo $(ARGS)
 
-test: lint $(TOSA)/installed
+test: lint suite
+
+suite: .venv/dev.installed $(TOSA)/installed
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-all: lint $(TOSA)/installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
 docs: .venv/dev.installed $(TOSA)/installed

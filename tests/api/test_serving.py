@@ -123,6 +123,7 @@ def test_memory_is_flat_over_100_000_calls(compiled: sw.Compiled) -> None:
     assert blocks < 1000 and resident < 1 << 20
 
 
+@pytest.mark.slow
 def test_memory_is_returned_over_200_rounds_of_compile_and_delete() -> None:
     x = randn(2, 512)
     program = sw.capture(nn.Linear(512, 512), (x,))  # A round holds 1 MB of weights, and code.
@@ -184,6 +185,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_the_backend_trains_in_two_processes(tmp_path) -> None:
     """Both end with the weights that eager gets from the two halves of each batch together."""
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))

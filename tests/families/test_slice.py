@@ -9,7 +9,10 @@ from stridewise.frontend.ops import RULES
 EXPECTED = outcomes.read(outcomes.EXPECTED)
 
 
-@pytest.mark.parametrize("family", ["causal/mixtral", "seq2seq/bart", "vision/poolformer"])
+@pytest.mark.parametrize(
+    "family",
+    ["causal/mixtral", pytest.param("seq2seq/bart", marks=pytest.mark.slow), "vision/poolformer"],
+)
 def test_the_outcomes_are_those_checked_in(family):
     for verdict in judge(family):
         assert verdict.outcome is EXPECTED[family, verdict.method].outcome, verdict.detail

@@ -236,7 +236,10 @@ def test_bad_calls_leave_the_cache_as_it_was() -> None:
     assert_close(fast(prompt(2, 1), cache=cache).logits, expected)
 
 
-@pytest.mark.parametrize(("name", "weights"), [("llama", "float8_e4m3fn"), ("gpt2", "int8")])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [pytest.param("llama", "float8_e4m3fn", marks=pytest.mark.slow), ("gpt2", "int8")],
+)
 @torch.no_grad()
 def test_narrow_weights_replace_the_originals(name: str, weights: str) -> None:
     model, ids = eager_model(name), prompt(2, 6)

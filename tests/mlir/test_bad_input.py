@@ -222,6 +222,7 @@ def fuzz_seeds(upstream) -> list[str]:
     return texts + generic.split("// -----")
 
 
+@pytest.mark.slow
 def test_fuzz(upstream):
     rng, seeds, accepted = random.Random(0), fuzz_seeds(upstream), 0
     for _ in range(2000):

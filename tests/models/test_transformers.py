@@ -6,11 +6,14 @@ from typing import Any
 import pytest
 import torch
 import transformers
+from marks import slow_after
 from oracle import assert_close, kinds, run
 from torch.export import Dim
 
 import stridewise as sw
 from models.architectures import ARCHITECTURES
+
+NAMES = [*ARCHITECTURES]
 
 
 def tensors(output: Any) -> dict[str, Any]:
@@ -28,13 +31,13 @@ def agrees(compiled: sw.Compiled, model: torch.nn.Module, inputs: dict[str, Any]
     assert_close(tensors(actual), tensors(expected))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_after(9, NAMES[::2] + NAMES[1::2]))
 def test_an_architecture_needs_no_fallback(name: str) -> None:
     model, inputs = ARCHITECTURES[name].build(), ARCHITECTURES[name].inputs
     agrees(sw.compile(model, kwargs=inputs(2, 9), strict=True), model, inputs(2, 9))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", slow_after(1, ["llama", "t5"]))
 def test_symbolic_batch_and_length(name: str) -> None:
     model, inputs = ARCHITECTURES[name].build(), ARCHITECTURES[name].inputs
     shapes = {key: {0: Dim.AUTO, 1: Dim.AUTO} for key in inputs(2, 9)}
@@ -71,6 +74,7 @@ def test_resnet_50_takes_at_most_sixty_kernels() -> None:
     assert_close(run(compiled, x).logits, model(x).logits)
 
 
+@pytest.mark.slow
 def test_minilm_compiled_once_is_right_at_every_size() -> None:
     try:
         model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")

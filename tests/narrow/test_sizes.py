@@ -71,6 +71,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
         2049, 1 << 20
     )
     x[-1, 5], x[-1, -1], x[0, 5], rows = 7, 9, 3, torch.tensor([2048, 0])
-    assert_close(sw.compile(function, (x, rows))(x, rows), function(x, rows))
+    compiled = sw.compile(function, (x, rows), check=False)  # The check would copy `x`.
+    assert_close(compiled(x, rows), function(x, rows))
     with pytest.raises(sw.NarrowingError, match="2148532224 elements"):
         sw.compile(function, (x, rows), narrow=SAFE)

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from ops import new_rows
 from oracle import assert_close, assert_same_bits
-from schedules.test_elementary import ulps
 
 import stridewise as sw
 from stridewise.dtypes import DType, bf16, f32, i8, i64
@@ -25,6 +24,14 @@ BOUNDS = {
 BINARY = ["pow", "atan2", "fmod"]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, -3.0, 1e30, -1e30, math.inf, -math.inf, math.nan]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
+
+
+def ulps(actual: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """The error of f32 results, in units of the spacing of f32 at the true values."""
+    spacing = torch.exp2((torch.frexp(truth).exponent - 24).clamp(min=-149).double())
+    spacing[truth == 0] = 2.0**-149
+    is_exact = (actual == truth.float()) & ~actual.isfinite() | actual.isnan() & truth.isnan()
+    return ((actual - truth).abs() / spacing).nan_to_num(math.inf).masked_fill(is_exact, 0)
 
 
 def on_device(function: Callable[..., Any], *args: torch.Tensor) -> Any:

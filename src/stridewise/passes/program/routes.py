@@ -19,6 +19,8 @@ Makers = Mapping[Value, Operation]
 @compiler_pass
 def route_products(program: Program) -> Program:
     """Move each gather of whole matrices from a stack of weights into the products that read it."""
+    if not any(map(_gathers_from_a_stack, program.every_operation())):
+        return program
     makers: dict[Value, Operation] = {}
     static: set[Value] = set()
 
@@ -34,6 +36,11 @@ def route_products(program: Program) -> Program:
         return None
 
     return rebuild(program, rule)
+
+
+def _gathers_from_a_stack(op: Operation) -> bool:
+    maps = op.maps if isinstance(op, Structured) else ()
+    return any(at is None and len(x.shape) >= 3 for at, x in zip(maps, op.operands))
 
 
 def is_product(op: Operation) -> bool:
