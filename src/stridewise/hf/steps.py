@@ -120,7 +120,8 @@ def compile_steps(
     engine = Engine(Module(entries), layout.to_json())
     if not verdict:
         verdict = layout, step_checks.check_engine(engine, functions, script, settings)
-        captures.keep_verdict(verdict, settings)
+        if verdict[1].error is not None or not settings.check:  # Else the next try may succeed.
+            captures.keep_verdict(verdict, settings)
     for entry in entries.values():
         entry.checked = verdict[1]
     return engine
