@@ -152,12 +152,9 @@ class Replays:
                 # No result may be a view of a real tensor, since `Buffers` looks for writes there.
                 dtypes |= {key: None for _, key in runs.constants([node])}
             elif not _is_size(node):  # The node of a size serves all later calls as it is.
-                is_closed = all(
-                    x in nodes or x in operands or _is_size(x) for x in node.all_input_nodes
-                )
-                if not (
-                    is_closed and _is_replayable(node) and _can_copy(node.meta.get("val"), dtypes)
-                ):
+                others = (x for x in node.all_input_nodes if x not in (*nodes, *operands))
+                is_closed, value = all(map(_is_size, others)), node.meta.get("val")
+                if not (is_closed and _is_replayable(node) and _can_copy(value, dtypes)):
                     raise _Unique
                 nodes.append(node)
 
@@ -166,10 +163,8 @@ class Replays:
                 return None
             if not is_plain_fake(self._tracer, x):
                 raise _Unique
-            node, operand = (
-                runs.node_of(x),
-                next((i for i, y in enumerate(tensors) if y is x), None),
-            )
+            node = runs.node_of(x)
+            operand = next((i for i, y in enumerate(tensors) if y is x), None)
             if operand is None and node not in nodes:
                 raise _Unique
             return _Result(node if node in nodes else None, operand)
@@ -194,11 +189,11 @@ class Replays:
 
         with making_fakes(mode):
             for node, x in zip(first.operands, tensors):
-                if node and node not in copies:
-                    is_fake = type(x) is FakeTensor
-                    copies[node] = runs.node_of(x) if is_fake else add_constant(tracer, x)
-                    if not is_fake:
-                        copies[node].meta["val"] = make(node.meta["val"])
+                if node and type(x) is FakeTensor:
+                    copies[node] = runs.node_of(x)
+                elif node:
+                    copies[node] = add_constant(tracer, x)
+                    copies[node].meta["val"] = make(node.meta["val"])
             for node in first.nodes:
                 arguments = map_arg((node.args, node.kwargs), lambda x: copies.get(x, x))
                 copies[node] = add_copy(tracer, node, *arguments, frame)

@@ -60,7 +60,7 @@ class Captures:
         try:
             self._fingerprint = Fingerprint(model)
             self._key = release(), self._fingerprint.digest, kind
-        except Uncertain as doubt:
+        except Exception as doubt:  # A model may hold any object, and one may refuse to be read.
             log.debug("the trace cannot be kept: %s", doubt)
 
     def find(self, trace: Tracer, *kind: object) -> Program | None:

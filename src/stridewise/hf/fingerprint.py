@@ -13,16 +13,12 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import dis
 import enum
 import functools
 import hashlib
 import logging
-import marshal
 import os
-import re
 import sys
-import sysconfig
 import types
 import weakref
 import zlib
@@ -37,6 +33,18 @@ from transformers import PreTrainedConfig
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.state import reachable
 from stridewise.frontend.state.reachable import is_a, is_stateless
+from stridewise.hf.bytecode import (
+    IMPURE_NAMES,
+    code_digest,
+    imported,
+    imports,
+    impure_package,
+    instructions,
+    is_a_library,
+    is_installed,
+    is_the_users_function,
+    package_of,
+)
 from stridewise.runtime.tensors import own_behaviour, to_host
 from stridewise.support.collector import collector_paused
 from stridewise.torch_private import (
@@ -66,27 +74,6 @@ _PROVENANCE = {
     *("generation_config", "generate", "_is_hf_initialized"),
 }
 """Attributes in which copies of a model differ. They count only if a model's code names them."""
-_PURE_PACKAGES = {
-    *("abc", "argparse", "builtins", "cmath", "collections", "contextlib", "contextvars", "copy"),
-    *(
-        "copyreg",
-        "dataclasses",
-        "decimal",
-        "enum",
-        "fractions",
-        "functools",
-        "inspect",
-        "itertools",
-    ),
-    *("logging", "math", "numbers", "operator", "re", "reprlib", "types", "typing", "warnings"),
-    *("numpy", "stridewise", "sympy", "torch", "weakref"),
-}
-"""Those of the stateless packages that the user's code may use. The others read files or clocks."""
-_IMPURE_NAMES = re.compile(
-    r"open|input|eval|exec|globals|__import__|load\w*|\w*from_?(file|txt)|memmap"
-    r"|backends|(is|are)_\w+_enabled|get_(num|float32|deterministic)_\w+"
-)
-"""The functions of those packages that read files, or settings that no digest covers."""
 _PATCHABLE = {
     *("math", "numpy", "operator", "torch", "torch.fft", "torch.linalg", "torch.special"),
     *("torch.nn", "torch.nn.functional", *NATIVE_FUNCTION_MODULES),
@@ -97,7 +84,6 @@ _ALWAYS_NAMED = "forward", "get_encoder", "_can_record_outputs"
 _ONLY_ASSIST = "mpmath", "typing_extensions", "namedtuple_", "huggingface_hub.dataclasses"
 """How the names begin of the other modules that run in a trace, and decide nothing in it."""
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__"}
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
 
 
 class Uncertain(Exception):
@@ -119,7 +105,7 @@ class Fingerprint:
             self.members |= {id(x): x for x in held if x is not None}
         for kind in {base for x in model.modules() for base in type(x).__mro__}:
             forward = getattr(vars(kind).get("forward"), "__globals__", {})  # It may be decorated.
-            self._libraries |= {_package(kind.__module__), _package(forward.get("__name__"))}
+            self._libraries |= {package_of(kind.__module__), package_of(forward.get("__name__"))}
         self._storages: dict[int, int] = {}
         self._words = {*_ALWAYS_NAMED}
         self._unnamed: dict[str, list[tuple[int, Any, bool]]] = collections.defaultdict(list)
@@ -140,7 +126,7 @@ class Fingerprint:
             return True
         # A module that was not loaded had not been patched, so the library's version covers it.
         return (
-            home not in self._loaded and _package(home) in self._libraries and _is_a_library(home)
+            home not in self._loaded and package_of(home) in self._libraries and is_a_library(home)
         )
 
     def _ref(self, value: Any, is_librarys: bool) -> Any:
@@ -154,7 +140,7 @@ class Fingerprint:
             return tuple([self._ref(x, is_librarys) for x in value])
         if kind in _CONTAINERS and not value:
             return [kind.__name__]
-        if not is_librarys and (package := _impure_package(value)):
+        if not is_librarys and (package := impure_package(value)):
             raise Uncertain(f"it uses {package}")
         if id(value) not in self.positions:
             self.positions[id(value)] = len(self.objects)
@@ -173,7 +159,7 @@ class Fingerprint:
         """The user's members, and those that code has named. The others get rows once it does."""
         named, position = [], self.positions[id(owner)]
         for key, value in members:
-            if key in self._words or not is_librarys or _is_the_users_function(value):
+            if key in self._words or not is_librarys or is_the_users_function(value):
                 named.append((key, value))
             else:
                 self._unnamed[key].append((position, value, is_librarys))
@@ -184,8 +170,8 @@ class Fingerprint:
         if is_stateless(home):
             return str(home).startswith("torch.nn.")
         if not is_librarys:
-            self._libraries.add(_package(home))
-        return _package(home) in self._libraries or not _is_a_library(home)
+            self._libraries.add(package_of(home))
+        return package_of(home) in self._libraries or not is_a_library(home)
 
     def _row(self, x: Any, is_librarys: bool) -> Iterator[Any]:
         ref = functools.partial(self._ref, is_librarys=is_librarys)
@@ -226,10 +212,10 @@ class Fingerprint:
     def _function(self, function: types.FunctionType, is_librarys: bool) -> Iterator[Any]:
         space, code = function.__globals__, function.__code__
         home = str(space.get("__name__"))
-        is_library = _is_a_library(home) or is_installed(code.co_filename)
+        is_library = is_a_library(home) or is_installed(code.co_filename)
         cells = (reachable.attributes(x).values() for x in function.__closure__ or ())
         held = tuple(x for cell in cells for x in cell)
-        yield home, function.__qualname__, _code_digest(code)
+        yield home, function.__qualname__, code_digest(code)
         if is_library and is_stateless(home) and not self._follows(home, True):
             yield self._ref(tuple(filter(callable, held)), True)  # It may be a decorator's wrapper.
             return
@@ -244,15 +230,15 @@ class Fingerprint:
         is_a_models = not is_library or ".modeling_" in home.removeprefix("transformers.")
         self._mention(x for x in (*names, *strings) if is_a_models or x not in _PROVENANCE)
         if not is_library:
-            if unknown := next(filter(_IMPURE_NAMES.fullmatch, names), None):
+            if unknown := next(filter(IMPURE_NAMES.fullmatch, names), None):
                 raise Uncertain(f"{function.__qualname__} uses {unknown}")
             # An attribute's name may also be that of a script's variable, such as a loop's.
-            names = dict.fromkeys(x.argval for x in _steps(codes, "LOAD_GLOBAL", "LOAD_NAME"))
+            names = dict.fromkeys(x.argval for x in instructions(codes, "LOAD_GLOBAL", "LOAD_NAME"))
             space = function.__builtins__ | space
         yield [(name, self._ref(space[name], is_library)) for name in names if name in space]
-        for level, name in (x for inner in codes for x in _imports(inner)):
+        for level, name in (x for inner in codes for x in imports(inner)):
             # Nobody has patched a library's module that is not loaded.
-            if module := _imported(level, name, function.__globals__):
+            if module := imported(level, name, function.__globals__):
                 yield self._ref(module, is_library)
             elif not is_library:
                 raise Uncertain(f"{function.__qualname__} imports {name}")
@@ -264,7 +250,7 @@ class Fingerprint:
             members = [(key, x) for key, x in members if callable(x) or _is_patchable(x)]
             yield self._named(module, members, True)
         elif not is_stateless(home) and self._follows(home, is_librarys):
-            yield self._named(module, members, _is_a_library(home))
+            yield self._named(module, members, is_a_library(home))
 
     def _class(self, kind: type, is_librarys: bool) -> Iterator[Any]:
         yield kind.__module__, kind.__qualname__, self._ref(kind.__bases__, is_librarys)
@@ -272,7 +258,7 @@ class Fingerprint:
         if not (is_part or self._follows(kind.__module__, is_librarys)):
             return
         # A user's patch of a library's class is known by its own file, not by the class's.
-        is_library, members = _is_a_library(kind.__module__), vars(kind).items()
+        is_library, members = is_a_library(kind.__module__), vars(kind).items()
         implicit = (
             (key, x)
             for key, x in members
@@ -305,10 +291,10 @@ class Fingerprint:
             if is_stateless(kind.__module__) or self._follows(kind.__module__, is_librarys):
                 yield self._attributes(x, is_librarys)
         elif wrapped := reachable.own_dict(x).get("__wrapped__"):
-            if is_a(x, reachable.MEMOIZED) and _is_the_users_function(wrapped):
+            if is_a(x, reachable.MEMOIZED) and is_the_users_function(wrapped):
                 raise Uncertain(f"{wrapped.__qualname__} remembers its results")
             yield ref(wrapped)
-        elif _package(kind.__module__) != "stridewise" and not (
+        elif package_of(kind.__module__) != "stridewise" and not (
             is_librarys and reachable.is_record(x)
         ):
             try:
@@ -328,44 +314,10 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(as_bytes(to_host(tensor)).data)
 
 
-def is_installed(path: str) -> bool:
-    """Whether a file is a library's or Python's own, and not the user's."""
-    return "-packages" in path or path.startswith(_STANDARD_LIBRARY)
-
-
-def _is_a_library(home: Any) -> bool:
-    module = sys.modules.get(home)
-    return is_stateless(home) or bool(module and is_installed(str(vars(module).get("__file__"))))
-
-
 def _is_a_registry(value: Any) -> bool:
     """Whether a library notes classes in `value`, which grows with all that the process uses."""
     is_of_classes = type(value) is set and all(is_a(x, type) for x in value)
     return is_of_classes or type(value).__name__ == "_CanRecordRegistry"
-
-
-def _is_the_users_function(value: Any) -> bool:
-    if not is_a(value, types.FunctionType):
-        return False
-    is_library = _is_a_library(value.__globals__.get("__name__"))
-    return not (is_library or is_installed(value.__code__.co_filename))
-
-
-def _impure_package(value: Any) -> str | None:
-    """The package of Python's own that `value` comes from, unless it is known to be pure."""
-    if is_a(value, types.ModuleType):
-        home = vars(value).get("__name__")
-    elif is_a(value, type | types.FunctionType | types.BuiltinFunctionType):
-        home = value.__module__
-    else:
-        home = type(value).__module__
-    package = _package(home)
-    is_impure = is_stateless(package) and package.lstrip("_") not in _PURE_PACKAGES
-    return package if is_impure else None
-
-
-def _package(home: Any) -> str:
-    return str(home).partition(".")[0]
 
 
 def _is_all_attributes(kind: type) -> bool:
@@ -376,26 +328,3 @@ def _is_all_attributes(kind: type) -> bool:
 
 def _is_patchable(value: Any) -> bool:
     return is_a(value, types.ModuleType) and vars(value).get("__name__") in _PATCHABLE
-
-
-def _steps(codes: Iterable[types.CodeType], *opnames: str) -> Iterator[dis.Instruction]:
-    return (x for code in codes for x in dis.get_instructions(code) if x.opname in opnames)
-
-
-def _imports(code: types.CodeType) -> Iterator[tuple[int, str]]:
-    """The level and the name of each module that the code imports itself."""
-    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
-        steps = [*_steps([code], "LOAD_CONST", "LOAD_SMALL_INT", "IMPORT_NAME")]
-        for level, step in zip(steps, steps[2:]):
-            if step.opname == "IMPORT_NAME":
-                yield level.argval, step.argval
-
-
-def _imported(level: int, name: str, space: dict[str, Any]) -> Any:
-    package = str(space.get("__package__")).rsplit(".", level - 1)[0] if level else ""
-    return sys.modules.get(".".join(filter(None, (package, name))))
-
-
-def _code_digest(code: types.CodeType) -> bytes:
-    # Later versions of the format depend on reference counts.
-    return hashlib.sha1(marshal.dumps(code, 2), usedforsecurity=False).digest()

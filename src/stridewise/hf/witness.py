@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stridewise.frontend.state.buffers import is_small
-from stridewise.hf.fingerprint import is_installed
+from stridewise.hf.bytecode import is_installed
 from stridewise.support.contexts import setting
 from stridewise.torch_private import (
     DisableTorchFunction,
