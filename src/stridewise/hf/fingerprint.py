@@ -11,6 +11,7 @@ The user's code may use only those parts of Python that are known to read nothin
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextvars
 import enum
@@ -234,7 +235,7 @@ class Fingerprint:
                 raise Uncertain(f"{function.__qualname__} uses {unknown}")
             # An attribute's name may also be that of a script's variable, such as a loop's.
             names = dict.fromkeys(x.argval for x in instructions(codes, "LOAD_GLOBAL", "LOAD_NAME"))
-            space = function.__builtins__ | space
+            space = vars(builtins) | space
         yield [(name, self._ref(space[name], is_library)) for name in names if name in space]
         for level, name in (x for inner in codes for x in imports(inner)):
             # Nobody has patched a library's module that is not loaded.
