@@ -16,18 +16,9 @@ from stridewise.frontend.state.reachable import is_a, is_stateless
 
 _PURE_PACKAGES = {
     *("abc", "argparse", "builtins", "cmath", "collections", "contextlib", "contextvars", "copy"),
-    *(
-        "copyreg",
-        "dataclasses",
-        "decimal",
-        "enum",
-        "fractions",
-        "functools",
-        "inspect",
-        "itertools",
-    ),
+    *("copyreg", "dataclasses", "decimal", "enum", "fractions", "functools", "inspect"),
     *("logging", "math", "numbers", "operator", "re", "reprlib", "types", "typing", "warnings"),
-    *("numpy", "stridewise", "sympy", "torch", "weakref"),
+    *("itertools", "numpy", "stridewise", "sympy", "torch", "weakref"),
 }
 """Those of the stateless packages that the user's code may use. The others read files or clocks."""
 IMPURE_NAMES = re.compile(

@@ -12,8 +12,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from stridewise import coords
 from stridewise.coords import Check, Index, Var, unproved
 from stridewise.coords.loops import extents, rebound
@@ -33,6 +31,7 @@ from stridewise.ir.scalar import (
     walk,
 )
 from stridewise.support.contexts import setting
+from stridewise.weights.store import stacked
 
 N = TypeVar("N", bound=Node)
 
@@ -54,7 +53,7 @@ class Weight(Value):
         """Passes read this, and only packing reads `arrays`, so `noting_reads` misses nothing."""
         if (names := _read.get()) is not None:
             names.update(self.sources)
-        return np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0]
+        return stacked(self.arrays)
 
 
 @contextlib.contextmanager

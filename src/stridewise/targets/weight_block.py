@@ -23,7 +23,7 @@ from stridewise.runtime.cpu.machine import usable_cores
 from stridewise.runtime.plan import WEIGHTS, Address
 from stridewise.support.contexts import setting
 from stridewise.weights.packing import Packing, pack, packed_bytes
-from stridewise.weights.store import Packed, WeightStore, without_repeats
+from stridewise.weights.store import Packed, WeightStore, stacked, without_repeats
 
 _MOST_THREADS = 8
 _FEWEST_SHARED_BYTES = 1 << 14
@@ -71,8 +71,7 @@ class Slot:
         return self.sources, self.packing, self.size, *samples
 
     def fill(self, memory: Array) -> None:
-        data = np.stack(self.arrays) if len(self.arrays) > 1 else self.arrays[0]
-        pack(data, self.packing, memory)
+        pack(stacked(self.arrays), self.packing, memory)
 
     def live_copy(self) -> Array | None:
         """Another build's piece that has exactly this slot's bytes."""

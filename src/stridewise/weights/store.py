@@ -38,6 +38,11 @@ def literal(data: Array) -> bytes | None:
     return bytes(data.flat[0].tobytes()) if data.size == 1 or is_splat(data) else None
 
 
+def stacked(arrays: Sequence[Array]) -> Array:
+    """Several arrays as a stack, or the only one as it is."""
+    return np.stack(arrays) if len(arrays) > 1 else arrays[0]
+
+
 def without_repeats(data: Array) -> Array:
     """The one element of a splat, or all of any other array."""
     return np.asarray(data.flat[0]) if is_splat(data) else data

@@ -28,6 +28,7 @@ from stridewise.ir.stages import Banded, Drawn, Reduce, find, inside
 from stridewise.ir.twister import BLOCK
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel, tail_of
+from stridewise.schedules.cpu.attention.scores import store_scores
 from stridewise.schedules.cpu.attention.softmax import BLOCK_KEYS, Block, Place
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.draws import Twister
@@ -224,17 +225,9 @@ class _Emitter:
         return self.key.extent
 
     def _score(self, band: _Band, block: Block) -> None:
-        b, tile = self.b, self.scoring
-        column, row_tiles = b.placeholder(tile.nr), b.bind(ceil_div(band.rows, tile.mr))
-        for dot, into in zip(self.dots, self.bands):
-            k = dot.depth
-            with b.loop(ceil_div(block.count, tile.nr)) as panel, b.loop(row_tiles) as t:
-                rows = [load(dot.rows, (t * tile.mr + i) * k.extent + k) for i in range(tile.mr)]
-                start = (block.first + panel * tile.nr) * k.extent
-                keys = load(dot.keys, start + k * tile.nr + column)
-                scores = microkernel(b, tile, rows, keys, column, [k])
-                offset = t * tile.mr * self.stride + panel * tile.nr
-                store_accumulators(b, scores, into, offset, self.stride)
+        for dot, scores in zip(self.dots, self.bands):
+            factors, into = (dot.rows, dot.keys), (scores, self.stride)
+            store_scores(self.b, self.scoring, dot.depth, factors, into, band.rows, block)
 
     def _weigh(self, band: _Band, block: Block, first_draw: Index) -> None:
         """Replace the dot products by the weights. Each statistic leaves its terms for the next."""

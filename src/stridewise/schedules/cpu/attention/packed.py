@@ -18,6 +18,7 @@ from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import tail_of
 from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.kernel.words import bf16_pair
+from stridewise.schedules.cpu.attention.scores import store_scores
 from stridewise.schedules.cpu.attention.softmax import (
     BLOCK_KEYS,
     Block,
@@ -106,15 +107,8 @@ class Packed(OnlineSoftmax):
         return b.bind(begin // self.grain) * self.grain, end
 
     def score(self, queries: Queries, block: Block) -> None:
-        b, tile, k = self.b, self.scoring, self.depth
-        column, row_tiles = b.placeholder(tile.nr), b.bind(ceil_div(queries.count, tile.mr))
-        with b.loop(ceil_div(block.count, tile.nr)) as panel, b.loop(row_tiles) as t:
-            rows = [load(self.queries, (t * tile.mr + i) * k.extent + k) for i in range(tile.mr)]
-            start = (block.first + panel * tile.nr) * k.extent
-            keys = load(self.keys, start + k * tile.nr + column)
-            scores = microkernel(b, tile, rows, keys, column, [k])
-            offset = t * tile.mr * self.block_keys + panel * tile.nr
-            store_accumulators(b, scores, self.weights, offset, self.block_keys)
+        factors, into = (self.queries, self.keys), (self.weights, self.block_keys)
+        store_scores(self.b, self.scoring, self.depth, factors, into, queries.count, block)
 
     def add_values(self, queries: Queries, block: Block) -> None:
         b, tile = self.b, self.summing
