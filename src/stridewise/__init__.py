@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "Compiled": "saving",
+    "DeviceArray": "runtime.gpu.arrays",
     "Error": "errors",
     "InputError": "errors",
     "MismatchError": "errors",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from stridewise.mlir.read.module import parse as parse
     from stridewise.narrowing import Narrow as Narrow
     from stridewise.passes.program.morph import morph as morph
+    from stridewise.runtime.gpu.arrays import DeviceArray as DeviceArray
     from stridewise.saving import Compiled as Compiled
     from stridewise.saving import Module as Module
     from stridewise.support.version import __version__ as __version__

@@ -72,12 +72,12 @@ def _parts(
     block: Array, mapping: mmap.mmap | None, starts: Sequence[int], sizes: Sequence[int]
 ) -> list[Array]:
     if mapping is None:
-        return [_lent(block[start : start + size]) for start, size in zip(starts, sizes)]
+        return [lend(block[start : start + size]) for start, size in zip(starts, sizes)]
     first = block.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
     pages = [_Page(mapping, first + start) for start in range(0, block.size, HUGE_PAGE)]
     parts = []
     for start, size in zip(starts, sizes):
-        parts.append(_lent(block[start : start + size]))
+        parts.append(lend(block[start : start + size]))
         covered = pages[start // HUGE_PAGE : math.ceil((start + size) / HUGE_PAGE)]
         weakref.finalize(parts[-1], covered.clear).atexit = False
     return parts
@@ -116,7 +116,7 @@ def _allocate(size: int) -> tuple[Array, mmap.mmap | None]:
     return memory[start : start + size], mapping
 
 
-def _lent(memory: Array) -> Array:
+def lend(memory: Array) -> Array:
     """The same bytes, as an array that lives as long as any view that NumPy derives from it."""
     return np.frombuffer(memory.data, np.uint8)
 
@@ -143,7 +143,7 @@ class Recycler:
             spares = (x._give(size, size) for x in others)
             if (block := next((x for x in spares if x is not None), None)) is None:
                 block = allocate(size)
-        lent = np.frombuffer(block.data, dtype.numpy, math.prod(shape))  # Lent, as by `_lent`.
+        lent = np.frombuffer(block.data, dtype.numpy, math.prod(shape))  # Lent, as by `lend`.
         weakref.finalize(lent, self._spare.append, block).atexit = False
         return lent.reshape(shape)
 

@@ -12,6 +12,7 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime import effects
+from stridewise.runtime.gpu.arrays import DeviceArray
 from stridewise.runtime.placement import find_clash, identical_pairs, storage_views
 from stridewise.runtime.sizing import CACHED_SHAPES
 from stridewise.runtime.tensors import (
@@ -62,6 +63,8 @@ class Caller:
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], threads: int = 1) -> Any:
         signature = self.signature
         given, size_arguments = signature.flatten(args, kwargs)
+        if DeviceArray in map(type, given):
+            given = [x.numpy() if type(x) is DeviceArray else x for x in given]
         decides = len(given) > len(signature.state) or any(map(is_on_gpu, given))
         framework = self._choose_framework(given) if decides else _default_framework(signature)
         if framework is not NUMPY:

@@ -1,0 +1,115 @@
+"""An array that stays on a GPU between calls, and that the host can still read and write."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+import numpy as np
+
+from stridewise.dtypes import Array
+from stridewise.runtime.allocation import allocate, lend
+from stridewise.runtime.tensors import to_host
+
+
+class Mirror(Protocol):
+    """A device's copy of an array's bytes. Its memory is freed with it."""
+
+    def upload(self, data: Array) -> None: ...
+
+    def download(self, data: Array) -> None: ...
+
+
+_Mirror = TypeVar("_Mirror", bound=Mirror)
+
+
+class DeviceArray:
+    """An argument that moves to the GPU at its first call, and is updated there.
+
+    `numpy()` brings it back. While that array or a view of it is alive, calls treat this one as
+    any other array on the host, so no view ever shows old values. On the CPU it is only an array.
+    """
+
+    def __init__(self, values: Any) -> None:
+        """Copy an array or a tensor."""
+        array = to_host(values, "values")
+        self._start(array.shape, array.dtype)
+        self.numpy()[...] = array
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: Any) -> DeviceArray:
+        """`dtype` is one of NumPy's."""
+        array = cls.__new__(cls)
+        array._start(tuple(shape), np.dtype(dtype))
+        return array
+
+    def _start(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._bytes = allocate(math.prod(shape) * dtype.itemsize)
+        self._loan: Callable[[], Array | None] = lambda: None
+        self._mirror: Mirror | None = None
+        self._place: Hashable = None
+        self._is_host_current, self._is_mirror_current = True, False
+        self._lock = threading.Lock()
+
+    def numpy(self) -> Array:
+        """The array itself, to read or write. Let go of it, or it travels with every call."""
+        with self._lock:
+            self._fetch()
+            self._is_mirror_current = False
+            if (loan := self._loan()) is None:
+                self._loan = weakref.ref(loan := lend(self._bytes))
+        return loan.view(self.dtype).reshape(self.shape)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether a result of `numpy`, or a view of one, is alive."""
+        return self._loan() is not None
+
+    @property
+    def footprint(self) -> Array:
+        """The host's memory, for its address and its type. Its values may be old."""
+        return self._bytes.view(self.dtype).reshape(self.shape)
+
+    @contextlib.contextmanager
+    def mirrored(
+        self, place: Hashable, new_mirror: Callable[[int], _Mirror], is_written: bool
+    ) -> Iterator[_Mirror]:
+        """The current values on a device, for one call. `new_mirror` takes a size in bytes.
+
+        There is one mirror at a time, so the array goes through the host to another `place`.
+        """
+        with self._lock:
+            if self._mirror is None or place != self._place:
+                self._fetch()
+                self._mirror, self._is_mirror_current = None, False
+                self._mirror, self._place = new_mirror(self._bytes.size), place
+            mirror = self._mirror
+            if not self._is_mirror_current:
+                mirror.upload(self._bytes)
+                self._is_mirror_current = not self.is_lent
+        try:
+            yield cast(_Mirror, mirror)
+        finally:
+            if is_written:  # A call that fails may have written too.
+                with self._lock:
+                    self._is_host_current, self._is_mirror_current = False, True
+
+    def _fetch(self) -> None:
+        if not self._is_host_current:
+            assert self._mirror
+            self._mirror.download(self._bytes)
+            self._is_host_current = True
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceArray, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({list(self.shape)}, {self.dtype})"
