@@ -18,6 +18,7 @@ TOUR = Path(__file__).with_name("tour.py")
 ELSEWHERE = """
 import mmap, os, runpy, sys
 del os.sched_getaffinity, os.register_at_fork, os.fork, mmap.MADV_HUGEPAGE, mmap.MAP_PRIVATE
+os.environ.pop("OMP_NUM_THREADS", None)
 
 def hide(event, arguments):
     if event == "open" and str(arguments[0]).startswith(("/proc", "/sys")):

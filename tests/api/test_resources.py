@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from oracle import check
 from torch import nn
 
 import stridewise as sw
-from stridewise.runtime.cpu.machine import quota_cores
 
 
 class Tied(nn.Module):
@@ -74,21 +72,3 @@ def test_heavy_kernels_have_work_for_64_threads(model: nn.Module, shape: tuple[i
         compiled = sw.compile(model.eval(), (torch.randn(shape),), fast_algorithms=fast_algorithms)
         steps = compiled.executable.parts[0].run.plan.steps
         assert min(step.work[0] for step in steps if step.flops > 1e7) >= fewest
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("3:cpu:/job", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ("", {}, None),
-    ],
-)
-def test_quotas_are_read(tmp_path: Path, membership: str, files: dict, cores: int | None) -> None:
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": membership, **contents}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert quota_cores(tmp_path) == cores if cores else quota_cores(tmp_path) > 1 << 30

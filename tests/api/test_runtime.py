@@ -66,16 +66,22 @@ def test_threads_follow_torch_unless_set(compiled: sw.Compiled) -> None:
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
-def test_without_torch_threads_follow_the_affinity() -> None:
+def test_without_torch_threads_follow_the_affinity_or_omp_num_threads() -> None:
     script = """
 import os, sys
 import stridewise as sw
 from stridewise.signature import Signature
+os.environ.pop("OMP_NUM_THREADS", None)
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 compiled = sw.compile(sw.Program((), (), (), Signature.plain([], 0)))
-print(compiled.threads, "torch" in sys.modules)
+print(compiled.threads, "torch" in sys.modules, flush=True)
+if os.fork():
+    os.wait()
+else:
+    os.environ["OMP_NUM_THREADS"] = "3"
+    print(compiled.threads)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 False\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 False\n3\n"
 
 
 SCATTERED = """

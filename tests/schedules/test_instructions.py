@@ -310,5 +310,5 @@ def test_a_chip_with_no_faster_bfloat16_keeps_the_kernels_of_f32(chip) -> None:
 
 def test_arms_features_are_read_from_the_system(monkeypatch) -> None:
     monkeypatch.setattr(machine.sys, "platform", "linux")
-    monkeypatch.setattr(machine, "_text", lambda _: "Features\t: fp asimd asimddp svebf16 i8mm\n")
+    monkeypatch.setattr(machine.linux, "text", lambda _: "Features\t: fp asimddp svebf16 i8mm\n")
     assert machine.arm_features() == {"dotprod", "i8mm"}

@@ -20,7 +20,7 @@ import numpy as np
 
 from stridewise.ir.program import Operation, Origin, Program, Value
 from stridewise.ir.stages import noting_reads
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import usable_cpus
 from stridewise.runtime.executable import Part
 from stridewise.runtime.llvm.codegen import start_a_worker
 from stridewise.runtime.sizing import PlanRunner
@@ -148,7 +148,7 @@ def _digests(weights: WeightStore, names: list[str]) -> dict[str, bytes]:
     def digest(name: str) -> bytes:
         return hashlib.sha1(as_bytes(weights[name]).data, usedforsecurity=False).digest()
 
-    with ThreadPoolExecutor(usable_cores()) as threads:
+    with ThreadPoolExecutor(usable_cpus()) as threads:
         return dict(zip(names, threads.map(digest, names)))
 
 

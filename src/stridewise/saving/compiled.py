@@ -11,7 +11,7 @@ from typing import Any
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import PortableProgram
 from stridewise.coords import evaluate, variables
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import default_threads
 from stridewise.runtime.cpu.pool import MAX_THREADS, check_threads
 from stridewise.runtime.executable import Choice, Executable, Fallback, Repeat
 from stridewise.runtime.report import Checked, Report
@@ -34,11 +34,11 @@ class Compiled:
 
     @property
     def threads(self) -> int:
-        """How many threads a call may use. Set it to None to follow torch, or the CPU affinity."""
+        """How many threads a call may use. Set it to None to follow torch, or else the cores."""
         if self.fixed_threads:
             return self.fixed_threads
         torch = sys.modules.get("torch")
-        return min(torch.get_num_threads() if torch else usable_cores(), MAX_THREADS)
+        return min(torch.get_num_threads() if torch else default_threads(), MAX_THREADS)
 
     @threads.setter
     def threads(self, threads: int | None) -> None:

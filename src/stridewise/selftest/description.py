@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 import platform
 from importlib import metadata
 
 import llvmlite.binding as llvm
 
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import default_threads, described_cores
 from stridewise.support.version import __version__
 from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.families import find_target
@@ -27,7 +26,8 @@ def machine(target: str) -> dict[str, str]:
         "system": platform.platform(),
         "cpu": f"{cpu.tuning} ({cpu.machine.triple})",
         "features": " ".join(cpu.machine.features),
-        "cores": f"{usable_cores()} usable of {os.cpu_count()}",
+        "cores": described_cores(),
+        "threads": f"{default_threads()} without torch",
         "memory": "L1 {} KiB, L2 {} KiB, pages of {} KiB".format(*sizes),
     }
     if isinstance(found, GpuTarget) and found.chip.family != "webgpu":

@@ -19,7 +19,7 @@ import numpy as np
 from stridewise.dtypes import Array
 from stridewise.ir.stages import Weight
 from stridewise.runtime.allocation import Reserve, aligned, allocate_parts
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import usable_cpus
 from stridewise.runtime.plan import WEIGHTS, Address
 from stridewise.support.contexts import setting
 from stridewise.weights.packing import Packing, pack, packed_bytes
@@ -45,7 +45,7 @@ def memory_reserved(weights: WeightStore) -> Iterator[None]:
     keys: Any = [x.key for x in _live.valuerefs()]
     shared = {name for sources, *_ in keys for name in sources}
     size = sum(without_repeats(x).nbytes for name, x in weights.items() if name not in shared)
-    reserve = Reserve(size) if size >= _FEWEST_RESERVED_BYTES and usable_cores() > 1 else None
+    reserve = Reserve(size) if size >= _FEWEST_RESERVED_BYTES and usable_cpus() > 1 else None
     try:
         with setting(_reserve, reserve):
             yield
@@ -101,7 +101,7 @@ class Weights:
 def filled(slots: Sequence[Slot]) -> tuple[Packed, ...]:
     """The pieces, each where a live build has it already, or else in one new block."""
     large = [slot for slot in slots if slot.size >= _FEWEST_SHARED_BYTES]
-    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+    with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as threads:
         copies = zip(large, threads.map(Slot.live_copy, large))
         memory = {slot: copy for slot, copy in copies if copy is not None}
         new = [slot for slot in slots if slot not in memory]

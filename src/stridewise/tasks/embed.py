@@ -11,7 +11,7 @@ import numpy as np
 
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
-from stridewise.runtime.cpu.machine import quota_cores
+from stridewise.runtime.cpu.cores import quota_cores
 from stridewise.saving import Module
 from stridewise.tasks.preprocessor import Preprocessor
 from stridewise.tasks.task import Task

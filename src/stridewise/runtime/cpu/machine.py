@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import llvmlite.binding as llvm
+
+from stridewise.runtime.cpu.topology import linux, macos
 
 _ARM_FEATURES = {
     "dotprod": ("asimddp", "FEAT_DotProd"),
@@ -59,50 +59,13 @@ def host() -> tuple[str, str, frozenset[str]]:
 def arm_features() -> set[str]:
     """Which of Arm's matrix instructions the system reports. LLVM does not look for them."""
     if sys.platform == "darwin":
-        return {
-            name for name, (_, key) in _ARM_FEATURES.items() if _sysctl(f"hw.optional.arm.{key}")
-        }
-    listed = _text(Path("/proc/cpuinfo")).split()
+        keys = {name: f"hw.optional.arm.{key}" for name, (_, key) in _ARM_FEATURES.items()}
+        return {name for name, key in keys.items() if macos.number(key)}
+    listed = linux.text("proc/cpuinfo").split()
     return {name for name, (word, _) in _ARM_FEATURES.items() if word in listed}
-
-
-def _sysctl(key: str) -> int:
-    """An integer that macOS reports, or zero if it has no such key."""
-    value = ctypes.c_int()
-    size = ctypes.c_size_t(ctypes.sizeof(value))
-    arguments = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-    ctypes.CDLL(None).sysctlbyname(key.encode(), *arguments)
-    return value.value
 
 
 def may_use_tiles() -> bool:
     """Ask Linux for AMX's registers. Without its consent, their first use kills the process."""
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
-
-
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, quota_cores())
-
-
-@functools.cache
-def quota_cores(root: Path = Path("/")) -> int:
-    """How many cores' worth of time the process's control groups allow it, rounded up."""
-    limits = [sys.maxsize]
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        mount = root / "sys/fs/cgroup" / controllers
-        for folder in (mount / x for x in (Path(group[1:]), *Path(group[1:]).parents)):
-            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # Versions 2 and 1.
-            match " ".join(_text(folder / name) for name in names).split():
-                case [quota, period] if quota.isdigit():
-                    limits.append(-(-int(quota) // int(period)))
-    return min(limits)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -14,8 +14,9 @@ from stridewise.coords import Index, Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error
 from stridewise.runtime.allocation import HUGE_PAGE, Recycler, aligned, allocate
+from stridewise.runtime.cpu.cores import quota_cores
 from stridewise.runtime.cpu.layouts import arranged
-from stridewise.runtime.cpu.machine import Machine, quota_cores
+from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.cpu.pool import shared_pool
 from stridewise.runtime.llvm.library import Library
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR, IMMEDIATE, WEIGHTS, Plan

@@ -21,7 +21,7 @@ from typing import Any
 
 from stridewise.dtypes import Array
 from stridewise.errors import Error
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import usable_cpus
 from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.support import cache
@@ -63,7 +63,7 @@ class CodeObjects:
 
     def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
         objects = build_objects((function.text for function in functions), self.machine)
-        with ThreadPoolExecutor(usable_cores()) as threads:
+        with ThreadPoolExecutor(usable_cpus()) as threads:
             return list(threads.map(link, objects))
 
 

@@ -21,7 +21,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from stridewise.errors import Error
-from stridewise.runtime.cpu.machine import Machine, usable_cores
+from stridewise.runtime.cpu.cores import usable_cpus
+from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.llvm import worker as llvm_worker
 from stridewise.support import cache, forking
 from stridewise.support.processes import ending, interpreters
@@ -138,7 +139,7 @@ def build_objects(
         _idle.append(worker)
         return code
 
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS))
+    threads = ThreadPoolExecutor(min(usable_cpus(), _MOST_WORKERS))
     try:
         return list(threads.map(build, modules))
     finally:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from stridewise.errors import UnsupportedError
+from stridewise.runtime.cpu.cores import performance_caches
 from stridewise.runtime.cpu.machine import Machine, host
 from stridewise.schedules.cpu.chip import AVX2, AVX512, NEON, SSE2, Chip, VectorUnit
 
@@ -82,14 +82,6 @@ def _this_cpu() -> Cpu:
     architecture, name, features = host()
     if architecture not in ("x86_64", "aarch64"):
         raise UnsupportedError(f"Stridewise builds for x86-64 and AArch64, not for {architecture}.")
-    model = _NAMED.get(name, _UNLISTED)
-    l1_bytes, l2_bytes = _cache_bytes(0) or model.l1_bytes, _cache_bytes(2) or model.l2_bytes
+    model, caches = _NAMED.get(name, _UNLISTED), performance_caches()
+    l1_bytes, l2_bytes = caches.l1_bytes or model.l1_bytes, caches.l2_bytes or model.l2_bytes
     return _cpu(name, replace(model, features=features, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
-
-
-def _cache_bytes(index: int) -> int | None:
-    try:
-        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
-        return int(size.strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return None

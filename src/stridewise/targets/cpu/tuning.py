@@ -19,7 +19,7 @@ from stridewise.dtypes import Array
 from stridewise.errors import UnsupportedError
 from stridewise.ir.nests import Nest, Nests
 from stridewise.ir.scalar import Node, walk
-from stridewise.runtime.cpu.machine import usable_cores
+from stridewise.runtime.cpu.cores import working_cores
 from stridewise.runtime.cpu.runner import MachineCode
 from stridewise.runtime.cpu.timing import Profiler
 from stridewise.runtime.plan import Plan
@@ -126,5 +126,5 @@ def _race(nests: Nests, *plans: Plan[MachineCode]) -> list[Array]:
     while runs <= _FEWEST_RUNS or time.monotonic() < deadline:
         runs += 1
         for profiler in profilers:
-            profiler.run(inputs, sizes, usable_cores())
+            profiler.run(inputs, sizes, working_cores())
     return [profiler.seconds() for profiler in profilers]

@@ -1,0 +1,1 @@
+"""What each operating system tells about the cores: their kinds, their CPUs and their caches."""
