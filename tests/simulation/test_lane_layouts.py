@@ -1,7 +1,8 @@
 """The matrix instructions' layouts, against the formulas in the vendors' manuals.
 
 NVIDIA's are in the PTX ISA, under "Matrix Fragments for mma.m16n8k8", "m16n8k16" and "m16n8k32".
-AMD's are in the MI300 Instruction Set Architecture, section 7.1.4.
+AMD's are in the MI300 Instruction Set Architecture, section 7.1.4. Composable Kernel's
+`mfma_type` describes the deeper instructions of gfx950 by the same formulas.
 """
 
 import itertools
@@ -16,6 +17,7 @@ from stridewise.targets.gpu.chips import find_gpu
 INSTRUCTIONS = [
     *find_gpu("cuda:sm_90+tf32").matrices,
     *find_gpu("amdgpu:gfx942").matrices,
+    *find_gpu("amdgpu:gfx950").matrices,
 ]
 Places = dict[tuple[int, int], tuple[int, int]]
 """The row and the column of each (item, lane). B is k by n, as in the manuals."""

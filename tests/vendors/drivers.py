@@ -213,7 +213,8 @@ class StandIn(ABC):
 
         def run() -> None:
             assert function - 1 in self.modules, "the module was unloaded while it was in use"
-            self._emulator.run(kernel, values, shape[0], shared_bytes, self._blocks(device))
+            memory = self._blocks(device)
+            self._emulator.run(kernel, values, shape[0], shared_bytes, memory, self.chip)
 
         self.streams[device, stream].append(run)
 
@@ -317,7 +318,7 @@ class Hip(StandIn):
         return self.thread.device
 
     def _shared_limit(self, function: int) -> int:
-        return 64 << 10
+        return (160 if self.chip == "gfx950" else 64) << 10
 
     def hipGetLastError(self) -> int:
         status, self.thread.last_error = self.thread.last_error, 0
@@ -338,7 +339,7 @@ class Hip(StandIn):
         header = np.frombuffer(ctypes.string_at(image, 64), "<u2").tolist()
         # A shared object for AMDGPU under the HSA ABI, in version 5 of the code object format.
         assert (header[8], header[9], header[3] >> 8, header[4] & 0xFF) == (3, 224, 64, 3)
-        if header[24] & 0xFF != {"gfx90a": 0x3F, "gfx942": 0x4C}[self.chip]:
+        if header[24] & 0xFF != {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F}[self.chip]:
             raise Status(NO_BINARY_FOR_GPU)
         size = header[20] + (header[21] << 16) + header[29] * header[30]  # Section headers end it.
         self._load(result, ctypes.string_at(image, size))

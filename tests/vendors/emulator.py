@@ -34,7 +34,7 @@ INTRINSICS = {
     r"amdgcn.raw.ptr.buffer.store": "buffer_store",
     r"amdgcn.ds.bpermute": "backward_permute",
     r"amdgcn.sched.barrier": "nothing",
-    r"amdgcn.mfma.f32.16x16x(4f32|16f16|16bf16.1k|32(.fp8|.bf8){2})": "mfma",
+    r"amdgcn.mfma.f32.16x16x(4f32|16f16|16bf16.1k|32.b?f16|32(.fp8|.bf8){2})": "mfma",
 }
 TYPE = r"(?:<\d+ x \w+>|\{[^}]*\}|\w+)"
 CALL = re.compile(rf"call (?:range\(.*?\) )?({TYPE}) @llvm\.((?:nvvm|amdgcn)\.[\w.]+)\((.*)\)")
@@ -58,7 +58,7 @@ class Emulator:
         source = Path(__file__).with_suffix(".c")
         self._library = library = build_library(compiler, source, folder / "emulator.so")
         pointer, number = ctypes.c_void_p, ctypes.c_int
-        library.run.argtypes = pointer, pointer, number, number, number, number, pointer, number
+        library.run.argtypes = pointer, pointer, *[number] * 4, pointer, number, ctypes.c_char_p
         library.run.restype = ctypes.c_char_p
         for name in {*INTRINSICS.values(), "check_global", "check_shared", "emulated_shared"}:
             llvm.add_symbol(f"gpu.{name}", ctypes.cast(getattr(library, name), pointer).value)
@@ -70,12 +70,21 @@ class Emulator:
         groups: int,
         added_shared_bytes: int,
         memory: Sequence[tuple[int, int]],
+        chip: str,
     ) -> None:
-        """`memory` has the address and the size of all that the kernel may touch."""
+        """`memory` has the address and the size of all that the kernel may touch.
+
+        `chip` is the GPU that runs it, which decides what the bytes of FP8 mean.
+        """
         words, ranges = np.array(arguments, np.int64), np.array(memory, np.int64)
         shape = groups, kernel.threads, kernel.wave, kernel.shared_bytes + added_shared_bytes
         why = self._library.run(
-            kernel.address, words.ctypes.data, *shape, ranges.ctypes.data, len(ranges)
+            kernel.address,
+            words.ctypes.data,
+            *shape,
+            ranges.ctypes.data,
+            len(ranges),
+            chip.encode(),
         )
         if why:
             raise Fault(f"{kernel.name}: {why.decode()}")

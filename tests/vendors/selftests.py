@@ -48,7 +48,7 @@ def test_webgpu():
     assert main(["selftest", "--target", "webgpu"]) == 0
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_90+tf32", "amdgpu:gfx942"])
+@pytest.mark.parametrize("target", ["cuda:sm_90+tf32", "amdgpu:gfx942", "amdgpu:gfx950"])
 def test_a_stand_in_driver(target, plug_in):
     plug_in(target.partition("+")[0])
     with reaching_every_schedule(gpu):

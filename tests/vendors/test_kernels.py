@@ -12,6 +12,7 @@ from oracle import assert_close
 
 import stridewise as sw
 from stridewise.dtypes import bf16, f32, i8, i64
+from stridewise.targets.gpu import chips
 from stridewise.targets.llvm.gpu import GpuPrinter
 from vendors.programs import EXAMPLES, FLOAT8, example
 
@@ -58,6 +59,38 @@ def test_every_finite_float8_code_keeps_its_value(dtype, machine):
     args = values.to(dtype), torch.eye(32).to(dtype)
     compiled = machine.compile(lambda x, y: x.float() @ y.float().T, *args)
     assert torch.equal(machine.call(compiled, *args), values)
+
+
+def on_every_code(dtype, machine):
+    """What a cast and a product make of a variant's codes, and what eager does."""
+
+    def model(codes, finite, identity):
+        return codes.float(), finite.float() @ identity.float().T
+
+    codes = torch.arange(256, dtype=torch.uint8).view(8, 32).view(dtype)
+    args = codes, codes.float().nan_to_num(0, 0, 0).to(dtype), torch.eye(32).to(dtype)
+    return machine.call(machine.compile(model, *args, check=False), *args), model(*args)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+def test_gfx950_reads_ocp_codes_and_converts_the_others(dtype, plug_in):
+    results = on_every_code(dtype, plug_in("amdgpu:gfx950"))
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_emulator_reads_float8_as_its_chip_does(plug_in, monkeypatch):
+    """A compiler that took gfx950 for gfx942 would be out by one in each exponent's bias."""
+    monkeypatch.setitem(chips._GPUS, "gfx950", replace(chips._GPUS["gfx942"], name="gfx950"))
+    (cast, product), (expected, _) = on_every_code(torch.float8_e4m3fnuz, plug_in("amdgpu:gfx950"))
+    assert torch.equal(cast[1], 2 * expected[1]) and torch.equal(product[1], 4 * expected[1])
+
+
+@pytest.mark.parametrize("name", ["gemm_bf16", "attention_f16"])
+def test_the_deeper_instructions_of_gfx950(name, plug_in):
+    machine, (program, args, expected) = plug_in("amdgpu:gfx950"), example(name)
+    compiled = machine.compile(program)
+    assert re.search(r"v_mfma_f32_16x16x32_b?f16", compiled.source())
+    assert_close(machine.call(compiled, *args), expected)
 
 
 def test_four_bit_weights(machine):

@@ -247,7 +247,9 @@ def test_cuda_alone_means_the_best_code_for_all_gpus(listing, chip, tmp_path, mo
     assert find_gpu("cuda:sm_89").name == "sm_89"
 
 
-@pytest.mark.parametrize(("version", "chip"), [(90402, "gfx942"), (90010, "gfx90a")])
+@pytest.mark.parametrize(
+    ("version", "chip"), [(90402, "gfx942"), (90010, "gfx90a"), (90500, "gfx950")]
+)
 def test_amdgpu_alone_means_the_first_gpu_that_is_known(version, chip, tmp_path, monkeypatch):
     for node, number in {"0": 0, "1": 110000, "2": version, "10": 90402}.items():
         (tmp_path / node).mkdir()
@@ -259,10 +261,10 @@ def test_amdgpu_alone_means_the_first_gpu_that_is_known(version, chip, tmp_path,
 def test_an_amd_gpu_that_is_not_listed_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(installed, "_AMD_NODES", tmp_path)
     assert find_gpu("amdgpu").name == "gfx90a"  # With no GPU, the code is for another machine.
-    for node, number in enumerate((0, 90500, 90500, 110000)):
+    for node, number in enumerate((0, 90008, 90008, 110000)):
         (folder := tmp_path / str(node)).mkdir()
         (folder / "properties").write_text(f"gfx_target_version {number}\n")
     for target in ("amdgpu", "amdgpu:depth3"):
-        with pytest.raises(sw.UnsupportedError, match="AMD GPU, gfx950, gfx1100, only for gfx90a"):
+        with pytest.raises(sw.UnsupportedError, match="AMD GPU, gfx908, gfx1100, only for gfx90a"):
             find_gpu(target)
     assert find_gpu("amdgpu:gfx942").name == "gfx942"

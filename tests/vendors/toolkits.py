@@ -12,7 +12,7 @@ import stridewise as sw
 
 _NVIDIA = Path(sysconfig.get_path("platlib"), "nvidia/cu13")
 """Where NVIDIA's wheels put the toolkit, off the PATH."""
-CHIPS = ["cuda:sm_80", "cuda:sm_90", "amdgpu:gfx90a", "amdgpu:gfx942"]
+CHIPS = ["cuda:sm_80", "cuda:sm_90", "amdgpu:gfx90a", "amdgpu:gfx942", "amdgpu:gfx950"]
 MATRIX_PRODUCT = r"[HQ]MMA|v_mfma"
 _BRANCH = r"BRA.*\((\.L_x_\d+)\)|s_c?branch\w* (L\d+)"
 _LABEL = r"^(\.L_x_\d+):|<(L\d+)>:"

@@ -95,15 +95,15 @@ def mma(a: DType, b: DType) -> MatrixInstruction:
     )
 
 
-def mfma(a: DType, b: DType) -> MatrixInstruction:
+def mfma(a: DType, b: DType, k: int) -> MatrixInstruction:
     """AMD's `v_mfma_f32_16x16x*`."""
-    count = 1 if a == f32 else 8 // a.itemsize
+    count = k // 4
     line, quarter = THREAD % 16, THREAD // 16
     return MatrixInstruction(
         wave=64,
         m=16,
         n=16,
-        k=4 * count,
+        k=k,
         a=Fragment(a, count, line, quarter * count + ELEMENT),
         b=Fragment(b, count, line, quarter * count + ELEMENT),
         c=Fragment(f32, 4, quarter * 4 + ELEMENT, line),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from stridewise.coords import Index, bounds
 from stridewise.coords.expr import terms
-from stridewise.dtypes import DType, bf16, e4m3fnuz, e5m2fnuz, f16, f32, i32, u8, u16
+from stridewise.dtypes import DType, bf16, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, f16, f32, i32, u8, u16
 from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
@@ -29,12 +29,15 @@ _RAW_BUFFER = 7 << 12 | 4 << 15
 """A descriptor's last word. Untyped accesses ignore its two formats, unless they are zero."""
 _OUTSIDE = 1 << 31
 """An offset beyond every buffer that has a descriptor. It reads zeros, and takes no writes."""
-_FLOAT8 = {e4m3fnuz: "fp8", e5m2fnuz: "bf8"}
-_MFMA_TYPES = {  # The end of the intrinsic's name, and the type of its factors.
-    (f32, f32): ("f32", "float"),
-    (f16, f16): ("f16", "<4 x half>"),
-    (bf16, bf16): ("bf16.1k", "<4 x i16>"),
-} | {(a, b): (f".{_FLOAT8[a]}.{_FLOAT8[b]}", "i64") for a in _FLOAT8 for b in _FLOAT8}
+_FLOAT8 = {e4m3fnuz: "fp8", e5m2fnuz: "bf8", e4m3fn: "fp8", e5m2: "bf8"}
+"""Which variants these words mean depends on the chip, and only its own reach an instruction."""
+_MFMA_TYPES = {  # By the factors and K: the end of the intrinsic's name, and its factors' type.
+    (f32, f32, 4): ("f32", "float"),
+    (f16, f16, 16): ("f16", "<4 x half>"),
+    (f16, f16, 32): (".f16", "<8 x half>"),
+    (bf16, bf16, 16): ("bf16.1k", "<4 x i16>"),
+    (bf16, bf16, 32): (".bf16", "<8 x bfloat>"),
+} | {(a, b, 32): (f".{_FLOAT8[a]}.{_FLOAT8[b]}", "i64") for a in _FLOAT8 for b in _FLOAT8}
 
 
 class AmdGpu(Vendor):
@@ -154,7 +157,7 @@ class _Printer(GpuPrinter):
     def _matrix_product(
         self, instruction: MatrixInstruction, a: Typed, b: Typed, c: Typed
     ) -> Typed:
-        suffix, kind = _MFMA_TYPES[a.dtype, b.dtype]
+        suffix, kind = _MFMA_TYPES[a.dtype, b.dtype, instruction.k]
         name = f"llvm.amdgcn.mfma.f32.{instruction.m}x{instruction.n}x{instruction.k}{suffix}"
         factors = ", ".join(f"{kind} {self.assign(f'bitcast {x} to {kind}')}" for x in (a, b))
         call = f"call {c.type} @{name}({factors}, {c}, i32 0, i32 0, i32 0)"

@@ -34,18 +34,27 @@ def _nvidia(name: str, processors: int, *float8: DType, truncates_sums: bool = F
     )
 
 
-def _amd(name: str, processors: int, matrix_cycles: int, *float8: DType) -> Gpu:
-    pairs = [(f32, f32), (f16, f16), (bf16, bf16), *itertools.product(float8, repeat=2)]
+def _amd(
+    name: str,
+    processors: int,
+    matrix_cycles: int,
+    *float8: DType,
+    half_k: int = 16,
+    shared_bytes: int = 64 << 10,
+) -> Gpu:
+    """The FP8 instructions have one name on all chips, and each reads them as its own `float8`."""
+    halves = (mfma(x, x, half_k) for x in (f16, bf16))
+    low_precision = (mfma(a, b, 32) for a in float8 for b in float8)
     return Gpu(
         family="amdgpu",
         name=name,
         wave=64,
         threads=1024,
-        shared_bytes=64 << 10,
+        shared_bytes=shared_bytes,
         registers=176,
         processors=processors,
         pipeline_stages=2,
-        matrices=tuple(itertools.starmap(mfma, pairs)),
+        matrices=(mfma(f32, f32, 4), *halves, *low_precision),
         matrix_cycles=matrix_cycles,
         has_exp2=True,
     )
@@ -73,6 +82,7 @@ _GPUS = {
         _nvidia("sm_90", 132, e4m3fn, e5m2),  # Here `ptxas` makes f16 instructions of FP8's.
         _amd("gfx90a", 104, 32),
         _amd("gfx942", 304, 16, e4m3fnuz, e5m2fnuz),
+        _amd("gfx950", 256, 16, e4m3fn, e5m2, half_k=32, shared_bytes=160 << 10),
     )
 }
 

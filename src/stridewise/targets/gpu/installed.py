@@ -22,7 +22,7 @@ def best_chip(family: str, known: Collection[str]) -> str | None:
         if not chip and (others := ", ".join(dict.fromkeys(_amd_chips()))):
             raise UnsupportedError(
                 f"Stridewise has no code for this machine's AMD GPU, {others}, only for "
-                f'{" and ".join(known)}. Use target="webgpu", or to build for another machine, '
+                f'{", ".join(known)}. Use target="webgpu", or to build for another machine, '
                 'name its chip, as in "amdgpu:gfx942".'
             )
         return chip
