@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import torch
 
-from stridewise.runtime.gpu import cuda, hip, launcher
+from stridewise.runtime.gpu import cuda, hip, memory
 from stridewise.targets.gpu.chips import find_gpu
 from vendors import drivers
 from vendors.emulator import Emulator
@@ -56,7 +56,7 @@ def plug_in(
 ) -> Iterator[Callable[[str], Emulated]]:
     """Gives this machine a GPU such as "cuda:sm_90". The test fails if it misuses the driver."""
     used: set[drivers.StandIn] = set()
-    monkeypatch.setattr(launcher, "_driver_owner", None)
+    monkeypatch.setattr(memory, "_driver_owner", None)
 
     def plug(target: str) -> Emulated:
         family, _, chip = target.partition(":")

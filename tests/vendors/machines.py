@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import stridewise as sw
 from stridewise.runtime import tensors
+from stridewise.runtime.gpu import memory
 from vendors.drivers import StandIn
 
 
@@ -38,6 +39,12 @@ class Machine:
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(100_000_000)
             yield
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Callable[[], None]]:
+        """Yields what replays the work on the current stream."""
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph.replay
 
     def compile(self, model: Any, *args: Any, suffix: str = "", **options: Any) -> sw.Compiled:
         return sw.compile(model, args, target=self.target + suffix, **{"strict": True} | options)
@@ -67,6 +74,7 @@ class Emulated(Machine):
         monkeypatch.setattr(
             torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream)
         )
+        monkeypatch.setattr(memory, "is_torch_capturing", lambda: self.stream in driver.captures)
 
     @property
     def stream(self) -> int:
@@ -87,6 +95,16 @@ class Emulated(Machine):
             yield
         finally:
             self._thread.stream = previous
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[Callable[[], None]]:
+        driver = self.driver
+        with self.new_stream():
+            works = driver.captures[self.stream] = []
+            try:
+                yield lambda: driver.queue(0, self.stream or driver.default_stream, works)
+            finally:
+                del driver.captures[self.stream]
 
 
 class _OnGpu(torch.Tensor):

@@ -15,7 +15,7 @@ import torch
 from oracle import assert_close
 
 import stridewise as sw
-from stridewise.runtime.gpu import hip, launcher
+from stridewise.runtime.gpu import hip, memory
 from stridewise.targets.gpu import installed
 from stridewise.targets.gpu.chips import find_gpu
 from stridewise.targets.llvm.gpu import GpuPrinter
@@ -42,13 +42,13 @@ def x():
 
 def test_tensors_on_the_gpu_are_neither_copied_nor_waited_for(emulated, x):
     compiled, given = emulated.compile(program()), emulated.put(x)
-    compiled(given)
+    compiled(given), compiled(given)
     emulated.driver.calls.clear()
 
     result = compiled(given)
 
     work = [name for name, *_ in emulated.driver.calls if not name.endswith(("Current", "Device"))]
-    assert len(work) == 2 and all(name.endswith("LaunchKernel") for name in work)
+    assert [name.partition("Graph")[2] for name in work] == ["ExecKernelNodeSetParams", "Launch"]
     assert_close(result.cpu(), layers(x))
 
 
@@ -61,8 +61,8 @@ def test_tensors_and_arrays_on_the_host_come_back_there(machine, x):
 
 
 def test_views_and_misaligned_tensors(machine):
-    compiled, memory = machine.compile(program()), torch.randn(200)
-    for view in (memory[1:65].view(8, 8), memory[:128:2].view(8, 8).T, memory[:8].expand(8, 8)):
+    compiled, whole = machine.compile(program()), torch.randn(200)
+    for view in (whole[1:65].view(8, 8), whole[:128:2].view(8, 8).T, whole[:8].expand(8, 8)):
         assert_close(machine.call(compiled, view), layers(view))
 
 
@@ -198,7 +198,7 @@ def test_a_subclass_with_its_own_ops_is_refused(emulated, x):
 def test_a_forked_child_is_told_to_spawn(emulated, x, monkeypatch):
     compiled = emulated.compile(program())
     compiled(x)
-    monkeypatch.setattr(launcher, "_driver_owner", os.getppid())
+    monkeypatch.setattr(memory, "_driver_owner", os.getppid())
     with pytest.raises(sw.Error, match="spawn"):
         compiled(x)
 
@@ -224,6 +224,8 @@ def test_hip_is_called_with_the_types_in_its_header():
     for name, ours in hip.SIGNATURES.items():
         _, *theirs = drivers.prototype(drivers.HIP_HEADER, name)
         assert [*map(drivers.as_passed, ours)] == theirs, name
+    node = drivers.structure(drivers.HIP_HEADER, "hipKernelNodeParams")
+    assert [*hip.KernelNode._fields_] == node._fields_
 
 
 @pytest.mark.parametrize(

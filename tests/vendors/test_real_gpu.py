@@ -56,16 +56,3 @@ def test_torch_compile_leaves_each_result_on_its_device():
 
     assert on_host.is_cpu and on_gpu.is_cuda
     assert (on_host.tolist(), on_gpu.tolist()) == ([1, 1, 1], [0, 1, 2])
-
-
-def test_a_call_can_be_part_of_a_cuda_graph(real):
-    model, x = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8)), torch.randn(16, 32)
-    compiled, given = real.compile(model, x), torch.zeros_like(x).cuda()
-    compiled(given)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = compiled(given)
-
-    given.copy_(x)
-    graph.replay()
-
-    assert_close(result.cpu(), model(x))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.runtime.gpu.code import GpuFunction
+from stridewise.runtime.gpu.driver import Launch
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _LEGACY_STREAM = 1
@@ -20,9 +22,7 @@ _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": ' No NVIDIA GPU is visible. Compile with target="cpu".',
     "CUDA_ERROR_OUT_OF_MEMORY": " torch.cuda.empty_cache() frees what torch holds in reserve.",
     "CUDA_ERROR_NOT_INITIALIZED": ' CUDA does not survive a fork: start workers with "spawn".',
-    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": (
-        " A CUDA graph can hold neither a model's first call nor a check of its indices."
-    ),
+    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": " Call the model once before you capture it.",
 }
 
 
@@ -47,6 +47,8 @@ class Ptx:
 
 
 class CudaDevice:
+    most_patches = math.inf
+
     def __init__(self, api: Any, ordinal: int) -> None:
         self._api = api
         device = self._call("cuDeviceGet", ordinal)
@@ -75,6 +77,12 @@ class CudaDevice:
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
 
+    def allocate_pinned(self, size: int) -> int:
+        return self._call("cuMemHostAlloc", size, 0)
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
     def upload(self, address: int, array: Array, stream: int) -> None:
         self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, _named(stream))
 
@@ -94,17 +102,58 @@ class CudaDevice:
             self._call("cuFuncSetAttribute", handle, limit, function.shared_bytes)
         return handle
 
-    def launch(
-        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
-    ) -> None:
+    def launch(self, launch: Launch, stream: int) -> None:
+        handle, function, groups, arguments = launch
         shape = groups, 1, 1, function.threads, 1, 1, function.shared_bytes
         self._call("cuLaunchKernel", handle, *shape, _named(stream), arguments, 0)
+
+    def is_capturing(self, stream: int) -> bool:
+        return self._call("cuStreamIsCapturing", _named(stream)) != 0
 
     def synchronize(self, stream: int) -> None:
         self._call("cuStreamSynchronize", _named(stream))
 
     def drain(self) -> None:
         self._call("cuCtxSynchronize")
+
+    def create_graph(self) -> int:
+        return self._call("cuGraphCreate", 0)
+
+    def add_launch(self, graph: int, after: Sequence[int], launch: Launch) -> int:
+        return self._add("cuGraphAddKernelNode", graph, after, self._parameters(launch))
+
+    def add_download(self, graph: int, after: Sequence[int], pinned: Array, address: int) -> int:
+        copy, kinds = self._api.CUDA_MEMCPY3D(), self._api.CUmemorytype
+        copy.srcMemoryType, copy.srcDevice = kinds.CU_MEMORYTYPE_DEVICE, address
+        copy.dstMemoryType, copy.dstHost = kinds.CU_MEMORYTYPE_HOST, pinned.ctypes.data
+        copy.WidthInBytes = copy.srcPitch = copy.dstPitch = pinned.nbytes
+        copy.Height = copy.srcHeight = copy.dstHeight = copy.Depth = 1
+        return self._add("cuGraphAddMemcpyNode", graph, after, copy, self._context)
+
+    def _add(self, name: str, graph: int, after: Sequence[int], *what: Any) -> int:
+        return self._call(name, graph, [*map(self._api.CUgraphNode, after)], len(after), *what)
+
+    def _parameters(self, launch: Launch) -> Any:
+        node = self._api.CUDA_KERNEL_NODE_PARAMS()
+        node.func, function, node.gridDimX, node.kernelParams = launch
+        node.blockDimX, node.sharedMemBytes = function.threads, function.shared_bytes
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        return node
+
+    def instantiate(self, graph: int) -> int:
+        return self._call("cuGraphInstantiate", graph, 0)
+
+    def patch(self, executable: int, node: int, launch: Launch) -> None:
+        self._call("cuGraphExecKernelNodeSetParams", executable, node, self._parameters(launch))
+
+    def replay(self, executable: int, stream: int) -> None:
+        self._call("cuGraphLaunch", executable, _named(stream))
+
+    def destroy_executable(self, executable: int) -> None:
+        self._call("cuGraphExecDestroy", executable)
+
+    def destroy_graph(self, graph: int) -> None:
+        self._call("cuGraphDestroy", graph)
 
 
 def _named(stream: int) -> int:

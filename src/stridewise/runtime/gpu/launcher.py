@@ -1,65 +1,33 @@
-"""Running a plan on an NVIDIA or AMD GPU: one launch for each step, all on one stream."""
+"""Running a plan on an NVIDIA or AMD GPU, all on one stream."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import itertools
-import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from stridewise.coords import Var
-from stridewise.dtypes import Array, DType
+from stridewise.dtypes import Array
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
+from stridewise.runtime.gpu.driver import DEFAULT_STREAM, Device
+from stridewise.runtime.gpu.graphs import Kernels, Replayer
+from stridewise.runtime.gpu.launches import Call, Launches
+from stridewise.runtime.gpu.memory import Arena, Gpu, Memory, refuse_forked, shared_gpu
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.plan import ERROR_SLOT_BYTES, Plan
 from stridewise.runtime.sizing import PlanRunner, SizedPlan
 from stridewise.runtime.tensors import Framework, to_array
 
-_DEFAULT_STREAM = 0
-_driver_owner: int | None = None
-"""The process that first used a GPU. The drivers do not survive a fork."""
-
-
-class Device(Protocol):
-    """One GPU, through its vendor's driver. Handles and device addresses are plain integers.
-
-    Every other method must be called within `current`, and raises `Error` on failure.
-    Copies and launches only join a stream's queue, of which 0 is the default one.
-    """
-
-    def current(self) -> contextlib.AbstractContextManager[None]:
-        """Make this the calling thread's GPU, and afterwards restore the one that was."""
-
-    def allocate(self, size: int) -> int: ...
-
-    def free(self, address: int) -> None: ...
-
-    def upload(self, address: int, array: Array, stream: int) -> None: ...
-
-    def download(self, array: Array, address: int, stream: int) -> None: ...
-
-    def load(self, image: bytes) -> int: ...
-
-    def unload(self, module: int) -> None: ...
-
-    def find(self, module: int, function: GpuFunction) -> int: ...
-
-    def launch(
-        self, handle: int, function: GpuFunction, groups: int, arguments: int, stream: int
-    ) -> None:
-        """`arguments` is the address of an array of the addresses of the kernel's arguments."""
-
-    def synchronize(self, stream: int) -> None: ...
-
-    def drain(self) -> None:
-        """Wait for all streams."""
+_NO_ERRORS = np.empty(0, np.uint8)
 
 
 class Binaries(Protocol):
@@ -75,19 +43,7 @@ class Binaries(Protocol):
         """What `Device.load` takes, for each function."""
 
 
-class _Launches(NamedTuple):
-    """The launches of a call at one set of sizes."""
-
-    regions: Array
-    offsets: Array
-    """Each argument of each launch is one of these, plus the address of its region."""
-    kernels: tuple[tuple[GpuFunction, int, int], ...]
-    """Each with its number of workgroups, and the position of its first argument."""
-    arena_bytes: int
-    outputs: tuple[tuple[tuple[int, ...], DType], ...]
-
-
-class Launcher(PlanRunner[GpuCode, _Launches]):
+class Launcher(PlanRunner[GpuCode, Launches]):
     takes_gpu_tensors = True
 
     def __init__(self, plan: Plan[GpuCode], binaries: Binaries) -> None:
@@ -108,7 +64,7 @@ class Launcher(PlanRunner[GpuCode, _Launches]):
         self.plan.check_errors(errors, sizes)
         return outputs
 
-    def _in_place(self, launches: _Launches, tensors: Sequence[Any], torch: TorchOnGpu) -> Array:
+    def _in_place(self, launches: Launches, tensors: Sequence[Any], torch: TorchOnGpu) -> Array:
         """Queue the kernels behind torch's own. Only an assertion makes the call wait for them."""
         if torch.is_rocm != self.binaries.is_for_rocm:
             vendor, target = ("an AMD", "amdgpu") if torch.is_rocm else ("an NVIDIA", "cuda")
@@ -117,122 +73,121 @@ class Launcher(PlanRunner[GpuCode, _Launches]):
                 f'{self.plan.code.chip}. Compile with target="{target}".'
             )
         resident, stream = self._resident(torch.ordinal), torch.stream
-        # Torch hands this memory out again only to work that is later in the same stream.
-        arena = torch.scratch(launches.arena_bytes)
-        with resident.device.current():
-            errors = resident.run(launches, [x.data_ptr() for x in (arena, *tensors)], stream)
-            if errors.size:
-                resident.device.synchronize(stream)
-        return errors
+        gpu, addresses = resident.gpu, [x.data_ptr() for x in tensors]
+        if resident.is_capturing(stream):
+            # The caller's graph may run on any stream, so it gets an arena from its own pool.
+            resident.record(launches, torch.scratch(launches.arena_bytes), addresses, stream)
+            return _NO_ERRORS
+        with gpu.turn(stream):
+            arena = resident.arena(stream, launches.arena_bytes, torch.scratch)
+            with gpu.device.current():
+                return resident.run(launches, arena, addresses)
 
-    def _through_copies(self, launches: _Launches, arrays: Sequence[Array]) -> Array:
+    def _through_copies(self, launches: Launches, arrays: Sequence[Array]) -> Array:
+        """The copies of the arrays follow the intermediates in the arena."""
         resident, count = self._resident(0), self.plan.input_count
         lengths = [launches.arena_bytes, *(array.nbytes for array in arrays)]
-        *starts, total = itertools.accumulate(map(aligned, lengths), initial=0)
-        device = resident.device
-        with device.current(), resident.workspace(total) as base:
-            arena, *places = (base + start for start in starts)
-            for array, place in zip(arrays[:count], places):
-                if array.size:
-                    device.upload(place, array, _DEFAULT_STREAM)
-            errors = resident.run(launches, [arena, *places], _DEFAULT_STREAM)
-            for array, place in zip(arrays[count:], places[count:]):
-                if array.size:
-                    device.download(array, place, _DEFAULT_STREAM)
+        *starts, total = itertools.accumulate(map(aligned, lengths))
+        gpu, device = resident.gpu, resident.gpu.device
+        with gpu.turn(DEFAULT_STREAM), device.current():
+            arena = resident.arena(DEFAULT_STREAM, total, gpu.allocate)
+            places = [arena.memory.data_ptr() + start for start in starts]
+            try:
+                for array, place in zip(arrays[:count], places):
+                    if array.size:
+                        device.upload(place, array, DEFAULT_STREAM)
+                errors = resident.run(launches, arena, places)
+                for array, place in zip(arrays[count:], places[count:]):
+                    if array.size:
+                        device.download(array, place, DEFAULT_STREAM)
+            finally:
+                device.synchronize(DEFAULT_STREAM)  # No copy may outlive its array.
         return errors
 
     def _resident(self, ordinal: int) -> _Resident:
-        global _driver_owner
-        if _driver_owner not in (None, os.getpid()):
-            raise Error(
-                "A GPU cannot be used after a fork from a process that has used one. "
-                'Start workers with the "spawn" method.'
-            )
+        refuse_forked()
         with self._loading:
             if ordinal not in self._residents:
-                device = self.binaries.open(ordinal)
-                _driver_owner = os.getpid()
-                self._residents[ordinal] = _Resident(self.plan, self.binaries, device)
+                gpu = shared_gpu(self.binaries.open(ordinal))
+                self._residents[ordinal] = _Resident(self.plan, self.binaries, gpu)
             return self._residents[ordinal]
 
-    def _prepare(self, sized: SizedPlan) -> _Launches:
+    def _prepare(self, sized: SizedPlan) -> Launches:
         self.plan.code.check_sizes(sized.sizes)
-        functions = {x.name: x for x in self.plan.code.functions}
-        words: list[tuple[int, int]] = []
-        kernels = []
-        for step, arguments in zip(self.plan.steps, sized.arguments):
-            if (groups := sized.value(step.work[0])) > 0:
-                kernels.append((functions[step.function], groups, len(words)))
-                words += arguments
-        regions, offsets = np.array(words, np.int64).reshape(-1, 2).T
-        return _Launches(regions, offsets, tuple(kernels), sized.arena_bytes, sized.outputs)
+        return Launches(self.plan, sized)
 
 
 class _Resident:
-    """A plan's kernels and weights on one GPU. They stay there for as long as this object lives."""
+    """A plan's kernels, weights and graphs on one GPU, for as long as this object lives."""
 
-    def __init__(self, plan: Plan[GpuCode], binaries: Binaries, device: Device) -> None:
-        self.device, self._plan = device, plan
-        self._handles: dict[str, int] = {}
-        self._idle: list[tuple[int, int]] = []  # The address and size of each unused workspace.
-        self._blocks: list[int] = []
-        modules: list[int] = []
-        functions = plan.code.functions
-        release = weakref.finalize(self, _release, device, modules, self._blocks)
-        release.atexit = False
+    def __init__(self, plan: Plan[GpuCode], binaries: Binaries, gpu: Gpu) -> None:
+        self.gpu, device = gpu, gpu.device
+        self._error_bytes = len(plan.error_slots) * ERROR_SLOT_BYTES
+        self._errors: dict[int, Array] = {}  # Pinned memory for each stream.
+        self._replayers: weakref.WeakKeyDictionary[Arena, Replayer] = weakref.WeakKeyDictionary()
+        self._held = held = contextlib.ExitStack()
+        gpu.after(self, functools.partial(_release, gpu, self._replayers, held))
+        functions, handles = plan.code.functions, {}
         with device.current():
             for function, image in zip(functions, binaries.images(functions)):
-                modules.append(device.load(image))
-                self._handles[function.name] = device.find(modules[-1], function)
-            self._weights = self._allocate(sum(aligned(x.data.size) for x in plan.weights))
+                held.callback(device.unload, module := device.load(image))
+                handles[function.name] = device.find(module, function)
+            self._weights = device.allocate(max(sum(aligned(x.data.size) for x in plan.weights), 1))
+            held.callback(device.free, self._weights)
             for piece in plan.weights:
                 if piece.data.size:
-                    device.upload(self._weights + piece.offset, piece.data, _DEFAULT_STREAM)
-            device.synchronize(_DEFAULT_STREAM)  # Torch's streams do not wait for this one.
+                    device.upload(self._weights + piece.offset, piece.data, DEFAULT_STREAM)
+            device.synchronize(DEFAULT_STREAM)  # Torch's streams do not wait for this one.
+        self._kernels = Kernels(gpu, handles)
 
-    def _allocate(self, size: int) -> int:
-        address = self.device.allocate(max(size, 1))
-        self._blocks.append(address)
-        return address
+    def arena(self, stream: int, size: int, allocate: Callable[[int], Memory]) -> Arena:
+        return self.gpu.arena(stream, size, allocate, owner=self._held)
 
-    @contextlib.contextmanager
-    def workspace(self, size: int) -> Iterator[int]:
-        """Memory for one call's work on the default stream, which is finished on leaving."""
-        try:
-            address, length = self._idle.pop()
-        except IndexError:
-            address, length = self._allocate(size), size
-        if length < size:
-            self._blocks.remove(address)
-            self.device.free(address)
-            address, length = self._allocate(size), size
-        try:
-            yield address
-        finally:
-            self.device.synchronize(_DEFAULT_STREAM)
-            self._idle.append((address, length))
+    def run(self, launches: Launches, arena: Arena, tensors: Sequence[int]) -> Array:
+        """Queue a call, in its stream's turn. If it has error slots, wait and return them."""
+        if (replayer := self._replayers.get(arena)) is None:
+            replayer = Replayer(self._kernels, arena.stream, self._pinned_errors(arena.stream))
+            self._replayers[arena] = replayer
+        replayer.queue(launches, self._regions(arena.memory, tensors))
+        if not self._error_bytes:
+            return _NO_ERRORS
+        self.gpu.device.synchronize(arena.stream)
+        return replayer.errors.copy()
 
-    def run(self, launches: _Launches, addresses: Sequence[int], stream: int) -> Array:
-        """Queue a call, given the arena and the tensors. Returns where its error slots land."""
-        values = (
-            np.array([0, self._weights, *addresses], np.int64)[launches.regions] + launches.offsets
-        )
-        pointers = values.ctypes.data + 8 * np.arange(values.size, dtype=np.int64)
-        table, launch = pointers.ctypes.data, self.device.launch
-        for function, groups, first in launches.kernels:
-            launch(self._handles[function.name], function, groups, table + 8 * first, stream)
-        errors = np.empty(len(self._plan.error_slots) * ERROR_SLOT_BYTES, np.uint8)
-        if errors.size:
-            self.device.download(errors, addresses[0], stream)
-        return errors
+    def is_capturing(self, stream: int) -> bool:
+        if stream == DEFAULT_STREAM:  # It cannot be captured.
+            return False
+        with self.gpu.device.current():
+            return self.gpu.device.is_capturing(stream)
+
+    def record(
+        self, launches: Launches, arena: Memory, tensors: Sequence[int], stream: int
+    ) -> None:
+        """Add a call to the graph that `stream` is capturing, in which no graph can be replayed."""
+        if self._error_bytes:
+            raise Error(
+                "This model checks its indices, and reads the result after each call, so it cannot "
+                "be captured. Call it outside torch.cuda.graph: it replays a graph of its own."
+            )
+        with self.gpu.device.current():
+            self._kernels.launch(Call(launches, self._regions(arena, tensors)), stream)
+
+    def _regions(self, arena: Memory, tensors: Sequence[int]) -> list[int]:
+        return [0, self._weights, arena.data_ptr(), *tensors]
+
+    def _pinned_errors(self, stream: int) -> Array:
+        if self._error_bytes and stream not in self._errors:
+            address = self.gpu.device.allocate_pinned(self._error_bytes)
+            self._held.callback(self.gpu.device.free_pinned, address)
+            memory = (ctypes.c_uint8 * self._error_bytes).from_address(address)
+            self._errors[stream] = np.ctypeslib.as_array(memory)
+        return self._errors.get(stream, _NO_ERRORS)
 
 
-def _release(device: Device, modules: list[int], blocks: list[int]) -> None:
-    if _driver_owner != os.getpid():
-        return
-    with contextlib.suppress(Error), device.current():
-        device.drain()  # The last call may still be running.
-        for module in modules:
-            device.unload(module)
-        for address in blocks:
-            device.free(address)
+def _release(
+    gpu: Gpu, replayers: weakref.WeakKeyDictionary[Arena, Replayer], held: contextlib.ExitStack
+) -> None:
+    replayers.clear()
+    gpu.drop_arenas(owner=held)
+    gpu.device.drain()  # The last call may still be running.
+    held.close()

@@ -82,6 +82,12 @@ class TorchOnGpu:
         return between_copies
 
 
+def is_torch_capturing() -> bool:
+    """Whether this thread is within `torch.cuda.graph`. Asking starts no driver."""
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
 def framework_anywhere(tensors: Sequence[Any]) -> Framework:
     example = next(filter(is_on_gpu, tensors), None)
     return framework_of(tensors) if example is None else TorchOnGpu(example)

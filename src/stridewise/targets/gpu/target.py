@@ -80,6 +80,7 @@ class GpuTarget(Target):
 
         launched = []
         for launch in nests.launches:
+            assert not launch.starts, "the runners place each address as a tensor of its own"
             kernel = kernel_of(launch.nest)
             sizes = (_bytes(launch.tensors[x.source], x.packing) for x in kernel.parameters)
             launched.append(emit(kernel, tuple(sizes)))
