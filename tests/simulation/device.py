@@ -25,6 +25,8 @@ from stridewise.targets.gpu.target import GpuTarget
 class Simulated(GpuTarget):
     """A model for `target`, with `changes` to the chip. Memory starts as all ones: NaN."""
 
+    updates_in_place = True
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -85,7 +87,11 @@ class _Runner(PlanRunner):
             arguments = [memory(*x, size) for x, size in zip(addresses, lengths, strict=True)]
             simulate(device.kernels[step.function], arguments, sizes, device.chip, device.traffic)
         plan.check_errors(regions[ARENA], sizes)
-        return [framework.from_array(x) for x in outputs]
+        homes = dict(plan.in_place)
+        return [
+            inputs[homes[i]] if i in homes else framework.from_array(x)
+            for i, x in enumerate(outputs)
+        ]
 
     def _prepare(self, sized: SizedPlan) -> SizedPlan:
         return sized

@@ -55,6 +55,9 @@ class Browser:
         size = max(-(-size // 16), 1) * 16
         return Buffer(self._order("buffer", size, usage), size)
 
+    def release(self, buffer: Buffer) -> None:
+        """The page keeps all that it has made."""
+
     def write(self, buffer: Buffer, data: np.ndarray) -> None:
         words = data.tobytes() + bytes(-data.size % 4)
         self._order("write", buffer.number, base64.b64encode(words).decode())

@@ -48,6 +48,28 @@ def test_any_tensor_can_lie_in_pieces(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 @pytest.mark.usefixtures("device")
+def test_an_array_in_pieces_is_updated_behind_more_checks_than_can_be_bound(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    for module in ("memory", "printer"):
+        monkeypatch.setattr(f"stridewise.targets.webgpu.{module}.BINDING_BYTES", 2048)
+
+    def put(pool, x, *ids):
+        pool.index_add_(0, ids[0], sum(x[i] for i in ids[1:]))
+
+    pool, x = torch.randn(150, 8), torch.randn(5, 8)
+    ids = [torch.tensor([0, 70, 149]).int(), *torch.randint(5, (6, 3)).int()]
+    fast, ours = sw.compile(put, (pool, x, *ids), target="webgpu"), sw.DeviceArray(pool)
+    rows = [{0: torch.export.Dim("rows")}]  # A dynamic size is bound whole.
+    double = sw.compile(lambda x: x.mul_(2).sum(), (pool,), target="webgpu", dynamic_shapes=rows)
+    for _ in range(2):
+        fast(ours, x, *ids), double(ours), put(pool, x, *ids), pool.mul_(2)
+
+    assert "in place" in fast.report.kernels[-1].schedule
+    torch.testing.assert_close(torch.from_numpy(ours.numpy()), pool)
+
+
+@pytest.mark.usefixtures("device")
 def test_a_kernel_may_read_more_tensors_than_can_be_bound() -> None:
     weights = [torch.randn(3, n) for n in range(2, 8)]
     dtypes = [torch.float32, torch.int32, torch.bool, torch.float16, torch.int8] * 3

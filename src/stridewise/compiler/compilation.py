@@ -51,4 +51,5 @@ class Compilation:
 
         choose = framework_anywhere if self.executable.takes_gpu_tensors else framework_of
         body, strided = self.executable.body, self.executable.strided_inputs
-        return Caller(self.signature, self.inputs, body, variant, choose, strided)
+        stays = self.executable.takes_device_arrays
+        return Caller(self.signature, self.inputs, body, variant, choose, strided, stays)

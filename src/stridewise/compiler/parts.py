@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from stridewise.ir.program import Call, Cond, Loop, Program, Value
+from stridewise.ir.program import Assert, Call, Cond, Loop, Program, Value
 from stridewise.passes.program.partition import Piece, partition
 from stridewise.runtime.executable import Choice, Executable, Fallback, Part, Repeat
-from stridewise.signature import Input
+from stridewise.signature import Input, Signature
 from stridewise.support.debug_hooks import record
 from stridewise.targets.cpu.target import CpuTarget
 from stridewise.targets.target import Target
@@ -53,10 +53,33 @@ def compile_in_parts(
         return replace(built, source=source, operands=operands)
 
     tensors, pieces, parts = list(program.inputs), partition(program), []
+    if target.has_workgroups:  # A script of CPU parts gives every result memory of its own.
+        pieces = [_with_writes(x, pieces[i + 1 :], program) for i, x in enumerate(pieces)]
     for piece, label in zip(pieces, _labels(pieces, target)):
         parts.append(part(piece, prefix + label, {x: i for i, x in enumerate(tensors)}))
         tensors += piece.results
     return Executable(len(program.inputs), tuple(parts), _returned(program.results, tensors))
+
+
+def _with_writes(piece: Piece, later: Sequence[Piece], whole: Program) -> Piece:
+    """`piece` with those writes of `whole` that it may make straight into the inputs."""
+    if piece is whole or not isinstance(piece, Program) or _is_for_the_host(piece):
+        return piece
+    operations = [op for x in later for op in (x.operations if isinstance(x, Program) else [x])]
+    if any(op.cuts_program or isinstance(op, Assert) for op in operations):
+        return piece  # A call that fails later must leave the inputs as they were.
+    read_later = {x for part in later if isinstance(part, Program) for x in part.inputs}
+    inputs, writes = list(piece.inputs), []
+    in_place: list[tuple[int, str]] = []
+    for result, position in whole.signature.writes:
+        new, home = whole.results[result], whole.inputs[position]
+        if new in piece.results and whole.results.count(new) == 1 and home not in read_later:
+            inputs += [home] * (home not in inputs)
+            writes.append((piece.results.index(new), inputs.index(home)))
+            in_place += ((writes[-1][1], x) for i, x in whole.signature.in_place if i == position)
+    signature = Signature.plain([x.name for x in inputs], len(piece.results))
+    signature = replace(signature, writes=tuple(writes), in_place=tuple(in_place), is_partial=True)
+    return replace(piece, inputs=tuple(inputs), signature=signature)
 
 
 def _types(values: Sequence[Value]) -> tuple[Input, ...]:

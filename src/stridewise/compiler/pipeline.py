@@ -20,7 +20,7 @@ from stridewise.ir.stages import Graph, noting_reads
 from stridewise.ir.verifier import verify
 from stridewise.narrowing.passes import narrow
 from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
-from stridewise.passes.nests.in_place import overwrite_in_place, update_in_place
+from stridewise.passes.nests.in_place import copy_over_inputs, overwrite_in_place, update_in_place
 from stridewise.passes.nests.layers import repeat_layers
 from stridewise.passes.nests.pieces import cut_at_seams
 from stridewise.passes.nests.updates import join_updates
@@ -134,7 +134,7 @@ def _each_layer_once(program: Program, target: Target, options: PassOptions) -> 
 def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
     graph = _lowered(program, target)
     log.info("fusing")
-    if target.updates_in_place:
+    if target.addresses_views:
         graph = drop_aliases(graph, program.signature)
     if not target.has_workgroups:
         graph = select_ranks(graph)
@@ -151,7 +151,7 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
     graph = fuse_attention(graph, lambda origin: bool(compute) and not options.keeps_wide(origin))
     if byte_types := target.factor_types(i8, is_rounded=False):
         graph = expand_zero_points(graph, byte_types)
-    if target.updates_in_place:
+    if target.addresses_views:
         graph = fuse_pieces(graph, however_large=True)
         graph = fit_progressions(graph)
     graph = stack_siblings(graph)
@@ -162,12 +162,14 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
         graph = split_phases(graph, target.loop_budget)
 
     log.info("choosing layouts")
-    if target.updates_in_place:
+    if target.addresses_views:
         nests = _over_the_arguments(graph, program, _exact_writes(program))
         nests = cut_at_seams(nests)
         nests = hoist_starts(nests)
     else:
         nests = bufferize(graph)
+        if target.updates_in_place:
+            nests = _writing_on_the_device(nests, program, _exact_writes(program))
         nests = legalize(nests, target.legalize)
     return nests
 
@@ -188,6 +190,16 @@ def _over_the_arguments(graph: Graph, program: Program, writes: Sequence[tuple[i
     return nests
 
 
+def _writing_on_the_device(
+    nests: Nests, program: Program, writes: Sequence[tuple[int, int]]
+) -> Nests:
+    """Nests that make `writes` themselves, since the caller would have to go through the host."""
+    nests = update_in_place(nests, program, writes)
+    nests = overwrite_in_place(nests, writes)
+    never_copied = dict(program.signature.in_place)
+    return copy_over_inputs(nests, [(x, i) for x, i in writes if i not in never_copied])
+
+
 def _exact_writes(program: Program) -> list[tuple[int, int]]:
     """The writes that neither convert nor broadcast their results."""
     pairs = ((x, program.results[x[0]], program.inputs[x[1]]) for x in program.signature.writes)
@@ -199,7 +211,8 @@ def _refuse_copies(program: Program, executable: Executable) -> None:
         if not executable.updates_in_place(position):
             raise UnsupportedError(
                 f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
-                "A part of it is updated in place only on the CPU, with no fallback, cond, "
-                "loop or narrowing, through indices and slices, and if it is not read before the "
-                "write. To add to a part, use index_add_."
+                "A part of it is updated in place only through indices and slices, if it is not "
+                "read before the write, and with no fallback, cond or loop. That is not done for "
+                "TOSA, for a narrowed 64-bit buffer, or under narrow= on the CPU. To add to a "
+                "part, use index_add_."
             )

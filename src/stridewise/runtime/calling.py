@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from stridewise.coords import Var
 from stridewise.dtypes import Array
@@ -45,6 +48,7 @@ class Caller:
         prepare: Callable[[Any], Caller],
         choose_framework: Callable[[Sequence[Any]], Framework] = framework_of,
         strided: Collection[int] = (),
+        takes_device_arrays: bool = False,
     ) -> None:
         """`prepare` compiles a variant of the program, for other strides or aliasing.
 
@@ -52,6 +56,7 @@ class Caller:
         """
         self._may_stride = [position in strided for position in range(len(inputs))]
         self._has_strides = bool(strided)
+        self._may_stay = _may_stay(signature, len(inputs)) if takes_device_arrays else set()
         self.signature, self.inputs = signature, inputs
         self._body, self._prepare, self._choose_framework = body, prepare, choose_framework
         self._solved: dict[Any, dict[Var, int]] = {}
@@ -63,8 +68,9 @@ class Caller:
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], threads: int = 1) -> Any:
         signature = self.signature
         given, size_arguments = signature.flatten(args, kwargs)
+        staying: Mapping[int, DeviceArray] = {}
         if DeviceArray in map(type, given):
-            given = [x.numpy() if type(x) is DeviceArray else x for x in given]
+            given, staying = self._as_arrays(given)
         decides = len(given) > len(signature.state) or any(map(is_on_gpu, given))
         framework = self._choose_framework(given) if decides else _default_framework(signature)
         if framework is not NUMPY:
@@ -72,16 +78,18 @@ class Caller:
         if signature.classes:
             for tensor, expected in zip(given, self.inputs):
                 refuse_subclass(tensor, expected, signature.classes)
-        tensors = [*map(framework.checked, given, self.inputs, self._may_stride)]
+        if staying:
+            owners = (NUMPY if i in staying else framework for i in range(len(given)))
+            tensors = [x.checked(y, z) for x, y, z in zip(owners, given, self.inputs)]
+        else:
+            tensors = [*map(framework.checked, given, self.inputs, self._may_stride)]
         key = (*map(_shape_of, tensors), *size_arguments)
         if (solved := self._solved.get(key)) is None:
             if len(self._solved) >= CACHED_SHAPES:
                 self._solved.clear()
             shapes = [tensor.shape for tensor in tensors]
             solved = self._solved[key] = signature.solve(self.inputs, shapes, size_arguments)
-        may_clash = signature.writes and (
-            self._has_strides or not _lie_apart(given, tensors, framework)
-        )
+        may_clash = signature.writes and (self._has_strides or not _lie_apart(given, tensors))
         if guard := signature.guard:
             arguments = given[: len(given) - len(signature.state)]
             views, storages = (
@@ -98,6 +106,8 @@ class Caller:
         if may_clash or (signature.writes and guard and guard.views):
             self._check_writes(given)
         containers = signature.edited(args, kwargs) if signature.edits else ()
+        if staying:
+            given, tensors = ([*map(staying.get, range(len(x)), x)] for x in (given, tensors))
         self.latest_sizes = sizes = solved.copy()
         results = self._body(tensors, sizes, framework, threads)
         for result, position in signature.writes:
@@ -112,6 +122,16 @@ class Caller:
         for container, edit in zip(containers, signature.edits):
             effects.refill(container, build_value(edit.tree, results, sizes))
         return signature.unflatten(results, sizes)
+
+    def _as_arrays(self, given: Sequence[Any]) -> tuple[list[Any], dict[int, DeviceArray]]:
+        """`given` as the checks see it, and by position the arrays that can stay on the device."""
+        found = {i: x for i, x in enumerate(given) if type(x) is DeviceArray}
+        uses = Counter(found.values())
+        leaving = {x for i, x in found.items() if i not in self._may_stay or uses[x] > 1}
+        leaving.update(x for x in uses if x.is_lent)
+        arrays = {x: x.numpy() if x in leaving else x.footprint for x in uses}
+        staying = {i: x for i, x in found.items() if x not in leaving}
+        return [arrays[x] if i in found else x for i, x in enumerate(given)], staying
 
     def _variant(self, guard: LayoutGuard, key: Any, args: Any, kwargs: Any) -> Caller:
         if not (variant := self._variants.get(key)):
@@ -140,16 +160,25 @@ class Caller:
             )
 
 
-def _lie_apart(given: Sequence[Any], checked: Sequence[Any], framework: Framework) -> bool:
+def _may_stay(signature: Signature, count: int) -> set[int]:
+    """The inputs that no result is a view of, and that are not replaced by assignment."""
+    viewed = (position for _, position, _ in signature.aliases)
+    return set(range(count)).difference(viewed, dict(signature.assignments).values())
+
+
+def _lie_apart(given: Sequence[Any], checked: Sequence[Any]) -> bool:
     """A quick proof that no two tensors overlap, and that all of them can be written."""
     if not all(map(operator.is_, given, checked)):
         return False
-    if framework is not NUMPY:  # `framework.address` refuses the tensors of a GPU.
-        spans = sorted((x.data_ptr(), x.nbytes) for x in checked)
-    elif all(x.flags.writeable for x in checked):
-        spans = sorted((x.ctypes.data, x.nbytes) for x in checked)
-    else:
-        return False
+    spans = []
+    for x in checked:
+        if type(x) is not np.ndarray:
+            spans.append((x.data_ptr(), x.nbytes))
+        elif x.flags.writeable:
+            spans.append((x.ctypes.data, x.nbytes))
+        else:
+            return False
+    spans.sort()
     return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
 
 

@@ -13,6 +13,7 @@ from stridewise import coords
 from stridewise.coords import Chain, Shape, Var
 from stridewise.coords.arrays import concrete, view
 from stridewise.dtypes import Array
+from stridewise.runtime.gpu.arrays import DeviceArray, unwrapped
 from stridewise.runtime.sizing import CACHED_SHAPES
 from stridewise.runtime.tensors import (
     NUMPY,
@@ -25,9 +26,9 @@ from stridewise.runtime.tensors import (
 
 
 def overwrite(target: Any, value: Any) -> None:
-    if isinstance(target, np.ndarray):
+    if isinstance(target, np.ndarray | DeviceArray):
         if value is not target:
-            target[...] = to_host(value)
+            unwrapped(target)[...] = to_host(value)
     elif value is target:  # It was updated in place, which autograd must hear of.
         sys.modules["torch"].autograd.graph.increment_version(target)
     else:

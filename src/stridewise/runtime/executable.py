@@ -16,8 +16,10 @@ from stridewise.dtypes import Array
 from stridewise.runtime.calling import Body
 from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.cpu.script import Assembler, Register, Script, TensorType, size_of
+from stridewise.runtime.gpu.arrays import DeviceArray
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.report import KernelReport
+from stridewise.runtime.sizing import PlanRunner
 from stridewise.runtime.tensors import Framework, to_array, to_host
 from stridewise.signature import Input
 from stridewise.support.forking import cached_property
@@ -96,6 +98,9 @@ class Repeat:
         state, sequences, captured = self.split(inputs)
         results = [framework.empty(*x) for x in self.result_types(sizes)]
         stacked = results[len(state) :]
+        for i in self._overwritten:  # The first state is the caller's.
+            results[i][...] = state[i]
+            state = [*state[:i], results[i], *state[i + 1 :]]
 
         def iterate(*rows: Any) -> list[Any]:
             # Fallbacks add the sizes that depend on data, which differ from one run to the next.
@@ -136,7 +141,7 @@ class Repeat:
             a.copy(output, x, size)
         state = [*map(a.register, outputs[:carried])]
         own = [i for i, j in enumerate(self.state) if j < len(self.body.results) - len(stacked)]
-        spares = {i: a.allocate(state_sizes[i]) for i in own if not self.body.updates_in_place(i)}
+        spares = {i: a.allocate(state_sizes[i]) for i in own if i not in self._overwritten}
         made = [*(spares.get(i, state[i]) for i in own), *stacked]
 
         left = a.register(offset=count)
@@ -159,6 +164,10 @@ class Repeat:
         """The state, the sequences and the rest."""
         start, end = len(self.state), len(self.state) + len(self.sequences)
         return inputs[:start], inputs[start:end], inputs[end:]
+
+    @cached_property
+    def _overwritten(self) -> list[int]:
+        return [i for i in range(len(self.state)) if self.body.updates_in_place(i)]
 
     @cached_property
     def _script(self) -> Script | None:
@@ -187,6 +196,10 @@ class Part:
             return all(region.takes_gpu_tensors for region in self.regions)
         return getattr(self.run, "takes_gpu_tensors", False)
 
+    @property
+    def takes_device_arrays(self) -> bool:
+        return getattr(self.run, "takes_device_arrays", False)
+
     def result_types(self, sizes: Mapping[Var, int]) -> Sequence[TensorType]:
         if isinstance(self.run, CpuRunner):
             return [(shape, dtype) for shape, dtype, _ in self.run.prepared(sizes).outputs]
@@ -212,7 +225,10 @@ class Executable:
             run: Body = part.run
             if isinstance(framework, TorchOnGpu) and not part.takes_gpu_tensors:
                 run = framework.on_host(run)
-            tensors += run([*map(at, part.operands)], sizes, framework, threads)
+            operands = [*map(at, part.operands)]
+            if DeviceArray in map(type, operands) and not part.takes_device_arrays:
+                operands = [_as_tensor(x, framework) for x in operands]
+            tensors += run(operands, sizes, framework, threads)
             for position in finished:
                 tensors[position] = None
         return [*map(at, self.results)]
@@ -273,6 +289,10 @@ class Executable:
         return any(part.takes_gpu_tensors for part in self.parts)
 
     @property
+    def takes_device_arrays(self) -> bool:
+        return any(part.takes_device_arrays for part in self.parts)
+
+    @property
     def fallbacks(self) -> tuple[str, ...]:
         return tuple(part.run.name for part in self.walk() if isinstance(part.run, Fallback))
 
@@ -286,7 +306,7 @@ class Executable:
 
     def updates_in_place(self, position: int) -> bool:
         """Whether the kernels write straight into the input at `position`."""
-        plans = ((x.operands, x.run.plan) for x in self.parts if isinstance(x.run, CpuRunner))
+        plans = ((x.operands, x.run.plan) for x in self.parts if isinstance(x.run, PlanRunner))
         return any(operands[i] == position for operands, plan in plans for _, i in plan.in_place)
 
     def walk(self) -> Iterator[Part]:
@@ -304,3 +324,7 @@ class Executable:
         for position in last.keys() - set(self.results):
             finished[last[position]].append(position)
         return finished
+
+
+def _as_tensor(x: Any, framework: Framework) -> Any:
+    return framework.from_array(x.numpy()) if type(x) is DeviceArray else x

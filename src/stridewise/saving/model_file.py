@@ -14,6 +14,7 @@ from stridewise.compiler.compilation import Compilation
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime.allocation import allocate
+from stridewise.runtime.gpu.arrays import DeviceArray
 from stridewise.runtime.report import LayerReport, RoundingReport
 from stridewise.saving import container, strict
 from stridewise.saving.code import read_cache, write_cache
@@ -71,7 +72,12 @@ def write_entries(
 def read_file(path: Any, target: str | None) -> Saved:
     name = file_name(path)
     file = MappedFile(name)
-    return _read(file.image, name, target, file, {})
+    saved = _read(file.image, name, target, file, {})
+    # Nobody else has seen these arrays, so they can stay on a GPU until they are asked for.
+    for entry in (x for x in saved.entries.values() if x.executable.takes_device_arrays):
+        for state in (x for x in entry.signature.state if type(x.tensor) is np.ndarray):
+            state.assign(DeviceArray(state.tensor))
+    return saved
 
 
 def read_bytes(content: bytes, live: Mapping[str, Any]) -> Saved:

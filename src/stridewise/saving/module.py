@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stridewise.errors import InputError
+from stridewise.runtime.gpu.arrays import unwrapped
 from stridewise.saving.compiled import Compiled, live_fields
 from stridewise.saving.model_file import file_name, read_bytes, write_entries
+from stridewise.signature import State
 from stridewise.support.files import replacing
 
 
@@ -33,7 +35,7 @@ class Module:
     def state(self) -> Mapping[str, Any]:
         """The tensors that the entry points read and update, by name."""
         state = (x for entry in self.entries.values() for x in entry.signature.state)
-        return types.MappingProxyType({x.name: x.tensor for x in state})
+        return _Tensors({x.name: x for x in state})
 
     @property
     def threads(self) -> int:
@@ -57,6 +59,25 @@ class Module:
         write_entries({name: x.compilation for name, x in entries}, file)
         live = {name: live_fields(x.portable.signature) for name, x in entries}
         return _unpickled, (file.getvalue(), live, {name: x.fixed_threads for name, x in entries})
+
+
+class _Tensors(Mapping[str, Any]):
+    """A module's state. Only a tensor that is asked for is brought back from a GPU."""
+
+    def __init__(self, state: Mapping[str, State]) -> None:
+        self._state = state
+
+    def __getitem__(self, name: str) -> Any:
+        return unwrapped(self._state[name].tensor)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 def _unpickled(content: bytes, live: Any, threads: Mapping[str, int | None]) -> Module:

@@ -59,6 +59,8 @@ class Signature:
     """The inputs that a build must update without a copy, each with the write that it gets."""
     layouts: tuple[tuple[int, ArgumentLayout], ...] = ()
     """The inputs whose examples are not row-major. A build may read them where they lie."""
+    is_partial: bool = False
+    """Whether it is that of one part of a program, whose other parts may write too."""
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:

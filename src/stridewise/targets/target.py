@@ -26,7 +26,9 @@ class Target(ABC):
     has_workgroups = False
     """If so, the threads of a kernel cannot wait for those of another workgroup."""
     updates_in_place = False
-    """Whether its runner lets kernels write into an input, and address a slice of a tensor."""
+    """Whether its runner lets kernels write into an input."""
+    addresses_views = False
+    """Whether its kernels can take a slice of a tensor, and an argument that has other strides."""
     most_unrolled = 32
     """A loop of up to this many iterations is unrolled, since Python would drive it."""
     has_bands = False

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise import coords
-from stridewise.coords import Index, Var, flatten, maximum, within
+from stridewise.coords import Index, Var, axis, flatten, maximum, within
 from stridewise.dtypes import boolean
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, Nests, load
 from stridewise.ir.program import Assert, Operation, Program, Value
@@ -43,7 +43,8 @@ def update_in_place(nests: Nests, program: Program, writes: Sequence[tuple[int, 
     }
     if not any(chains.values()):
         return nests
-    if all(chains.get(result) for result, _ in program.signature.writes):
+    signature = program.signature
+    if not signature.is_partial and all(chains.get(result) for result, _ in signature.writes):
 
         def comes_first(slot: Value, result: int) -> bool:
             return nests.error_slots[slot] in _checks_before(program, program.results[result])
@@ -68,6 +69,21 @@ def overwrite_in_place(nests: Nests, writes: Sequence[tuple[int, int]]) -> Nests
             continue
         if ordered := _delayed(launches, launches.index(launch), home, slots):
             launches = _rewritten(ordered, _Update(launch, home, [launch.nest]), slots)
+            outputs[result] = home
+    return replace(nests, launches=tuple(launches), outputs=tuple(outputs))
+
+
+@compiler_pass
+def copy_over_inputs(nests: Nests, writes: Sequence[tuple[int, int]]) -> Nests:
+    """End with a copy of each result into the input that it replaces, unless it is made there."""
+    made = {x for launch in nests.launches for x in launch.written}.difference(nests.inputs)
+    launches, outputs = list(nests.launches), list(nests.outputs)
+    for result, position in writes:
+        if (new := outputs[result]) in made:
+            home, i = nests.inputs[position], axis(new.size, "a0")
+            buffers = Buffer("b0", new.dtype), Buffer("b1", new.dtype)
+            copy = Launch(Nest(buffers, (i,), i, load(buffers[1], i)), (home, new), ())
+            launches += _rewritten([copy], _Update(copy, home, [copy.nest]), [*nests.error_slots])
             outputs[result] = home
     return replace(nests, launches=tuple(launches), outputs=tuple(outputs))
 

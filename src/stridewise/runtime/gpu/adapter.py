@@ -72,6 +72,11 @@ class WebGpuDevice:
         size = max(-(-size // 16), 1) * 16
         return self.native.create_buffer(size=size, usage=f"{usage}|COPY_SRC|COPY_DST")
 
+    def release(self, buffer: Any) -> None:
+        """Free a buffer once the queued work is done, though bind groups still refer to it."""
+        if not self._is_inherited:
+            buffer.destroy()
+
     def write(self, buffer: Any, data: Array) -> None:
         """Queue a copy of some bytes, which goes in whole words."""
         whole = data.size // 4 * 4

@@ -6,7 +6,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -52,7 +52,7 @@ class DeviceArray:
         self._bytes = allocate(math.prod(shape) * dtype.itemsize)
         self._loan: Callable[[], Array | None] = lambda: None
         self._mirror: Mirror | None = None
-        self._place: Hashable = None
+        self._place: object = None
         self._is_host_current, self._is_mirror_current = True, False
         self._lock = threading.Lock()
 
@@ -77,9 +77,9 @@ class DeviceArray:
 
     @contextlib.contextmanager
     def mirrored(
-        self, place: Hashable, new_mirror: Callable[[int], _Mirror], is_written: bool
+        self, place: object, new_mirror: Callable[[], _Mirror], is_written: bool
     ) -> Iterator[_Mirror]:
-        """The current values on a device, for one call. `new_mirror` takes a size in bytes.
+        """The current values on a device, for one call.
 
         There is one mirror at a time, so the array goes through the host to another `place`.
         """
@@ -87,7 +87,7 @@ class DeviceArray:
             if self._mirror is None or place != self._place:
                 self._fetch()
                 self._mirror, self._is_mirror_current = None, False
-                self._mirror, self._place = new_mirror(self._bytes.size), place
+                self._mirror, self._place = new_mirror(), place
             mirror = self._mirror
             if not self._is_mirror_current:
                 mirror.upload(self._bytes)
@@ -113,3 +113,8 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({list(self.shape)}, {self.dtype})"
+
+
+def unwrapped(tensor: Any) -> Any:
+    """The host's array of a `DeviceArray`. Anything else is returned as it is."""
+    return tensor.numpy() if type(tensor) is DeviceArray else tensor

@@ -44,7 +44,7 @@ class _Walk(NamedTuple):
         return (*extents(self.loops[:-1]), *(v.extent // self.width for v in self.loops[-1:]))
 
     def at(self, b: GpuBuilder, place: Sequence[Index]) -> dict[Var, Index]:
-        last = (b.lanes(i * self.width, self.width) for i in place[-1:])
+        last = (i * self.width + b.lanes(0, self.width) for i in place[-1:])
         return dict(zip(self.loops, (*place[:-1], *last)))
 
 

@@ -102,24 +102,33 @@ def _position(index: Index) -> Node:
 
 
 def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
-    """A thread owns a share of a row. It copies that share, and applies its updates in order."""
+    """A thread owns a share of a row, which it copies unless the scatter is in place.
+
+    It looks at all of the row's updates in order, and applies those that land in its share.
+    """
     b = GpuBuilder(nest.buffers, gpu)
     output, axes = nest.buffers[0], nest.in_stored_order(nest.axes)
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
-    # Every owner looks at every update, so shares grow with those, as long as threads remain.
-    spare = estimate(size * product(extents(rows))) // _SCATTER_THREADS
-    share = min(max(min(estimate(steps), spare), _LEAST_SHARE), _MOST_SHARE)
-    owner = b.placeholder(ceil_div(size, share))
+    if is_in_place := scatter.base is load(output, nest.offset):
+        # The work must not grow with the tensor, so there are only enough owners for a workgroup.
+        spare = _SCATTER_THREADS // max(estimate(product(extents(rows))), 1)
+        owner = b.placeholder(max(min(spare, estimate(steps), estimate(size)), 1))
+    else:
+        # Every owner looks at every update, so shares grow with those, as long as threads remain.
+        spare = estimate(size * product(extents(rows))) // _SCATTER_THREADS
+        share = min(max(min(estimate(steps), spare), _LEAST_SHARE), _MOST_SHARE)
+        owner = b.placeholder(ceil_div(size, share))
     threads = [*rows, owner] if axes and axes[-1] in targets else [owner, *rows]
     with _thread_for_each(b, extents(threads)) as place:
         row = dict(zip(threads, place))
         me, owners = row.pop(owner), owner.extent
-        with b.loop(minimum(share, size)) as i, b.when(below(i * owners + me, size)):
-            element = b.bind(i * owners + me, 0, size - 1)
-            at = row | dict(zip(targets, unflatten(element, extents(targets))))
-            b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
+        if not is_in_place:
+            with b.loop(minimum(share, size)) as i, b.when(below(i * owners + me, size)):
+                element = b.bind(i * owners + me, 0, size - 1)
+                at = row | dict(zip(targets, unflatten(element, extents(targets))))
+                b.store(output, coords.substitute(nest.offset, at), substitute(scatter.base, at))
         with b.loop(steps) as i:
             at = row | dict(zip(scatter.steps, unflatten(i, extents(scatter.steps))))
             for v, position in zip(scatter.along, scatter.positions):
@@ -131,7 +140,8 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
                 if scatter.combiner:
                     new = apply(scatter.combiner, load(output, offset), new)
                 b.store(output, offset, new)
-    return b.finish("scatter", f"{steps} updates a row in order, {owners} threads a row")
+    how = f"{steps} updates a row in order, {owners} threads a row"
+    return b.finish("scatter", how + ", in place" * is_in_place)
 
 
 def schedule_fold(nest: Nest, fold: Fold, gpu: Gpu) -> Kernel:

@@ -26,6 +26,7 @@ class CpuTarget(Target):
     cpu: Cpu
     kernels: Kernels = field(default_factory=dict, compare=False, repr=False)
     updates_in_place = True
+    addresses_views = True
     most_unrolled = 1
     has_bands = True
     compute_types = tuple(COMPUTE_TYPES)

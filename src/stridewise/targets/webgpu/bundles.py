@@ -12,6 +12,7 @@ from stridewise.dtypes import DType, Kind, boolean
 from stridewise.ir.nests import Buffer, Launch, Load, Nest, load
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Node, const, rewrite
+from stridewise.ir.stages import find
 from stridewise.runtime.gpu.shaders import MOST_BINDINGS
 from stridewise.targets.webgpu.memory import count_pieces
 
@@ -20,6 +21,7 @@ _ALIGNMENT = 16  # In elements, so that vectors stay aligned.
 
 def within_bindings(launch: Launch) -> list[Launch]:
     """`launch`, after the copies that it needs. Huge tensors may still take too many bindings."""
+    launch = _without_unread(launch)
     excess = sum(map(_bindings, launch.tensors)) - MOST_BINDINGS
     if excess <= 0:
         return [launch]
@@ -33,6 +35,14 @@ def within_bindings(launch: Launch) -> list[Launch]:
             return [joining, *within_bindings(reading)]
         members.pop()
     return [launch]
+
+
+def _without_unread(launch: Launch) -> Launch:
+    """An update in place still lists the tensor that it used to copy, which is now its result."""
+    nest = launch.nest
+    used = {nest.buffers[0], *(x.buffer for x in find(Load, nest.value))}
+    kept = {buffer: x for buffer, x in zip(nest.buffers, launch.tensors) if buffer in used}
+    return replace(launch, nest=replace(nest, buffers=tuple(kept)), tensors=tuple(kept.values()))
 
 
 def _bindings(tensor: Value) -> int:

@@ -1,0 +1,180 @@
+"""State that stays on a GPU: on WebGPU's device, and with each stand-in driver."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from oracle import assert_close
+from torch.export import Dim
+from webgpu.conftest import native  # noqa: F401
+
+import stridewise as sw
+
+pytestmark = pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
+
+LITTLE = 1024
+"""More bytes than the small arguments and results of any call here, and far fewer than a state."""
+
+
+class Gpu(NamedTuple):
+    target: str
+    copies: list[int]
+
+    def compile(self, function, *args, **options):
+        return sw.compile(function, args, target=self.target, check=False, **options)
+
+    def moved(self):
+        """The bytes that have gone to or from the device since the last time."""
+        total = sum(self.copies)
+        self.copies.clear()
+        return total
+
+
+@pytest.fixture(params=["webgpu"])
+def gpu(request, monkeypatch):
+    copies = []
+
+    def count(owner, name, size):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: (copies.append(size(*x)), method(*x))[1])
+
+    if request.param == "webgpu":
+        device = request.getfixturevalue("native")
+        count(device, "write", lambda _, data: data.nbytes)
+        count(device, "run", lambda _, results: sum(data.nbytes for _, data in results))
+    return Gpu(request.param, copies)
+
+
+class Memory(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.randn(3000, 8))
+        self.register_buffer("recent", torch.randn(40, 8))
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+
+    def store(self, rows):
+        self.keys.index_copy_(0, self.count + torch.arange(rows.shape[0]), rows)
+        self.recent.copy_(self.recent.roll(1, 0) + rows.sum(0))
+        self.count += rows.shape[0]
+
+    def read(self, at):
+        return self.keys[at] + self.recent.sum(0)
+
+
+def test_a_loaded_module_keeps_its_state_on_the_device_and_never_shows_old_values(gpu, tmp_path):
+    model, at = Memory(), torch.tensor([0, 4, 8])
+    eager, examples = copy.deepcopy(model), {"store": (torch.ones(3, 8),), "read": (at,)}
+    live = sw.compile_module(model, examples, state="*", target=gpu.target, check=False)
+
+    def step(module):
+        rows = torch.randn(3, 8)
+        module.store(rows), eager.store(rows)
+        assert_close(module.read(at), eager.read(at))
+
+    step(live)
+    assert_close(dict(model.named_buffers()), dict(eager.named_buffers()))
+    live.save(tmp_path / "memory.sw")
+    module = sw.load(tmp_path / "memory.sw")
+    step(module)
+    assert gpu.moved() > model.keys.nbytes
+    step(module), step(module)
+    assert module.state["count"] == 12 and gpu.moved() < LITTLE
+
+    held = module.state["keys"][4:]
+    step(module)
+    assert_close(torch.from_numpy(held), eager.keys[4:])
+    held[0] = eager.keys[4] = 7
+    del held
+    step(module), gpu.moved(), step(module)
+    assert gpu.moved() < LITTLE
+
+    twin = pickle.loads(pickle.dumps(module))
+    step(twin)
+    twin.save(tmp_path / "memory.sw")
+    saved = sw.load(tmp_path / "memory.sw").state
+    assert_close({name: torch.from_numpy(x) for name, x in saved.items()}, {**eager.state_dict()})
+
+
+def put(slots, x, pool):
+    pool[1].index_copy_(0, slots, x)
+    pool[0, 3 : 3 + x.shape[0], 1:] = x[:, 1:]
+    return pool[:, slots].float().sum(-1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_arrays_of_any_size_take_turns_and_do_not_travel(gpu, dtype):
+    count, slots = Dim("count", max=8), Dim("slots", min=16)
+    example = torch.arange(3), torch.ones(3, 5, dtype=dtype), torch.ones(2, 50, 5, dtype=dtype)
+    fast = gpu.compile(put, *example, dynamic_shapes=[{0: count}, {0: count}, {1: slots}])
+    pools = [torch.randn(2, n, 5).to(dtype) for n in (301, 301, 777)]
+    arrays = [*map(sw.DeviceArray, pools)]
+
+    def step(i, n):
+        args = torch.randperm(301)[:n], torch.randn(n, 5).to(dtype)
+        assert_close(fast(*args, arrays[i]), put(*args, pools[i]))
+
+    for i in range(3):
+        step(i, 2)
+    for i, n in (0, 2), (1, 2), (2, 7), (0, 7), (0, 2):
+        gpu.moved()
+        step(i, n)
+        assert gpu.moved() < LITTLE
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda i: [step(i, 2) for _ in range(3)], range(3)))
+    for array, pool in zip(arrays, pools):
+        assert np.array_equal(array.numpy().astype("f4"), pool.float())
+
+
+@pytest.mark.parametrize("kept", [np.array, sw.DeviceArray])
+def test_a_bad_index_raises_and_stops_the_writes_that_follow(gpu, kept):
+    def write(a, b, i):
+        a[1] = 5
+        b.index_add_(0, i, a[:2])
+
+    fast = gpu.compile(write, torch.ones(4, 4), torch.ones(4, 4), torch.arange(2).int())
+    for bad in 4, -1, 2**31 - 1:
+        a, b = (kept(np.ones((4, 4), "f4")) for _ in range(2))
+        with pytest.raises(IndexError):
+            fast(a, b, np.array([0, bad], "i4"))
+        assert np.array(a)[:, 0].tolist() == [1, 5, 1, 1] and (np.array(b) == 1).all()
+
+
+def test_a_narrowed_program_writes_nothing_if_it_fails(gpu):
+    def write(a, count, table, i):
+        a[1] = 5
+        count += 1
+        return table[i]
+
+    example = torch.ones(4, 4), torch.tensor(0), torch.ones(3), torch.arange(2).int()
+    fast, (a, count) = (
+        gpu.compile(write, *example, narrow=sw.Narrow()),
+        map(sw.DeviceArray, example[:2]),
+    )
+    with pytest.raises(IndexError):
+        fast(a, count, example[2], example[3] * 3)
+    assert (a.numpy() == 1).all() and count.numpy() == 0
+    fast(a, count, *example[2:])
+    assert fast.executable.updates_in_place(0) and a.numpy()[1, 0] == 5 and count.numpy() == 1
+
+
+def test_an_array_acts_as_any_other_where_it_cannot_stay(gpu):
+    def viewed(x, y):
+        return x.add_(y)[1]
+
+    def looping(x, y):
+        return torch.while_loop(lambda x: x.sum() < 20, lambda x: (x + y,), (x,))[0]
+
+    def with_a_fallback(x, y):
+        x[0] = torch.linalg.matrix_exp(x * y / 4)[1]
+
+    for function in viewed, looping, with_a_fallback:
+        x, y = torch.rand(2, 2), torch.ones(2, 2)
+        fast, ours = gpu.compile(function, x, y), sw.DeviceArray(x)
+        results = [fast(ours, y.numpy()) for _ in range(2)], [function(x, y) for _ in range(2)]
+        np.testing.assert_allclose(ours, x, rtol=1e-5)
+        if function is not with_a_fallback:
+            np.testing.assert_allclose(results[0][0], results[1][0], rtol=1e-5)
