@@ -1,11 +1,16 @@
-"""Race eager and Inductor on this machine's NVIDIA or AMD GPU: `make bench-gpu`."""
+"""Race eager and Inductor on this machine's NVIDIA or AMD GPU: `make bench-gpu`.
+
+Stridewise runs twice: as it does by default, and launching each kernel without a graph.
+"""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import os
 import sys
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from rich.console import Console
@@ -34,7 +39,7 @@ LAYERS: dict[str, Callable[[], tuple[nn.Module, workloads.Inputs]]] = {
 
 
 def compete(name: str, dtype: str, target: str, rounds: int) -> tuple[list[float], float]:
-    """The milliseconds of eager, Inductor and Stridewise, and the error of the last."""
+    """The milliseconds of eager, Inductor and both ways of Stridewise, and the last's error."""
     torch.manual_seed(0)
     torch.compiler.reset()
     model, example = LAYERS[name]() if name in LAYERS else workloads.load(name)
@@ -42,16 +47,20 @@ def compete(name: str, dtype: str, target: str, rounds: int) -> tuple[list[float
     expected = model.cuda()(*example)
     model.to(getattr(torch, dtype))
     args = [x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in example]
-    engines = model, torch.compile(model), sw.compile(model, args, target=target, strict=True)
+    with mock.patch.dict(os.environ, STRIDEWISE_GPU_GRAPHS="0"):
+        launching = sw.compile(model, args, target=target, strict=True)
+        launching(*args)  # The first call reads the variable.
+    replaying = sw.compile(model, args, target=target, strict=True)
+    engines = model, torch.compile(model), launching, replaying
 
     def finished(engine: Callable[..., torch.Tensor]) -> torch.Tensor:
         result = engine(*args)
         torch.cuda.synchronize()
         return result
 
-    error = float((engines[-1](*args) - expected).abs().max() / expected.abs().max())
     calls = [functools.partial(finished, engine) for engine in engines]
-    return duel.median_milliseconds(calls, rounds), error
+    times = duel.median_milliseconds(calls, rounds)
+    return times, float((replaying(*args) - expected).abs().max() / expected.abs().max())
 
 
 @torch.no_grad()
@@ -70,8 +79,9 @@ def main() -> int:
     uses_tf32 = "tf32" in options.target  # The same for all three engines.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = uses_tf32
 
-    console, failures = Console(width=110, highlight=False), 0
-    headings = ["eager ms", "inductor ms", "ours ms", "vs eager", "vs inductor", "error"]
+    console, failures = Console(width=140, highlight=False), 0
+    peers = "eager", "inductor", "no graph"
+    headings = [*(f"{x} ms" for x in (*peers, "ours")), *(f"vs {x}" for x in peers), "error"]
     table = new_table(f"{torch.cuda.get_device_name()}, {options.target}", "workload", headings)
     for name in options.workloads:
         for dtype in options.dtypes:

@@ -1,5 +1,6 @@
 """Machines to run on: a stand-in driver over the emulator, or a real GPU where there is one."""
 
+import collections
 import ctypes.util
 import functools
 import gc
@@ -57,6 +58,14 @@ def plug_in(
     """Gives this machine a GPU such as "cuda:sm_90". The test fails if it misuses the driver."""
     used: set[drivers.StandIn] = set()
     monkeypatch.setattr(memory, "_driver_owner", None)
+    gpus: list[memory.Gpu] = []
+
+    class Noted(memory.Gpu):
+        def __init__(self, device: Any) -> None:
+            super().__init__(device)
+            gpus.append(self)
+
+    monkeypatch.setattr(memory, "Gpu", Noted)
 
     def plug(target: str) -> Emulated:
         family, _, chip = target.partition(":")
@@ -70,6 +79,8 @@ def plug_in(
 
     yield plug
     gc.collect(1)
+    for gpu in gpus:  # A model that is collected later must not call another test's driver.
+        gpu._garbage = collections.deque(maxlen=0)
     faults = [fault for driver in used for fault in driver.faults]
     for driver in used:
         assert not driver.thread.contexts and not driver.thread.device, "the device is not restored"
@@ -82,6 +93,8 @@ def plug_in(
 def _forget_drivers() -> None:
     cuda._open.cache_clear()
     hip._runtime.cache_clear()
+    hip._open.cache_clear()
+    memory.shared_gpu.cache_clear()
 
 
 def _telling(driver: drivers.StandIn, images: Any) -> Any:

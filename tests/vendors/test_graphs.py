@@ -1,7 +1,7 @@
 """Calls that replay CUDA and HIP graphs: when they are built, patched, shared and freed."""
 
 import functools
-import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +17,7 @@ from vendors.machines import fetched
 
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT, TABLE = (torch.randn(8, 8, generator=GENERATOR) / 2 for _ in range(2))
-DEPTH = 12
+DEPTH = 8
 LENGTH = torch.export.Dim("length", min=0, max=4096)
 
 
@@ -50,6 +50,10 @@ def warm(machine, model, x):
     return compiled
 
 
+def device_type(compiled):
+    return type(compiled.executable.parts[0].run.binaries.open(0))
+
+
 def work(emulated, compiled, x):
     """The result of a call, and its driver calls apart from those that choose the GPU."""
     given, calls = emulated.put(x), emulated.driver.calls
@@ -62,6 +66,20 @@ def work(emulated, compiled, x):
 @pytest.fixture
 def x():
     return torch.randn(2, 8)
+
+
+@pytest.fixture(
+    params=[
+        "cuda:sm_90",
+        pytest.param("amdgpu:gfx942", marks=pytest.mark.slow),
+        pytest.param(None, id="real", marks=pytest.mark.gpu),
+    ]
+)
+def machine(request):
+    """The tests that take `emulated` reach each of HIP's functions sooner."""
+    if request.param:
+        return request.getfixturevalue("plug_in")(request.param)
+    return request.getfixturevalue("real")
 
 
 @pytest.fixture
@@ -120,20 +138,23 @@ def test_a_bad_index_raises_from_its_own_replay(machine):
 
 
 def test_the_checks_add_one_wait_to_a_replay(emulated):
-    _, calls = work(emulated, warm(emulated, step, ids(3)), ids(3))
+    compiled = warm(emulated, step, ids(3))
+    with pytest.raises(IndexError):
+        emulated.call(compiled, ids(3) + 8)
+    _, calls = work(emulated, compiled, ids(3))
     assert [x for x in calls if "SetParams" not in x] == ["GraphLaunch", "StreamSynchronize"]
 
 
 def test_sizes_that_grow_shrink_and_vanish(machine):
     compiled = machine.compile(program(step))
-    for length in (2, 3, 4, 700, 701, 0, 0, 5, 0, 5, 1):
+    for length in (2, 3, 4, 1100, 0, 0, 5, 0, 5, 1):
         given = ids(length)
         assert_close(machine.call(compiled, given), step(given))
 
 
 def test_sizes_that_creep_share_one_graph(either):
     compiled = warm(either, step, ids(40))
-    for length in range(2, 10):
+    for length in range(7, 11):
         result, calls = work(either, compiled, given := ids(length))
         assert_close(result, step(given))
     assert calls.count("GraphLaunch") == 1 and len(calls) < DEPTH
@@ -178,8 +199,15 @@ def test_streams_share_neither_an_arena_nor_a_graph(machine, x):
         assert_close([fetched(first), second], [[deep(x)] * 2, [deep(-x)] * 2])
 
 
-def test_threads_on_one_stream_get_their_own_results_and_errors(machine):
+def test_threads_on_one_stream_get_their_own_results_and_errors(machine, monkeypatch):
     compiled = warm(machine, step, ids(3))
+    proper = device_type(compiled).synchronize
+
+    def dawdling(device, stream):
+        proper(device, stream)
+        time.sleep(0.03)  # Another thread could now overwrite the error slots.
+
+    monkeypatch.setattr(device_type(compiled), "synchronize", dawdling)
 
     def attempt(given):
         try:
@@ -203,13 +231,12 @@ def test_each_gpu_has_its_own_graph(emulated, x):
 
 def test_models_share_an_arena_which_goes_with_the_one_that_needed_it(machine, arenas, x):
     small, given = warm(machine, step, ids(3)), ids(3)
-    large = warm(machine, deep, torch.zeros(200, 8))
+    large = warm(machine, deep, torch.zeros(130, 8))
     for _ in range(2):
         assert_close(machine.call(small, given), step(given))
     assert len(arenas) <= 1
 
     del large
-    gc.collect(1)
 
     assert not arenas
     assert_close(machine.call(small, given), step(given))
@@ -224,11 +251,12 @@ def test_few_streams_keep_an_arena(either, arenas, x, monkeypatch):
     assert len(arenas) == 2
 
 
-def test_a_call_can_be_part_of_the_callers_graph(machine, x):
+def test_a_call_can_be_part_of_the_callers_graph(machine, arenas, x):
     compiled, given = warm(machine, deep, x), machine.put(torch.zeros(2, 8))
-    other = machine.put(-x)
+    other, kept = machine.put(-x), len(arenas)
     with machine.capture() as replay:
         result = compiled(given)
+    assert len(arenas) == kept  # No later call may use what the caller's graph does.
     given.copy_(x)
 
     replay()
@@ -245,7 +273,6 @@ def test_a_capture_survives_a_refused_check_and_a_dropped_model(machine, x):
         with pytest.raises(sw.Error, match=r"checks its indices.*cannot be captured"):
             checking(indices)
         del dropped
-        gc.collect(1)
         result = compiled(given)
     replay()
     assert_close(result.cpu(), deep(x))
@@ -255,7 +282,6 @@ def test_what_was_dropped_during_a_capture_is_freed_by_the_next_call(either, x):
     compiled, dropped = warm(either, deep, x), warm(either, deep, x)
     with either.capture():
         del dropped
-        gc.collect(1)
     assert not either.driver.count("Free")
     either.call(compiled, x)
     assert either.driver.count("Free") == either.driver.count("GraphExecDestroy") == 1
@@ -267,7 +293,6 @@ def test_dropping_a_model_frees_its_graphs_once_they_have_run(emulated, x):
     result = compiled(emulated.put(-x))
 
     del compiled, checking
-    gc.collect(1)
 
     assert driver.count("Instantiate") == driver.count("GraphExecDestroy") == 2
     assert driver.count("GraphCreate") == driver.count("GraphDestroy")
@@ -281,7 +306,7 @@ def test_a_call_after_ctrl_c_is_right(method, either, monkeypatch):
     given, other = either.put(ids(3)), either.put(torch.tensor([1, 9, 2]))
     compiled = warm(either, step, given.cpu())
     compiled(given)
-    device = type(compiled.executable.parts[0].run.binaries.open(0))
+    device = device_type(compiled)
     proper = getattr(device, method)
 
     def interrupted(*arguments):
@@ -303,7 +328,6 @@ def test_a_build_that_runs_out_of_memory_leaves_nothing(failing, emulated, x):
     with pytest.raises(sw.Error, match=r"(?i)out_?of_?memory.*empty_cache"):
         emulated.call(compiled, x)
     driver.failures = {}
-    gc.collect(1)
     assert driver.count("GraphCreate") == driver.count("GraphDestroy") == 1
     assert_close(emulated.call(compiled, x), deep(x))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from stridewise.dtypes import Array
 from stridewise.runtime.gpu.launches import Call, Launches
@@ -19,17 +19,20 @@ from stridewise.runtime.plan import ARENA
 MOST_GRAPHS = 16
 """How many graphs a model keeps on each stream."""
 BUILD_COST = 32
-"""Building a graph takes as long as several calls. This many that lack one pay for it."""
+"""Building a graph costs more than launching its kernels. Beyond the first few, one is built
+for this many calls that lack their own, so sizes that never settle cannot make every call build."""
 FREE_BUILDS = 8
 _REMEMBERED_SIZES = 64
 _FEW_PATCHES = 4
 
 
-class Kernels(NamedTuple):
+class Kernels:
     """A plan's kernels, loaded on a GPU."""
 
-    gpu: Gpu
-    handles: Mapping[str, int]
+    def __init__(self, gpu: Gpu, handles: Mapping[str, int]) -> None:
+        self.gpu, self.handles = gpu, handles
+        is_wanted = os.environ.get("STRIDEWISE_GPU_GRAPHS") != "0"
+        self.uses_graphs = is_wanted and gpu.device.most_patches > 0
 
     def launch(self, call: Call, stream: int) -> None:
         launch = self.gpu.device.launch
@@ -79,8 +82,6 @@ class Replayer:
     def __init__(self, kernels: Kernels, stream: int, errors: Array) -> None:
         """`errors` is pinned memory, where each call leaves its error slots."""
         self._kernels, self._stream, self.errors = kernels, stream, errors
-        is_wanted = os.environ.get("STRIDEWISE_GPU_GRAPHS") != "0"
-        self._uses_graphs = is_wanted and kernels.gpu.device.most_patches > 0
         # Both are in the order of their last use.
         self._calls: dict[Launches, Call] = {}
         self._graphs: dict[Hashable, Graph] = {}
@@ -88,8 +89,10 @@ class Replayer:
 
     def queue(self, launches: Launches, addresses: list[int]) -> None:
         same_sizes = self._calls.pop(launches, None)
-        is_repeat = same_sizes and same_sizes.addresses == addresses
-        call = same_sizes if same_sizes and is_repeat else Call(launches, addresses)
+        if same_sizes and same_sizes.addresses == addresses:
+            call = same_sizes
+        else:
+            call = Call(launches, addresses)
         key = self._choose(call, same_sizes)
         _keep(self._calls, launches, call, _REMEMBERED_SIZES)
         if key is not launches:
@@ -109,9 +112,9 @@ class Replayer:
         _keep(self._graphs, key, graph, MOST_GRAPHS)
 
     def _choose(self, call: Call, same_sizes: Call | None) -> Hashable | None:
-        """The key of the graph to replay, if any."""
+        """The key of the graph to replay, if any: that of these sizes, or the shared one."""
         launches = call.launches
-        if not self._uses_graphs or len(launches.kernels) < 2:
+        if not self._kernels.uses_graphs or len(launches.kernels) < 2:
             return None
         latest = next(reversed(self._calls.values()), None)
         for key, earlier in ((launches, same_sizes), (launches.steps, latest)):
