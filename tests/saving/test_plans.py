@@ -38,7 +38,7 @@ def test_each_error_slot_reports_its_own_assertion(target: str, reloaded, reques
     good = [torch.tensor([0, 1], dtype=torch.int32) for _ in tables]
     compiled = sw.compile(lambda *ids: sum(x[i] for x, i in zip(tables, ids)), good, target=target)
 
-    for runner in (compiled, *(reloaded(compiled) if target == "cpu" else ())):
+    for runner in (compiled, *reloaded(compiled)):
         for position, table in enumerate(tables):
             ids = [*good]
             ids[position] = torch.tensor([1, 40 + position], dtype=torch.int32)

@@ -1,4 +1,6 @@
-"""Models for the GPUs and for TOSA. Loading one compiles it again, from the file's program."""
+"""Models for the GPUs and for TOSA, as this release loads them and as a later one does."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,16 +25,19 @@ def compile_for(target: str, model: nn.Module) -> sw.Compiled:
     return sw.compile(model, (IDS,), target=target, dynamic_shapes=shapes, **options)
 
 
+def packed(compiled: sw.Compiled) -> list[np.ndarray]:
+    return [x.data for part in compiled.executable.walk() for x in part.weights]
+
+
 @pytest.mark.parametrize("target", ["cuda:sm_90", "amdgpu:gfx942", "webgpu", "tosa"])
 def test_the_same_code_and_weights_come_back(model, path, target: str) -> None:
     compiled = compile_for(target, model)
     compiled.save(path)
-    loaded = sw.load(path)
-    assert (loaded.source(), loaded.report) == (compiled.source(), compiled.report)
-    packed = [
-        [x.data for part in m.executable.walk() for x in part.weights] for m in (loaded, compiled)
-    ]
-    np.testing.assert_equal(*packed)
+    with mock.patch("stridewise.saving.model_file.release", return_value="a later one"):
+        recompiled = sw.load(path)
+    for loaded in (sw.load(path), recompiled):
+        assert (loaded.source(), loaded.report) == (compiled.source(), compiled.report)
+        np.testing.assert_equal(packed(loaded), packed(compiled))
     assert_same_bits(sw.load(path, target="cpu")(IDS), compile_for("cpu", model)(IDS))
 
 

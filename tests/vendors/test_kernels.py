@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from marks import slow_after
 from ops import new_rows
 from ops.test_int4 import rounded
 from oracle import assert_close
@@ -72,7 +73,7 @@ def on_every_code(dtype, machine):
     return machine.call(machine.compile(model, *args, check=False), *args), model(*args)
 
 
-@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+@pytest.mark.parametrize("dtype", slow_after(2, FLOAT8[::2] + FLOAT8[1::2]), ids=str)
 def test_gfx950_reads_ocp_codes_and_converts_the_others(dtype, plug_in):
     results = on_every_code(dtype, plug_in("amdgpu:gfx950"))
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
@@ -85,7 +86,7 @@ def test_the_emulator_reads_float8_as_its_chip_does(plug_in, monkeypatch):
     assert torch.equal(cast[1], 2 * expected[1]) and torch.equal(product[1], 4 * expected[1])
 
 
-@pytest.mark.parametrize("name", ["gemm_bf16", "attention_f16"])
+@pytest.mark.parametrize("name", slow_after(1, ["attention_f16", "gemm_bf16"]))
 def test_the_deeper_instructions_of_gfx950(name, plug_in):
     machine, (program, args, expected) = plug_in("amdgpu:gfx950"), example(name)
     compiled = machine.compile(program)

@@ -15,8 +15,7 @@ import torch
 from oracle import assert_close
 
 import stridewise as sw
-from stridewise.runtime.gpu import hip, memory
-from stridewise.targets.gpu import installed
+from stridewise.runtime.gpu import hip, installed, memory
 from stridewise.targets.gpu.chips import find_gpu
 from stridewise.targets.llvm.gpu import GpuPrinter
 from vendors import drivers

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -75,6 +76,8 @@ class Plan(Generic[Code]):
     """Pairs of an output and the input that the steps update to make it."""
     layouts: tuple[tuple[int, ArgumentLayout], ...] = ()
     """The inputs that the steps do not read as row-major, by position."""
+    unchanged: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Guards the copying of the weights to a device. Those in a mapped file can be overwritten."""
 
     def check_errors(self, arena: Array, sizes: Mapping[Var, int]) -> None:
         """Raise the error of the first assertion that failed, given the arena's first bytes."""

@@ -1,4 +1,4 @@
-"""Machine code and launch plans as JSON: a cache that only the release that wrote it reads.
+"""Code and launch plans as JSON: a cache that only the release that wrote it reads.
 
 Its layout may therefore change freely. Any other release compiles the portable program again.
 """
@@ -7,22 +7,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stridewise.compiler.compilation import Compilation
 from stridewise.compiler.portable import PortableProgram
+from stridewise.coords import Symbol
 from stridewise.dtypes import BY_NAME, Array
 from stridewise.runtime.allocation import allocate
 from stridewise.runtime.cpu import pool
-from stridewise.runtime.cpu.machine import Machine, host
+from stridewise.runtime.cpu.machine import Machine
 from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
-from stridewise.runtime.executable import Choice, Executable, Part, Repeat
+from stridewise.runtime.executable import Choice, Executable, Part, Repeat, Runner
+from stridewise.runtime.gpu.code import GpuCode, GpuFunction
+from stridewise.runtime.gpu.shaders import Binding, Shader
 from stridewise.runtime.plan import Address, ErrorSlot, Plan, Step
 from stridewise.runtime.report import KernelReport, NarrowingReport
+from stridewise.runtime.sizing import PlanRunner
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
+from stridewise.saving.hardware import describe_cpu, describe_gpu, suits_cpu, suits_gpu
 from stridewise.saving.mapping import MappedFile, MappedRunner
 from stridewise.saving.places import without_folders
 from stridewise.saving.programs import ERROR_WORDS, ERRORS
@@ -33,16 +38,20 @@ from stridewise.weights.store import Packed, PackedStore
 
 
 def write_cache(compilation: Compilation, data: Data) -> dict[str, Any] | None:
+    """Only plans are kept. A TOSA graph is made again on loading."""
     portable = compilation.saved
-    runs = (part.run for part in compilation.executable.walk())
-    machine = next((x.plan.code.machine for x in runs if isinstance(x, CpuRunner)), None)
-    if not machine or portable.target.partition(":")[0] != "cpu":
+    runs = [part.run for part in compilation.executable.walk() if not part.regions]
+    codes = [x.plan.code for x in runs if isinstance(x, PlanRunner)]
+    if len(codes) < len(runs):
         return None
+    # A model for a GPU may have parts for the CPU too, which narrow its arguments.
+    cpu = next((x.machine for x in codes if isinstance(x, MachineCode)), None)
+    gpu = next((x for x in codes if isinstance(x, GpuCode)), None)
     w = _CacheWriter(portable, data)
     entries = {
-        "machine": [machine.architecture, machine.features, machine.triple],
-        "host": sorted(host()[2]),
-        "driver": w.code(pool.driver_code(machine.architecture)),
+        "cpu": cpu and describe_cpu(cpu),
+        "gpu": gpu and describe_gpu(gpu, portable.target),
+        "driver": cpu and w.code(pool.driver_code(cpu.architecture)),
         "inputs": w.inputs(compilation.inputs),
         # Narrowing adds conditions, and leaves the rest of the signature as the manifest has it.
         "conditions": [
@@ -61,18 +70,13 @@ def write_cache(compilation: Compilation, data: Data) -> dict[str, Any] | None:
 def read_cache(
     cache: Any, portable: PortableProgram, data: Array, file: MappedFile | None
 ) -> Compilation | None:
-    """The model, if the cache holds the code that compiling it here would give."""
-    architecture, features, triple = cache["machine"]
-    machine = Machine(architecture, tuple(features))
-    if machine.missing_here() or machine.triple != triple:
+    """The model, if the cache's code suits this machine."""
+    cpu, gpu = cache["cpu"], cache["gpu"]
+    if (cpu and not suits_cpu(cpu, portable)) or (gpu and not suits_gpu(gpu, portable)):
         return None
-    if portable.target == "cpu" and cache["host"] != sorted(host()[2]):
-        from stridewise.targets.cpu.chips import find_cpu  # This imports most of the compiler.
-
-        if find_cpu(None).machine != machine:
-            return None
-    r = _CacheReader(cache, machine, portable.store, data, file)
-    pool.adopt_driver(r.code(cache["driver"]))
+    r = _CacheReader(cache, portable.store, data, file)
+    if cpu:
+        pool.adopt_driver(r.code(cache["driver"]))
     conditions = tuple((r.index(index), meaning) for index, meaning in cache["conditions"])
     return Compilation(
         replace(portable.signature, conditions=conditions),
@@ -117,14 +121,13 @@ class _CacheWriter(Writer):
                 "types": [self.inputs(part.run.sequences), self.inputs(part.run.results)],
                 "reverse": part.run.reverse,
             }
-        assert isinstance(part.run, CpuRunner)
+        assert isinstance(part.run, PlanRunner)
         plan = part.run.plan
         return {
             "operands": part.operands,
             "kernels": [*map(astuple, part.kernels)],
             "source": part.source,
-            "objects": [*map(self.code, plan.code.objects)],
-            "scratch_bytes": self.index(plan.code.scratch_bytes),
+            **self._plan_code(plan.code),
             "steps": [*map(self._step, plan.steps)],
             "weights": [[x.offset, self._piece(x)] for x in plan.weights],
             "arena_bytes": self.index(plan.arena_bytes),
@@ -136,6 +139,23 @@ class _CacheWriter(Writer):
             "in_place": plan.in_place,
             "layouts": plan.layouts,
         }
+
+    def _plan_code(self, code: MachineCode | GpuCode) -> dict[str, Any]:
+        if isinstance(code, GpuCode):
+            functions = [*map(self._function, code.functions)]
+            return {"gpu": [code.family, code.chip, functions, self.indices(code.counts)]}
+        objects, (architecture, features) = [*map(self.code, code.objects)], astuple(code.machine)
+        return {"cpu": [architecture, features, objects, self.index(code.scratch_bytes)]}
+
+    def _function(self, function: GpuFunction) -> dict[str, Any]:
+        entry = {
+            "kernel": [function.name, function.text, function.threads, function.shared_bytes],
+            "symbols": self.indices(function.symbols),
+        }
+        if not isinstance(function, Shader):
+            return entry | {"binary": self.code(function.binary)}
+        bindings = [[i, start, self.index(size), x] for i, start, size, x in function.bindings]
+        return entry | {"shader": [function.helpers, bindings, self.index(function.iterations)]}
 
     def _step(self, step: Step) -> list[Any]:
         arguments = [[region, self.index(offset)] for region, offset in step.arguments]
@@ -156,10 +176,10 @@ class _CacheWriter(Writer):
 
 class _CacheReader(Reader):
     def __init__(
-        self, cache: Any, machine: Machine, store: PackedStore, data: Array, file: MappedFile | None
+        self, cache: Any, store: PackedStore, data: Array, file: MappedFile | None
     ) -> None:
         super().__init__(cache)
-        self._machine, self._store, self._data, self._file = machine, store, data, file
+        self._store, self._data, self._file = store, data, file
         self._pieces = [*store.pieces, *(self._piece(*entry) for entry in cache["pieces"])]
 
     def code(self, span: Any) -> bytes:
@@ -182,9 +202,8 @@ class _CacheReader(Reader):
             sequences, results = map(self.inputs, entry["types"])
             repeat = Repeat(body, state, sequences, results, entry["reverse"])
             return Part(repeat, operands=operands)
-        objects = tuple(map(self.code, entry["objects"]))
-        plan = Plan(
-            MachineCode(self._machine, objects, self.index(entry["scratch_bytes"])),
+        plan: Plan[Any] = Plan(
+            self._gpu_code(*entry["gpu"]) if "gpu" in entry else self._machine_code(*entry["cpu"]),
             steps=tuple(self._step(*step) for step in entry["steps"]),
             weights=tuple(self._pieces[i]._replace(offset=at) for at, i in entry["weights"]),
             arena_bytes=self.index(entry["arena_bytes"]),
@@ -196,13 +215,39 @@ class _CacheReader(Reader):
             ),
             in_place=tuple(map(tuple, entry["in_place"])),
             layouts=read_layouts(entry["layouts"]),
+            unchanged=self._store.unchanged,
         )
-        runner = MappedRunner(plan, self._file) if self._file and plan.weights else CpuRunner(plan)
         kernels = tuple(
             KernelReport(kind, name, schedule, tuple(ops))
             for kind, name, schedule, ops in entry["kernels"]
         )
-        return Part(runner, kernels, entry["source"], plan.weights, operands)
+        return Part(self._runner(plan), kernels, entry["source"], plan.weights, operands)
+
+    def _runner(self, plan: Plan[Any]) -> Runner:
+        if isinstance(plan.code, GpuCode):
+            from stridewise.runtime.gpu.runners import runner_for  # A CPU's model starts sooner.
+
+            return runner_for(plan)
+        return MappedRunner(plan, self._file) if self._file and plan.weights else CpuRunner(plan)
+
+    def _machine_code(
+        self, architecture: str, features: Any, objects: Any, scratch_bytes: Any
+    ) -> MachineCode:
+        machine = Machine(architecture, tuple(features))
+        return MachineCode(machine, tuple(map(self.code, objects)), self.index(scratch_bytes))
+
+    def _gpu_code(self, family: str, chip: str, functions: Any, counts: Any) -> GpuCode:
+        return GpuCode(family, chip, tuple(map(self._function, functions)), self.indices(counts))
+
+    def _function(self, entry: Any) -> GpuFunction:
+        name, text, threads, shared_bytes = entry["kernel"]
+        symbols = cast(tuple[Symbol, ...], self.indices(entry["symbols"]))
+        kernel = name, text, threads, shared_bytes, symbols
+        if "binary" in entry:
+            return GpuFunction(*kernel, binary=self.code(entry["binary"]))
+        helpers, bindings, iterations = entry["shader"]
+        bound = (Binding(i, start, self.index(size), x) for i, start, size, x in bindings)
+        return Shader(*kernel, tuple(helpers), tuple(bound), self.index(iterations))
 
     def _step(self, function: str, arguments: Any, waits: bool, amounts: Any) -> Step:
         addresses = tuple(Address(region, self.index(offset)) for region, offset in arguments)

@@ -10,10 +10,10 @@ from importlib import metadata
 import llvmlite.binding as llvm
 
 from stridewise.runtime.cpu.cores import default_threads, described_cores
+from stridewise.runtime.gpu.installed import described_gpus
 from stridewise.support.version import __version__
 from stridewise.targets.cpu.chips import find_cpu
 from stridewise.targets.families import find_target
-from stridewise.targets.gpu.installed import described_gpus
 from stridewise.targets.gpu.target import GpuTarget
 
 _PACKAGES = "llvmlite", "numpy", "ml_dtypes", "torch", "transformers", "wgpu", "cuda-bindings"

@@ -12,11 +12,8 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.runtime.gpu.code import GpuCode, GpuFunction
-from stridewise.runtime.gpu.hip import CodeObjects
-from stridewise.runtime.gpu.launcher import Launcher
+from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.llvm.codegen import Accelerator
-from stridewise.runtime.plan import Plan
 from stridewise.targets.llvm.gpu import BANK_ROW, GLOBAL, GpuPrinter, Vendor, bytes_of
 from stridewise.targets.llvm.instructions import Typed, literal
 from stridewise.targets.llvm.printer import stored
@@ -41,26 +38,27 @@ _MFMA_TYPES = {  # By the factors and K: the end of the intrinsic's name, and it
 
 
 class AmdGpu(Vendor):
+    loads_assembly = False
+
     def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> GpuFunction:
         return _Printer(kernel, name, sizes).function()
 
-    def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
-        machine = Accelerator(_TRIPLE, self.chip.name)
-        return Launcher(plan, CodeObjects(machine)), _as_one(self.assembly(plan, machine).values())
+    @property
+    def machine(self) -> Accelerator:
+        return Accelerator(_TRIPLE, self.chip.name)
 
-
-def _as_one(modules: Iterable[str]) -> str:
-    """Assembly that is valid as one file: with distinct labels, and one list of the kernels."""
-    code, entries, ending = [], [], ""
-    for i, text in enumerate(modules):
-        text = re.sub(r"(\.LBB|\.Lfunc_end)0", rf"\g<1>{i}", text)
-        text = re.sub(r"\.Lpost_getpc|amdgpu\.max_num_", rf"\g<0>{i}_", text)
-        before, _, metadata = text.partition(_METADATA)
-        entry, key, rest = metadata.partition("amdhsa.target:")
-        code.append(before)
-        entries.append(entry)
-        ending = "".join([_METADATA, *entries, key, rest])
-    return "".join(code) + ending
+    def as_one(self, modules: Iterable[str]) -> str:
+        """It needs distinct labels, and one list of the kernels."""
+        code, entries, ending = [], [], ""
+        for i, text in enumerate(modules):
+            text = re.sub(r"(\.LBB|\.Lfunc_end)0", rf"\g<1>{i}", text)
+            text = re.sub(r"\.Lpost_getpc|amdgpu\.max_num_", rf"\g<0>{i}_", text)
+            before, _, metadata = text.partition(_METADATA)
+            entry, key, rest = metadata.partition("amdhsa.target:")
+            code.append(before)
+            entries.append(entry)
+            ending = "".join([_METADATA, *entries, key, rest])
+        return "".join(code) + ending
 
 
 class _Printer(GpuPrinter):

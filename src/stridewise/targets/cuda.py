@@ -10,11 +10,8 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import const
 from stridewise.kernel import ir
 from stridewise.kernel.matrix import MatrixInstruction
-from stridewise.runtime.gpu.code import GpuCode, GpuFunction
-from stridewise.runtime.gpu.cuda import Ptx
-from stridewise.runtime.gpu.launcher import Launcher
+from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.llvm.codegen import Accelerator
-from stridewise.runtime.plan import Plan
 from stridewise.targets.llvm.gpu import BANK_ROW, SHARED, GpuPrinter, Vendor
 from stridewise.targets.llvm.instructions import Typed, element_type, literal
 
@@ -30,23 +27,24 @@ _MMA_TYPES = {(f32, f32): "tf32", (f16, f16): "f32.f32", (bf16, bf16): "bf16"} |
 
 
 class Cuda(Vendor):
+    loads_assembly = True
+
     def has_cast(self, source: DType, result: DType) -> bool:
         return (source, result) == (f32, bf16) or super().has_cast(source, result)
 
     def print_kernel(self, kernel: ir.Kernel, name: str, sizes: Sequence[Index]) -> GpuFunction:
         return _Printer(kernel, name, sizes).function()
 
-    def finish(self, plan: Plan[GpuCode]) -> tuple[Launcher, str]:
-        modules = self.assembly(plan, Accelerator(_TRIPLE, self.chip.name, (_VERSION,)))
-        return Launcher(plan, Ptx(self.chip.name, modules)), _as_one(modules.values())
+    @property
+    def machine(self) -> Accelerator:
+        return Accelerator(_TRIPLE, self.chip.name, (_VERSION,))
 
-
-def _as_one(modules: Iterable[str]) -> str:
-    """PTX that `ptxas` takes as one file, which may have only one header."""
-    return "".join(
-        text.partition(_END_OF_HEADER)[2].replace("$L__BB0_", f"$L__BB{i}_") if i else text
-        for i, text in enumerate(modules)
-    )
+    def as_one(self, modules: Iterable[str]) -> str:
+        """A file of PTX may have only one header."""
+        return "".join(
+            text.partition(_END_OF_HEADER)[2].replace("$L__BB0_", f"$L__BB{i}_") if i else text
+            for i, text in enumerate(modules)
+        )
 
 
 class _Printer(GpuPrinter):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stridewise.coords import Index, Symbol, Var, evaluate
 from stridewise.errors import UnsupportedError
@@ -21,10 +21,13 @@ class GpuFunction:
     threads: int
     shared_bytes: int
     symbols: tuple[Symbol, ...]
+    binary: bytes = field(default=b"", kw_only=True)
+    """What LLVM has made of the text: PTX, or AMD's object code. WebGPU takes the text itself."""
 
 
 @dataclass(frozen=True)
 class GpuCode:
+    family: str
     chip: str
     functions: tuple[GpuFunction, ...]
     counts: tuple[Index, ...]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,6 @@ _ADVICE = {
 @dataclass(frozen=True)
 class Ptx:
     chip: str
-    modules: Mapping[str, str]
     is_for_rocm = False
 
     def open(self, ordinal: int) -> CudaDevice:
@@ -43,7 +42,7 @@ class Ptx:
         return device
 
     def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
-        return [self.modules[function.name].encode() + b"\0" for function in functions]
+        return [function.binary + b"\0" for function in functions]
 
 
 class CudaDevice:

@@ -24,7 +24,7 @@ from stridewise.errors import Error
 from stridewise.runtime.cpu.cores import usable_cpus
 from stridewise.runtime.gpu.code import GpuFunction
 from stridewise.runtime.gpu.driver import Launch
-from stridewise.runtime.llvm.codegen import Accelerator, build_objects
+from stridewise.runtime.gpu.installed import installed_chips
 from stridewise.support import cache
 from stridewise.support.files import write_scratch
 from stridewise.support.processes import ending
@@ -90,16 +90,21 @@ _LINKERS = ("ld.lld", *(f"ld.lld-{version}" for version in range(30, 16, -1)))
 
 @dataclass(frozen=True)
 class CodeObjects:
-    machine: Accelerator
+    chip: str
     is_for_rocm = True
 
     def open(self, ordinal: int) -> HipDevice:
+        if (chips := installed_chips("amdgpu")) and self.chip not in chips:
+            raise Error(
+                f"The model was compiled for {self.chip}, but this machine's AMD GPU is "
+                f"{', '.join(dict.fromkeys(chips))}, and code runs only on the chip that it is "
+                'for. Compile or load it with target="amdgpu".'
+            )
         return _open(_runtime(), ordinal)
 
     def images(self, functions: Sequence[GpuFunction]) -> list[bytes]:
-        objects = build_objects((function.text for function in functions), self.machine)
         with ThreadPoolExecutor(usable_cpus()) as threads:
-            return list(threads.map(link, objects))
+            return list(threads.map(link, (function.binary for function in functions)))
 
 
 class HipDevice:

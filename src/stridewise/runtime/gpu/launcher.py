@@ -134,10 +134,11 @@ class _Resident:
                 handles[function.name] = device.find(module, function)
             self._weights = device.allocate(max(sum(aligned(x.data.size) for x in plan.weights), 1))
             held.callback(device.free, self._weights)
-            for piece in plan.weights:
-                if piece.data.size:
-                    device.upload(self._weights + piece.offset, piece.data, DEFAULT_STREAM)
-            device.synchronize(DEFAULT_STREAM)  # Torch's streams do not wait for this one.
+            with plan.unchanged():
+                for piece in plan.weights:
+                    if piece.data.size:
+                        device.upload(self._weights + piece.offset, piece.data, DEFAULT_STREAM)
+                device.synchronize(DEFAULT_STREAM)  # Torch's streams do not wait for this one.
         self._kernels = Kernels(gpu, handles)
 
     def arena(self, stream: int, size: int, allocate: Callable[[int], Memory]) -> Arena:

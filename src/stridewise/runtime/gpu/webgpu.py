@@ -189,7 +189,8 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
             device.release(old)
         buffer = device.buffer(size)
         if key.address.region == WEIGHTS:
-            device.write(buffer, self._weights[key.address.offset][key.start : key.start + size])
+            with self.plan.unchanged():
+                device.write(buffer, self._weights[key.address.offset][key.start :][:size])
         self._buffers[key] = buffer
 
 

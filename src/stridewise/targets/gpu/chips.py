@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Set
 from dataclasses import replace
 
 from stridewise.dtypes import DType, bf16, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, f16, f32
 from stridewise.errors import UnsupportedError
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.matrix import mfma, mma
-from stridewise.targets.gpu.installed import best_chip
+from stridewise.runtime.gpu.installed import best_chip
 
 _PIPELINE_STAGES = (1, 2, 3, 4)
 
@@ -82,7 +83,8 @@ _GPUS = {
         _nvidia("sm_90", 132, e4m3fn, e5m2),  # Here `ptxas` makes f16 instructions of FP8's.
         _amd("gfx90a", 104, 32),
         _amd("gfx942", 304, 16, e4m3fnuz, e5m2fnuz),
-        _amd("gfx950", 256, 16, e4m3fn, e5m2, half_k=32, shared_bytes=160 << 10),
+        # This is half of its LDS, since the cost model counts on room for two workgroups.
+        _amd("gfx950", 256, 16, e4m3fn, e5m2, half_k=32, shared_bytes=80 << 10),
     )
 }
 
@@ -112,3 +114,15 @@ def find_gpu(target: str) -> Gpu:
                 f'comes a chip ({", ".join(chips)}), options ({options}), or both, joined by "+".'
             )
     return gpu
+
+
+def can_stand_in(chip: str, target: str, dtypes: Set[DType]) -> bool:
+    """Whether code for `chip` runs where `target` does, with no instruction for `dtypes` missed.
+
+    PTX runs on later chips, whose driver compiles it for them. AMD's code runs only on its own.
+    """
+    built, best = _GPUS[chip], _GPUS[find_gpu(target).name]
+    if built.family != "cuda":
+        return built == best
+    missed = {x.a.dtype for x in best.matrices} - {x.a.dtype for x in built.matrices}
+    return [*_GPUS].index(chip) <= [*_GPUS].index(best.name) and missed.isdisjoint(dtypes)

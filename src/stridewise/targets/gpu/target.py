@@ -85,7 +85,7 @@ class GpuTarget(Target):
             sizes = (_bytes(launch.tensors[x.source], x.packing) for x in kernel.parameters)
             launched.append(emit(kernel, tuple(sizes)))
         counts = tuple(dict.fromkeys(x for launch in nests.launches for x in _counts(launch)))
-        code = GpuCode(gpu.name, tuple(functions), counts)
+        code = GpuCode(gpu.family, gpu.name, tuple(functions), counts)
         code.check_sizes({v: estimate(v, guess=0) for count in counts for v in variables(count)})
         plan, kernels = build_plan(nests, launched, code)
         runner, source = self.finish(plan)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from stridewise.coords import Index
@@ -17,7 +18,9 @@ from stridewise.ir.nests import Buffer
 from stridewise.ir.scalar import Apply, Node, Op, const
 from stridewise.kernel import ir
 from stridewise.kernel.math.float8 import decode_by_scaling
+from stridewise.runtime.executable import Runner
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
+from stridewise.runtime.gpu.runners import runner_for
 from stridewise.runtime.llvm.codegen import Accelerator, build_objects
 from stridewise.runtime.plan import Plan
 from stridewise.support.debug_hooks import record
@@ -32,6 +35,9 @@ _MOST_ARGUMENTS = 4096 // 8
 
 
 class Vendor(GpuTarget):
+    loads_assembly: ClassVar[bool]
+    """Whether the driver takes assembly, and not object code."""
+
     def has_cast(self, source: DType, result: DType) -> bool:
         """A chip that multiplies a variant of FP8 can also widen it."""
         multiplied = {x.a.dtype for x in self.chip.matrices}
@@ -46,12 +52,25 @@ class Vendor(GpuTarget):
                 return decode_by_scaling(x)
         return super().expand(node)
 
-    def assembly(self, plan: Plan[GpuCode], machine: Accelerator) -> dict[str, str]:
-        """The assembly of each function, by its name."""
-        record(machine)
-        functions = plan.code.functions
-        built = build_objects((x.text for x in functions), machine, assembly=True)
-        return {x.name: text.decode() for x, text in zip(functions, built)}
+    @property
+    @abstractmethod
+    def machine(self) -> Accelerator: ...
+
+    @abstractmethod
+    def as_one(self, modules: Iterable[str]) -> str:
+        """The functions' assembly, as one file that the vendor's assembler takes."""
+
+    def finish(self, plan: Plan[GpuCode]) -> tuple[Runner, str]:
+        record(self.machine)
+        texts = [x.text for x in plan.code.functions]
+        assembly = build_objects(texts, self.machine, assembly=True)
+        binaries = assembly if self.loads_assembly else build_objects(texts, self.machine)
+        functions = tuple(replace(x, binary=y) for x, y in zip(plan.code.functions, binaries))
+        built = replace(plan, code=replace(plan.code, functions=functions))
+        return self.runner(built), self.as_one(x.decode() for x in assembly)
+
+    def runner(self, plan: Plan[GpuCode]) -> Runner:
+        return runner_for(plan)
 
 
 class GpuPrinter(Printer):

@@ -15,6 +15,13 @@ _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _SECONDS_TO_ANSWER = 20
 
 
+def installed_chips(family: str) -> list[str]:
+    """The chip of each of the machine's GPUs in a family, whether there is code for it or not."""
+    if family == "cuda":
+        return [f"sm_{x}" for x in _nvidia_capabilities()]
+    return _amd_chips() if family == "amdgpu" else []
+
+
 def best_chip(family: str, known: Collection[str]) -> str | None:
     """The chip whose code suits this machine's GPUs. `known` lists chips from old to new."""
     if family == "amdgpu":
