@@ -1,7 +1,7 @@
 """Calls that replay CUDA and HIP graphs: when they are built, patched, shared and freed."""
 
 import functools
-import time
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -201,25 +201,25 @@ def test_streams_share_neither_an_arena_nor_a_graph(machine, x):
 
 def test_threads_on_one_stream_get_their_own_results_and_errors(machine, monkeypatch):
     compiled = warm(machine, step, ids(3))
+    good, bad = machine.put(given := ids(3)), machine.put(given + 8)
     proper = device_type(compiled).synchronize
+    has_run, other_has_run = threading.Event(), threading.Event()
 
     def dawdling(device, stream):
+        """The first thread gives the second time to overwrite the error slots, if it can."""
         proper(device, stream)
-        time.sleep(0.03)  # Another thread could now overwrite the error slots.
+        if has_run.is_set():
+            other_has_run.set()
+        has_run.set()
+        other_has_run.wait(0.5)
 
     monkeypatch.setattr(device_type(compiled), "synchronize", dawdling)
-
-    def attempt(given):
-        try:
-            return machine.call(compiled, given)
-        except IndexError:
-            return ()
-
-    inputs = [ids(3) + 8 * (i % 2) for i in range(8)]
-    with ThreadPoolExecutor(4) as threads:
-        results = [*threads.map(attempt, inputs)]
-    assert_close(results[::2], [*map(step, inputs[::2])])
-    assert results[1::2] == [()] * 4
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(compiled, good)
+        assert has_run.wait(60)
+        with pytest.raises(IndexError):
+            compiled(bad)
+    assert_close(fetched(first.result()), step(given))
 
 
 def test_each_gpu_has_its_own_graph(emulated, x):
