@@ -420,3 +420,27 @@ def test_a_forward_that_records_runs_in_pytorch():
     seen.clear()
     model(PROMPT, use_cache=False)
     assert [type(x) for x in seen] == [torch.Tensor]
+
+
+class Asking(Tiny):
+    def forward(self, ids):
+        return self.table(ids) + torch.is_grad_enabled() + 2 * self.table.weight.requires_grad
+
+
+def test_a_model_may_ask_autograd_what_it_records():
+    (fast, eager), x = twins(Asking()), ids(2, 5)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="is_grad_enabled at .*test_live"):
+        assert_close(fast(x), eager(x))
+    with torch.inference_mode():
+        assert_close(fast(x), eager(x))
+    assert hf.report(fast).compiles == 1
+    assert_close(fast.requires_grad_(False)(x), eager.requires_grad_(False)(x))
+
+
+def test_a_step_is_not_used_in_a_mode_that_changes_it():
+    fast, eager = twins(llama())
+    for norm in fast.model.norm, eager.model.norm:
+        norm.forward = lambda x: x + torch.is_inference_mode_enabled()
+    assert_close(fast(PROMPT).logits, eager(PROMPT).logits)
+    with torch.inference_mode(), pytest.warns(UserWarning, match="PyTorch will run"):
+        assert_close(fast(PROMPT).logits, eager(PROMPT).logits)

@@ -43,6 +43,7 @@ _FOR_THE_CALLER: dict[str, Any] = {
     "guard": None,
     "edits": (),
     "conditions": (),
+    "autograd": None,
 }
 """The fields of a signature with the user's objects. Neither the key nor the passes see them."""
 _ATOMS = {type(None), bool, int, str}

@@ -2,8 +2,8 @@
 
 `torch.export` would swap a module's weights for fakes, and other threads would see that. So it gets
 an empty module that holds the same tensors, and `FakeWeightMode` hands their fakes to the ops. If
-the first call may depend on Python state or on its arguments' layout, more calls are traced in the
-same graph and compared with it. The export then restarts, to get a clean graph.
+the first call may depend on Python state, its arguments' layout or autograd's mode, more calls are
+traced in the same graph and compared with it. The export then restarts, to get a clean graph.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ from stridewise.frontend.state.arguments import (
     tensors_in,
     with_tensors,
 )
+from stridewise.frontend.state.autograd import GRAD_MODES, in_mode, mode_question
 from stridewise.frontend.state.buffers import Buffers
 from stridewise.frontend.state.entry_points import EntryPoint, partial_writes
 from stridewise.frontend.state.fake_weights import LAYOUT_QUERIES, FakeWeightMode, seeding_refused
@@ -48,7 +49,13 @@ from stridewise.frontend.state.snapshot import Snapshot, is_traced
 from stridewise.frontend.threads import tracing, tracing_alone
 from stridewise.ir.program import Program
 from stridewise.runtime.tensors import torch_framework
-from stridewise.signature import IdenticalPairs, LayoutDependence, StorageView
+from stridewise.signature import (
+    AutogradGuard,
+    GradMode,
+    IdenticalPairs,
+    LayoutDependence,
+    StorageView,
+)
 from stridewise.torch_private import FAKE_TENSOR_LOGGER
 from stridewise.torch_private.export import (
     DataDependentOutputException,
@@ -88,6 +95,7 @@ class Trace:
         self._partial_writes: dict[int, str] = {}
         self._is_studied, self._probes_arguments = False, layout is None
         self.depends_on_order = self.depends_on_identity = False
+        self._autograd: AutogradGuard | None = None
         self._idle: set[str] = set()
         """The layout queries whose answers do not affect the graph."""
         function = model.forward if isinstance(model, torch.nn.Module) else model
@@ -112,7 +120,7 @@ class Trace:
     def program(self, copy_weights: bool) -> Program:
         interface = self._interface._replace(in_place=self._partial_writes)
         program = import_exported(self.exported, interface, self._sizes, copy_weights)
-        signature = replace(program.signature, classes=self._classes)
+        signature = replace(program.signature, classes=self._classes, autograd=self._autograd)
         if self._entry:
             signature = self._entry.with_state(signature, self._declared, self._partial_writes)
         return replace(program, signature=signature)
@@ -221,7 +229,8 @@ class Trace:
         return Run(nodes, inputs, [*map(runs.node_of, outputs)], structure), outputs
 
     def _study(self, first: Run, arguments: Any) -> None:
-        """Refuse Python state, and find out whether the arguments' order and identity matter."""
+        """Refuse Python state, and find out what else matters besides the arguments' values."""
+        tensor_question = self._mode.tensor_question
         self._has_run_again, asks_contiguous = False, "is_contiguous" in self._mode.queries
 
         def run(rearrange: Callable[[Any], Any] = lambda x: x, lies: bool = False) -> Run:
@@ -255,6 +264,15 @@ class Trace:
             self.depends_on_identity = snapshot.reach.compares_identities and depends_on_identity(
                 arguments, differs
             )
+        if question := mode_question(snapshot.reach) or tensor_question:
+            modes = [GradMode.current()]
+            for mode in (x for x in GRAD_MODES if x != modes[0]):
+                with in_mode(mode):
+                    if not differs(lambda x: x, positions, positions):
+                        modes.append(mode)
+                        tensor_question = tensor_question or self._mode.tensor_question
+            flags = tuple(x.requires_grad for x in tensors_in(arguments))
+            self._autograd = AutogradGuard(question, (*modes,), flags if tensor_question else None)
 
 
 @contextlib.contextmanager

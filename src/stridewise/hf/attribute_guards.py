@@ -11,6 +11,7 @@ import contextlib
 import dis
 import gc
 import inspect
+import operator
 import sys
 import zlib
 from collections import deque
@@ -44,6 +45,9 @@ from stridewise.torch_private.fields import dict_address
 _OPAQUE = {*sys.stdlib_module_names, "numpy", "stridewise", "torch"}
 """The packages whose functions and helper objects hold nothing that decides a model's results."""
 _EVERY_NAME = "__dict__"
+REQUIRES_GRAD = "Tensor.requires_grad"
+"""Among the names that are read, this says that the model asks it of some tensor."""
+_requires_grad = operator.attrgetter("requires_grad")
 _ALWAYS_READ = {"__call__", "forward", "training"}
 _BOOKKEEPING = vars(nn.Module()).keys() - _ALWAYS_READ
 _NUMBERS = (int, float, complex, np.generic, range, torch.dtype, torch.device)
@@ -190,6 +194,9 @@ class _Record:
             ):
                 (namespace,) = gc.get_referents(vars(x))  # The dict behind the read-only view.
                 return x.__bases__, self._selected(namespace, self._read(namespace))
+            case torch.Tensor() if REQUIRES_GRAD in self._names:
+                self._probe(_requires_grad, x)
+                return (("requires_grad", x.requires_grad),)
             case torch.Tensor() | ModuleType() | type():
                 return ()
             case _ if is_record(x):

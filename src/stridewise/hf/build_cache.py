@@ -6,14 +6,20 @@ import gc
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from stridewise.frontend.state.python_objects import records_refused
-from stridewise.hf.attribute_guards import AttributeGuard, foreign_hooks, home, recording_reads
+from stridewise.hf.attribute_guards import (
+    REQUIRES_GRAD,
+    AttributeGuard,
+    foreign_hooks,
+    home,
+    recording_reads,
+)
 from stridewise.hf.loans import WideCopies, settle_loans
 from stridewise.hf.reporting import FIRST_CALL, Compile, Entry, History, listed
 from stridewise.hf.weight_guards import WeightGuard
@@ -50,6 +56,11 @@ class Build:
         """The keys of the tensors that the build writes. They are inputs, so it stays valid."""
         state = self.compiled.signature.state
         return {id(x.tensor) for x in state} | {home(*at) for x in state for at in x.homes}
+
+    def objection(self, arguments: Iterable[Any]) -> str | None:
+        """Why the model would now take another path than the build, because of autograd."""
+        guard = self.compiled.signature.autograd
+        return guard.objection(arguments) if guard else None
 
 
 @dataclass(eq=False)
@@ -137,6 +148,8 @@ class BuildCache:
             ):
                 build = make()
             version.builds.append(build)
+            if (guard := build.compiled.signature.autograd) and guard.requires_grad is not None:
+                self._names.add(REQUIRES_GRAD)
         finally:
             self._renew(version)
         ended = time.perf_counter()

@@ -169,6 +169,8 @@ class CompiledForward:
             build = self._next_build(version, call, misfits)
             if trained and build.state:  # A backward pass would run the model, and write, again.
                 raise Declined("it writes to its buffers, and gradients are on. Use no_grad().")
+            if reason := build.objection(call.tensors.values()):
+                raise Declined(reason)
             try:
                 result = build.compiled(**call.tensors)
                 break

@@ -111,12 +111,12 @@ def compile_call(
         return _compile(captures, (wrapper, (), examples, shapes), settings)
 
     # Tracing specializes on a size of 1, so try larger examples first.
-    larger = {name: _without_ones(x) for name, x in call.tensors.items()}
+    larger = {name: _without_ones(x.detach()) for name, x in call.tensors.items()}
     has_ones = any(x.shape != call.shapes[name] for name, x in larger.items())
     if has_ones and call.shapes not in earlier:
         with suppress(UnsupportedError):
             return compile_for(larger)
-    return compile_for({name: x.contiguous() for name, x in call.tensors.items()})
+    return compile_for({name: x.detach().contiguous() for name, x in call.tensors.items()})
 
 
 def _compile(captures: Captures, call: tuple[Any, Any, Any, Any], settings: Settings) -> Compiled:

@@ -253,7 +253,9 @@ def _is_absent(argument: Any) -> bool:
 
 
 def _fits(step: _Step, adapter: Adapter) -> bool:
-    functions = adapter.functions
+    functions, guard = adapter.functions, adapter.engine.module.step.signature.autograd
+    if guard and guard.objection(()):
+        return False
     if step.positions is not None and not functions.takes_positions:
         return False
     if step.positions is None and functions.takes_positions and not functions.counts_from_zero:

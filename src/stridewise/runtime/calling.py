@@ -75,6 +75,8 @@ class Caller:
         framework = self._choose_framework(given) if decides else _default_framework(signature)
         if framework is not NUMPY:
             refuse_tracers(given)
+            if signature.autograd and (reason := signature.autograd.objection(given)):
+                raise InputError(f"The compiled model cannot serve this call: {reason}")
         if signature.classes:
             for tensor, expected in zip(given, self.inputs):
                 refuse_subclass(tensor, expected, signature.classes)

@@ -98,8 +98,10 @@ class Compiled:
 
 
 def live_fields(signature: Signature) -> dict[str, Any]:
-    """What a pickle adds to a saved file: the state, and the classes of arguments and results."""
+    """What a pickle adds to a saved file: its state, autograd's guard, and the user's classes."""
     live: dict[str, Any] = {"state": signature.state}
+    if signature.autograd:
+        live["autograd"] = signature.autograd
     for field in ("parameters", "returns"):
         try:
             pickle.dumps(getattr(signature, field))

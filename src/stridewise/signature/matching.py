@@ -20,6 +20,7 @@ from stridewise.coords import (
 from stridewise.dtypes import DType
 from stridewise.errors import InputError, SizeError
 from stridewise.signature import trees
+from stridewise.signature.autograd import AutogradGuard
 from stridewise.signature.guards import LayoutGuard
 from stridewise.signature.layouts import ArgumentLayout
 from stridewise.signature.state import Edit, State
@@ -61,6 +62,7 @@ class Signature:
     """The inputs whose examples are not row-major. A build may read them where they lie."""
     is_partial: bool = False
     """Whether it is that of one part of a program, whose other parts may write too."""
+    autograd: AutogradGuard | None = None
 
     @staticmethod
     def plain(names: Sequence[str], result_count: int) -> Signature:

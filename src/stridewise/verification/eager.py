@@ -6,6 +6,7 @@ import contextlib
 import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ _DIVISION = re.compile("div|mod|remainder")
 class Eager:
     def __init__(self, model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> None:
         with recording() as records:
-            self.program = trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
+            program = trace(model, args, kwargs, dynamic_shapes, copy_weights=False)
+        # Eager runs in the mode of the trace, whatever the caller's is.
+        self.program = replace(program, signature=replace(program.signature, autograd=None))
         # Branches and decompositions are graphs too, but finish before the one that holds them.
         self._graph = [x for x in records if isinstance(x, ImportedGraph)][-1]
         self._model = model.module() if isinstance(model, torch.export.ExportedProgram) else model

@@ -34,6 +34,7 @@ from stridewise.torch_private import (
 from stridewise.torch_private.export import example_value
 
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_AUTOGRAD_PROPERTIES = {"requires_grad", "grad_fn", "is_leaf"}
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
@@ -65,6 +66,8 @@ class FakeWeightMode(TorchFunctionMode):
         """The storages that `contiguous()` was called on. The graph omits it if it is a no-op."""
         self.queries: dict[str, set[int]] = {}
         """The layout queries that the model made, each with the storages that it was made on."""
+        self.tensor_question: str | None = None
+        """A name and line by which the model asked whether a tensor needs a gradient."""
 
     def replaced(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -141,6 +144,8 @@ class FakeWeightMode(TorchFunctionMode):
 
     def _property(self, accessor: Any, tensor: torch.Tensor, *value: Any) -> Any:
         name = getattr(accessor.__self__, "__name__", "")
+        if name in _AUTOGRAD_PROPERTIES and not value and _is_called_by_the_model():
+            self.tensor_question = f"{name}{users_line()}"
         if name not in _VIEW_PROPERTIES:
             return accessor(tensor, *value)
         if name != "data":
@@ -197,9 +202,9 @@ def _is_real(value: Any) -> bool:
 
 
 def _is_called_by_the_model() -> bool:
-    """Whether a layout query is the user's. PyTorch's own only choose between equivalent paths."""
+    """Whether a query is the user's. PyTorch's own only choose between equivalent paths."""
     frame: Any = sys._getframe()
-    while frame.f_code.co_name in ("_is_called_by_the_model", "__torch_function__"):
+    while frame.f_code.co_name in ("_is_called_by_the_model", "_property", "__torch_function__"):
         frame = frame.f_back
     if frame.f_code.co_name == "handle_torch_function":
         frame = frame.f_back.f_back
