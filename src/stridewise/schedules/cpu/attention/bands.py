@@ -68,6 +68,16 @@ class _Band(NamedTuple):
     rows: Index
 
 
+class _Axis(NamedTuple):
+    """The rows or the keys of a block of weights."""
+
+    first: Index
+    """Where they begin in a panel."""
+    length: Index
+    stride: Index
+    """Their distance in a band."""
+
+
 def schedule_bands(nest: Nest, node: Banded, chip: Chip) -> Kernel:
     return _Emitter(nest, node, chip).kernel()
 
@@ -196,8 +206,7 @@ class _Emitter:
             block = Block(number, first, count)
             self._score(band, block)
             self._weigh(band, block, first_draw)
-            self._add_by_row(band, block)
-            self._add_by_key(band, block)
+            self._add_to_sums(band, block)
         self._store(self.by_row, at, row, top, band.rows, self.height)
 
     def _draw(self, band: _Band) -> Index:
@@ -262,36 +271,28 @@ class _Emitter:
                 for weight, into in zip([evaluated(x, j) for x in self.weights], self.bands):
                     b.store(into, i * self.stride + j, weight)
 
-    def _add_by_row(self, band: _Band, block: Block) -> None:
-        b, tile = self.b, self.summing
-        j, column = b.placeholder(block.count), b.placeholder(tile.nr)
-        for x in self.by_row:
-            weights, panels = self._band_of(x), ceil_div(x.feature.extent, tile.nr)
-            with b.loop(panels) as panel, b.loop(ceil_div(band.rows, tile.mr)) as t:
-                rows = [load(weights, (t * tile.mr + i) * self.stride + j) for i in range(tile.mr)]
-                step = panel * self.key.extent + block.first + j
-                sums = microkernel(
-                    b, tile, rows, load(x.packed, step * tile.nr + column), column, [j]
-                )
-                offset = (panel * self.height + t * tile.mr) * tile.nr
-                store_accumulators(b, sums, x.sums, offset, tile.nr, block.number)
+    def _add_to_sums(self, band: _Band, block: Block) -> None:
+        rows = _Axis(0, band.rows, self.stride)
+        keys = _Axis(block.first, block.count, 1)
+        self._add(self.by_row, rows, self.height, keys, self.key.extent, block.number)
+        self._add(self.by_key, keys, self._padded_keys, rows, band.rows, k_block=1)
 
-    def _add_by_key(self, band: _Band, block: Block) -> None:
+    def _add(
+        self, sums: list[_Sum], m: _Axis, sum_rows: Index, k: _Axis, depth: Index, k_block: Index
+    ) -> None:
+        """sums[m] += weights[m, k] @ operand[k], in panels of `sum_rows` and of `depth` rows."""
         b, tile = self.b, self.summing
-        i, column = b.placeholder(band.rows), b.placeholder(tile.nr)
-        for x in self.by_key:
-            weights, panels = self._band_of(x), ceil_div(x.feature.extent, tile.nr)
-            with b.loop(panels) as panel, b.loop(ceil_div(block.count, tile.mr)) as t:
-                rows = [load(weights, i * self.stride + t * tile.mr + j) for j in range(tile.mr)]
-                step = panel * band.rows + i
-                sums = microkernel(
-                    b, tile, rows, load(x.packed, step * tile.nr + column), column, [i]
-                )
-                offset = (panel * self._padded_keys + block.first + t * tile.mr) * tile.nr
-                store_accumulators(b, sums, x.sums, offset, tile.nr, k_block=1)
-
-    def _band_of(self, x: _Sum) -> Buffer:
-        return self.bands[self.weights.index(x.weight)]
+        j, column = b.placeholder(k.length), b.placeholder(tile.nr)
+        for x in sums:
+            weights = self.bands[self.weights.index(x.weight)]
+            panels = ceil_div(x.feature.extent, tile.nr)
+            with b.loop(panels) as panel, b.loop(ceil_div(m.length, tile.mr)) as t:
+                corner = t * tile.mr * m.stride + j * k.stride
+                left = [load(weights, corner + i * m.stride) for i in range(tile.mr)]
+                right = load(x.packed, (panel * depth + k.first + j) * tile.nr + column)
+                totals = microkernel(b, tile, left, right, column, [j])
+                offset = (panel * sum_rows + m.first + t * tile.mr) * tile.nr
+                store_accumulators(b, totals, x.sums, offset, tile.nr, k_block)
 
     def _store(
         self, sums: list[_Sum], at: Place, along: Var, first: Index, count: Index, length: Index
