@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     path = arguments.output or output.named_after(arguments.model, ".sw")
     for destination in filter(None, (path, arguments.source)):
-        output.check_destination(destination, arguments)
+        output.check_destination(destination, arguments.model, *arguments.input)
     if arguments.source and os.path.realpath(arguments.source) == os.path.realpath(path):
         raise InputError("--source and the saved model would be the same file.")
     if (suffix := os.path.splitext(path)[1]) in {*SUFFIXES} - {".sw"}:

@@ -52,9 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not (path := arguments.output).lower().endswith(".npy"):
         raise InputError(f"{path} must end in .npy.")
-    sources = [x for x in (arguments.model, arguments.texts) if os.path.exists(x)]
-    if os.path.exists(path) and any(os.path.samefile(x, path) for x in sources):
-        raise InputError(f"{path} is one of this command's inputs. Choose another name with -o.")
+    output.check_destination(path, arguments.model, arguments.texts)
     embedder = open_task(arguments, "embed", lambda: exported(arguments, "embed"))
     began = time.perf_counter()
     chunks = embedder.chunks(

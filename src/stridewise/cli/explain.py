@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path = arguments.output or output.named_after(arguments.model, ".html")
-    output.check_destination(path, arguments)
+    output.check_destination(path, arguments.model, *arguments.input)
     with shown(arguments):
         model = load_model(arguments)
         args, kwargs = model.call()

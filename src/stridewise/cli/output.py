@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import math
 import os
@@ -67,15 +66,16 @@ def named_after(model: str, suffix: str) -> str:
     return (path.stem if path.is_file() else path.name) + suffix
 
 
-def check_destination(path: str, arguments: argparse.Namespace) -> None:
-    """Refuse, before the long work, what cannot be written or would destroy an input."""
+def check_destination(path: str, *inputs: str) -> None:
+    """Refuse, before the long work, what cannot be written or would destroy an input.
+
+    An input is a path, or has the form `name=path`.
+    """
     folder = Path(path).parent
     if not folder.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {folder}.")
     if Path(path).is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Give a file's name.")
-    sources = (arguments.model, *arguments.input, *(x.split("=", 1)[-1] for x in arguments.input))
-    if any(
-        os.path.exists(x) and os.path.exists(path) and os.path.samefile(x, path) for x in sources
-    ):
+    sources = filter(os.path.exists, (*inputs, *(x.split("=", 1)[-1] for x in inputs)))
+    if os.path.exists(path) and any(os.path.samefile(x, path) for x in sources):
         raise InputError(f"{path} is one of this command's inputs. Choose another name with -o.")

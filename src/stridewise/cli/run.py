@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if path := arguments.output:
         if Path(path).suffix.lower() not in tensor_files.SUFFIXES:
             raise InputError(f"{path} must end in one of {', '.join(tensor_files.SUFFIXES)}.")
-        output.check_destination(path, arguments)
+        output.check_destination(path, arguments.model, *arguments.input)
     with shown(arguments):
         model = load_model(arguments)
         args, kwargs = model.call(may_make_up=False)

@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     form = "json" if arguments.json else arguments.format or suffix
     form = form if form in _FORMATS else "text"
     if output:
-        check_destination(output, argparse.Namespace(model=arguments.model, input=[sound]))
+        check_destination(output, arguments.model, sound)
     task = open_task(arguments, "transcribe", lambda: exported(arguments, "transcribe"))
     how = {name: x for name in _PASSED_ON if (x := getattr(arguments, name)) is not None}
     with _progress_bar(is_shown=sys.stderr.isatty() and not arguments.quiet) as progress:
