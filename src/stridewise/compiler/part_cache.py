@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import enum
 import hashlib
-import io
 import pickle
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ from stridewise.runtime.executable import Part
 from stridewise.runtime.llvm.codegen import start_a_worker
 from stridewise.runtime.sizing import PlanRunner
 from stridewise.signature import Leaf
-from stridewise.support import cache
+from stridewise.support import cache, pickling
 from stridewise.support.debug_hooks import is_observed
 from stridewise.support.release import release
 from stridewise.targets.options import PassOptions
@@ -97,13 +96,11 @@ def compile_or_load(
 def _entry(part: Part, digests: Mapping[str, bytes], derived: list[Packed]) -> _Entry:
     positions, computed = {id(x): i for i, x in enumerate(part.weights)}, {*map(id, derived)}
 
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, x: Any) -> Any:
-            if isinstance(x, Packed):
-                return _piece, (positions[id(x)],)
-            return (_runner, (x.plan,)) if isinstance(x, PlanRunner) else NotImplemented
+    def stand_in(x: Any) -> object:
+        if isinstance(x, Packed):
+            return positions[id(x)]
+        return x.plan if isinstance(x, PlanRunner) else None
 
-    Pickler(file := io.BytesIO()).dump(part)
     pieces = (
         _Piece(
             x.offset,
@@ -114,7 +111,7 @@ def _entry(part: Part, digests: Mapping[str, bytes], derived: list[Packed]) -> _
         )
         for x in part.weights
     )
-    return _Entry(digests, tuple(pieces), file.getvalue())
+    return _Entry(digests, tuple(pieces), pickling.dumps(part, stand_in))
 
 
 def _loaded(entry: _Entry, weights: WeightStore, target: Target) -> Part:
@@ -127,22 +124,12 @@ def _loaded(entry: _Entry, weights: WeightStore, target: Target) -> Part:
 
     packed = filled([*map(slot, entry.pieces)])
     pieces = [x._replace(packing=piece.packing) for x, piece in zip(packed, entry.pieces)]
-    stand_ins = {_piece.__name__: pieces.__getitem__, _runner.__name__: target.runner}
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            return stand_ins[name] if module == __name__ else super().find_class(module, name)
+    def resolve(stand_in: Any) -> object:
+        return pieces[stand_in] if isinstance(stand_in, int) else target.runner(stand_in)
 
-    part: Part = Unpickler(io.BytesIO(entry.part)).load()
+    part: Part = pickling.loads(entry.part, resolve)
     return part
-
-
-def _piece(position: int) -> None:
-    """Stands for a packed weight in a pickle."""
-
-
-def _runner(plan: object) -> None:
-    """Stands for a runner in a pickle."""
 
 
 def _digests(weights: WeightStore, names: list[str]) -> dict[str, bytes]:

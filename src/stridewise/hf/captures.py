@@ -7,7 +7,6 @@ those of the model that finds it. So a copy with other weights is not traced, bu
 from __future__ import annotations
 
 import functools
-import io
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,7 +27,7 @@ from stridewise.ir.program import Program
 from stridewise.runtime.cpu.machine import host
 from stridewise.runtime.tensors import to_host
 from stridewise.signature import LayoutGuard, Signature
-from stridewise.support import cache
+from stridewise.support import cache, pickling
 from stridewise.support.debug_hooks import log
 from stridewise.support.forking import cached_property
 from stridewise.support.release import release
@@ -71,9 +70,7 @@ class Captures:
         objects = self._fingerprint.objects
         if any(checksum(objects[i]) != x for i, x in entry.checksums.items()):
             return None
-        reader: Any = _Unpickler(io.BytesIO(entry.signature))
-        reader.persistent_load = objects.__getitem__
-        signature: Signature = reader.load()
+        signature: Signature = pickling.loads(entry.signature, objects.__getitem__)
         if guard := signature.guard:
             recapture = functools.partial(_recapture, trace)
             signature = replace(signature, guard=guard._replace(recapture=recapture))
@@ -118,10 +115,6 @@ class Captures:
     def _weights(self) -> list[int]:
         assert self._fingerprint
         return [known_checksum(x) or checksum(x) for x in self._fingerprint.members.values()]
-
-
-class _Unpickler(pickle.Unpickler):
-    """Unlike its base, it can be given a `persistent_load`."""
 
 
 def _recapture(trace: Tracer, args: Any, kwargs: Any) -> Any:
@@ -169,14 +162,12 @@ def _sources(weights: WeightStore, fingerprint: Fingerprint) -> dict[str, int | 
 def _pickled(signature: Signature, fingerprint: Fingerprint) -> bytes:
     """The model's own objects, such as the dicts that hold its state, become their positions."""
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, x: Any) -> int | None:
-            position = fingerprint.positions.get(id(x))
-            if position is None and is_a(x, torch.Tensor):
-                raise Uncertain("its state is not its own")
-            return position
+    def position_of(x: Any) -> int | None:
+        position = fingerprint.positions.get(id(x))
+        if position is None and is_a(x, torch.Tensor):
+            raise Uncertain("its state is not its own")
+        return position
 
     if guard := signature.guard:
         signature = replace(signature, guard=LayoutGuard(*guard[:-1]))
-    Pickler(file := io.BytesIO()).dump(signature)
-    return file.getvalue()
+    return pickling.dumps(signature, position_of)
