@@ -12,23 +12,20 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from stridewise.frontend.fallback import name_of
 from stridewise.ir.program import Origin
+from stridewise.support.source_files import is_pythons_own
 from stridewise.torch_private import op_name
 from stridewise.torch_private.export import set_traceback_filter
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_THE_USERS = (torch.__path__[0] + os.sep, __file__.rpartition("frontend")[0], "<eval_with_key>")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-
-
-def is_the_users(path: str) -> bool:
-    is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-    return not (is_standard or path.startswith(_NOT_THE_USERS))
 
 
 def users_line() -> str:
     """The line of the user's code that is running, as " at file:line", or ""."""
-    frames = (x for x in traceback.extract_stack()[::-1] if is_the_users(x.filename))
-    return next((f" at {x.filename}:{x.lineno}" for x in frames), "")
+    for frame in reversed(traceback.extract_stack()):
+        if not (is_pythons_own(frame.filename) or frame.filename.startswith(_NOT_THE_USERS)):
+            return f" at {frame.filename}:{frame.lineno}"
+    return ""
 
 
 def record_innermost_lines() -> None:

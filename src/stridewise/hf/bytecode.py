@@ -7,12 +7,12 @@ import hashlib
 import marshal
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stridewise.frontend.state.reachable import is_a, is_stateless
+from stridewise.support.source_files import is_installed
 
 _PURE_PACKAGES = {
     *("abc", "argparse", "builtins", "cmath", "collections", "contextlib", "contextvars", "copy"),
@@ -26,12 +26,6 @@ IMPURE_NAMES = re.compile(
     r"|backends|(is|are)_\w+_enabled|get_(num|float32|deterministic)_\w+"
 )
 """The functions of those packages that read files, or settings that no digest covers."""
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen "
-
-
-def is_installed(path: str) -> bool:
-    """Whether a file is a library's or Python's own, and not the user's."""
-    return "-packages" in path or path.startswith(_STANDARD_LIBRARY)
 
 
 def is_a_library(home: Any) -> bool:

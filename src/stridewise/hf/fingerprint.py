@@ -42,12 +42,12 @@ from stridewise.hf.bytecode import (
     impure_package,
     instructions,
     is_a_library,
-    is_installed,
     is_the_users_function,
     package_of,
 )
 from stridewise.runtime.tensors import own_behaviour, to_host
 from stridewise.support.collector import collector_paused
+from stridewise.support.source_files import is_installed
 from stridewise.torch_private import (
     NATIVE_FUNCTION_MODULES,
     OperatorBase,

@@ -13,8 +13,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stridewise.frontend.state.buffers import is_small
-from stridewise.hf.bytecode import is_installed
 from stridewise.support.contexts import setting
+from stridewise.support.source_files import is_installed
 from stridewise.torch_private import (
     DisableTorchFunction,
     FakeTensor,

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stridewise.support.source_files import is_installed
 from stridewise.torch_private import (
     BUFFERS,
     MEMBER_DICTS,
@@ -141,7 +142,7 @@ class Reachable:
 
     def entropy(self) -> str | None:
         """A name and line where the user's code may read a clock or make a random generator."""
-        own = [x for x in self.code if "-packages" not in x.co_filename]
+        own = [x for x in self.code if not is_installed(x.co_filename)]
         names = sorted(_ENTROPY.intersection(name for x in own for name in x.co_names))
         return f"'{names[0]}'{line_naming(names[0], own)}" if names else None
 
@@ -319,7 +320,7 @@ def is_stateless(package: Any) -> bool:
 
 def is_dependency(value: Any, namespace: Mapping[str, Any]) -> bool:
     """Whether `value` is code that the installed package `namespace` imports from another one."""
-    if "-packages" not in str(namespace.get("__file__")):
+    if not is_installed(str(namespace.get("__file__"))):
         return False
     if is_a(value, types.FunctionType | type):
         home = str(value.__module__)
@@ -341,7 +342,7 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
 @functools.lru_cache(maxsize=4096)
 def _compares_identities(code: types.CodeType) -> bool:
     # Libraries and generated methods use `is` on all kinds of things, and each hit costs a trace.
-    is_library = "-packages" in code.co_filename
+    is_library = is_installed(code.co_filename)
     is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")
     if is_generated or (is_library and code.co_name != "forward"):
         return False
