@@ -424,10 +424,10 @@ def test_a_written_buffer_must_be_declared():
 
 def test_a_target_that_would_copy_the_state_refuses_it_also_on_loading(tmp_path):
     with pytest.raises(sw.UnsupportedError, match="would be copied whole"):
-        pair(by_index, target="cuda:sm_90")
+        pair(by_index, target="tosa")
     pair(by_index)[1].save(tmp_path / "module.sw")
     with pytest.raises(sw.UnsupportedError, match="would be copied whole"):
-        sw.load(tmp_path / "module.sw", target="cuda:sm_90")
+        sw.load(tmp_path / "module.sw", target="tosa")
 
 
 def test_a_view_of_the_state_is_not_frozen():

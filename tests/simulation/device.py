@@ -25,8 +25,6 @@ from stridewise.targets.gpu.target import GpuTarget
 class Simulated(GpuTarget):
     """A model for `target`, with `changes` to the chip. Memory starts as all ones: NaN."""
 
-    updates_in_place = True
-
     def __init__(
         self,
         model: Callable[..., Any],

@@ -8,11 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from marks import slow_after
 from oracle import assert_close
 from torch.export import Dim
 from webgpu.conftest import native  # noqa: F401
 
 import stridewise as sw
+from stridewise.runtime.gpu import cuda, hip
+from vendors.conftest import EMULATED
+from vendors.machines import fetched
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stridewise cannot compile")
 
@@ -34,7 +38,7 @@ class Gpu(NamedTuple):
         return total
 
 
-@pytest.fixture(params=["webgpu"])
+@pytest.fixture(params=slow_after(2, ["webgpu", *EMULATED]))
 def gpu(request, monkeypatch):
     copies = []
 
@@ -46,6 +50,11 @@ def gpu(request, monkeypatch):
         device = request.getfixturevalue("native")
         count(device, "write", lambda _, data: data.nbytes)
         count(device, "run", lambda _, results: sum(data.nbytes for _, data in results))
+    else:
+        request.getfixturevalue("plug_in")(request.param)
+        device = cuda.CudaDevice if request.param.startswith("cuda") else hip.HipDevice
+        count(device, "upload", lambda _, address, data, stream: data.nbytes)
+        count(device, "download", lambda _, data, address, stream: data.nbytes)
     return Gpu(request.param, copies)
 
 
@@ -105,7 +114,7 @@ def put(slots, x, pool):
     return pool[:, slots].float().sum(-1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", slow_after(1, [torch.bfloat16, torch.float32]))
 def test_arrays_of_any_size_take_turns_and_do_not_travel(gpu, dtype):
     count, slots = Dim("count", max=8), Dim("slots", min=16)
     example = torch.arange(3), torch.ones(3, 5, dtype=dtype), torch.ones(2, 50, 5, dtype=dtype)
@@ -161,6 +170,7 @@ def test_a_narrowed_program_writes_nothing_if_it_fails(gpu):
     assert fast.executable.updates_in_place(0) and a.numpy()[1, 0] == 5 and count.numpy() == 1
 
 
+@pytest.mark.slow
 def test_an_array_acts_as_any_other_where_it_cannot_stay(gpu):
     def viewed(x, y):
         return x.add_(y)[1]
@@ -178,3 +188,56 @@ def test_an_array_acts_as_any_other_where_it_cannot_stay(gpu):
         np.testing.assert_allclose(ours, x, rtol=1e-5)
         if function is not with_a_fallback:
             np.testing.assert_allclose(results[0][0], results[1][0], rtol=1e-5)
+
+
+def test_tensors_on_the_gpu_are_written_where_they_lie(machine):
+    def append(slots, x, pool):
+        return put(slots, x, pool), pool
+
+    args = torch.tensor([7, 0, 2]), torch.randn(3, 5), torch.randn(2, 3000, 5)
+    fast, ours = machine.compile(append, *args, check=False), [*map(machine.put, args)]
+    for _ in range(3):
+        results = fast(*ours)
+        assert results[1] is ours[2]
+        assert_close(fetched(results), append(*args))
+    made = [shape for _, shape in fast.executable.parts[0].run.plan.outputs]
+    assert fast.report.arena_bytes < LITTLE and made.count(args[2].shape) == 1
+
+
+def test_an_array_follows_its_calls_from_stream_to_stream(machine):
+    fast = machine.compile(lambda x, total: total.add_(x) * 2, torch.ones(9), torch.ones(9))
+    x, total = machine.put(torch.ones(9)), sw.DeviceArray.zeros((9,), "f4")
+    for _ in range(2):
+        with machine.new_stream():
+            fast(x, total)
+    assert fast(np.ones(9, "f4"), total)[0] == 6
+    with machine.new_stream():
+        fast(x, total)
+    assert total.numpy().tolist() == [4] * 9
+
+
+def test_a_loop_leaves_its_first_state_alone(machine):
+    def count_up(x):
+        return torch.while_loop(lambda x: x.sum() < 20, lambda x: (x + 1,), (x,))[0]
+
+    fast, x = machine.compile(count_up, torch.ones(4)), machine.put(torch.ones(4))
+    assert fast(x).cpu().tolist() == [5] * 4 and x.cpu().tolist() == [1] * 4
+
+
+def test_buffers_on_the_gpu_stay_there_and_can_be_saved(machine, tmp_path):
+    model, rows = Memory(), torch.randn(3, 8)
+    eager, options = copy.deepcopy(model), {"target": machine.target, "check": False}
+    module = sw.compile_module(model, {"store": (rows,)}, state="*", **options)
+    for name, buffer in [*model.named_buffers()]:
+        setattr(model, name, machine.put(buffer))
+    for _ in range(2):
+        module.store(machine.put(rows)), eager.store(rows)
+    module.save(tmp_path / "memory.sw")
+    loaded = sw.load(tmp_path / "memory.sw")
+    assert_close(fetched(dict(module.state)), dict(eager.named_buffers()))
+    assert np.array_equal(loaded.state["keys"], eager.keys)
+
+    loaded.store(given := machine.put(rows))
+    with machine.capture(), pytest.raises(sw.Error, match="state of a loaded model"):
+        loaded.store(given)
+    assert loaded.state["count"] == 9

@@ -134,8 +134,7 @@ def _each_layer_once(program: Program, target: Target, options: PassOptions) -> 
 def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
     graph = _lowered(program, target)
     log.info("fusing")
-    if target.addresses_views:
-        graph = drop_aliases(graph, program.signature)
+    graph = drop_aliases(graph, program.signature, only_whole=not target.addresses_views)
     if not target.has_workgroups:
         graph = select_ranks(graph)
     graph = fuse_dequantize(graph)
@@ -168,8 +167,7 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
         nests = hoist_starts(nests)
     else:
         nests = bufferize(graph)
-        if target.updates_in_place:
-            nests = _writing_on_the_device(nests, program, _exact_writes(program))
+        nests = _writing_on_the_device(nests, program, _exact_writes(program))
         nests = legalize(nests, target.legalize)
     return nests
 

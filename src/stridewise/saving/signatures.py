@@ -10,7 +10,7 @@ import numpy as np
 from stridewise import dtypes
 from stridewise.dtypes import Array
 from stridewise.runtime.gpu.arrays import unwrapped
-from stridewise.runtime.tensors import to_array
+from stridewise.runtime.tensors import to_host
 from stridewise.saving import record
 from stridewise.saving.container import Data, spanned
 from stridewise.saving.expressions import Reader, Writer
@@ -45,7 +45,7 @@ _DEPENDENCES = {
 
 
 def write_signature(w: Writer, data: Data, signature: Signature) -> dict[str, Any]:
-    guard, state = signature.guard, [to_array(unwrapped(x.tensor)) for x in signature.state]
+    guard, state = signature.guard, [to_host(unwrapped(x.tensor)) for x in signature.state]
     return {
         "parameters": [[name, _write_tree(w, tree)] for name, tree in signature.parameters],
         "positional": signature.positional,

@@ -25,8 +25,6 @@ class Target(ABC):
     """If not, it takes the stages unfused, and whoever runs its graph fuses and plans memory."""
     has_workgroups = False
     """If so, the threads of a kernel cannot wait for those of another workgroup."""
-    updates_in_place = False
-    """Whether its runner lets kernels write into an input."""
     addresses_views = False
     """Whether its kernels can take a slice of a tensor, and an argument that has other strides."""
     most_unrolled = 32

@@ -81,9 +81,13 @@ def lower(program: Program, word: DType = i64) -> Graph:
 
 
 @compiler_pass
-def drop_aliases(graph: Graph, signature: Signature) -> Graph:
-    """Leave empty each result that the caller replaces by a view of an input, and never reads."""
-    results = {result for result, _, _ in signature.aliases} - dict(signature.writes).keys()
+def drop_aliases(graph: Graph, signature: Signature, only_whole: bool) -> Graph:
+    """Leave empty each result that the caller replaces by a view of an input, and never reads.
+
+    Of a tensor on a GPU it can take only views that have strides, and the whole tensor always has.
+    """
+    aliases = (x for x, _, chain in signature.aliases if not (only_whole and chain.maps))
+    results = set(aliases) - dict(signature.writes).keys()
     outputs = (Value(x.dtype, (0,)) if i in results else x for i, x in enumerate(graph.outputs))
     return replace(graph, outputs=tuple(outputs)).with_stages(graph.stages) if results else graph
 

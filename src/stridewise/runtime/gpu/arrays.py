@@ -49,7 +49,8 @@ class DeviceArray:
 
     def _start(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
-        self._bytes = allocate(math.prod(shape) * dtype.itemsize)
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._bytes = allocate(self.nbytes)
         self._loan: Callable[[], Array | None] = lambda: None
         self._mirror: Mirror | None = None
         self._place: object = None

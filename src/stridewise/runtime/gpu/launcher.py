@@ -8,7 +8,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,11 +17,12 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
+from stridewise.runtime.gpu.arrays import DeviceArray
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.driver import DEFAULT_STREAM, Device
 from stridewise.runtime.gpu.graphs import Kernels, Replayer
 from stridewise.runtime.gpu.launches import Call, Launches
-from stridewise.runtime.gpu.memory import Arena, Gpu, Memory, refuse_forked, shared_gpu
+from stridewise.runtime.gpu.memory import Arena, Gpu, Memory, Mirror, refuse_forked, shared_gpu
 from stridewise.runtime.gpu.tensors import TorchOnGpu
 from stridewise.runtime.plan import ERROR_SLOT_BYTES, Plan
 from stridewise.runtime.sizing import PlanRunner, SizedPlan
@@ -44,27 +45,33 @@ class Binaries(Protocol):
 
 
 class Launcher(PlanRunner[GpuCode, Launches]):
-    takes_gpu_tensors = True
+    takes_gpu_tensors = takes_device_arrays = True
 
     def __init__(self, plan: Plan[GpuCode], binaries: Binaries) -> None:
         super().__init__(plan)
         self.binaries = binaries
+        self._written = {position for _, position in plan.in_place}
         self._residents: dict[int, _Resident] = {}
         self._loading = threading.Lock()
 
     def __call__(
         self, inputs: Sequence[Any], sizes: Mapping[Var, int], framework: Framework, threads: int
     ) -> list[Any]:
-        launches = self.prepared(sizes)
-        outputs = [framework.empty(shape, dtype) for shape, dtype in launches.outputs]
+        launches, homes = self.prepared(sizes), dict(self.plan.in_place)
+        outputs = [
+            inputs[homes[i]] if i in homes else framework.empty(shape, dtype)
+            for i, (shape, dtype) in enumerate(launches.outputs)
+        ]
+        # No step addresses the region of an output that is made in its input.
+        made = (None if i in homes else x for i, x in enumerate(outputs))
         if isinstance(framework, TorchOnGpu):
-            errors = self._in_place(launches, [*inputs, *outputs], framework)
+            errors = self._on_torchs_stream(launches, [*inputs, *made], framework)
         else:
-            errors = self._through_copies(launches, [*map(to_array, (*inputs, *outputs))])
+            errors = self._through_copies(launches, [*inputs, *made])
         self.plan.check_errors(errors, sizes)
         return outputs
 
-    def _in_place(self, launches: Launches, tensors: Sequence[Any], torch: TorchOnGpu) -> Array:
+    def _on_torchs_stream(self, launches: Launches, tensors: list[Any], torch: TorchOnGpu) -> Array:
         """Queue the kernels behind torch's own. Only an assertion makes the call wait for them."""
         if torch.is_rocm != self.binaries.is_for_rocm:
             vendor, target = ("an AMD", "amdgpu") if torch.is_rocm else ("an NVIDIA", "cuda")
@@ -73,36 +80,64 @@ class Launcher(PlanRunner[GpuCode, Launches]):
                 f'{self.plan.code.chip}. Compile with target="{target}".'
             )
         resident, stream = self._resident(torch.ordinal), torch.stream
-        gpu, addresses = resident.gpu, [x.data_ptr() for x in tensors]
+        gpu = resident.gpu
         if resident.is_capturing(stream):
+            if DeviceArray in map(type, tensors):  # It would not hear of the replays.
+                raise Error(
+                    "A call with a DeviceArray, or with the state of a loaded model, cannot be "
+                    "captured. Call it outside torch.cuda.graph: it replays a graph of its own."
+                )
             # The caller's graph may run on any stream, so it gets an arena from its own pool.
-            resident.record(launches, torch.scratch(launches.arena_bytes), addresses, stream)
+            scratch = torch.scratch(launches.arena_bytes)
+            resident.record(launches, scratch, [*map(_address, tensors)], stream)
             return _NO_ERRORS
-        with gpu.turn(stream):
+        with self._mirrored(tensors, gpu, stream) as memories, gpu.turn(stream):
             arena = resident.arena(stream, launches.arena_bytes, torch.scratch)
             with gpu.device.current():
-                return resident.run(launches, arena, addresses)
+                return resident.run(launches, arena, [*map(_address, memories)])
 
-    def _through_copies(self, launches: Launches, arrays: Sequence[Array]) -> Array:
-        """The copies of the arrays follow the intermediates in the arena."""
+    def _through_copies(self, launches: Launches, tensors: list[Any]) -> Array:
+        """The copies of the host's arrays follow the intermediates in the arena."""
         resident, count = self._resident(0), self.plan.input_count
-        lengths = [launches.arena_bytes, *(array.nbytes for array in arrays)]
-        *starts, total = itertools.accumulate(map(aligned, lengths))
         gpu, device = resident.gpu, resident.gpu.device
-        with gpu.turn(DEFAULT_STREAM), device.current():
+        arrays = {
+            i: to_array(x)
+            for i, x in enumerate(tensors)
+            if x is not None and type(x) is not DeviceArray
+        }
+        lengths = [launches.arena_bytes, *(array.nbytes for array in arrays.values())]
+        *starts, total = itertools.accumulate(map(aligned, lengths))
+        with (
+            self._mirrored(tensors, gpu, DEFAULT_STREAM) as memories,
+            gpu.turn(DEFAULT_STREAM),
+            device.current(),
+        ):
             arena = resident.arena(DEFAULT_STREAM, total, gpu.allocate)
-            places = [arena.memory.data_ptr() + start for start in starts]
+            places = {i: arena.memory.data_ptr() + start for i, start in zip(arrays, starts)}
+            addresses = [places[i] if i in places else _address(x) for i, x in enumerate(memories)]
             try:
-                for array, place in zip(arrays[:count], places):
-                    if array.size:
-                        device.upload(place, array, DEFAULT_STREAM)
-                errors = resident.run(launches, arena, places)
-                for array, place in zip(arrays[count:], places[count:]):
-                    if array.size:
-                        device.download(array, place, DEFAULT_STREAM)
+                for i, array in arrays.items():
+                    if array.size and i < count:
+                        device.upload(places[i], array, DEFAULT_STREAM)
+                errors = resident.run(launches, arena, addresses)
+                for i, array in arrays.items():
+                    if array.size and (i >= count or i in self._written):
+                        device.download(array, places[i], DEFAULT_STREAM)
             finally:
                 device.synchronize(DEFAULT_STREAM)  # No copy may outlive its array.
         return errors
+
+    @contextlib.contextmanager
+    def _mirrored(self, tensors: list[Any], gpu: Gpu, stream: int) -> Iterator[list[Any]]:
+        """`tensors`, with each `DeviceArray` replaced by its mirror on `gpu`."""
+        with contextlib.ExitStack() as stack:
+            memories = [*tensors]
+            for i, x in enumerate(tensors):
+                if type(x) is DeviceArray:
+                    new_mirror = functools.partial(Mirror, gpu, x.nbytes)
+                    mirror = stack.enter_context(x.mirrored(gpu, new_mirror, i in self._written))
+                    memories[i] = stack.enter_context(mirror.used_by(stream))
+            yield memories
 
     def _resident(self, ordinal: int) -> _Resident:
         refuse_forked()
@@ -115,6 +150,10 @@ class Launcher(PlanRunner[GpuCode, Launches]):
     def _prepare(self, sized: SizedPlan) -> Launches:
         self.plan.code.check_sizes(sized.sizes)
         return Launches(self.plan, sized)
+
+
+def _address(memory: Memory | None) -> int:
+    return 0 if memory is None else memory.data_ptr()
 
 
 class _Resident:

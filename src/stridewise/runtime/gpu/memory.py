@@ -9,10 +9,11 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from stridewise.dtypes import Array
 from stridewise.errors import Error
 from stridewise.runtime.gpu.driver import DEFAULT_STREAM, Device
 from stridewise.runtime.gpu.tensors import is_torch_capturing
@@ -120,6 +121,49 @@ class Gpu:
             # Another thread may take the last one. After a kernel's fault, every call fails.
             with contextlib.suppress(IndexError, Error), self.device.current():
                 self._garbage.popleft()()
+
+
+class Mirror:
+    """The memory of a `DeviceArray`. Any stream may use it, so it waits for the others."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self._device = device = gpu.device
+        self._streams: set[int] = set()  # Those on which work may still be queued.
+        with device.current():
+            self._address = address = device.allocate(max(size, 1))
+
+        def free() -> None:
+            device.drain()
+            device.free(address)
+
+        gpu.after(self, free)
+
+    def data_ptr(self) -> int:
+        return self._address
+
+    @contextlib.contextmanager
+    def used_by(self, stream: int) -> Iterator[Mirror]:
+        if others := self._streams - {stream}:
+            with self._device.current():
+                self._device.drain()
+            self._streams -= others
+        try:
+            yield self
+        finally:
+            self._streams.add(stream)
+
+    def upload(self, data: Array) -> None:
+        self._copy(data, lambda: self._device.upload(self._address, data, DEFAULT_STREAM))
+
+    def download(self, data: Array) -> None:
+        self._copy(data, lambda: self._device.download(data, self._address, DEFAULT_STREAM))
+
+    def _copy(self, data: Array, queue: Callable[[], None]) -> None:
+        refuse_forked()
+        if data.size:
+            with self.used_by(DEFAULT_STREAM), self._device.current():
+                queue()
+                self._device.synchronize(DEFAULT_STREAM)
 
 
 def refuse_forked() -> None:

@@ -25,7 +25,6 @@ _L2_CACHES_IN_L3 = 8
 class CpuTarget(Target):
     cpu: Cpu
     kernels: Kernels = field(default_factory=dict, compare=False, repr=False)
-    updates_in_place = True
     addresses_views = True
     most_unrolled = 1
     has_bands = True

@@ -33,7 +33,7 @@ from stridewise.weights.packing import Packing, packed_bytes
 
 @dataclass
 class GpuTarget(Target):
-    """A subclass supplies the printer and the runner. No GPU's runner updates an input in place."""
+    """A subclass supplies the printer and the runner."""
 
     chip: Gpu
     has_workgroups = True

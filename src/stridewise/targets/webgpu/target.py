@@ -19,7 +19,6 @@ from stridewise.targets.webgpu.printer import print_kernel
 
 class WebGpu(GpuTarget):
     has_64_bits = False
-    updates_in_place = True
 
     def legalize(self, launch: Launch) -> list[Launch]:
         return within_bindings(launch)
