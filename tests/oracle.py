@@ -66,7 +66,7 @@ def fenced(shape: tuple[int, ...], dtype: torch.dtype, at_end: bool) -> torch.Te
 @contextmanager
 def every_thread_working() -> Iterator[None]:
     """Small models normally run on one thread, whatever is asked for."""
-    with mock.patch.object(runner, "_WORK_FOR_A_THREAD", 1):
+    with mock.patch.multiple(runner, _WORK_FOR_A_THREAD=1, _COST_FOR_A_MEMBER=1):
         yield
 
 

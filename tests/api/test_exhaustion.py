@@ -70,9 +70,9 @@ def test_ctrl_c_anywhere_in_a_call_leaves_the_pool_usable(monkeypatch) -> None:
         with contextlib.suppress(KeyboardInterrupt), interrupted(after):
             compiled(x)
             break
-        team._words[0] = 0  # The driver counts a team's finished units here.
+        ticket = team._words[0]  # It grows with each phase that a team runs.
         assert_same_bits(compiled(x), -x)
-        assert team._words[0] > 0 and team._size == 2
+        assert team._words[0] > ticket and team._size == 2
     assert after > 5
 
 

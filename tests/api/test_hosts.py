@@ -67,9 +67,9 @@ def test_on_arm_each_thread_discards_fetched_code_before_it_calls_a_kernel() -> 
     (assembly,) = build_objects([driver_source("aarch64")], Machine("aarch64"), assembly=True)
     functions = dict(re.findall(r"(?ms)^(\w+):(.*?)^\.Lfunc_end", assembly.decode()))
     # Workers and callers reach kernels only through this function.
-    assert all(re.search(r"\bbl\trun_steps", functions[x]) for x in ("worker_loop", "run"))
-    before_any_branch = re.split(r"\n\t(?:b|bl|blr|b\.\w+|[ct]bn?z)\t", functions["run_steps"])[0]
-    assert "\tisb" in before_any_branch
+    assert all(re.search(r"\bbl\trun_slice", functions[x]) for x in ("take_part", "run"))
+    before_the_kernel, _ = re.split(r"\n\tbl?r\t", functions["run_slice"])
+    assert "\tisb" in before_the_kernel
 
 
 @pytest.fixture

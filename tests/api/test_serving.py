@@ -55,18 +55,18 @@ def test_eight_callers_at_once(model, compiled: sw.Compiled, threads: int) -> No
 
 def test_with_one_thread_callers_overlap_in_their_own_threads_and_arenas(compiled) -> None:
     compiled, pool, calls = copy.copy(compiled), shared_pool(), set()
-    compiled.threads = 1
+    compiled.threads, ticket = 1, pool._words[0]
     inside, native = threading.Barrier(8, timeout=300), pool._run
 
-    def run(team: int | None, job: int, threads: int) -> int:
-        calls.add((team, threads, job, threading.get_ident()))
+    def run(team: int, job: int) -> int:
+        calls.add((job, threading.get_ident()))
         inside.wait()  # A lock around the call would keep the others from here.
-        return native(team, job, threads)
+        return native(team, job)
 
     with mock.patch.multiple(pool, _run=run, _spawning=None), ThreadPoolExecutor(8) as callers:
         list(callers.map(compiled, randn(8, 5000, 16)))
-    assert [len(set(column)) for column in zip(*calls)] == [1, 1, 8, 8]
-    assert calls.pop()[:2] == (None, 1)
+    assert [len(set(column)) for column in zip(*calls)] == [8, 8]
+    assert pool._words[0] == ticket  # No phase was opened.
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

@@ -10,6 +10,7 @@ import torch
 
 import stridewise as sw
 from stridewise.runtime.allocation import ALIGNMENT
+from stridewise.runtime.cpu import phases
 from stridewise.runtime.cpu.pool import driver_source
 from stridewise.runtime.llvm.codegen import build_objects
 
@@ -24,7 +25,7 @@ declare i64 @pwrite(i32, ptr, i64, i64)
 declare void @_exit(i32)
 define void @_start() {{
   %size = call i64 @pread(i32 0, ptr @memory, i64 {MEMORY_BYTES}, i64 0)
-  call i64 @run(ptr null, ptr @memory, i64 1)
+  call i64 @run(ptr null, ptr @memory)
   call i64 @pwrite(i32 0, ptr @memory, i64 %size, i64 0)
   call void @_exit(i32 0)
   unreachable
@@ -56,10 +57,11 @@ def emulate(
 
     outputs = [np.empty(shape, dtype.numpy) for dtype, shape in plan.outputs]
     table, scratch = place(sized.table.tobytes()), place(bytes(sized.scratch_bytes))
+    dealt = place(np.array(phases.table(sized.steps, 1), np.int64).tobytes())
     regions = [0, 0, place(bytes(sized.arena_bytes))]
     regions += [place(x.numpy().tobytes()) for x in inputs]
     results = [place(x.tobytes()) for x in outputs]
-    header = [table, len(plan.steps), scratch, sized.scratch_bytes, len(plan.error_slots)]
+    header = [table, dealt, scratch, sized.scratch_bytes, len(plan.error_slots)]
     job = np.array([*header, *regions, *results], np.int64)
     image[: job.nbytes] = job.tobytes()
     assert len(image) <= MEMORY_BYTES

@@ -39,7 +39,7 @@ class Step(NamedTuple):
     waits: bool
     """Whether all the earlier steps must be finished first. On a GPU every step waits."""
     work: tuple[Index, Index, Index]
-    """The units, their grain and the least claim (see `driver.ll`). A GPU's unit is a workgroup."""
+    """The units, their grain and the least claim (see `phases.py`). A GPU's unit is a workgroup."""
     flops: Index = 0
     bytes: Index = 0
     """Roughly how much it computes and moves. These decide whether threads are worth waking."""

@@ -1,25 +1,33 @@
-; Runs a table of kernels on a team of threads. `runner.py` and `pool.py` fill in the structures,
-; and must agree with them.
+; Runs a table of kernels on a pool of threads. `runner.py`, `phases.py` and `pool.py` fill in the
+; structures, and must agree with them.
 ;
-; A kernel is a number of independent units. Each thread has an even share of them, which it claims
-; piece by piece. When its own share is gone, it steals from the others'. Steps wait for work to be
-; finished, never for threads. But the caller returns only when every worker that has started on the
-; job has left it, so a preempted worker delays the call even if it has claimed nothing.
+; One phase is open at a time. Each member of its team claims the slices of its own share, reports
+; them, and then steals from the others'. Whoever finishes the last slice opens the next phase.
+;
+; Nobody waits for a thread, only for slices. So a worker may be preempted while its job ends and
+; is freed. That is safe because a thread reads the job only while it has a slice to report. Until
+; then it touches only the pool, which is never freed, and where a late claim fails.
 
-%Job = type { ptr, i64, ptr, i64, i64, [0 x i64] }
-;           steps, step count, per-thread scratch, its bytes for one thread, error slot count,
+%Job = type { ptr, ptr, ptr, i64, i64, [0 x i64] }
+;           steps, phases, per-thread scratch, its bytes for one thread, error slot count,
 ;           base address of each region
-; A thread's scratch holds, for each step, how much of its share is claimed; then the arguments of
-; the current kernel; then, from the next cache line, that kernel's own scratch.
-%Step = type { ptr, i64, i64, i64, i64, i64, [0 x { i64, i64 }] }
-;           kernel, whether it needs all earlier steps done, units, grain, least claim,
-;           argument count, (region, offset) of each argument
-%WorkerSlot = type { i64, ptr, [14 x i64] }
-;           state (0: spinning, 1: called, 2: asleep, 3: working), the lock that its worker sleeps on
-%Pool = type { [16 x i64], ptr, i64, ptr, ptr, ptr, i64, i64, [9 x i64], [0 x %WorkerSlot] }
-;           finished units, job, threads, yield, acquire, release, the caller's floating-point mode
-;           (such as flushing subnormals, which would make bits depend on who ran what), whether a
-;           caller has the pool, worker slots
+; A thread's scratch holds a kernel's arguments, and from the next cache line that kernel's own.
+%Step = type { ptr, i64, [0 x { i64, i64 }] }
+;           kernel, argument count, (region, offset) of each argument
+%Phase = type { i64, i64, i64, i64 }
+;           where its steps start, where its slices start, team size, slices in each share
+; The first phase is the whole job, for one thread. A team's follow, up to one with no team.
+%Slice = type { i64, i64, i64 }
+;           step, first unit, the unit after the last. One that only pads a share has no units.
+%Member = type { i64, [15 x i64], i64, ptr, [14 x i64] }
+;           claims on its share; whether it is asleep, the lock that it sleeps on
+%Pool = type { i64, ptr, ptr, i64, [12 x i64], i64, [15 x i64], i64, [15 x i64], [16 x ptr], [0 x %Member] }
+;           ticket, job, open phase, the caller's floating-point mode (such as flushing subnormals,
+;           which would make bits depend on who ran what); unreported slices; whether a caller has
+;           the pool; the functions yield, acquire and release; members
+; A ticket is all that a claim needs to know of the open phase: from the top, 48 bits of a serial
+; number, 11 of the team's size and 5 of the slices in a share. A member's claims have the same
+; serial number above their count. They only grow, so nothing is cleared between phases.
 
 define internal i64 @word(ptr %structure, i64 %field) {
   %slot = getelementptr i64, ptr %structure, i64 %field
@@ -33,55 +41,22 @@ define internal ptr @pointer(ptr %structure, i64 %field) {
   ret ptr %value
 }
 
-define internal ptr @thread_scratch(ptr %job, i64 %thread) {
-  %all_scratch = call ptr @pointer(ptr %job, i64 2)
-  %bytes = call i64 @word(ptr %job, i64 3)
-  %skipped = mul i64 %thread, %bytes
-  %thread_scratch = getelementptr i8, ptr %all_scratch, i64 %skipped
-  ret ptr %thread_scratch
+define internal i64 @team_of(i64 %ticket) {
+  %shifted = lshr i64 %ticket, 5
+  %team = and i64 %shifted, 2047
+  ret i64 %team
 }
 
-; Wait a moment, and now and then give the core to a thread that has work.
-define internal void @pause(ptr %pool, i64 %spins) {
-  PAUSE
-  %low = and i64 %spins, 127
-  %should_yield = icmp eq i64 %low, 127
-  br i1 %should_yield, label %yield, label %done
-yield:
-  %function = call ptr @pointer(ptr %pool, i64 18)
-  call i32 %function()
-  br label %done
-done:
-  ret void
-}
+; Running slices
 
-; Wait until the word at %word lies in [%low, %high].
-define internal void @await(ptr %pool, ptr %word, i64 %low, i64 %high) {
+; Write the addresses and sizes that a step's kernel takes.
+define internal void @resolve(ptr %job, ptr %step, ptr %arguments) {
 entry:
-  br label %check
-check:
-  %spins = phi i64 [0, %entry], [%next, %wait]
-  %now = load atomic i64, ptr %word acquire, align 8
-  %above = icmp sge i64 %now, %low
-  %below = icmp sle i64 %now, %high
-  %reached = and i1 %above, %below
-  br i1 %reached, label %done, label %wait
-wait:
-  call void @pause(ptr %pool, i64 %spins)
-  %next = add i64 %spins, 1
-  br label %check
-done:
-  ret void
-}
-
-; Write the addresses and sizes that a step's kernel takes. Returns the next step.
-define internal ptr @resolve(ptr %job, ptr %step, ptr %arguments) {
-entry:
-  %arity = call i64 @word(ptr %step, i64 5)
+  %arity = call i64 @word(ptr %step, i64 1)
   br label %next
 next:
   %i = phi i64 [0, %entry], [%j, %resolve]
-  %pair = getelementptr %Step, ptr %step, i64 0, i32 6, i64 %i
+  %pair = getelementptr %Step, ptr %step, i64 0, i32 2, i64 %i
   %resolved = icmp eq i64 %i, %arity
   br i1 %resolved, label %done, label %resolve
 resolve:
@@ -95,240 +70,346 @@ resolve:
   %j = add i64 %i, 1
   br label %next
 done:
-  ret ptr %pair
-}
-
-; Run what is left of the share [%first, %last). Each claim takes half of the rest, but no less than
-; the step's least, and ends on a multiple of its grain if it reaches one. Returns the units run.
-define internal i64 @drain(ptr %step, ptr %claimed, i64 %first, i64 %last, ptr %arguments, ptr %scratch) {
-entry:
-  %kernel = call ptr @pointer(ptr %step, i64 0)
-  %grain = call i64 @word(ptr %step, i64 3)
-  %least = call i64 @word(ptr %step, i64 4)
-  br label %look
-look:
-  %total = phi i64 [0, %entry], [%total, %claim], [%more, %run]
-  %taken = load atomic i64, ptr %claimed monotonic, align 8
-  %begin = add i64 %first, %taken
-  %left = sub i64 %last, %begin
-  %is_gone = icmp sle i64 %left, 0
-  br i1 %is_gone, label %done, label %claim
-claim:
-  %half = lshr i64 %left, 1
-  %wanted = call i64 @llvm.smax(i64 %half, i64 %least)
-  %reach = add i64 %begin, %wanted
-  %excess = urem i64 %reach, %grain
-  %even = sub i64 %reach, %excess
-  %reaches_one = icmp sgt i64 %even, %begin
-  %stop = select i1 %reaches_one, i64 %even, i64 %reach
-  %end = call i64 @llvm.smin(i64 %stop, i64 %last)
-  %count = sub i64 %end, %begin
-  %now_taken = add i64 %taken, %count
-  %exchange = cmpxchg ptr %claimed, i64 %taken, i64 %now_taken monotonic monotonic
-  %won = extractvalue { i64, i1 } %exchange, 1
-  br i1 %won, label %run, label %look
-run:
-  call void %kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end)
-  %more = add i64 %total, %count
-  br label %look
-done:
-  ret i64 %total
-}
-
-; Do one thread's part of a step: its own share first, then its neighbours'.
-define internal void @take_part(ptr %pool, ptr %job, ptr %step, i64 %number, i64 %thread, i64 %threads, ptr %arguments, ptr %scratch) {
-entry:
-  %units = call i64 @word(ptr %step, i64 2)
-  br label %share
-share:
-  %owner = phi i64 [%thread, %entry], [%neighbour, %share]
-  %total = phi i64 [0, %entry], [%more, %share]
-  %following = add i64 %owner, 1
-  %before = mul i64 %units, %owner
-  %through = mul i64 %units, %following
-  %first = udiv i64 %before, %threads
-  %last = udiv i64 %through, %threads
-  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %owner)
-  %claimed = getelementptr i64, ptr %thread_scratch, i64 %number
-  %count = call i64 @drain(ptr %step, ptr %claimed, i64 %first, i64 %last, ptr %arguments, ptr %scratch)
-  %more = add i64 %total, %count
-  %neighbour = urem i64 %following, %threads
-  %went_round = icmp eq i64 %neighbour, %thread
-  br i1 %went_round, label %report, label %share
-report:
-  atomicrmw add ptr %pool, i64 %more release
   ret void
 }
 
-; Take one thread through all the steps. Returns the number of units in all of them.
-define internal i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads) {
+; Run a slice of a phase. %latest holds the step that this thread's scratch is set up for, if any.
+define internal void @run_slice(ptr %job, ptr %phase, i64 %number, i64 %thread, ptr %latest) noinline {
 entry:
-  ; Another thread may have loaded the kernels, over code that this core has already fetched.
+  %phases = call ptr @pointer(ptr %job, i64 1)
+  %slices_at = call i64 @word(ptr %phase, i64 1)
+  %slices = getelementptr i64, ptr %phases, i64 %slices_at
+  %slice = getelementptr %Slice, ptr %slices, i64 %number
+  %begin = call i64 @word(ptr %slice, i64 1)
+  %end = call i64 @word(ptr %slice, i64 2)
+  %is_padding = icmp eq i64 %begin, %end
+  br i1 %is_padding, label %done, label %find
+find:
+  %steps = call ptr @pointer(ptr %job, i64 0)
+  %start = call i64 @word(ptr %phase, i64 0)
+  %offset = call i64 @word(ptr %slice, i64 0)
+  %step_at = add i64 %start, %offset
+  %step = getelementptr i64, ptr %steps, i64 %step_at
+  %all_scratch = call ptr @pointer(ptr %job, i64 2)
+  %bytes = call i64 @word(ptr %job, i64 3)
+  %skipped = mul i64 %thread, %bytes
+  %arguments = getelementptr i8, ptr %all_scratch, i64 %skipped
+  %arity = call i64 @word(ptr %step, i64 1)
+  %padded = add i64 %arity, 7
+  %whole_lines = and i64 %padded, -8
+  %scratch = getelementptr i64, ptr %arguments, i64 %whole_lines
+  %previous = load ptr, ptr %latest
+  %is_set_up = icmp eq ptr %previous, %step
+  br i1 %is_set_up, label %run, label %set_up
+set_up:
+  ; Another thread may have loaded the kernel, over code that this core has already fetched.
   REFETCH
-  %first = call ptr @pointer(ptr %job, i64 0)
-  %count = call i64 @word(ptr %job, i64 1)
-  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %thread)
-  %arguments = getelementptr i64, ptr %thread_scratch, i64 %count
-  %alone = icmp eq i64 %threads, 1
+  call void @resolve(ptr %job, ptr %step, ptr %arguments)
+  store i64 -1, ptr %scratch  ; Tells the kernel that its scratch holds nothing packed yet.
+  store ptr %step, ptr %latest
+  br label %run
+run:
+  %kernel = call ptr @pointer(ptr %step, i64 0)
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %begin, i64 %end)
+  br label %done
+done:
+  ret void
+}
+
+; Run a phase whose team is one thread.
+define internal void @run_alone(ptr %job, ptr %phase, i64 %thread) {
+entry:
+  %latest = alloca ptr
+  store ptr null, ptr %latest
+  %count = call i64 @word(ptr %phase, i64 3)
   br label %next
 next:
-  %number = phi i64 [0, %entry], [%following, %advance]
-  %step = phi ptr [%first, %entry], [%next_step, %advance]
-  %earlier = phi i64 [0, %entry], [%so_far, %advance]
-  %finished = icmp eq i64 %number, %count
-  br i1 %finished, label %done, label %prepare
-prepare:
-  %next_step = call ptr @resolve(ptr %job, ptr %step, ptr %arguments)
-  %units = call i64 @word(ptr %step, i64 2)
-  %arity = call i64 @word(ptr %step, i64 5)
-  %used = add i64 %count, %arity
-  %padded = add i64 %used, 7
-  %whole_lines = and i64 %padded, -8
-  %scratch = getelementptr i64, ptr %thread_scratch, i64 %whole_lines
-  store i64 -1, ptr %scratch  ; Tells the kernel that its scratch holds nothing packed yet.
-  br i1 %alone, label %solo, label %team
-solo:
-  %kernel = call ptr @pointer(ptr %step, i64 0)
-  call void %kernel(ptr %arguments, ptr %scratch, i64 0, i64 %units)
-  br label %advance
-team:
-  %waits = call i64 @word(ptr %step, i64 1)
-  %must_wait = icmp ne i64 %waits, 0
-  br i1 %must_wait, label %wait, label %work
-wait:
-  call void @await(ptr %pool, ptr %pool, i64 %earlier, i64 9223372036854775807)
-  br label %work
-work:
-  call void @take_part(ptr %pool, ptr %job, ptr %step, i64 %number, i64 %thread, i64 %threads, ptr %arguments, ptr %scratch)
-  br label %advance
-advance:
-  %following = add i64 %number, 1
-  %so_far = add i64 %earlier, %units
+  %i = phi i64 [0, %entry], [%j, %run]
+  %finished = icmp eq i64 %i, %count
+  br i1 %finished, label %done, label %run
+run:
+  call void @run_slice(ptr %job, ptr %phase, i64 %i, i64 %thread, ptr %latest)
+  %j = add i64 %i, 1
   br label %next
 done:
-  ret i64 %earlier
+  ret void
 }
 
-; A worker spins or sleeps until it is called, runs its part of the job, and starts over.
-define void @worker_loop(ptr %pool, i64 %thread) {
+; Waiting
+
+; Wait a moment, and now and then give the core to a thread that has work.
+define internal void @pause(ptr %pool, i64 %spins) {
+  PAUSE
+  %low = and i64 %spins, 127
+  %should_yield = icmp eq i64 %low, 127
+  br i1 %should_yield, label %yield, label %done
+yield:
+  %functions = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %function = call ptr @pointer(ptr %functions, i64 0)
+  call i32 %function()
+  br label %done
+done:
+  ret void
+}
+
+; Whether a ticket calls on a thread that has last seen the ticket %seen. The end of a job calls on
+; thread 0, which is the caller.
+define internal i1 @calls_on(i64 %ticket, i64 %thread, i64 %seen) {
+  %team = call i64 @team_of(i64 %ticket)
+  %called = call i64 @llvm.umax(i64 %team, i64 1)
+  %is_called = icmp ult i64 %thread, %called
+  %is_new = icmp ne i64 %ticket, %seen
+  %both = and i1 %is_called, %is_new
+  ret i1 %both
+}
+
+; Spin for the next ticket that calls on a thread. Returns %seen if %patience runs out first.
+define internal i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 %patience) {
 entry:
-  %worker_slot = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %thread
-  br label %idle
-idle:
-  %spins = phi i64 [0, %entry], [%next, %spin], [0, %answer], [0, %try_sleep], [0, %sleep], [0, %work]
-  %state = load atomic i64, ptr %worker_slot monotonic, align 8
-  %is_called = icmp eq i64 %state, 1
-  br i1 %is_called, label %answer, label %spin
-spin:
+  br label %look
+look:
+  %spins = phi i64 [0, %entry], [%next, %wait]
+  %ticket = load atomic i64, ptr %pool seq_cst, align 8
+  %is_called = call i1 @calls_on(i64 %ticket, i64 %thread, i64 %seen)
+  br i1 %is_called, label %called, label %wait
+wait:
   call void @pause(ptr %pool, i64 %spins)
   %next = add i64 %spins, 1
-  %keeps_spinning = icmp ult i64 %next, 20000
-  br i1 %keeps_spinning, label %idle, label %try_sleep
-try_sleep:
-  %sleeping = cmpxchg ptr %worker_slot, i64 0, i64 2 acq_rel acquire
-  %still_idle = extractvalue { i64, i1 } %sleeping, 1
-  br i1 %still_idle, label %sleep, label %idle
-sleep:
-  %lock = call ptr @pointer(ptr %worker_slot, i64 1)
-  %acquire = call ptr @pointer(ptr %pool, i64 19)
-  call i32 %acquire(ptr %lock, i32 1)
-  br label %idle
-answer:
-  %starting = cmpxchg ptr %worker_slot, i64 1, i64 3 acq_rel acquire
-  %still_needed = extractvalue { i64, i1 } %starting, 1
-  br i1 %still_needed, label %work, label %idle
-work:
-  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  ADOPT_MODE
-  %job = call ptr @pointer(ptr %pool, i64 16)
-  %threads = call i64 @word(ptr %pool, i64 17)
-  call i64 @run_steps(ptr %pool, ptr %job, i64 %thread, i64 %threads)
-  store atomic i64 0, ptr %worker_slot release, align 8
-  br label %idle
-}
-
-define internal void @clear_claims(ptr %job, i64 %threads) "no-builtins" {
-entry:
-  %count = call i64 @word(ptr %job, i64 1)
-  br label %next_thread
-next_thread:
-  %thread = phi i64 [0, %entry], [%following, %cleared]
-  %thread_scratch = call ptr @thread_scratch(ptr %job, i64 %thread)
-  br label %next_claim
-next_claim:
-  %i = phi i64 [0, %next_thread], [%j, %next_claim]
-  %claimed = getelementptr i64, ptr %thread_scratch, i64 %i
-  store atomic i64 0, ptr %claimed monotonic, align 8
-  %j = add i64 %i, 1
-  %more = icmp ult i64 %j, %count
-  br i1 %more, label %next_claim, label %cleared
-cleared:
-  %following = add i64 %thread, 1
-  %all = icmp eq i64 %following, %threads
-  br i1 %all, label %done, label %next_thread
-done:
-  ret void
-}
-
-define internal void @run_as_team(ptr %pool, ptr %job, i64 %threads) {
-entry:
-  call void @clear_claims(ptr %job, i64 %threads)
-  store atomic i64 0, ptr %pool monotonic, align 8
-  %job_slot = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  store ptr %job, ptr %job_slot
-  %threads_slot = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  store i64 %threads, ptr %threads_slot
-  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  RECORD_MODE
-  br label %call
-call:
-  %i = phi i64 [1, %entry], [%j, %called]
-  %worker_slot = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %i
-  %state = atomicrmw xchg ptr %worker_slot, i64 1 acq_rel
-  %is_asleep = icmp eq i64 %state, 2
-  br i1 %is_asleep, label %wake, label %called
-wake:
-  %lock = call ptr @pointer(ptr %worker_slot, i64 1)
-  %release = call ptr @pointer(ptr %pool, i64 20)
-  call void %release(ptr %lock)
-  br label %called
+  %goes_on = icmp ult i64 %next, %patience
+  br i1 %goes_on, label %look, label %give_up
 called:
-  %j = add i64 %i, 1
-  %all_called = icmp eq i64 %j, %threads
-  br i1 %all_called, label %work, label %call
-work:
-  %units = call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 %threads)
-  call void @await(ptr %pool, ptr %pool, i64 %units, i64 %units)
-  br label %dismiss
-dismiss:  ; A worker that has not started is no longer needed. The others must leave the job.
-  %k = phi i64 [1, %work], [%l, %dismiss]
-  %other = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %k
-  cmpxchg ptr %other, i64 1, i64 0 acq_rel acquire
-  call void @await(ptr %pool, ptr %other, i64 0, i64 2)
-  %l = add i64 %k, 1
-  %all_gone = icmp eq i64 %l, %threads
-  br i1 %all_gone, label %done, label %dismiss
+  ret i64 %ticket
+give_up:
+  ret i64 %seen
+}
+
+define internal void @wake(ptr %pool, i64 %thread) {
+entry:
+  %asleep = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread, i32 2
+  %state = load atomic i64, ptr %asleep seq_cst, align 8
+  %is_awake = icmp eq i64 %state, 0
+  br i1 %is_awake, label %done, label %try
+try:
+  %before = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %was_woken = icmp eq i64 %before, 0
+  br i1 %was_woken, label %done, label %unlock
+unlock:
+  %lock = call ptr @pointer(ptr %asleep, i64 1)
+  %functions = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %release = call ptr @pointer(ptr %functions, i64 2)
+  call void %release(ptr %lock)
+  br label %done
 done:
   ret void
 }
 
-; Run a job, with the caller as thread 0. With one thread, the pool is not touched. A caller that
-; finds it taken works alone. Returns the number of the first error slot that reports a failure, or
-; else the number of error slots.
-define i64 @run(ptr %pool, ptr %job, i64 %threads) {
+; Waking a thread is a system call, so the team does that as a tree, with four children to a member.
+define internal void @wake_children(ptr %pool, i64 %thread, i64 %team) {
 entry:
-  %alone = icmp eq i64 %threads, 1
-  br i1 %alone, label %solo, label %take
+  %before = mul i64 %thread, 4
+  br label %next
+next:
+  %i = phi i64 [1, %entry], [%j, %wake]
+  %child = add i64 %before, %i
+  %is_child = icmp ule i64 %i, 4
+  %is_member = icmp ult i64 %child, %team
+  %both = and i1 %is_child, %is_member
+  br i1 %both, label %wake, label %done
+wake:
+  call void @wake(ptr %pool, i64 %child)
+  %j = add i64 %i, 1
+  br label %next
+done:
+  ret void
+}
+
+define internal void @sleep_until_called(ptr %pool, i64 %thread, i64 %seen) {
+entry:
+  %asleep = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %thread, i32 2
+  store atomic i64 1, ptr %asleep seq_cst, align 8
+  ; If a phase has just opened, the parent may have found this thread still awake.
+  %ticket = load atomic i64, ptr %pool seq_cst, align 8
+  %is_called = call i1 @calls_on(i64 %ticket, i64 %thread, i64 %seen)
+  br i1 %is_called, label %wake, label %block
+wake:
+  call void @wake(ptr %pool, i64 %thread)
+  br label %block
+block:
+  %lock = call ptr @pointer(ptr %asleep, i64 1)
+  %functions = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %acquire = call ptr @pointer(ptr %functions, i64 1)
+  call i32 %acquire(ptr %lock, i32 1)
+  ret void
+}
+
+; Working as a team
+
+; Open the phase after %finished. Those that need only one thread are run here, with no barrier.
+define internal void @open_next(ptr %pool, ptr %job, ptr %finished, i64 %thread) {
+entry:
+  br label %next
+next:
+  %previous = phi ptr [%finished, %entry], [%phase, %alone]
+  %phase = getelementptr %Phase, ptr %previous, i64 1
+  %team = call i64 @word(ptr %phase, i64 2)
+  %is_alone = icmp eq i64 %team, 1
+  br i1 %is_alone, label %alone, label %open
+alone:
+  call void @run_alone(ptr %job, ptr %phase, i64 %thread)
+  br label %next
+open:
+  %slices = call i64 @word(ptr %phase, i64 3)
+  %all_slices = mul i64 %team, %slices
+  %unreported = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  store atomic i64 %all_slices, ptr %unreported monotonic, align 8
+  %old = load atomic i64, ptr %pool monotonic, align 8
+  %filled = or i64 %old, 65535
+  %serial = add i64 %filled, 1
+  %team_bits = shl i64 %team, 5
+  %shape = or i64 %team_bits, %slices
+  %ticket = or i64 %serial, %shape
+  %open_phase = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  store ptr %phase, ptr %open_phase
+  store atomic i64 %ticket, ptr %pool seq_cst, align 8
+  ret void
+}
+
+; Claim and run what is left of %owner's share. Returns the number of slices run.
+define internal i64 @drain(ptr %pool, i64 %ticket, i64 %owner, i64 %thread, ptr %latest) {
+entry:
+  %claims = getelementptr %Pool, ptr %pool, i64 0, i32 10, i64 %owner
+  %serial = and i64 %ticket, -65536
+  %slices = and i64 %ticket, 31
+  %earlier_shares = mul i64 %owner, %slices
+  br label %look
+look:
+  %count = phi i64 [0, %entry], [%count, %claim], [%more, %run]
+  %found = load atomic i64, ptr %claims monotonic, align 8
+  %ahead = sub i64 %found, %serial
+  %taken = call i64 @llvm.smax(i64 %ahead, i64 0)
+  %is_gone = icmp uge i64 %taken, %slices
+  br i1 %is_gone, label %done, label %claim
+claim:
+  %before = add i64 %serial, %taken
+  %after = add i64 %before, 1
+  %exchange = cmpxchg ptr %claims, i64 %found, i64 %after acquire monotonic
+  %won = extractvalue { i64, i1 } %exchange, 1
+  br i1 %won, label %claimed, label %look
+claimed:
+  %is_first = icmp eq i64 %count, 0
+  br i1 %is_first, label %adopt, label %run
+adopt:
+  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  ADOPT_MODE
+  br label %run
+run:
+  %job = call ptr @pointer(ptr %pool, i64 1)
+  %phase = call ptr @pointer(ptr %pool, i64 2)
+  %number = add i64 %earlier_shares, %taken
+  call void @run_slice(ptr %job, ptr %phase, i64 %number, i64 %thread, ptr %latest)
+  %more = add i64 %count, 1
+  br label %look
+done:
+  ret i64 %count
+}
+
+; Do a member's part of a phase: its own share, then its neighbours'. It lingers after each that has
+; nothing left, so a balanced phase is over after a few visits, and yet every share is reached.
+define internal void @take_part(ptr %pool, i64 %ticket, i64 %thread) {
+entry:
+  %latest = alloca ptr
+  store ptr null, ptr %latest
+  %team = call i64 @team_of(i64 %ticket)
+  call void @wake_children(ptr %pool, i64 %thread, i64 %team)
+  br label %visit
+visit:
+  %owner = phi i64 [%thread, %entry], [%neighbour, %move_on]
+  %count = call i64 @drain(ptr %pool, i64 %ticket, i64 %owner, i64 %thread, ptr %latest)
+  %found_none = icmp eq i64 %count, 0
+  br i1 %found_none, label %linger, label %report
+report:
+  %unreported = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %before = atomicrmw sub ptr %unreported, i64 %count acq_rel
+  %is_last = icmp eq i64 %before, %count
+  br i1 %is_last, label %finish, label %move_on
+linger:
+  %newest = call i64 @next_ticket(ptr %pool, i64 0, i64 %ticket, i64 16)
+  %is_open = icmp eq i64 %newest, %ticket
+  br i1 %is_open, label %move_on, label %done
+move_on:
+  %following = add i64 %owner, 1
+  %wraps = icmp eq i64 %following, %team
+  %neighbour = select i1 %wraps, i64 0, i64 %following
+  %went_round = icmp eq i64 %neighbour, %thread
+  br i1 %went_round, label %done, label %visit
+finish:
+  %job = call ptr @pointer(ptr %pool, i64 1)
+  %phase = call ptr @pointer(ptr %pool, i64 2)
+  call void @open_next(ptr %pool, ptr %job, ptr %phase, i64 %thread)
+  br label %done
+done:
+  ret void
+}
+
+; A worker takes part in each phase whose team it is in, and sleeps if none has come for a while.
+define void @worker_loop(ptr %pool, i64 %thread) {
+entry:
+  br label %wait
+wait:
+  %seen = phi i64 [0, %entry], [%seen, %sleep], [%ticket, %work]
+  %ticket = call i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 20000)
+  %is_idle = icmp eq i64 %ticket, %seen
+  br i1 %is_idle, label %sleep, label %work
+sleep:
+  call void @sleep_until_called(ptr %pool, i64 %thread, i64 %seen)
+  br label %wait
+work:
+  call void @take_part(ptr %pool, i64 %ticket, i64 %thread)
+  br label %wait
+}
+
+define internal void @run_as_team(ptr %pool, ptr %job, ptr %phases) {
+entry:
+  %idle = load atomic i64, ptr %pool monotonic, align 8
+  %open_job = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  store ptr %job, ptr %open_job
+  %mode = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  RECORD_MODE
+  call void @open_next(ptr %pool, ptr %job, ptr %phases, i64 0)
+  br label %wait
+wait:
+  %seen = phi i64 [%idle, %entry], [%ticket, %work]
+  %ticket = call i64 @next_ticket(ptr %pool, i64 0, i64 %seen, i64 -1)
+  %team = call i64 @team_of(i64 %ticket)
+  %has_ended = icmp eq i64 %team, 0
+  br i1 %has_ended, label %done, label %work
+work:
+  call void @take_part(ptr %pool, i64 %ticket, i64 0)
+  br label %wait
+done:
+  ret void
+}
+
+; Run a job, with the caller as thread 0. If it has no phases for a team, the pool is not touched. A
+; caller that finds it taken works alone. Returns the number of the first error slot that reports a
+; failure, or else the number of error slots.
+define i64 @run(ptr %pool, ptr %job) {
+entry:
+  %phases = call ptr @pointer(ptr %job, i64 1)
+  %second = getelementptr %Phase, ptr %phases, i64 1
+  %first_team = call i64 @word(ptr %second, i64 2)
+  %has_no_team = icmp eq i64 %first_team, 0
+  br i1 %has_no_team, label %solo, label %take
 take:
   %taken = getelementptr %Pool, ptr %pool, i64 0, i32 7
   %taking = cmpxchg ptr %taken, i64 0, i64 1 acquire monotonic
   %was_free = extractvalue { i64, i1 } %taking, 1
   br i1 %was_free, label %team, label %solo
 solo:
-  call i64 @run_steps(ptr %pool, ptr %job, i64 0, i64 1)
+  call void @run_alone(ptr %job, ptr %phases, i64 0)
   br label %find_error
 team:
-  call void @run_as_team(ptr %pool, ptr %job, i64 %threads)
+  call void @run_as_team(ptr %pool, ptr %job, ptr %phases)
   store atomic i64 0, ptr %taken release, align 8
   br label %find_error
 find_error:
@@ -354,10 +435,10 @@ done:
 ;   1 LOAD_FLAG     a b     register a becomes the bool at the address in register b: 0 or 1
 ;   2 JUMP_IF_ZERO  a b     go to instruction b if register a is zero
 ;   3 COPY          a b c   copy c bytes to the address in register a, from that in register b
-;   4 RUN           a b c   run the job that starts at register a on at most b threads; c is its work
+;   4 RUN           a   c   run the job that starts at register a; c is its work
 ; Returns the next instruction, which is before %end if much work has been done. If a job reports a
 ; failure, returns the complement of its instruction instead.
-define i64 @perform(ptr %pool, ptr %script, i64 %start, i64 %end, ptr %registers, ptr %memmove, i64 %threads) {
+define i64 @perform(ptr %pool, ptr %script, i64 %start, i64 %end, ptr %registers, ptr %memmove) {
 entry:
   br label %next
 next:
@@ -399,8 +480,7 @@ copy:
   call ptr %memmove(ptr %target, ptr %source, i64 %c)
   br label %next
 start_job:
-  %useful = call i64 @llvm.smin(i64 %threads, i64 %b)
-  %first_failure = call i64 @run(ptr %pool, ptr %register, i64 %useful)
+  %first_failure = call i64 @run(ptr %pool, ptr %register)
   %slots = call i64 @word(ptr %register, i64 4)
   %passed = icmp eq i64 %first_failure, %slots
   br i1 %passed, label %run, label %failed

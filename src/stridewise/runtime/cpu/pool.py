@@ -31,13 +31,14 @@ _INSTRUCTIONS = {
         "ADOPT_MODE": "call void @llvm.x86.sse.ldmxcsr(ptr %mode)",
     },
     "aarch64": {
-        "PAUSE": "call void @llvm.aarch64.hint(i32 1)",
+        "PAUSE": "call void @llvm.aarch64.isb(i32 15)",  # Most cores take no time over `yield`.
         "REFETCH": "call void @llvm.aarch64.isb(i32 15)",
         "RECORD_MODE": "%fpcr = call i64 @llvm.aarch64.get.fpcr()\nstore i64 %fpcr, ptr %mode",
         "ADOPT_MODE": "%fpcr = load i64, ptr %mode\ncall void @llvm.aarch64.set.fpcr(i64 %fpcr)",
     },
 }
-_FUNCTIONS, _WORKER_SLOTS, _SLOT_WORDS = 18, 32, 16  # Word offsets in the driver's `%Pool`.
+_FUNCTIONS, _MEMBERS = 48, 64  # Word offsets in the driver's `%Pool`.
+_MEMBER_WORDS, _LOCK = 32, 17  # The size of its `%Member`, and an offset there.
 _word, _pointer = ctypes.c_int64, ctypes.c_void_p
 _MEMMOVE = ctypes.cast(ctypes.memmove, _pointer).value
 
@@ -84,18 +85,18 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Callable[..., A
 
 class Pool:
     def __init__(self) -> None:
-        self._run: Callable[[int | None, int, int], int] = ctypes.CFUNCTYPE(
-            _word, _pointer, _pointer, _word
-        )(_driver().address("run"))
+        self._run: Callable[[int, int], int] = ctypes.CFUNCTYPE(_word, _pointer, _pointer)(
+            _driver().address("run")
+        )
         self._perform: Callable[..., int] = ctypes.CFUNCTYPE(
-            _word, _pointer, _pointer, _word, _word, _pointer, _pointer, _word
+            _word, _pointer, _pointer, _word, _word, _pointer, _pointer
         )(_driver().address("perform"))
         self._spawning = threading.RLock()
         self._workers: dict[int, threading.Thread] = {}
         self._size = 1
         # Never freed: the workers outlive everything that Python could tie it to.
         allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
-        words = _WORKER_SLOTS + MAX_THREADS * _SLOT_WORDS
+        words = _MEMBERS + MAX_THREADS * _MEMBER_WORDS
         self._address = -(-allocate(words + 16, 8) // 128) * 128
         self._words = (_word * words).from_address(self._address)
         if sys.platform == "win32":
@@ -113,28 +114,26 @@ class Pool:
 
         The driver locks and unlocks the pool, because in Python a Ctrl-C could leave it locked.
         """
-        if threads == 1:
-            return self._run(None, job, 1)
-        return self._run(self._address, job, self._gather(threads))
+        if self._size < threads:
+            self._grow(threads)
+        return self._run(self._address, job)
 
     def perform(self, script: int, start: int, end: int, registers: int, threads: int) -> int:
         """Like `run`, for the instructions of a script. Returns where it stopped."""
-        threads = self._gather(threads)
-        return self._perform(self._address, script, start, end, registers, _MEMMOVE, threads)
-
-    def _gather(self, threads: int) -> int:
-        """Start the workers that a job on `threads` needs. Returns how many threads it can have."""
         if self._size < threads:
-            with self._spawning:
-                while self._size < threads:
-                    if not self._spawn():
-                        threads = self._size
-        return threads
+            self._grow(threads)
+        return self._perform(self._address, script, start, end, registers, _MEMMOVE)
+
+    def _grow(self, threads: int) -> None:
+        """Start workers. If the system refuses one, the others steal its share."""
+        with self._spawning:
+            while self._size < threads and self._spawn():
+                pass
 
     def _spawn(self) -> bool:
         """Start a worker for the next slot, unless the system has no more threads to give."""
         number = self._size
-        lock_word = _WORKER_SLOTS + number * _SLOT_WORDS + 1
+        lock_word = _MEMBERS + number * _MEMBER_WORDS + _LOCK
         if not self._words[lock_word]:
             lock = _python_function("PyThread_allocate_lock", _pointer)()
             _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)

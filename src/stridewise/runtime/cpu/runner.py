@@ -14,6 +14,7 @@ from stridewise.coords import Index, Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import Error
 from stridewise.runtime.allocation import HUGE_PAGE, Recycler, aligned, allocate
+from stridewise.runtime.cpu import phases
 from stridewise.runtime.cpu.cores import quota_cores
 from stridewise.runtime.cpu.layouts import arranged
 from stridewise.runtime.cpu.machine import Machine
@@ -26,6 +27,9 @@ from stridewise.runtime.tensors import Framework
 JOB_HEADER = 5  # The words before the regions in the driver's `%Job`.
 _TENSORS = slice(JOB_HEADER + FIRST_TENSOR, None)
 _WORK_FOR_A_THREAD = 1 << 18
+"""The operations and bytes that repay waking a thread."""
+_COST_FOR_A_MEMBER, _COST_OF_A_BYTE = 1 << 16, 4
+"""In operations. A step's team gets a member for about each microsecond, the time of a barrier."""
 
 
 class MachineCode(NamedTuple):
@@ -41,7 +45,9 @@ class _Launches(NamedTuple):
     """The driver's table of steps at one set of sizes, and the memory that it needs."""
 
     table: Array
-    address: int
+    steps: Sequence[phases.SizedStep]
+    phase_tables: dict[int, Array]
+    """By the number of threads."""
     arena_bytes: int
     scratch_bytes: int
     outputs: tuple[tuple[tuple[int, ...], DType, Recycler | int | None], ...]
@@ -49,6 +55,13 @@ class _Launches(NamedTuple):
     work: int
     """The operations and the bytes of all the steps."""
     useful_threads: int
+
+    def header(self, threads: int) -> tuple[int, int]:
+        """The addresses of the steps and of the phases, which begin a `%Job`."""
+        if (dealt := self.phase_tables.get(threads)) is None:
+            words = phases.table(self.steps, threads)
+            dealt = self.phase_tables.setdefault(threads, as_table(words))
+        return self.table.ctypes.data, dealt.ctypes.data
 
 
 class _Workspace:
@@ -70,8 +83,7 @@ class _Workspace:
             self.memory = allocate(needed)
         arena, plan = self.memory.ctypes.data, self._plan
         scratch = arena + launches.arena_bytes, launches.scratch_bytes
-        steps = launches.address, len(plan.steps)
-        self.job[:JOB_HEADER] = [*steps, *scratch, len(plan.error_slots)]
+        self.job[:JOB_HEADER] = [*launches.header(threads), *scratch, len(plan.error_slots)]
         self.job[JOB_HEADER + ARENA] = arena
         self.launches, self.threads = launches, threads
 
@@ -126,7 +138,7 @@ class CpuRunner(PlanRunner[MachineCode, _Launches]):
         except IndexError:
             workspace = _Workspace(self.plan)
         try:
-            if workspace.launches is not launches or workspace.threads < threads:
+            if workspace.launches is not launches or workspace.threads != threads:
                 workspace.prepare(launches, threads)
             workspace.job[_TENSORS] = [*map(framework.address, (*inputs, *outputs))]
             failed = shared_pool().run(workspace.address, threads)
@@ -145,29 +157,37 @@ class CpuRunner(PlanRunner[MachineCode, _Launches]):
             )
         functions, weights = self._functions, self._weight_addresses
         words: list[int] = []
+        steps = []
         for step, arguments in zip(plan.steps, sized.arguments):
-            units, grain, least = map(value, step.work)
-            words += functions[step.function], step.waits, units, max(grain, 1), max(least, 1)
-            words.append(len(arguments))
+            start = len(words)
+            words += functions[step.function], len(arguments)
             for region, offset in arguments:
                 words += (IMMEDIATE, weights[offset]) if region == WEIGHTS else (region, offset)
-        try:
-            table = np.array(words, np.int64)
-        except OverflowError:
-            raise MemoryError("At these sizes, a tensor has over 2**63 bytes.") from None
-        driver_words = len(plan.steps) + max(map(len, sized.arguments), default=1)
+            units, grain, least = map(value, step.work)
+            cost = (value(step.flops) + _COST_OF_A_BYTE * value(step.bytes)) / _COST_FOR_A_MEMBER
+            work = units, max(grain, 1), max(least, 1)
+            steps.append(phases.SizedStep(step.waits, *work, cost, len(words) - start))
+        argument_words = max(map(len, sized.arguments), default=1)
         amount = sum(value(step.flops) + value(step.bytes) for step in plan.steps)
         outputs, in_place = [], dict(plan.in_place)
         for i, ((shape, dtype), recycler) in enumerate(zip(sized.outputs, self._recyclers)):
             is_large = math.prod(shape) * dtype.itemsize >= HUGE_PAGE
             outputs.append((shape, dtype, in_place.get(i, recycler if is_large else None)))
         return _Launches(
-            table,
-            table.ctypes.data,
+            as_table(words),
+            steps,
+            {},
             sized.arena_bytes,
-            value(plan.code.scratch_bytes) + aligned(8 * driver_words),
+            value(plan.code.scratch_bytes) + aligned(8 * argument_words),
             tuple(outputs),
             amount,
             # Threads past a quota would only use it up sooner, and then all stall together.
             min(max(amount // _WORK_FOR_A_THREAD, 1), quota_cores()),
         )
+
+
+def as_table(words: Sequence[Any]) -> Array:
+    try:
+        return np.array(words, np.int64)
+    except OverflowError:
+        raise MemoryError("At these sizes, a tensor has over 2**63 bytes.") from None

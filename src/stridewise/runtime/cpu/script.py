@@ -1,8 +1,8 @@
 """Running several plans in one native call, with the branches and the loops between them.
 
 A script is a list of instructions for `perform` in `driver.ll`, over registers that hold addresses
-and counts. It is assembled once for each set of sizes. The plans' arenas and the tensors between
-the plans share one block of memory.
+and counts. It is assembled once for each set of sizes and number of threads. The plans' arenas and
+the tensors between the plans share one block of memory.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
 from stridewise.coords import Var
 from stridewise.dtypes import Array, DType
 from stridewise.runtime.allocation import HUGE_PAGE, Recycler, aligned, allocate
 from stridewise.runtime.cpu.pool import shared_pool
-from stridewise.runtime.cpu.runner import JOB_HEADER, CpuRunner
+from stridewise.runtime.cpu.runner import JOB_HEADER, CpuRunner, as_table
 from stridewise.runtime.plan import ARENA, FIRST_TENSOR
 from stridewise.runtime.sizing import CACHED_SHAPES
 from stridewise.runtime.tensors import Framework
 
 Register: TypeAlias = int
 TensorType: TypeAlias = tuple[tuple[int, ...], DType]
+_Key: TypeAlias = tuple[tuple[tuple[Var, int], ...], int]
+"""The sizes, and the number of threads."""
 
 _ZERO, _MEMORY, _SCRATCH, _FIRST_ARGUMENT = range(4)
 _WORK_OF_A_CALL = 1 << 14
@@ -55,8 +55,8 @@ class Scriptable(Protocol):
 class Assembler:
     """Writes a script for one set of sizes."""
 
-    def __init__(self, sizes: Mapping[Var, int], argument_count: int) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Mapping[Var, int], argument_count: int, threads: int) -> None:
+        self.sizes, self._most_threads = sizes, threads
         self.instructions: list[list[int]] = []
         self.register_count = _FIRST_ARGUMENT + argument_count
         self.memory_bytes = self.scratch_bytes = 0
@@ -64,8 +64,8 @@ class Assembler:
         """The most that any plan can use."""
         self.runs: dict[int, tuple[CpuRunner, int]] = {}
         """For each instruction that runs a plan, its runner and the offset of its arena."""
-        self.tables: list[Array] = []
-        """The tables of steps, which must outlive the instructions that hold their addresses."""
+        self.launches: list[object] = []
+        """The plans' tables, which must outlive the instructions that hold their addresses."""
         self._blocks: dict[Register, range] = {}
 
     def register(self, source: Register = _ZERO, offset: int = 0) -> Register:
@@ -125,9 +125,9 @@ class Assembler:
         """Run a plan on its inputs and outputs, in a job that has registers of its own."""
         launches, plan = runner.prepared(self.sizes), runner.plan
         arena = self.allocate(launches.arena_bytes)
+        threads = min(launches.useful_threads, self._most_threads)
         words = [
-            (_ZERO, launches.address),
-            (_ZERO, len(plan.steps)),
+            *((_ZERO, address) for address in launches.header(threads)),
             (_SCRATCH, 0),
             (_ZERO, launches.scratch_bytes),
             (_ZERO, len(plan.error_slots)),
@@ -138,10 +138,10 @@ class Assembler:
         job, *_ = [self.register(*word) for word in words]
         self.runs[len(self.instructions)] = runner, self._blocks[arena].start
         work = min(launches.work + _WORK_OF_A_CALL, 1 << 62)
-        self.instructions.append([_Op.RUN, job, launches.useful_threads, work])
+        self.instructions.append([_Op.RUN, job, 0, work])
         self.free(arena)
-        self.tables.append(launches.table)
-        self.threads = max(self.threads, launches.useful_threads)
+        self.launches.append(launches)
+        self.threads = max(self.threads, threads)
         self.scratch_bytes = max(self.scratch_bytes, launches.scratch_bytes)
 
 
@@ -167,17 +167,17 @@ class Script:
     def __init__(self, root: Scriptable, input_count: int, runners: Sequence[CpuRunner]) -> None:
         self._root, self._input_count = root, input_count
         self._watches = {*(runner.watch for runner in runners if runner.watch)}
-        self._assembled: dict[tuple[tuple[Var, int], ...], _Assembled] = {}
+        self._assembled: dict[_Key, _Assembled] = {}
         self._recyclers: dict[int, Recycler] = {}
         self._workspaces: list[_Workspace] = []
 
     def __call__(
         self, inputs: Sequence[Any], sizes: Mapping[Var, int], framework: Framework, threads: int
     ) -> list[Any]:
-        key = tuple(sizes.items())
+        key = tuple(sizes.items()), threads
         script = self._assembled.get(key) or self._assemble(key)
         a = script.assembler
-        threads = min(threads, a.threads)
+        threads = a.threads
         outputs = [
             framework.from_array(recycler.take(*x)) if recycler else framework.empty(*x)
             for x, recycler in script.outputs
@@ -212,15 +212,13 @@ class Script:
                 return spare
         return _Workspace(register_count, size)
 
-    def _assemble(self, key: tuple[tuple[Var, int], ...]) -> _Assembled:
-        types = self._root.result_types(sizes := dict(key))
-        a = Assembler(sizes, self._input_count + len(types))
+    def _assemble(self, key: _Key) -> _Assembled:
+        sizes, threads = dict(key[0]), key[1]
+        types = self._root.result_types(sizes)
+        a = Assembler(sizes, self._input_count + len(types), threads)
         arguments = range(_FIRST_ARGUMENT, a.register_count)
         self._root.assemble(a, arguments[: self._input_count], arguments[self._input_count :])
-        try:
-            code = np.array(a.instructions, np.int64)
-        except OverflowError:
-            raise MemoryError("At these sizes, a tensor has over 2**63 bytes.") from None
+        code = as_table(a.instructions)
         outputs = [
             (x, self._recyclers.setdefault(i, Recycler()) if size_of(x) >= HUGE_PAGE else None)
             for i, x in enumerate(types)
