@@ -8,6 +8,7 @@ from benchmarks import ops, precision, samples
 from benchmarks.contender import EngineError
 from benchmarks.race import Result, relative_error
 from benchmarks.report import BASELINES, mean_speedup, speedup
+from benchmarks.simulator import BARRIER, VISIT, Costs, replay
 
 PEERS = BASELINES["fastest peer"]
 
@@ -87,3 +88,13 @@ def test_an_op_must_give_eagers_values_and_types():
     assert not ops.agree(floats * torch.nan, floats)
     assert not ops.agree(floats.double(), floats)
     assert not ops.agree((floats, integers + 1), (floats, integers))
+
+
+def test_the_simulator_steals_as_the_driver_does():
+    even, uneven = [[2, 1, 1], [2, 1, 1]], [[4, 2, 2], [1, 0, 0]]
+    assert replay(Costs(even, even)) == pytest.approx(4 + BARRIER, abs=1e-9)
+    # The second member takes the first's middle slice at its price to a thief, and the first then
+    # has to pay that price for its last.
+    found = replay(Costs(uneven, [[9, 5, 3], [9, 9, 9]]))
+    assert found == pytest.approx(max(1 + VISIT + 5, 4 + 3) + BARRIER, abs=1e-9)
+    assert replay(Costs([[1, 2]], [[9, 9]])) == 3
