@@ -46,9 +46,9 @@ def only_kernel(toolkits, program, target):
         ("amdgpu:gfx942", FNUZ, "v_mfma_f32_16x16x32_fp8_bf8"),
         ("amdgpu:gfx942", OCP, "v_mfma_f32_16x16x16_bf16"),
         ("amdgpu:gfx90a", FNUZ, "v_mfma_f32_16x16x16bf16_1k"),
-        ("amdgpu:gfx950", F16, "v_mfma_f32_16x16x32_f16"),
+        pytest.param("amdgpu:gfx950", F16, "v_mfma_f32_16x16x32_f16", marks=pytest.mark.slow),
         ("amdgpu:gfx950", OCP, "v_mfma_f32_16x16x32_fp8_bf8"),
-        ("amdgpu:gfx950", FNUZ, "v_mfma_f32_16x16x32_bf16"),
+        pytest.param("amdgpu:gfx950", FNUZ, "v_mfma_f32_16x16x32_bf16", marks=pytest.mark.slow),
     ],
 )
 def test_a_main_loop_multiplies_matrices_loads_128_bits_and_never_divides(

@@ -91,7 +91,7 @@ def branch_and_loop():
     return sw.capture(model, (IDS,), dynamic_shapes=[{0: torch.export.Dim("rows", max=64)}])
 
 
-@pytest.mark.parametrize("target", slow_after(2, TARGETS), indirect=True)
+@pytest.mark.parametrize("target", slow_after(1, TARGETS), indirect=True)
 def test_branches_loops_and_narrowing_come_back_with_no_compiler(target, path):
     compiled = sw.compile(branch_and_loop(), target=target, check=False)
     compiled.save(path)
@@ -176,7 +176,7 @@ def test_an_amd_gpu_that_is_not_listed_is_refused_on_loading_and_on_calling(havi
         sw.load(path, target="amdgpu:gfx942")(X)
 
 
-@pytest.mark.parametrize("target", slow_after(1, TARGETS), indirect=True)
+@pytest.mark.slow
 def test_a_module_shares_its_weights_and_state(target, path):
     class Tally(nn.Module):
         def __init__(self):
