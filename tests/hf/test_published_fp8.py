@@ -1,8 +1,10 @@
 """FP8 checkpoints load as `transformers` reads them, or are refused: no scale is ever ignored."""
 
+import copy
 import json
 import re
 
+import peft
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ from oracle import assert_close
 from safetensors.torch import load_file, save_file
 from tasks import sentence_models
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import stridewise as sw
 from hf.test_checkpoints import DOWN, edit_config, fp8, same_weights
@@ -205,8 +208,118 @@ def test_scales_with_no_declaration_and_no_codes_in_sight(tmp_path):
 
     torch.save(publish(tmp_path, model, (1, 999), ".scale"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(sw.UnsupportedError, match=r"down_proj\.scale' is in no known layout"):
+    with pytest.raises(sw.UnsupportedError, match=r"down_proj\.weight' is quantized"):
         hf.load(tmp_path)
+
+
+def as_bin(folder, tensors):
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink(missing_ok=True)
+
+
+def test_codes_are_not_taken_for_weights_whatever_their_scales_are_called(tmp_path):
+    good = publish(tmp_path, mixture("llama"), (1, 999), ".absmax")
+    for dtype in (torch.uint8, torch.int8, torch.float8_e4m3fn):
+        tensors = {key: x.view(dtype) if x.itemsize == 1 else x for key, x in good.items()}
+        save_file(tensors, tmp_path / "model.safetensors")
+        with pytest.raises(sw.Error, match=f"'{DOWN}' is in"):
+            hf.load(tmp_path)
+        as_bin(tmp_path, tensors)
+        with pytest.raises(sw.UnsupportedError, match=f"'{DOWN}' is quantized"):
+            hf.load(tmp_path)
+
+
+def test_the_file_that_the_config_names_is_the_one_that_is_read(tmp_path):
+    model = mixture("llama")
+    expected = widened(tmp_path, type(model), publish(tmp_path, model, (1, 999)))
+    (tmp_path / "model.safetensors").rename(tmp_path / "fp8.safetensors")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    edit_config(tmp_path, transformers_weights="fp8.safetensors")
+    same_weights(hf.load(tmp_path), expected)
+
+
+def test_an_adapter_hides_neither_the_codes_nor_the_scales_of_its_base(tmp_path):
+    """`transformers` then reports only what it did not use of the adapter."""
+    model, base = sentence_models.network(transformers.BertModel), tmp_path / "base"
+    tensors = publish(base, model, (1, 999))
+    model.name_or_path = str(base)
+    lora = peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(model), lora).eval()
+    for folder in (base, tmp_path / "apart"):
+        adapted.save_pretrained(folder, save_embedding_layers=False)
+        sentence_models.tokenizer(frames=True).save_pretrained(folder)
+
+    as_floats = {key: x.float() for key, x in tensors.items()}
+    for content, message in ((tensors, "weight' is quantized"), (as_floats, "inv' is in no known")):
+        as_bin(base, content)
+        with pytest.raises(sw.UnsupportedError, match=message):
+            hf.load(base)
+        with pytest.raises(sw.UnsupportedError, match=message):
+            read_sentence_model(Source(tmp_path / "apart"))
+    with pytest.raises(sw.UnsupportedError, match="is a PEFT adapter, and not a whole model"):
+        hf.load(tmp_path / "apart")
+
+    as_bin(base, model.state_dict())
+    ids, found = torch.tensor([[3, 1, 4]]), read_sentence_model(Source(tmp_path / "apart"))
+    assert_close(found[0].model(ids)[0].detach(), adapted(ids)[0].detach())
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+def test_a_list_of_scales_is_for_rows_only_if_those_are_the_outputs(name, tmp_path):
+    model = mixture(name)
+    tensors = publish(tmp_path, model, (999, 999), save_original_format=False)
+    tensors[scale := EXPERTS + "gate_up_proj_scale_inv"] = floats((4, 2, 1))
+    expected = widened(tmp_path, type(model), tensors)
+    rewrite(tmp_path, tensors | {scale: tensors[scale][..., 0]})
+    edit_config(tmp_path, quantization_config=fp8(None))
+    if name == "mixtral":
+        same_weights(hf.load(tmp_path), expected)
+    else:
+        with pytest.raises(sw.UnsupportedError, match="gate_up_proj' may be its inputs"):
+            hf.load(tmp_path)
+
+
+def test_codes_that_transformers_hold_are_not_rounded_again(tmp_path, monkeypatch):
+    """On a GPU it keeps them, in layers that skip their scales if the weight is wider."""
+    model = mixture("llama")
+    publish(tmp_path, model, (16, 16))
+    edit_config(tmp_path, quantization_config=fp8([16, 16]))
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    held = type(model).from_pretrained(tmp_path)
+    with pytest.raises(sw.UnsupportedError, match=r"left this Llama.* quantized.*hf\.load"):
+        hf.accelerate(held, weights="int8")
+    assert held.get_parameter(DOWN).dtype is torch.float8_e4m3fn
+
+
+def test_a_model_that_unpacks_itself_is_refused_before_and_after_it_has(tmp_path):
+    model, weights = mixture("llama"), {"type": "float", "strategy": "channel"}
+    publish(tmp_path, model, (1, 999), ".weight_scale")
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    config |= {"quantization_status": "compressed", "ignore": ["lm_head"]}
+    config |= {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}}
+    edit_config(tmp_path, quantization_config=config)
+    held = type(model).from_pretrained(tmp_path)
+    for _ in range(2):
+        with pytest.raises(sw.UnsupportedError, match=r"quantized.*hf\.load"):
+            hf.accelerate(held)
+        held(torch.tensor([[3, 1, 4]]))
+
+
+def test_a_plain_checkpoint_that_is_not_whole(tmp_path):
+    model = mixture("llama")
+    model.save_pretrained(tmp_path)
+    tensors = model.state_dict()
+    rewrite(tmp_path, tensors | {DOWN: torch.ones(5, 96)})
+    with pytest.raises(sw.InputError, match=rf"'{DOWN}' has shape \[5, 96\]"):
+        hf.load(tmp_path)
+    as_bin(tmp_path, {key: x for key, x in tensors.items() if key != DOWN})
+    with pytest.warns(UserWarning, match=f"lacks '{DOWN}': random values"):
+        hf.load(tmp_path)
+    whole = (path := tmp_path / "pytorch_model.bin").read_bytes()
+    for content in (b"", b"version of a Git LFS pointer", whole[:999], whole[:-999]):
+        path.write_bytes(content)
+        with pytest.raises(sw.InputError, match=r"Cannot (read the weights|load the checkpoint)"):
+            hf.load(tmp_path)
 
 
 def test_a_matrix_that_transformers_permute_is_refused(tmp_path, monkeypatch):

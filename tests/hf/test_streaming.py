@@ -45,6 +45,15 @@ def test_load_gives_the_codes_and_the_error_that_f32_does(tmp_path, in_slabs):
     assert ours.report == theirs.report and ours.error == pytest.approx(theirs.error, rel=1e-3)
 
 
+def test_a_table_that_takes_its_type_from_a_matrix_is_not_rounded(tmp_path):
+    config = transformers.Swinv2Config(image_size=32, embed_dim=16, depths=[1], num_heads=[1])
+    transformers.Swinv2Model(config).bfloat16().save_pretrained(tmp_path)
+    found = dict(read_model(tmp_path, {"weights": "int8"})[0].named_buffers())
+    expected = dict(read_model(tmp_path)[0].named_buffers())
+    assert any(name.endswith("relative_coords_table") for name in expected)
+    assert_same_bits({name: found[name] for name in expected}, expected)
+
+
 def test_a_compile_rounds_the_matrices_that_stay_in_the_file(tmp_path, in_slabs):
     wide, (mapped, _) = saved(tmp_path), read_model(tmp_path, {"weights": "int4"})
     assert mapped.lm_head.weight_codes.dtype is torch.bfloat16

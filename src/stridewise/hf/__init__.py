@@ -13,6 +13,7 @@ import transformers
 from stridewise.compiler.settings import ROUNDING_OPTIONS, Settings
 from stridewise.errors import InputError
 from stridewise.frontend.threads import tracing
+from stridewise.hf.checkpoint_checks import refuse_foreign_codes
 from stridewise.hf.checkpoints import keep_savable, read_for_rounding
 from stridewise.hf.exporters import export
 from stridewise.hf.forward import accelerate_forward, compiled_forward
@@ -47,6 +48,8 @@ def accelerate(model: _Model, weights: Any = None, **options: Any) -> _Model:
     settings = Settings.of({**options, "weights": weights})
     settings.warn_of_idle_options()
     root, parts = _pretrained_models(model)
+    for part in parts:
+        refuse_foreign_codes(part, will_round=any(settings.storage))
     options = {name: x for name, x in options.items() if name not in ROUNDING_OPTIONS}
 
     def install(kept_wide: KeptWide, cost: RoundingCost | None = None) -> None:

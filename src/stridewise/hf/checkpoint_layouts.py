@@ -39,6 +39,8 @@ class Coded(NamedTuple):
     arrays: Quantized
     shape: tuple[int, ...]
     scheme: Scheme
+    assumes_rows_are_outputs: bool = False
+    """Whether the scales were a list, which cannot say along which axis it runs."""
 
     @property
     def bits(self) -> int:
@@ -71,9 +73,9 @@ class Coded(NamedTuple):
         return by_row[..., starts // width].contiguous()
 
 
-def has_codes(tensors: Tensors) -> bool:
-    """Whether any tensor would be wrong if it were simply converted to f32."""
-    return any(_is_narrow_float(x) or _is_codes(name, x) for name, x in tensors.items())
+def is_coded(name: str, tensor: torch.Tensor) -> bool:
+    """Whether a tensor would be wrong if it were simply converted to f32."""
+    return _is_narrow_float(tensor) or _is_codes(name, tensor)
 
 
 def scales_weights(name: str) -> bool:
@@ -110,7 +112,7 @@ def _is_narrow_float(tensor: torch.Tensor) -> bool:
 
 
 def _is_codes(name: str, tensor: torch.Tensor) -> bool:
-    if tensor.dtype not in (*TORCH_FLOAT8, torch.int8):
+    if tensor.dtype not in (*TORCH_FLOAT8, torch.int8, torch.uint8):
         return _last(name) == "weight_packed"
     is_stack = tensor.dim() == 3 and "scale" not in _last(name)
     return is_stack or _last(name) in ("weight", "weight_packed")
@@ -120,6 +122,8 @@ def _take_matrix(tensors: Tensors, name: str, schemes: Collection[Scheme]) -> Co
     codes, stem = tensors.pop(name), name.removesuffix("_packed")
     is_float, is_packed = codes.dtype in TORCH_FLOAT8, name != stem
     kind = "FP8" if is_float else "integers"
+    if codes.dtype is torch.uint8 and not is_packed:
+        raise UnsupportedError(f"'{name}' is in uint8, which does not tell what its codes mean.")
     if codes.dim() not in ((2, 3) if is_float else (2,)) or not codes.numel():
         raise UnsupportedError(f"'{name}' is in {kind}, but is not a matrix.")
     shape: tuple[int, ...] = tuple(codes.shape)
@@ -136,7 +140,9 @@ def _take_matrix(tensors: Tensors, name: str, schemes: Collection[Scheme]) -> Co
     scheme = (_scheme_of if len(shape) == 2 else _stack_scheme)(scale_name, scales, shape, schemes)
     _check_order(stem + "_g_idx", tensors, _block(scheme, shape)[1], shape[-1])
     zero_points = _take_zero_points(tensors, stem + "_zero_point", scheme, shape, is_packed)
-    return Coded(Quantized(codes, scales.reshape(scheme.counts(shape)), zero_points), shape, scheme)
+    counts = scheme.counts(shape)
+    is_list = scales.dim() < len(shape) and counts[-2] > 1
+    return Coded(Quantized(codes, scales.reshape(counts), zero_points), shape, scheme, is_list)
 
 
 def _scale_names(name: str) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.hf.checkpoint_layouts import Coded, Tensors
@@ -111,6 +112,7 @@ class _Place(NamedTuple):
     shape: torch.Size
     converter: Any
     pattern: str | None
+    rows_are_outputs: bool
 
     @property
     def is_join(self) -> bool:
@@ -134,19 +136,33 @@ def _places(kind: Any, config: Any, names: Iterable[str]) -> dict[str, _Place]:
         if target not in parameters:
             target, pattern = name, None
         if target in parameters:
-            places[name] = _Place(
-                target, parameters[target].shape, by_pattern.get(pattern), pattern
-            )
+            shape, layer = parameters[target].shape, model.get_submodule(target.rpartition(".")[0])
+            # Stacks without the interface for experts may lie either way.
+            is_transposed = getattr(layer, "is_transposed", len(shape) > 2)
+            rows_are_outputs = not (is_transposed or isinstance(layer, Conv1D))
+            places[name] = _Place(target, shape, by_pattern.get(pattern), pattern, rows_are_outputs)
     return places
 
 
 def _oriented(name: str, matrix: Coded, place: _Place) -> Coded:
-    """Any other conversion would move the codes away from their scales."""
-    if not place.pattern or place.is_join:
+    if place.is_join:
         return matrix
+    is_turned = _is_turned(name, matrix, place)
+    if matrix.assumes_rows_are_outputs and place.rows_are_outputs == is_turned:
+        raise UnsupportedError(
+            f"The rows of '{name}' may be its inputs, and its scales have too few axes to tell "
+            "whether they cover rows or columns."
+        )
+    return matrix.transposed() if is_turned else matrix
+
+
+def _is_turned(name: str, matrix: Coded, place: _Place) -> bool:
+    """Any conversion but a transposition would move the codes away from their scales."""
+    if not place.pattern:
+        return False
     match place.converter.operations:
         case [loading.Transpose(dim0=1, dim1=2, check_dims=True)] if len(matrix.shape) == 3:
-            return matrix if matrix.shape == place.shape else matrix.transposed()
+            return matrix.shape != place.shape
     steps = " and ".join(type(x).__name__ for x in place.converter.operations)
     raise UnsupportedError(f"'{name}' cannot keep its codes: it is loaded through {steps}.")
 

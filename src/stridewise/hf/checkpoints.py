@@ -6,7 +6,9 @@ import contextlib
 import functools
 import json
 import os
+import pickle
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +21,7 @@ import transformers
 from transformers import core_model_loading
 from transformers.utils import (
     ADAPTER_CONFIG_NAME,
+    CONFIG_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
     cached_file,
@@ -26,13 +29,8 @@ from transformers.utils import (
 
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend.threads import tracing
-from stridewise.hf.checkpoint_layouts import (
-    Coded,
-    Tensors,
-    has_codes,
-    scales_weights,
-    take_matrices,
-)
+from stridewise.hf.checkpoint_checks import only_plain_tensors, refuse_mismatched, refuse_unused
+from stridewise.hf.checkpoint_layouts import Coded, Tensors, is_coded, take_matrices
 from stridewise.hf.checkpoint_schemes import declared_schemes
 from stridewise.hf.checkpoint_stacks import Stack, stacked
 from stridewise.hf.codes import buffer_names
@@ -40,7 +38,7 @@ from stridewise.hf.stored import store, stored_weights
 from stridewise.hf.stored_layers import HALF_TYPES, widen_when_read
 from stridewise.torch_private import parameter_dict
 from stridewise.weights import nibbles
-from stridewise.weights.formats import LINEAR_INT4, Quantized, Storage
+from stridewise.weights.formats import LINEAR_INT4, SHORTEST_ROW, Quantized, Storage
 
 
 def read_model(
@@ -105,7 +103,8 @@ def _types_to_keep(options: Mapping[str, Any]) -> set[torch.dtype]:
 def _matrices_kept_in(types: Collection[torch.dtype]) -> Iterator[None]:
     """Keep `transformers` from widening the matrices of these types, which then stay mapped.
 
-    Loading in their type would also round the tables that the model computes for itself.
+    Loading in their type would also round the tables that the model computes for itself. So would
+    keeping a matrix that is too narrow to be rounded, since Swin V2 takes a table's type from one.
     """
     if not types:
         yield
@@ -115,7 +114,8 @@ def _matrices_kept_in(types: Collection[torch.dtype]) -> Iterator[None]:
     def spawn(pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **how: Any) -> Any:
         if threading.get_ident() == thread and dtype is torch.float32:
             tensor = tensor[...]
-            dtype = None if tensor.dim() > 1 and tensor.dtype in types else dtype
+            if tensor.dtype in types and tensor.shape[1:].numel() >= SHORTEST_ROW:
+                dtype = None
         return original(pool, tensor, device, dtype, **how)
 
     with tracing:
@@ -152,21 +152,24 @@ def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | N
     file = functools.partial(
         cached_file, name, subfolder=folder, _raise_exceptions_for_missing_entries=False
     )
+    if not how.get("config") and file(ADAPTER_CONFIG_NAME) and not file(CONFIG_NAME):
+        raise UnsupportedError(
+            f"{name} is a PEFT adapter, and not a whole model. Merge it into its base model with "
+            "merge_and_unload(), and save that."
+        )
     config = how.get("config") or transformers.AutoConfig.from_pretrained(
         name, subfolder=folder, trust_remote_code=False
     )
     kind = kind or _model_class(config)
     how |= {"dtype": torch.float32, "output_loading_info": True}
-    declarations, tensors = _take_declarations(config), _tensors(name, file)
-    if not declarations and not has_codes(tensors):
-        model, outcome = kind.from_pretrained(name, **how)
-        _refuse_unused(model, outcome["unexpected_keys"])
-        return model.eval(), None
+    declarations, tensors = _take_declarations(config), _tensors(name, config, file)
+    if not declarations and not any(map(is_coded, tensors, tensors.values())):
+        return _read_plain(name, kind, how), None
     schemes = declared_schemes(declarations)
-    if not tensors:
-        raise UnsupportedError(f"{name} is quantized, but has no {SAFE_WEIGHTS_NAME}.")
     if file(ADAPTER_CONFIG_NAME) or (how.get("adapter_kwargs") or {}).get("_adapter_model_path"):
         raise UnsupportedError(f"{name} is quantized, and cannot be loaded with an adapter.")
+    if not tensors:
+        raise UnsupportedError(f"{name} is quantized, but has no {SAFE_WEIGHTS_NAME}.")
     matrices = stacked(kind, config, take_matrices(tensors, schemes), tensors)
     others = {x.dtype for x in tensors.values() if x.dim() > 1 and x.is_floating_point()}
     model = _assembled(kind, tensors, matrices, how | {"config": config})
@@ -178,32 +181,25 @@ def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | N
     return model.eval(), others.pop() if others in ({torch.bfloat16}, {torch.float16}) else None
 
 
+def _read_plain(name: str, kind: Any, how: Mapping[str, Any]) -> Any:
+    try:
+        with only_plain_tensors():
+            model, outcome = kind.from_pretrained(name, **how)
+    except (EOFError, pickle.UnpicklingError, RuntimeError) as error:
+        # PyTorch's message goes on to advise loading the file unsafely.
+        cause = str(error).partition(". ")[0] or "a file is empty"
+        raise InputError(f"Cannot read the weights of {name}: {cause}. Are they whole?") from error
+    if missing := sorted(outcome["missing_keys"]):  # The commands silence `transformers`' report.
+        others = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
+        warnings.warn(f"{name} lacks '{missing[0]}'{others}: random values stand in.", stacklevel=1)
+    return model.eval()
+
+
 def _take_declarations(config: Any) -> list[Mapping[str, Any]]:
     """Remove each `quantization_config`, also from parts such as `text_config`."""
     own = vars(config).pop("quantization_config", None)
     parts = [x for x in vars(config).values() if isinstance(x, transformers.PreTrainedConfig)]
     return [*filter(None, [own]), *(x for part in parts for x in _take_declarations(part))]
-
-
-def _refuse_unused(model: Any, unused: Collection[str]) -> None:
-    """A tensor that `model` has no place for may change what the matrices beside it stand for.
-
-    In a quantized layer any such tensor is refused, and in another layer one named like a scale.
-    """
-    prefix = f"{model.base_model_prefix}."  # A checkpoint may have a head that the model lacks.
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {path.removeprefix(prefix): module for path, module in modules}
-    for name in sorted(unused):
-        path = name.removeprefix(prefix).rpartition(".")[0]
-        while path not in layers:  # The file may have a layer for each expert.
-            path = path.rpartition(".")[0]
-        layer = layers[path]
-        has_matrix = any(x.dim() > 1 for x in layer.parameters(recurse=False))
-        if path and (stored_weights(layer) or (has_matrix and scales_weights(name))):
-            raise UnsupportedError(
-                f"'{name}' is in no known layout of quantized weights in {SAFE_WEIGHTS_NAME}, and "
-                f"{type(model).__name__} has no use for it. The weights may be wrong without it."
-            )
 
 
 def _model_class(config: Any) -> Any:
@@ -216,11 +212,14 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_MAPPING[type(config)]
 
 
-def _tensors(name: str, file: Callable[[str], str | None]) -> Tensors:
+def _tensors(name: str, config: Any, file: Callable[[str], str | None]) -> Tensors:
     """The tensors of all shards, mapped and not yet read. Other file formats give none."""
-    if file(SAFE_WEIGHTS_NAME):
-        shards = [SAFE_WEIGHTS_NAME]
-    elif index := file(SAFE_WEIGHTS_INDEX_NAME):
+    named = getattr(config, "transformers_weights", None)
+    candidates = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+    first = next(filter(file, candidates), "")
+    if first.endswith(".safetensors"):
+        shards = [first]
+    elif first.endswith(".json") and (index := file(first)):
         match json.loads(Path(index).read_bytes()):
             case {"weight_map": dict(homes)}:
                 shards = sorted({*map(str, homes.values())})
@@ -251,8 +250,7 @@ def _assembled(
     model, outcome = kind.from_pretrained(None, state_dict=tensors | blanks, **how)
     if missing := outcome["missing_keys"]:
         raise InputError(f"The checkpoint lacks the tensor '{min(missing)}'.")
-    for name, found, wanted in outcome["mismatched_keys"]:
-        raise InputError(f"'{name}' has shape {[*found]}, but config.json asks for {[*wanted]}.")
+    refuse_mismatched(outcome["mismatched_keys"])
     homes = defaultdict(list)
     for module in model.modules():
         for attribute, weight in parameter_dict(module).items():
@@ -266,7 +264,7 @@ def _assembled(
         quantized, format_name = _in_storage(matrices[name].unpacked(), matrices[name].bits)
         for module, attribute in homes[blank.data_ptr()]:
             store(module, quantized, format_name, blank.dim() - 1, attribute)
-    _refuse_unused(model, outcome["unexpected_keys"])
+    refuse_unused(model, outcome["unexpected_keys"])
     return model
 
 

@@ -21,7 +21,7 @@ from stridewise.errors import InputError
 from stridewise.weights import nibbles
 from stridewise.weights.rotation import rotated, rotated_dim
 
-_SHORTEST_ROW = 16
+SHORTEST_ROW = 16
 """In a shorter row, such as a depthwise filter, the scale would use up what the codes save."""
 _FEWEST_CHANNELS = 8
 _MASK_VALUE = 2.0**127
@@ -81,7 +81,7 @@ class WeightFormat:
         """A block's size along each dimension, or None if the format does not suit the shape."""
         lengths = [size if dim in k_dims else 1 for dim, size in enumerate(shape)]
         row = math.prod(lengths)
-        if 0 in shape or row < _SHORTEST_ROW:
+        if 0 in shape or row < SHORTEST_ROW:
             return None
         # A filter with so few channels is a small one, and at a network's input the most sensitive.
         if self.is_rotated and shape[rotated_dim(shape, k_dims)] < _FEWEST_CHANNELS:

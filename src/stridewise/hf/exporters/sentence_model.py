@@ -56,7 +56,7 @@ def _loaded(library: Any, name: str) -> Any:
             return library.SentenceTransformer(
                 name, device="cpu", trust_remote_code=False, model_kwargs={"dtype": torch.float32}
             )
-    except (ImportError, OSError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise InputError(f"Cannot load {name} to embed texts: {error}") from error
 
 
