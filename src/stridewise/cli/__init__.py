@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stridewise import __version__
+from stridewise.cli.streams import dependable_streams, discard
 from stridewise.errors import Error
 
 COMMANDS = {
@@ -42,13 +43,14 @@ FAILED, CRASHED, INTERRUPTED, PIPE_CLOSED = 1, 70, 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the process's exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
-    try:
-        return _run(parse(words), f"stridewise {words[0]}")
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:  # As under `| head`. Python would flush again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return PIPE_CLOSED
+    with dependable_streams():
+        try:
+            return _run(parse(words), f"stridewise {words[0]}")
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        except BrokenPipeError:  # As under `| head`.
+            discard(sys.stdout)
+            return PIPE_CLOSED
 
 
 def _run(arguments: argparse.Namespace, command: str) -> int:
@@ -69,8 +71,12 @@ def _run(arguments: argparse.Namespace, command: str) -> int:
         traceback.print_exc()
         code, message = CRASHED, f"{error!r}. This is a fault in Stridewise: please report it."
     print(f"{command}: error: {message}", file=sys.stderr)
-    if getattr(arguments, "json", False):
-        print(json.dumps({"error": message}))
+    try:
+        if getattr(arguments, "json", False):
+            print(json.dumps({"error": message}))
+        sys.stdout.flush()
+    except OSError:  # Writing there may be what failed.
+        discard(sys.stdout)
     return code
 
 

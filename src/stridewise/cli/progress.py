@@ -46,7 +46,9 @@ def _lines_shown(console: Console) -> Iterator[None]:
 
 
 def stages_shown(console: Console) -> contextlib.AbstractContextManager[None]:
-    return checklist(console) if console.is_terminal else _lines_shown(console)
+    # With FORCE_COLOR, as many CI systems have it, `rich` takes a log for a terminal.
+    can_redraw = console.is_interactive and console.file.isatty()
+    return checklist(console) if can_redraw else _lines_shown(console)
 
 
 def shown(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[None]:

@@ -62,11 +62,13 @@ def checklist(console: Console | None, is_passing: bool = False) -> Iterator[Non
     from rich.progress import Progress, SpinnerColumn, TextColumn
 
     random.setstate(state)
+    console = console or Console(stderr=True)
+    spinner, tick = ("line", "+") if console.options.ascii_only else ("dots", "✓")
     progress = Progress(
-        SpinnerColumn(finished_text="[green]✓"),
+        SpinnerColumn(spinner, finished_text=f"[green]{tick}"),
         TextColumn("{task.description}", markup=False),
         TextColumn("{task.elapsed:5.1f} s", style="dim"),
-        console=console or Console(stderr=True),
+        console=console,
         refresh_per_second=4,  # Each refresh takes the GIL from whatever is being timed.
         transient=is_passing,
         redirect_stdout=not is_passing,
