@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import importlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +16,9 @@ Number: TypeAlias = bool | int | float
 
 def _ml_dtypes() -> Any:
     """The `ml_dtypes` package, imported on first use: that takes longer than a small compile."""
-    return importlib.import_module("ml_dtypes")
+    import ml_dtypes
+
+    return ml_dtypes
 
 
 class Kind(enum.Enum):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tempfile
 from importlib import resources
 from pathlib import Path
 
@@ -104,6 +105,13 @@ def test_an_interpreter_that_prints_banners(alone, tmp_path, monkeypatch) -> Non
     )
     monkeypatch.setattr(sys, "executable", script(tmp_path / "python", lines))
     assert workers_after_compiling() == 1
+
+
+def test_a_worker_needs_no_temporary_folder(alone, monkeypatch) -> None:
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    assert workers_after_compiling() == 1
+    with pytest.raises(sw.Error, match="Its process failed with status 1"):
+        build_objects(["not IR"], Machine(host()[0]))
 
 
 @pytest.mark.parametrize("executable", ["", None, "/no/such/python"])

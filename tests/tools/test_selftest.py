@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 
 import pytest
 
@@ -83,6 +84,18 @@ def test_with_no_interpreter_the_checks_run_here(tmp_path, monkeypatch, capsys) 
     text = capsys.readouterr().out
     assert "failed  saving" in text and "ZeroDivisionError" in text and "ok      fold" in text
     assert "1 of 2 checks passed" in text and f"stridewise {sw.__version__}" in text
+
+
+def test_with_no_temporary_folder_a_crash_still_ends_only_a_child(
+    customized, monkeypatch, capsys
+) -> None:
+    customized(FAULTS + "import tempfile; tempfile.tempdir = '/no/such/folder'")
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    monkeypatch.setenv("PYTHONIOENCODING", "utf-16")
+    assert main(["selftest", "--json", "--only", "scatter", "fold"]) == 3
+    assert [x["status"] for x in json.loads(capsys.readouterr().out)["checks"]] == ["crashed", "ok"]
+    with pytest.raises(sw.Error, match="Set TMPDIR"):
+        checks.saving("cpu")
 
 
 def test_its_call_to_the_c_library_is_one() -> None:

@@ -144,7 +144,11 @@ def threads(target: str) -> str:
 def saving(target: str) -> str:
     program, arguments = _written(programs.linear)
     compiled = api.compile(program, target=target)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    try:
+        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    except OSError as error:
+        raise Error(f"{error.strerror}. Set TMPDIR to a folder that can be written.") from None
+    with scratch as folder:
         compiled.save(path := Path(folder, "model.sw"))
         loaded: Any = load(path)
         _require_close([loaded(*arguments)], [compiled(*arguments)], 0, "the loaded model")

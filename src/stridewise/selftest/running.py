@@ -11,7 +11,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -47,21 +46,22 @@ def attempt(name: str, check: Check) -> Outcome:
 def outcomes(target: str, names: Sequence[str]) -> Iterator[Outcome]:
     """Each as soon as it is known. With no interpreter to start, the checks run here."""
     for python in interpreters():
-        # The cache starts empty, so that LLVM is tested too.
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as cache:
+        with contextlib.suppress(OSError):
             while names:
-                for outcome in _from_one_child(python, target, names, cache):
+                for outcome in _from_one_child(python, target, names):
                     names = names[1:]
                     yield outcome
     checks = checks_for(target)
     yield from (attempt(name, checks[name]) for name in names)
 
 
-def _from_one_child(
-    python: str, target: str, names: Sequence[str], cache: str
-) -> Iterator[Outcome]:
+def _from_one_child(python: str, target: str, names: Sequence[str]) -> Iterator[Outcome]:
     """The outcomes of all the checks, or of those up to the one that ends the child."""
-    settings = {"STRIDEWISE_CACHE_DIR": cache, "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings = {
+        "PYTHONIOENCODING": "utf-8",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "STRIDEWISE_CACHE_DIR": os.devnull,  # With no cache, LLVM is tested too.
+    }
     left, output, start = list(names), "", time.perf_counter()
     with subprocess.Popen(
         [python, "-P", "-m", __name__, target, *names],
@@ -69,6 +69,7 @@ def _from_one_child(
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | settings,
+        encoding="utf-8",
         errors="replace",
     ) as child:
         try:

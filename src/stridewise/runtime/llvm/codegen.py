@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -47,7 +47,7 @@ class Accelerator(NamedTuple):
 class _Worker:
     def __init__(self, interpreter: str) -> None:
         self.jobs = 0
-        self._messages = tempfile.TemporaryFile()  # noqa: SIM115
+        self._messages = _file_for_messages()
         with _llvm_lock:  # A child forked now would hold a pipe open that `Popen` waits on.
             self._process = subprocess.Popen(
                 [interpreter, "-P", llvm_worker.__file__],
@@ -92,6 +92,13 @@ class _Worker:
     def close(self) -> None:
         with contextlib.suppress(OSError), self._process, self._messages:
             self.kill()
+
+
+def _file_for_messages() -> IO[bytes]:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # In a read-only container, a worker without its messages is better than none.
+        return open(os.devnull, "w+b")
 
 
 _idle: list[_Worker] = []
