@@ -123,7 +123,7 @@ def test_with_no_interpreter_llvm_runs_here(alone, monkeypatch, executable) -> N
 
 
 @posix
-@pytest.mark.parametrize("lines", ["echo 'Unknown option'; exit 2", "exec cat", None])
+@pytest.mark.parametrize("lines", ["echo 'Bad option'; exit 2", "exec cat", "cat; exit", None])
 def test_an_interpreter_that_fails_or_never_answers(alone, tmp_path, monkeypatch, lines) -> None:
     monkeypatch.setattr(codegen, "_SECONDS_TO_START", 0.1)
     monkeypatch.setattr(sys, "executable", script(tmp_path / "python", lines or ""))

@@ -30,7 +30,8 @@ def folder(tmp_path, monkeypatch) -> None:
 
 
 def test_nothing_else_opens_a_file_for_writing() -> None:
-    not_files = r'f"\{name\}\.npy|inlet|os\.dup\(1\)'  # A member of an archive, and two pipes.
+    # A member of an archive, two pipes, and the null device.
+    not_files = r'f"\{name\}\.npy|inlet|os\.dup\(1\)|os\.devnull'
     writes = rf"""\.write_(text|bytes)\(|\.tofile\(|open\((?!{not_files}).*["'][wax]b?\+?["']"""
     root = Path(sw.__file__).parent
     writers = {x.name for x in root.rglob("*.py") if re.search(writes, x.read_text("utf-8"))}

@@ -65,12 +65,18 @@ class _Worker:
     @forking.cached_property
     def _has_greeted(self) -> bool:
         assert self._process.stdout
-        deadline = threading.Timer(_SECONDS_TO_START, self.kill)
+        deadline = threading.Timer(_SECONDS_TO_START, self._give_up)
         deadline.start()
         try:
             return any(line.endswith(llvm_worker.GREETING) for line in self._process.stdout)
         finally:
             deadline.cancel()
+
+    def _give_up(self) -> None:
+        """A wrapper's child outlives it, and may be waiting for the answer to a prompt."""
+        assert self._process.stdin
+        self.kill()
+        self._process.stdin.close()
 
     def build(self, *request: object) -> bytes:
         assert self._process.stdin and self._process.stdout
