@@ -16,9 +16,10 @@ import numpy as np
 from stridewise import api
 from stridewise.compiler.settings import interpret
 from stridewise.coords import Symbol
-from stridewise.dtypes import Array, DType, bf16, f32, i8, u8
+from stridewise.dtypes import Array, DType, bf16, f32, i8, i32, u8
 from stridewise.errors import Error, InputError, MismatchError, UnsupportedError
 from stridewise.ir.program import Assert, Program, Value
+from stridewise.ir.scalar import Op
 from stridewise.loading import load
 from stridewise.runtime.gpu.adapter import shared_device
 from stridewise.saving import Compiled
@@ -77,6 +78,7 @@ def checks_for(target: str) -> dict[str, Check]:
         checks[f"weights-{weights}"] = partial(compare, write, target, weights=weights)
     if isinstance(found, GpuTarget):
         checks |= dict(_products(target, [(x.a.dtype, x.b.dtype) for x in found.chip.matrices]))
+        checks["replays"] = partial(replays, target)
     else:
         checks |= dict(_cpu_products(target))
         # A file that was built for an older chip has instructions that this one's builds lack.
@@ -127,6 +129,23 @@ def bad_index(target: str) -> str:
     except InputError:
         return "it is refused"
     raise Error("An index that is out of range was accepted.")
+
+
+def replays(target: str) -> str:
+    """On NVIDIA and AMD, these calls build a graph, and patch its sizes and its addresses."""
+    b, positions = Sketch(), Value(i32, (Symbol("length", 1, 301),), "positions")
+    b.arguments[positions] = data = b.random.integers(0, 50, 301, np.int32)
+    b.add(Assert((positions,), (), 0, 50, "a position is out of range"))
+    program = b.program([b.map(lambda x, y: x + y, positions, b.reduce(Op.ADD, positions, [0]))])
+    compiled, lengths = api.compile(program, target=target), (301, 301, 301, 290, 40, 270, 301)
+    for i, length in enumerate(lengths):
+        given = np.roll(data, i)[:length]
+        _require_close([compiled(given)], [given + given.sum()], 0, f"call {i + 1}")
+    try:
+        compiled(data + 50)
+    except InputError:
+        return f"{len(lengths)} calls at changing sizes, and then a bad index"
+    raise Error("An index that is out of range was accepted after good ones.")
 
 
 def threads(target: str) -> str:
