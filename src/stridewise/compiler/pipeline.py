@@ -23,6 +23,7 @@ from stridewise.passes.nests.bufferize import bufferize, hoist_starts, legalize
 from stridewise.passes.nests.in_place import copy_over_inputs, overwrite_in_place, update_in_place
 from stridewise.passes.nests.layers import repeat_layers
 from stridewise.passes.nests.pieces import cut_at_seams
+from stridewise.passes.nests.split_keys import split_keys
 from stridewise.passes.nests.updates import join_updates
 from stridewise.passes.program.fold import fold_constants
 from stridewise.passes.program.layers import find_layers
@@ -155,8 +156,8 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
         graph = fit_progressions(graph)
     graph = stack_siblings(graph)
     graph = split_reductions(graph)
-    if target.k_splitter:
-        graph = split_k(graph, target.k_splitter)
+    if k_splitter := target.k_splitter(options):
+        graph = split_k(graph, k_splitter)
     if target.has_workgroups:
         graph = split_phases(graph, target.loop_budget)
 
@@ -164,10 +165,12 @@ def _to_nests(program: Program, target: Target, options: PassOptions) -> Nests:
     if target.addresses_views:
         nests = _over_the_arguments(graph, program, _exact_writes(program))
         nests = cut_at_seams(nests)
+        nests = split_keys(nests, target.key_split)
         nests = hoist_starts(nests)
     else:
         nests = bufferize(graph)
         nests = _writing_on_the_device(nests, program, _exact_writes(program))
+        nests = split_keys(nests, target.key_split)
         nests = legalize(nests, target.legalize)
     return nests
 

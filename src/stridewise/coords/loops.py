@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 from stridewise.coords.expr import (
@@ -12,6 +13,7 @@ from stridewise.coords.expr import (
     evaluate,
     product,
     substitute,
+    terms,
     variables,
 )
 from stridewise.coords.strides import stride
@@ -25,6 +27,11 @@ def estimate(size: Index, guess: int = 128) -> int:
     """The size for cost models to use: each symbol counts as `guess`, clamped to its range."""
     guesses = {v: min(max(guess, v.bounds[0]), v.bounds[1]) for v in variables(size)}
     return int(evaluate(size, guesses))
+
+
+def static_factor(size: Index) -> int:
+    """The greatest number that is known to divide `size`."""
+    return math.gcd(*terms(size).values()) or 1
 
 
 def extents(axes: Iterable[Var]) -> Shape:

@@ -17,6 +17,7 @@ from stridewise.ir.scalar import Node, const
 from stridewise.ir.stages import (
     STAGE_NODES,
     Aggregate,
+    AttendToPart,
     Element,
     Lookup,
     Stage,
@@ -102,6 +103,8 @@ class Launch:
     """The buffers that begin some way into their tensors, and how many elements."""
     continues: bool = False
     """Whether it writes another piece of what an earlier launch began, and need not wait for it."""
+    runs: Index = 1
+    """1 at the sizes at which it runs, and 0 at those at which other launches take its place."""
 
     @property
     def written(self) -> tuple[Value, ...]:
@@ -126,14 +129,17 @@ class Launch:
             return product(extents(v for v in loops if not isinstance(v, Symbol)))
 
         nest = self.nest
-        inner = sum(points((*x.variables, *x.axes)) for x in find(Aggregate, nest.value))
+        # The parts of the keys add up to the axes that they are cut from.
+        parts = {x.part for x in find(AttendToPart, nest.value)}
+        loops = ((*x.variables - parts, *x.axes) for x in find(Aggregate, nest.value))
+        inner = sum(map(points, loops))
         steps = points(nest.axes) + inner
         sparse = nest.buffers if is_map(nest.value) else nest.gathered
         sizes = (
             (minimum(x.size, steps) if buffer in sparse else x.size) * x.dtype.itemsize
             for buffer, x in zip(nest.buffers, self.tensors)
         )
-        return steps + inner, sum(sizes)
+        return self.runs * (steps + inner), self.runs * sum(sizes)
 
 
 @dataclass(frozen=True)

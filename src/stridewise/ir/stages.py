@@ -27,6 +27,7 @@ from stridewise.ir.scalar import (
     as_index,
     const,
     identity,
+    select,
     substitute,
     walk,
 )
@@ -141,6 +142,25 @@ class Attend(Aggregate):
     """Whether scores that are all -inf give zero, rather than softmax's NaN."""
     may_round: bool
     """Whether both products may multiply in bf16."""
+
+    def scale(self, total: Node) -> Node:
+        """What a row's sums are multiplied by, given the total of its weights."""
+        return select(total.eq(0), 0, 1 / total) if self.masked_is_zero else 1 / total
+
+
+class AttendToPart(Attend):
+    """The sum of `exp(score - peak) * value` over one part of the keys. It is a nest's root.
+
+    The schedule chooses which `length` keys each part has. It stores the part's peak score and the
+    total of its weights too, in the two elements after the last feature.
+    """
+
+    part: Var
+    length: int
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.part,)
 
 
 class Ordered(Compound):

@@ -64,6 +64,7 @@ def nests_text(nests: Nests) -> str:
             for buffer, x in zip(launch.nest.buffers, launch.tensors)
         )
         call = f"nest{number}({listed(arguments)})"
+        call += "" if launch.runs == 1 else f" if {launch.runs}"
         written = listed(map(names.declared, launch.written))
         lines.append(f"{written} by {call}{_comment(launch.origins)}")
     definitions = []

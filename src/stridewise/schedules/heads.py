@@ -13,7 +13,7 @@ from stridewise.ir.nests import Buffer, Load, Nest, load
 from stridewise.ir.scalar import Apply, Const, IndexValue, Node, Op, select, substitute
 from stridewise.ir.stages import Attend, find
 from stridewise.kernel.builder import KernelBuilder
-from stridewise.passes.stages.attention import score_product
+from stridewise.passes.stages.attention import AttentionAxes, score_product
 from stridewise.schedules.operands import memory_order
 
 
@@ -30,12 +30,11 @@ class Heads:
         def longest(axes: list[Var]) -> Var:
             return max(axes, key=lambda v: estimate(v.extent), default=None) or b.placeholder(1)
 
-        shared = key.variables | self.attend.value.variables
-        self.row = longest([v for v in nest.axes if v not in shared])
-        self.feature = longest([v for v in nest.axes if v in shared - self.attend.score.variables])
+        _, queries, features = AttentionAxes.of(nest.axes, self.attend)
+        self.row, self.feature = longest(queries), longest(features)
         outer = nest.in_stored_order(v for v in nest.axes if v not in (self.row, self.feature))
-        self.heads = [v for v in outer if v in shared]
-        self.repeats = [v for v in outer if v not in shared]  # Query heads that share keys.
+        self.heads = [v for v in outer if v not in queries]
+        self.repeats = [v for v in outer if v in queries]  # Query heads that share keys.
         self.position, keys = b.merged(self.attend.axes)
         self.head_dim, head_dims = b.merged(memory_order(query, dot.axes))
         self.query, self.key, self.value = (
@@ -43,6 +42,20 @@ class Heads:
         )
         self.dot = load(Buffer("dot", f32), 0)  # Stands for the contraction within `score`.
         self.score = substitute(substitute(self.attend.score, {dot: self.dot}), keys)
+
+    def __str__(self) -> str:
+        return " x ".join(str(v.extent) for v in (self.row, self.position, self.head_dim))
+
+    @property
+    def sees_no_key_past_its_row(self) -> bool:
+        """Whether a causal mask leaves few queries only as few keys, however many there are."""
+        limit = last_visible_key(self.score, self.row, self.position)
+        return limit is not None and coords.at_most(limit, self.row)
+
+    def statistics(self, at: Mapping[Var, Index]) -> tuple[Index, Index]:
+        """The offsets in the result at which a part's row has its peak and its total."""
+        peak = coords.substitute(self.nest.offset, {**at, self.feature: self.feature.extent})
+        return peak, peak + 1
 
     def visible_keys(self, at: Mapping[Var, Index], last_row: Index) -> Index:
         """How many keys the rows up to `last_row` can see: fewer than all under a causal mask."""

@@ -53,7 +53,8 @@ def build_plan(
     steps, reports = [], []
     for launch, function, waits in zip(nests.launches, functions, arena.waits):
         kernel, arguments = function.kernel, _arguments(launch, function, homes, weights)
-        steps.append(Step(function.name, arguments, waits, kernel.work, *launch.amounts))
+        work = kernel.work._replace(units=launch.runs * kernel.work.units)
+        steps.append(Step(function.name, arguments, waits, work, *launch.amounts))
         reports.append(KernelReport(kernel.kind, function.name, kernel.schedule, launch.ops))
     plan = Plan(
         code,

@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from typing import Any, Self
 
 from stridewise.dtypes import DType
-from stridewise.ir.nests import Launch
+from stridewise.ir.nests import Launch, Nest
+from stridewise.passes.nests.split_keys import KeySplit
 from stridewise.passes.stages.split_reductions import KSplitter
 from stridewise.runtime.executable import Part, Runner
 from stridewise.runtime.plan import Plan
@@ -39,9 +40,12 @@ class Target(ABC):
     def named(cls, name: str) -> Self:
         """The target that a name of its family, such as "cuda:sm_90", stands for."""
 
-    @property
-    def k_splitter(self) -> KSplitter | None:
+    def k_splitter(self, options: PassOptions) -> KSplitter | None:
         """The cost model that decides where to split a contraction along K, if that can pay."""
+        return None
+
+    def key_split(self, nest: Nest) -> KeySplit | None:
+        """How to split the keys of an attention nest, if that can pay."""
         return None
 
     @property

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from stridewise.coords import Check, Var, product, unproved
 from stridewise.coords.loops import extents
@@ -43,6 +44,28 @@ def score_product(attend: Attend) -> tuple[Reduce, Node, Node] | None:
             if query.variables.isdisjoint(attend.axes):
                 return total, query, key
     return None
+
+
+class AttentionAxes(NamedTuple):
+    """The axes around an `Attend`, by their roles."""
+
+    heads: list[Var]
+    queries: list[Var]
+    """Those along which the keys and the values stay the same."""
+    features: list[Var]
+    """Those along which only the values vary."""
+
+    @staticmethod
+    def of(axes: Iterable[Var], attend: Attend) -> AttentionAxes:
+        found = score_product(attend)
+        assert found, "attention is only fused around a contraction"
+        features = attend.value.variables - attend.score.variables
+        heads = {*found[2].variables, *attend.value.variables, *attend.indices}
+        roles = AttentionAxes([], [], [])
+        for v in axes:
+            role = roles.features if v in features else roles.heads if v in heads else roles.queries
+            role.append(v)
+        return roles
 
 
 def _as_attention(

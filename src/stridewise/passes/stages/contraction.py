@@ -13,7 +13,7 @@ from stridewise.passes.stages.routes import Route
 
 _MIN_REUSE = 4
 """How many rows or columns must share an operand for a register tile to pay."""
-_SHORT_SUM = 8
+_SHORT_SUM, _LONG_SUM = 8, 1024
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ def find_contraction(stage: Stage) -> Contraction | None:
     batch = tuple(v for v in stage.axes if v not in rows + columns)
     found = Contraction(total, left, right, batch, rows, columns, total.axes, groups)
     # A few weights to each batch item, as in a depthwise convolution, leave nothing to reuse.
-    is_depthwise = is_constant(left) or len(total.axes) > 1 or trip_count(total.axes) < _SHORT_SUM
+    k = trip_count(total.axes)
+    is_window = len(total.axes) > 1 and not (is_constant(right) and k >= _LONG_SUM)
+    is_depthwise = is_constant(left) or is_window or k < _SHORT_SUM
     if batch and trip_count(rows) < _MIN_REUSE and is_depthwise and not found.opened().route:
         return None
     return found if columns else None

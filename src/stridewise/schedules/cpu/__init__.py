@@ -6,6 +6,7 @@ from stridewise.ir.nests import Nest
 from stridewise.ir.stages import (
     ArgSort,
     Attend,
+    AttendToPart,
     Banded,
     Drawn,
     Fold,
@@ -20,6 +21,7 @@ from stridewise.kernel.ir import Kernel
 from stridewise.kernel.stepping import step_indices
 from stridewise.schedules.cpu.attention import schedule_attention
 from stridewise.schedules.cpu.attention.bands import schedule_bands
+from stridewise.schedules.cpu.attention.parts import schedule_parts
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.cpu.columns import as_columns, schedule_columns
 from stridewise.schedules.cpu.dots import as_dots, schedule_dots
@@ -48,6 +50,8 @@ def schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) ->
 
 @compiler_pass
 def apply_schedule(nest: Nest, chip: Chip, fast_algorithms: bool, variant: Variant) -> Kernel:
+    if isinstance(nest.value, AttendToPart):
+        return schedule_parts(nest, nest.value, chip)
     if find(Attend, nest.value):
         return schedule_attention(nest, chip)
     if isinstance(nest.value, Banded):

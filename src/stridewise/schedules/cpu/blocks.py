@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stridewise.coords import Index, Shape, bounds, ceil_div, maximum, minimum, product
 from stridewise.ir.nests import Buffer
@@ -32,6 +32,8 @@ class Task:
     block: Index
     """A number that is equal for tasks that have the same rows."""
     tile: Tile
+    left: Index = 0
+    """Where the tile's columns begin in the panel, if it is only a slice of that."""
 
     def prefetch(
         self,
@@ -62,23 +64,46 @@ def tasks(
     m: Index,
     repeats: Shape = (),
     panels: Index,
+    slices: Index = 1,
 ) -> Iterator[Task]:
-    """Loop over this run's tasks. The unit of work is one tile, so many threads have some."""
+    """Loop over this run's tasks. The unit of work is one tile, so many threads have some.
+
+    If there is a single tile to a panel, that may be cut into `slices`. Those are then the units,
+    and what a task's `first` and `last` count.
+    """
     tiles = ceil_div(m, tile.mr)
     blocks = maximum(ceil_div(tiles, most_tiles), 1)
     per_block = ceil_div(tiles, blocks)  # With no rows there is no task, which would pack one.
-    units = product((*batch, blocks, *repeats, panels)) * per_block
-    grain = maximum(per_block, 1)
-    begin, end = b.share(units, least_tiles, grain)
-    tiles, blocks, grain = b.bind(tiles), b.bind(blocks), b.bind(grain, 1, most_tiles)
+    units = product((*batch, blocks, *repeats, panels)) * per_block * slices
+    per_block = maximum(per_block, 1)
+    begin, end = b.share(units, least_tiles * slices, per_block * slices)
+    tiles, blocks, per_block = b.bind(tiles), b.bind(blocks), b.bind(per_block, 1, most_tiles)
+    slices = b.bind(slices)
+    grain = b.bind(per_block * slices)
     shape = (*batch, blocks, *repeats, panels)
     with b.loop(b.bind(ceil_div(end, grain), 0, product(shape)), b.bind(begin // grain)) as task:
         *outer, panel = b.unflattened(task, shape)
-        first_tile = outer.pop(len(batch)) * grain
+        first_tile = outer.pop(len(batch)) * per_block
         first = b.bind(maximum(begin - task * grain, 0))
-        last = b.bind(minimum(end - task * grain, minimum(grain, tiles - first_tile)), high=grain)
+        remaining = (tiles - first_tile) * slices
+        last = b.bind(minimum(end - task * grain, minimum(grain, remaining)), high=grain)
         block = task // (product(repeats) * panels)
-        yield Task(outer, panel, first_tile * tile.mr, m, grain, first, last, block, tile)
+        yield Task(outer, panel, first_tile * tile.mr, m, per_block, first, last, block, tile)
+
+
+def whole_or_sliced(b: KernelBuilder, task: Task, slices: Index) -> Iterator[Task]:
+    """The caller's loop body runs for the task's tiles, or else for each slice that it has."""
+    if slices == 1:
+        yield task
+        return
+    count, most = index_value(slices), bounds(slices)[1]
+    is_whole = b.hold(count.eq(1) | count.eq(index_value(task.last - task.first)))
+    with b.when(is_whole):
+        yield replace(task, last=b.bind(minimum(task.last, task.tiles), high=task.tiles))
+    narrow = replace(task.tile, vectors=task.tile.vectors // most)
+    with b.when(~is_whole), b.loop(task.last, task.first) as i:
+        left = b.bind(i, 0, most - 1) * narrow.nr
+        yield replace(task, tiles=1, first=0, last=1, tile=narrow, left=left)
 
 
 @contextmanager

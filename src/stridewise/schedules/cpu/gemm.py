@@ -13,8 +13,9 @@ if the rows are few.
 
 Where each row looks up its matrix in a stack, an M block is a stretch of rows with the same one.
 
-Threads never split K, so their number cannot change a result's bits. `gemm_config.py` makes every
-choice, and this module only emits. `gemm_operands.py` has the reads.
+Where few rows meet few panels, threads may share a panel, in slices that are a cache line wide.
+They never split K, so their number cannot change a result's bits. `gemm_config.py` makes the
+choices, and this module emits. `gemm_operands.py` has the reads.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, flatten, maximum, minimum
+from stridewise.coords import Index, Var, ceil_div, clamp, flatten, maximum, minimum
 from stridewise.coords.loops import extents, trip_count
 from stridewise.dtypes import boolean, i32
 from stridewise.ir.nests import Buffer, Load, Nest, load
@@ -34,7 +35,7 @@ from stridewise.ir.stages import Reduce, outermost
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.schedules.cpu.amx import tile_microkernel
-from stridewise.schedules.cpu.blocks import Task, routed_tasks, tasks
+from stridewise.schedules.cpu.blocks import Task, routed_tasks, tasks, whole_or_sliced
 from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.gemm_config import GemmConfig
 from stridewise.schedules.cpu.gemm_operands import Operands, Place
@@ -81,6 +82,17 @@ class _Emitter:
         rows_kept = tile.mr if layout.k_blocks == 1 else mc
         self.sums = b.scratch(config.contraction.outermost_sum.dtype, rows_kept * tile.nr)
         self.operands = Operands(b, config, chip, mc)
+        self.slices = self._slices()
+
+    def _slices(self) -> Index:
+        """How many units of work a tile is: one, unless the rows are few."""
+        weights, most_rows = self.operands.weights, self.config.most_sliced_rows
+        if not (weights and most_rows) or weights.via_f16:  # That widens several rows at once.
+            return 1
+        lines, rest = divmod(self.tile.nr * weights.stream.dtype.itemsize, CACHE_LINE)
+        if rest or self.tile.vectors % lines:
+            return 1
+        return 1 + (lines - 1) * clamp(most_rows + 1 - self.config.m, 0, 1)
 
     def kernel(self) -> Kernel:
         b, config = self.b, self.config
@@ -89,8 +101,9 @@ class _Emitter:
             if config.packs_rows:
                 with b.once_for(task.block):
                     self.operands.pack_rows(at, task, self._is_gemv(task))
-            with b.loop(maximum(self.layout.k_blocks, 1)) as k_block:
-                self._k_block(at, task, k_block)
+            for part in whole_or_sliced(b, task, self.slices):
+                with b.loop(maximum(self.layout.k_blocks, 1)) as k_block:
+                    self._k_block(at, part, k_block)
         return b.finish("gemm", str(config))
 
     def _tasks(self) -> AbstractContextManager[Task]:
@@ -108,6 +121,7 @@ class _Emitter:
                 m=config.m,
                 repeats=extents(config.repeats),
                 panels=self.layout.panels,
+                slices=self.slices,
             )
 
         def choose(row: Index) -> Index:
@@ -126,12 +140,17 @@ class _Emitter:
             panels=self.layout.panels,
         )
 
+    def _is_slice(self, task: Task) -> bool:
+        return task.tile is not self.tile
+
     def _is_gemv(self, task: Task) -> Node:
+        if self._is_slice(task):
+            return const(bool(self.config.most_gemv_rows), boolean)
         first = task.top if self.config.contraction.route else 0
         return self.config.is_gemv(task.bottom - first)
 
     def _k_block(self, at: Place, task: Task, k_block: Index) -> None:
-        b, config, tile = self.b, self.config, self.tile
+        b, config, tile = self.b, self.config, task.tile
         blocked, kc, start = self.layout.blocked_axis, self.layout.kc, k_block * self.layout.kc
         is_even = blocked.extent % kc == 0 and coords.bounds(blocked.extent)[0] > 0
         step = b.placeholder(kc if is_even else minimum(kc, blocked.extent - start))
@@ -144,12 +163,14 @@ class _Emitter:
         with b.loop(task.last, task.first) as t:
             top = task.top + t * tile.mr
             is_last = index_value(k_block + 1) >= index_value(self.layout.k_blocks)
-            if config.prefetches_results:
+            if config.prefetches_results and not self._is_slice(task):
                 with b.when(is_last):
                     self._prefetch_results(at, top, task.panel)
 
             def prefetch(strip: Index, length: int) -> None:
-                if not (self.chip.has_weights_in_cache and config.is_prepacked):
+                if self._is_slice(task):
+                    self.operands.slice_prefetcher(task, k_block)(strip, length)
+                elif not (self.chip.has_weights_in_cache and config.is_prepacked):
                     self.operands.prefetch_right(at, task, k_block, t, strip, length)
                 if config.prefetches_rows:
                     self.operands.prefetch_left(
@@ -180,7 +201,7 @@ class _Emitter:
         rows = [self.operands.left_row(at, task, first + i) for i in range(tile.mr)]
         on_tiles = self.config.on_tiles if tile is self.tile else None
         if groups := self.config.contraction.groups:
-            self._clear(k_block, offset, tile.mr)
+            self._clear(k_block, offset, tile)
             with b.loops(k_axes[: len(groups.axes)]) as group:
                 term = substitute(self._group_term(block, groups), group)
                 for i, j, total in self._group_sums(block, tile, rows, right, group, prefetch):
@@ -239,20 +260,21 @@ class _Emitter:
         at, task, k_block, k_axes, column = block
         term = substitute(groups.term, {self.config.contraction.total: _GROUP_SUM})
         if weights := self.operands.weights:
-            place = self.operands.in_panel(task, k_block, k_axes) | {weights.column: column}
+            place = self.operands.in_panel(task, k_block, k_axes)
+            place[weights.column] = task.left + column
             term = substitute(substitute(term, weights.beside), place)
         n_axis = self.layout.n_axis
-        return substitute(
-            term, {**at, n_axis: minimum(task.panel * self.tile.nr + column, n_axis.high)}
-        )
+        in_result = minimum(self._first_column(task) + column, n_axis.high)
+        return substitute(term, {**at, n_axis: in_result})
 
-    def _clear(self, k_block: Index, offset: Index, rows: int) -> None:
-        """Start the sums of some rows, in the first K block."""
+    def _first_column(self, task: Task) -> Index:
+        return task.panel * self.tile.nr + task.left
+
+    def _clear(self, k_block: Index, offset: Index, tile: Tile) -> None:
+        """Start the sums of a tile, in the first K block."""
         with self.b.when(index_value(k_block) <= 0):
-            for j in range(0, rows * self.tile.nr, self.tile.lanes):
-                self.b.store_whole(
-                    self.sums, offset + j, const(0, self.sums.dtype), self.tile.lanes
-                )
+            for j in range(0, tile.mr * tile.nr, tile.lanes):
+                self.b.store_whole(self.sums, offset + j, const(0, self.sums.dtype), tile.lanes)
 
     def _gemv(self, block: _KBlock, t: Index, offset: Index) -> None:
         """Do the rows of tile `t` a few at a time. Each height leaves what the next can take.
@@ -267,7 +289,7 @@ class _Emitter:
             passes = b.bind(passes, 0, self.tile.mr // height)
             with b.loop(passes) as i:
                 row = b.bind(done + i * height, 0, self.tile.mr - height)
-                tile = replace(self.tile, mr=height)
+                tile = replace(block.task.tile, mr=height)
                 self._few_rows(block, tile, top + row, offset + row * tile.nr)
             done += passes * height
 
@@ -277,14 +299,17 @@ class _Emitter:
         assert weights
         place = self.operands.in_panel(task, k_block, k_axes)
         if self.layout.group == 1:
-            self._clear(k_block, offset, tile.mr)
+            self._clear(k_block, offset, tile)
             rows = [self.operands.left_row(at, task, first + i) for i in range(tile.mr)]
             axes = k_axes, self.layout.word_axes
-            gemv(b, self.chip, tile, rows, weights, place, *axes, self.sums, offset)
+            gemv(b, self.chip, tile, rows, weights, place, task.left, *axes, self.sums, offset)
             return
 
-        prefetch = self.operands.stream_prefetcher(task, k_block, first, tile.mr)
-        right = substitute(weights.codes, place | {weights.column: column})
+        if self._is_slice(task):
+            prefetch = self.operands.slice_prefetcher(task, k_block)
+        else:
+            prefetch = self.operands.stream_prefetcher(task, k_block, first, tile.mr)
+        right = substitute(weights.codes, place | {weights.column: task.left + column})
         self._multiply(block, tile, first, right, offset, prefetch)
 
     def _prefetch_results(self, at: Place, top: Index, panel: Index) -> None:
@@ -299,10 +324,10 @@ class _Emitter:
                     b.prefetch(buffer, coords.substitute(offset, place))
 
     def _epilogue(self, at: Place, task: Task, top: Index, offset: Index) -> None:
-        b, tile, m, n_axis = self.b, self.tile, task.bottom, self.layout.n_axis
+        b, tile, m, n_axis = self.b, task.tile, task.bottom, self.layout.n_axis
         with b.loop(tile.mr if m % tile.mr == 0 else minimum(tile.mr, m - top)) as i:
             for j in range(0, tile.nr, tile.lanes):
-                with b.vector(task.panel * tile.nr + j, tile.lanes, n_axis.extent) as column:
+                with b.vector(self._first_column(task) + j, tile.lanes, n_axis.extent) as column:
                     total = b.load_whole(self.sums, offset + i * tile.nr + j, tile.lanes, column)
                     place = {**at, **self.operands.row(top + i), n_axis: column}
                     store_result(

@@ -18,7 +18,7 @@ from stridewise.kernel.matrix import MatrixInstruction
 from stridewise.kernel.words import word_type
 from stridewise.passes.stages.contraction import Contraction, find_contraction, is_constant
 from stridewise.schedules.cpu import amx
-from stridewise.schedules.cpu.chip import Chip
+from stridewise.schedules.cpu.chip import CACHE_LINE, Chip
 from stridewise.schedules.cpu.instructions import (
     lies_in_words,
     select_instruction,
@@ -47,6 +47,9 @@ _L2S_IN_A_BLOCK = 16
 _FAR_BYTES = 256
 """Reads this far apart crowd into few of a cache's sets, and soon cross a page."""
 _PANELS_FOR_A_COPY, _LONGEST_COPY = 4, 1 << 16
+_ENOUGH_PANELS = 64
+_SHORTEST_SLICE = 128
+"""A slice of a panel with fewer steps of K is over before its prefetches arrive."""
 _CACHES_OUTGROWN = 4
 """A matrix that is this many times the L2 cache is likely to come from memory."""
 
@@ -77,6 +80,8 @@ class GemmConfig:
     """Up to this many rows, a GEMV takes the place of the tile."""
     gemv_heights: tuple[int, ...]
     """How many rows each version of the GEMV takes at once, the most first."""
+    most_sliced_rows: int
+    """Up to this many rows, threads may share a panel's columns. It is 0 if they never do."""
     prefetches_rows: bool
     prefetches_results: bool
 
@@ -150,6 +155,8 @@ def configure_gemm(
     elif variant.shares_panels:
         widths = _widths(chip, right, _ANY_M, in_word)
         widths = [best_tile(chip, instruction, _ANY_M, n_axis.extent, 0, widths).vectors]
+    elif is_short and is_constant(right) and not chip.has_weights_in_cache:
+        widths = _in_whole_lines(widths, instruction, n_axis, k_axes)
     tile = best_tile(chip, instruction, m, n_axis.extent, variant.tile_rank, widths)
     if on_tiles := None if is_short else on_tiles:
         tile = replace(tile, mr=amx.SQUARE)
@@ -182,6 +189,13 @@ def configure_gemm(
         heights = _gemv_heights(fitting, tile.mr, m)
         most_gemv_rows = _MOST_GEMV_PASSES * heights[0]
 
+    # Slices are for a single tile that reads the packed weights itself.
+    sliced_rows = min(most_gemv_rows, tile.mr) if may_be_gemv else 0
+    if tile_suffices and not on_tiles and coords.at_most(m, tile.mr):
+        sliced_rows = tile.mr
+    has_few_panels = trip_count(outer) * estimate(layout.panels) < _ENOUGH_PANELS
+    is_worth_slicing = has_few_panels and trip_count(k_axes) >= _SHORTEST_SLICE and not route
+
     row_words = product(extents(k_axes)) if scale_axes or packs_rows else blocked.extent
     right_bytes = trip_count([*k_axes, *contraction.n_axes]) * panel_type.itemsize
     weights_stay = is_direct and not route and right_bytes <= chip.l2_bytes // 4
@@ -209,6 +223,7 @@ def configure_gemm(
         fills_panel=not is_direct,
         most_gemv_rows=most_gemv_rows if may_be_gemv else None,
         gemv_heights=tuple(heights),
+        most_sliced_rows=sliced_rows if is_worth_slicing else 0,
         prefetches_rows=len(k_axes) == 1 and not packs_rows and outgrows_cache(k_axes, row_type),
         prefetches_results=outgrows_cache(contraction.n_axes, instruction.c.dtype),
     )
@@ -239,6 +254,17 @@ def _widths(chip: Chip, right: Node, m: Index, in_word: Sequence[Var]) -> Sequen
     has_float8 = any(x.buffer.fits_f16 for x in find(Load, right))
     is_few = coords.bounds(m)[0] <= _MOST_GEMV_PASSES * _TALLEST_GEMV
     return WIDTHS[1::2] if has_float8 and is_few else WIDTHS
+
+
+def _in_whole_lines(
+    widths: Sequence[int], instruction: MatrixInstruction, n_axis: Var, k_axes: Sequence[Var]
+) -> Sequence[int]:
+    """The widths that can be cut into slices, if the product is one that would have any."""
+    lanes, line = instruction.c.count, CACHE_LINE // instruction.c.dtype.itemsize
+    has_few_panels = line < estimate(n_axis.extent) < _ENOUGH_PANELS * max(widths) * lanes
+    if has_few_panels and trip_count(k_axes) >= _SHORTEST_SLICE:
+        return [x for x in widths if x * lanes % line == 0] or widths
+    return widths
 
 
 def _gemv_rows(chip: Chip, vectors: int, in_word: Sequence[Var]) -> int:

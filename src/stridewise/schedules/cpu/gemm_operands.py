@@ -99,7 +99,7 @@ class Operands:
         """One K block of the task's panel. If that must be filled, it is filled here."""
         b, nr, lanes = self.b, self.tile.nr, self.tile.lanes
         if weights := self.weights:
-            place = self.in_panel(task, k_block, k_axes) | {weights.column: column}
+            place = self.in_panel(task, k_block, k_axes) | {weights.column: task.left + column}
             value, axes = substitute(weights.codes * weights.scale, place), [*k_axes, column]
             if not self.config.fills_panel:
                 return value
@@ -145,6 +145,21 @@ class Operands:
             share = b.bind(ceil_div(size * rows, all_rows), 0, size)
             with b.loop(ceil_div(share, line)) as j:
                 b.prefetch(stream, start + strip * share + j * line)
+
+        return prefetch
+
+    def slice_prefetcher(self, task: Task, k_block: Index) -> Callable[[Index, int], None]:
+        """For each strip of a slice, which has one cache line in each row of its panel."""
+        b, weights, width = self.b, self.weights, self.layout.nr
+        assert weights
+        stream = weights.stream.buffer
+        ahead = self.chip.prefetch_bytes // stream.dtype.itemsize
+        start = b.bind(weights.start(self.in_panel(task, k_block)) + task.left + ahead)
+
+        def prefetch(strip: Index, length: int) -> None:
+            rows = max(length // weights.steps_per_read, 1)
+            with b.loop(rows) as i:
+                b.prefetch(stream, start + (strip * rows + i) * width)
 
         return prefetch
 

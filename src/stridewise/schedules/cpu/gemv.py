@@ -35,6 +35,7 @@ def gemv(
     rows: Sequence[Node],
     weights: Panels,
     at: Mapping[Var, Index],
+    left: Index,
     k_axes: Sequence[Var],
     word_axes: Sequence[Var],
     into: Buffer,
@@ -42,15 +43,16 @@ def gemv(
 ) -> None:
     """Sum `rows` times the K block that lies `at` over `k_axes`, and add that to rows of `into`.
 
-    The last of `k_axes` are the `word_axes`, which are unrolled.
+    The last of `k_axes` are the `word_axes`, which are unrolled. The tile may be a slice of the
+    panel, from the column `left` on. Each column is then summed as it is in the whole panel.
     """
-    stream, lanes = weights.stream, tile.lanes
+    stream, lanes, width = weights.stream, tile.lanes, estimate(weights.column.extent)
     *outer, inner = k_axes[: len(k_axes) - len(word_axes)]
     if word_axes and inner in substitute(weights.scale, at).variables:  # A block is one word.
         outer, inner = [*outer, inner], b.placeholder(1)
     positions = itertools.product(*(range(estimate(v.extent)) for v in word_axes))
     in_word = [dict(zip(word_axes, position)) for position in positions]
-    chains = max(_ACCUMULATORS // (tile.vectors * len(rows)) // 2 * 2, 1)
+    chains = max(_ACCUMULATORS // (width // lanes * len(rows)) // 2 * 2, 1)
     length, unroll = inner.extent, 1 if word_axes else max(chains, min(len(rows), 2))
     # A load of 16-bit lanes gives four vectors of codes, two for even columns and two for odd.
     fills_loads = tile.vectors % 2 == 0 and unroll * tile.vectors % 4 == 0
@@ -66,7 +68,7 @@ def gemv(
             b.prefetch(buffer, start + ahead // size)
 
     def plain_codes(steps: Sequence[Mapping[Var, Index]]) -> Iterator[Node]:
-        columns = [b.lanes(j, lanes) for j in range(0, tile.nr, lanes)]
+        columns = [b.lanes(left + j, lanes) for j in range(0, tile.nr, lanes)]
         for step, column in itertools.product(steps, columns):
             yield b.hold(placed(weights.codes, {**step, weights.column: column}))
 
@@ -81,9 +83,11 @@ def gemv(
 
     def accumulate(sums: _Sums, place: Mapping[Var, Index], first: Index, count: int) -> None:
         """Add `count` steps of the inner axis from `first` on, to the chains by turns."""
-        corner = {**place, inner: first, weights.column: 0}
+        corner = {**place, inner: first, weights.column: left}
         start = coords.substitute(coords.substitute(stream.offset, at), corner)
-        prefetch(stream.buffer, start, count * tile.nr, chip.prefetch_bytes)
+        runs, run = (1, count * width) if tile.nr == width else (count, tile.nr)
+        for i in range(runs):
+            prefetch(stream.buffer, start + i * width, run, chip.prefetch_bytes)
         steps = [{**place, inner: first + i, **part} for i in range(count) for part in in_word]
         codes = paired_codes(start, count) if in_pairs else plain_codes(steps)
         if len(rows) == 1 and not word_axes:  # There are registers to load them all first.
@@ -91,12 +95,12 @@ def gemv(
         for step, chain in zip(steps, itertools.cycle(sums)):
             vectors = [*itertools.islice(codes, tile.vectors)]
             for row, cells in zip(rows, chain):
-                left = b.hold(substitute(row, step))
+                factor = b.hold(substitute(row, step))
                 for vector, cell in zip(vectors, cells):
-                    b.set(cell, fma(left, vector, b.get(cell)))
+                    b.set(cell, fma(factor, vector, b.get(cell)))
 
     with b.loops(outer) as place:
-        for read in find(Load, placed(weights.scale, {**place, weights.column: 0})):
+        for read in find(Load, placed(weights.scale, {**place, weights.column: left})):
             prefetch(read.buffer, read.offset, tile.nr, chip.prefetch_bytes // 8)
         zero, across = const(0, into.dtype), range(0, tile.nr, lanes)
         sums = [[[b.cell(zero, lanes) for _ in across] for _ in rows] for _ in range(chains)]
@@ -105,9 +109,8 @@ def gemv(
         if not coords.at_most(length % unroll, 0):
             with b.loop(length % unroll) as i:
                 accumulate(sums, place, length // unroll * unroll + i, 1)
-        scales = [
-            placed(weights.scale, {**place, weights.column: b.lanes(j, lanes)}) for j in across
-        ]
+        columns = (b.lanes(left + j, lanes) for j in across)
+        scales = [placed(weights.scale, {**place, weights.column: x}) for x in columns]
         for i, parts in enumerate(zip(*sums)):
             totals = [sum(map(b.get, cells[1:]), b.get(cells[0])) for cells in zip(*parts)]
             totals = _interleaved(b, totals, lanes) if in_pairs else totals

@@ -6,10 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from stridewise.dtypes import DType, paired_i8
-from stridewise.ir.nests import Nests
+from stridewise.ir.nests import Nest, Nests
+from stridewise.passes.nests.split_keys import KeySplit
+from stridewise.passes.stages.split_reductions import KSplitter
 from stridewise.runtime.cpu.runner import CpuRunner, MachineCode
 from stridewise.runtime.executable import Part
 from stridewise.runtime.plan import Plan
+from stridewise.schedules.cpu.attention.parts import best_key_split
+from stridewise.schedules.cpu.k_splits import best_k_split
 from stridewise.targets.cpu.build import Kernels, build
 from stridewise.targets.cpu.chips import Cpu, find_cpu
 from stridewise.targets.cpu.tuning import tuned_variants
@@ -34,6 +38,13 @@ class CpuTarget(Target):
     def named(cls, name: str) -> Self:
         _, colon, chip = name.partition(":")
         return cls(find_cpu(chip if colon else None))
+
+    def k_splitter(self, options: PassOptions) -> KSplitter | None:
+        """Parts are packed by themselves, so builds with other rows could not share them."""
+        return None if options.shares_panels else best_k_split
+
+    def key_split(self, nest: Nest) -> KeySplit | None:
+        return best_key_split(nest, self.cpu.chip)
 
     def factor_types(self, dtype: DType, is_rounded: bool) -> tuple[DType, DType] | None:
         fitting = (x for x in self.cpu.chip.matrices if x.b.dtype.is_float == dtype.is_float)

@@ -42,8 +42,7 @@ class GpuTarget(Target):
     def named(cls, name: str) -> Self:
         return cls(find_gpu(name))
 
-    @property
-    def k_splitter(self) -> KSplitter:
+    def k_splitter(self, options: PassOptions) -> KSplitter:
         return functools.partial(best_k_split, gpu=self.chip)
 
     @property

@@ -9,7 +9,8 @@
         store sums / total weight
 
 `softmax.py` has this loop. Its two products run on `packed` keys and values. A query or two, as in
-decoding, would not repay the packing, so they read them `in_place`.
+decoding, would not repay the packing, so they read them `in_place`. With many keys,
+they take those in `parts`.
 """
 
 from __future__ import annotations
@@ -40,11 +41,11 @@ def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
         at, top = dict(zip(heads.heads + heads.repeats, place)), block * packed.block_rows
         if are_few is not const(False, boolean):
             with b.when(are_few):
-                InPlace(b, heads, chip).task(at, top, packed.block_rows)
+                repeat = (heads.repeats or [b.placeholder(1)])[-1]
+                InPlace(b, heads, chip, repeat).task(at, top, packed.block_rows)
         if are_few is not const(True, boolean):
             with b.when(~are_few):
                 with b.once_for(task // product(per_head)):
                     packed.pack_head(at)
                 packed.task(at, top)
-    sizes = " x ".join(str(v.extent) for v in (heads.row, heads.position, heads.head_dim))
-    return b.finish("attention", f"{sizes}{packed}")
+    return b.finish("attention", f"{heads}{packed}")

@@ -16,6 +16,7 @@ from stridewise.kernel.ir import tail_of
 from stridewise.schedules.cpu.attention.softmax import (
     BLOCK_KEYS,
     Block,
+    Keys,
     OnlineSoftmax,
     Place,
     Queries,
@@ -25,7 +26,7 @@ from stridewise.schedules.cpu.microkernel import store_accumulators, with_checks
 from stridewise.schedules.heads import Heads
 from stridewise.schedules.operands import contiguous_reads, pack_rows, sums_of_lanes
 
-_FEW_QUERIES = 2
+FEW_QUERIES = 2
 _MOST_HEADS = 7
 _MOST_VECTORS = 8
 _UNROLLED = 16
@@ -33,7 +34,13 @@ _KEYS_AHEAD = 16
 
 
 def has_few_queries(heads: Heads, chip: Chip) -> Node:
-    """Whether to read in place, which needs keys and values that lie in whole vectors."""
+    if can_read_in_place(heads, chip):
+        return index_value(heads.row.extent) <= FEW_QUERIES
+    return const(False, boolean)
+
+
+def can_read_in_place(heads: Heads, chip: Chip) -> bool:
+    """Whether the keys and the values lie in whole vectors."""
     lanes = chip.lanes(f32)
 
     def is_in_whole_vectors(value: Node, along: Var) -> bool:
@@ -41,14 +48,13 @@ def has_few_queries(heads: Heads, chip: Chip) -> Node:
         return fits and contiguous_reads(value, along, lanes) == find(Load, value)
 
     pairs = (heads.key, heads.head_dim), (heads.value, heads.feature)
-    if all(is_in_whole_vectors(*pair) for pair in pairs):
-        return index_value(heads.row.extent) <= _FEW_QUERIES
-    return const(False, boolean)
+    return all(is_in_whole_vectors(*pair) for pair in pairs)
 
 
 class InPlace(OnlineSoftmax):
-    def __init__(self, b: KernelBuilder, heads: Heads, chip: Chip) -> None:
-        lanes, self.repeat = chip.lanes(f32), (heads.repeats or [b.placeholder(1)])[-1]
+    def __init__(self, b: KernelBuilder, heads: Heads, chip: Chip, repeat: Var) -> None:
+        """Neighbours along `repeat` make a group."""
+        lanes, self.repeat = chip.lanes(f32), repeat
         self.group = max(n for n in range(1, _MOST_HEADS + 1) if self.repeat.extent % n == 0)
         """How many heads read the keys together."""
         vectors = estimate(heads.feature.extent) // lanes
@@ -67,34 +73,50 @@ class InPlace(OnlineSoftmax):
             b.loop(minimum(top + most_rows, heads.row.extent), top) as row,
         ):
             first = head // self.group * self.group
-            queries = Queries(self.group, lambda i: {**at, heads.row: row, self.repeat: first + i})
-            i = b.placeholder(self.group)
-            query = substitute(heads.query, queries.place(i))
-            pack_rows(b, query, [i, heads.head_dim], self.queries, self.lanes)
-            self.attend(queries)
+            self.attend_together({**at, heads.row: row}, first, self.all_keys)
+
+    def attend_together(self, at: Place, first: Index, keys: Keys) -> None:
+        """The group that begins at `first`."""
+        queries = Queries(self.group, lambda i: {**at, self.repeat: first + i}, keys)
+        i = self.b.placeholder(self.group)
+        query = substitute(self.heads.query, queries.place(i))
+        pack_rows(self.b, query, [i, self.heads.head_dim], self.queries, self.lanes)
+        self.attend(queries)
 
     def keys_needed(self, queries: Queries, mask: Node) -> tuple[Index, Index]:
-        """Padding is one entry of a table, repeated. Its nearest copy stands for the others."""
-        b, heads, position = self.b, self.heads, self.heads.position
+        """Only hidden keys at the ends are skipped, so a look at two mostly spares the search."""
+        b, heads, position, keys = self.b, self.heads, self.heads.position, queries.keys
         lookups = [x for x in (heads.key, heads.value) if isinstance(x, Lookup)]
         if len(lookups) < 2 or any(position in x.body.variables for x in lookups):
-            return 0, position.extent
+            return keys.first, keys.end
+        bounds = [b.cell(index_value(x)) for x in (keys.first, keys.end)]
+        with b.when(index_value(keys.count) > 0):
+            ends = ({**queries.place(0), position: x} for x in (keys.first, keys.end - 1))
+            first_is_shown, last_is_shown = (substitute(mask, x) for x in ends)
+            with b.when(~(first_is_shown & last_is_shown)):
+                entries = [*dict.fromkeys(x.position for x in lookups)]
+                for cell, bound in zip(bounds, self._without_padding(queries, mask, entries)):
+                    b.set(cell, bound)
+        begin, end = (b.locate(b.get(x), keys.first, keys.end) for x in bounds)
+        return begin, end
+
+    def _without_padding(self, queries: Queries, mask: Node, entries: list[Node]) -> list[Node]:
+        """Padding is one entry of a table, repeated. Its nearest copy stands for the others."""
+        b, position, keys = self.b, self.heads.position, queries.keys
         first, after = self.visible_range(queries, mask)
-        begin = b.locate(first - 1, 0, position.extent)
-        end = b.locate(after + 1, 0, position.extent)
+        begin, end = (b.locate(x, keys.first, keys.end) for x in (first - 1, after + 1))
         differs = b.cell(const(False, boolean), self.lanes)
-        for start, count, nearest in (0, begin, begin), (end, position.extent - end, end - 1):
-            for key in b.vectors(b.bind(count, 0, position.extent), self.lanes):
-                for entry in dict.fromkeys(x.position for x in lookups):
+        for start, stop, nearest in (keys.first, begin, begin), (end, keys.end, end - 1):
+            for key in b.vectors(b.bind(stop - start, 0, keys.count), self.lanes):
+                for entry in entries:
                     own, other = (
                         substitute(entry, {**queries.place(0), position: i})
                         for i in (start + key, nearest)
                     )
                     b.set(differs, b.get(differs, key) | own.ne(other) & inside(tail_of(key)))
         needs_all = b.hold(b.across_lanes(Node.__or__, differs))
-        ends = (0, begin), (position.extent, end)
-        low, high = (select(needs_all, *map(index_value, pair)) for pair in ends)
-        return b.locate(low, 0, position.extent), b.locate(high, 0, position.extent)
+        ends = (keys.first, begin), (keys.end, end)
+        return [select(needs_all, *map(index_value, pair)) for pair in ends]
 
     def score(self, queries: Queries, block: Block) -> None:
         """Each key has a vector of partial sums. Those of `lanes` keys are summed together."""

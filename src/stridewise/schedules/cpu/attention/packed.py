@@ -94,7 +94,7 @@ class Packed(OnlineSoftmax):
         row = b.placeholder(b.bind(ceil_div(count, self.scoring.mr)) * self.scoring.mr)
         query = substitute(heads.query, {**at, heads.row: minimum(top + row, heads.row.extent - 1)})
         pack_rows(b, self._along_depth(query), [row, self.depth], self.queries, self.lanes)
-        self.attend(Queries(count, lambda i: {**at, heads.row: top + i}))
+        self.attend(Queries(count, lambda i: {**at, heads.row: top + i}, self.all_keys))
 
     def keys_needed(self, queries: Queries, mask: Node) -> tuple[Index, Index]:
         """While the operands' squares have a finite sum, so has each product of two of them."""

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stridewise import coords
-from stridewise.coords import Index, Var, ceil_div, maximum, minimum
+from stridewise.coords import Index, Var, ceil_div, clamp, maximum, minimum
 from stridewise.dtypes import boolean, f32
 from stridewise.ir.nests import load
 from stridewise.ir.scalar import Node, Op, apply, const, index_value, select, substitute
-from stridewise.ir.stages import inside
+from stridewise.ir.stages import AttendToPart, inside
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Cell, first_of, tail_of
 from stridewise.kernel.math.elementary import softmax_exp
@@ -28,12 +28,24 @@ Place = Mapping[Var, Index]
 
 
 @dataclass(frozen=True)
+class Keys:
+    first: Index
+    count: Index
+
+    @property
+    def end(self) -> Index:
+        return self.first + self.count
+
+
+@dataclass(frozen=True)
 class Queries:
     """Queries that have the same keys and values."""
 
     count: Index
     place: Callable[[Index], Place]
     """The coordinates of each."""
+    keys: Keys
+    """The keys that they attend to: all, or one part."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,7 @@ class OnlineSoftmax(ABC):
         """`rows`, `keys` and `features` are the sizes of a block, with its padding."""
         self.b, self.heads, self.lanes = b, heads, lanes
         self.block_keys, self.features = keys, features
+        self.all_keys = Keys(0, heads.position.extent)
         self.mask = None if coords.at_most(heads.position.extent, _FEW_KEYS) else heads.added_mask()
         self.queries = b.scratch(f32, rows * heads.head_dim.extent)
         self.weights = b.scratch(f32, rows * keys)
@@ -74,11 +87,11 @@ class OnlineSoftmax(ABC):
 
     def attend(self, queries: Queries) -> None:
         b, heads, last = self.b, self.heads, queries.place(queries.count - 1)
-        begin: Index = 0
-        end = b.bind(heads.visible_keys(last, last[heads.row]), high=heads.position.extent)
+        keys, visible = queries.keys, heads.visible_keys(last, last[heads.row])
+        begin, end = keys.first, b.bind(clamp(visible, keys.first, keys.end), high=keys.end)
         if self.mask:
             begin, end = self.keys_needed(queries, self.mask)
-        is_one_block = coords.at_most(heads.position.extent, self.block_keys)
+        is_one_block = coords.at_most(keys.count, self.block_keys)
         # One block is always visited, so that the sums are written even if there is no key.
         blocks = 1 if is_one_block else maximum(ceil_div(end - begin, self.block_keys), 1)
         with b.loop(blocks) as number:
@@ -92,11 +105,12 @@ class OnlineSoftmax(ABC):
 
     def visible_range(self, queries: Queries, mask: Node) -> tuple[Node, Node]:
         """The first key that `mask` shows to any of the queries, and the one after the last."""
-        b, position = self.b, self.heads.position
-        none, all_keys = index_value(0), index_value(position.extent)
+        b, position, keys = self.b, self.heads.position, queries.keys
+        none, all_keys = index_value(keys.first), index_value(keys.end)
         firsts, ends = b.cell(all_keys, self.lanes), b.cell(none, self.lanes)
-        is_shared = mask.variables.isdisjoint([self.heads.row, *self.heads.repeats])
-        for key in b.vectors(position.extent, self.lanes):
+        query = b.placeholder(queries.count)
+        is_shared = query not in substitute(mask, queries.place(query)).variables
+        for key in (keys.first + i for i in b.vectors(keys.count, self.lanes)):
             is_seen = b.cell(const(False, boolean), self.lanes)
             with b.loop(1 if is_shared else queries.count) as i:
                 shown = substitute(mask, {**queries.place(i), position: key})
@@ -104,7 +118,7 @@ class OnlineSoftmax(ABC):
             counts = b.get(is_seen, key) & inside(tail_of(key))
             b.set(firsts, _least(b.get(firsts), select(counts, index_value(key), all_keys)))
             b.set(ends, select(counts, index_value(key + 1), b.get(ends)))
-        end = b.hold(_most(b.across_lanes(_most, ends), index_value(1)))
+        end = b.hold(_most(b.across_lanes(_most, ends), index_value(keys.first + 1)))
         return b.hold(_least(b.across_lanes(_least, firsts), end - 1)), end
 
     def _find_peaks(self, queries: Queries, block: Block) -> None:
@@ -160,7 +174,13 @@ class OnlineSoftmax(ABC):
         b, heads = self.b, self.heads
         with b.loop(queries.count) as i:
             total = b.hold(load(self.totals, i))
-            scale = select(total.eq(0), 0, 1 / total) if heads.attend.masked_is_zero else 1 / total
+            if isinstance(heads.attend, AttendToPart):
+                scale: Node = const(1, f32)
+                statistics = zip(heads.statistics(queries.place(i)), (load(self.peaks, i), total))
+                for offset, value in statistics:
+                    b.store(heads.nest.buffers[0], offset, value)
+            else:
+                scale = heads.attend.scale(total)
             width = self.lanes if heads.feature in heads.nest.axes else 1
             for feature in b.vectors(heads.feature.extent, width):
                 result = b.hold(load(self.sums, i * self.features + feature) * scale)
