@@ -1,4 +1,4 @@
-"""Attention, which must be one kernel that never stores the scores."""
+"""Attention, which never stores the scores. It is one kernel, unless its keys are split."""
 
 import math
 
@@ -20,7 +20,9 @@ def operands(queries: int, keys: int, depth: int = 16, features: int = 16) -> li
 
 def check_fused(model, *args, **options) -> sw.Compiled:
     compiled = check(model, *args, **options)
-    assert kinds(compiled) == ["attention"]
+    are_parts = ["in parts" in x.schedule for x in compiled.report.kernels]
+    merge = ["reduce"] if any(are_parts) else []
+    assert kinds(compiled) in (["attention", *merge], ["attention"] * (1 + len(merge)) + merge)
     return compiled
 
 

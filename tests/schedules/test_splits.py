@@ -183,7 +183,9 @@ _SLICED += [(False, _INT4), (True, _INT4), (False, _INT4 | _INT8)]
 def test_slices_have_the_bits_of_the_whole_panel(monkeypatch, case) -> None:
     is_dynamic, options = case
     shapes = [{0: Dim("rows")}] if is_dynamic else None
-    monkeypatch.setattr(gemm_config, "_widths", lambda chip, *_: [max(128 // chip.vector_unit.bytes, 4)])
+    monkeypatch.setattr(
+        gemm_config, "_widths", lambda chip, *_: [max(128 // chip.vector_unit.bytes, 4)]
+    )
     linear = nn.Linear(1024, 150)
 
     def build():
