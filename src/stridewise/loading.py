@@ -29,10 +29,10 @@ def load(
     return entries.get(UNNAMED) or Module(entries)
 
 
-def load_task(path: str, task: str, threads: int | None = None) -> Any:
+def load_task(path: str, task: str, threads: int | None = None, target: str | None = None) -> Any:
     """`load`, for the command that does `task`."""
     check_threads(threads)
-    saved = read_file(path, None)
+    saved = read_file(path, target)
     if saved.task and saved.task.name == task:
         return task_of(saved, threads)
     found = f"is for `stridewise {saved.task.name}`" if saved.task else "holds no task"

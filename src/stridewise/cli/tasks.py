@@ -8,7 +8,7 @@ import hashlib
 import importlib.metadata
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from stridewise.tasks.task import Task
 MODEL_HELP = "a file from `stridewise compile --task`, or a Hugging Face name or folder"
 
 _FOR_COMPILING = "weights", "compute", "keep_wide", "calibration", "max_error", "no_check"
+_FOR_EXPORTING = *_FOR_COMPILING, "target"
 _PACKAGES = "torch", "transformers", "tokenizers", "sentence-transformers"
 _MOST_FILES = 1000
 
@@ -36,24 +37,23 @@ class _Checkpoint(NamedTuple):
 
 
 def add_compiling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", help="cpu, webgpu, cuda or amdgpu (default: a file's own)")
     add = parser.add_argument_group("compiling a Hugging Face model").add_argument
     add_precision(add)
     add_check(add)
-    parser.set_defaults(
-        target=None, narrow=None, range=[], tune=False, strict=False, no_fast_algorithms=False
-    )
+    parser.set_defaults(narrow=None, range=[], tune=False, strict=False, no_fast_algorithms=False)
 
 
 def open_task(arguments: argparse.Namespace, task: str, export: Callable[[], Any]) -> Any:
     """`export` is called for a name that the cache lacks. If it gives a task, that is kept."""
     name = arguments.model
     if not os.path.isdir(name) and (os.path.exists(name) or name.endswith(".sw")):
-        if flags := _flags(arguments):
+        if flags := _flags(arguments, _FOR_COMPILING):
             raise InputError(
                 f"{name} is already compiled. Give {flags[0]} to "
                 f"`stridewise compile NAME --task {task}`."
             )
-        return load_task(name, task, arguments.threads)
+        return load_task(name, task, arguments.threads, arguments.target)
 
     require("torch", "transformers")
     options, before = _options_key(arguments, task), _checkpoint(name)
@@ -71,10 +71,10 @@ def open_task(arguments: argparse.Namespace, task: str, export: Callable[[], Any
     return exported
 
 
-def _flags(arguments: argparse.Namespace) -> list[str]:
+def _flags(arguments: argparse.Namespace, names: Sequence[str] = _FOR_EXPORTING) -> list[str]:
     """The words of the command line that are about compiling."""
     words = []
-    for name in _FOR_COMPILING:
+    for name in names:
         given, flag = getattr(arguments, name), f"--{name.replace('_', '-')}"
         for value in given if isinstance(given, list) else filter(None, [given]):
             words += [flag] if value is True else [flag, str(value)]
