@@ -82,7 +82,7 @@ def test_a_window_keeps_only_its_window():
     text, cache, sizes = models.tokens(1, 600), adapter.functions.new_cache(), []
     for piece in text.split(20, 1):
         logits = adapter(piece, None, None, 1, cache, None).logits
-        sizes.append(sum(x.nbytes for x in cache.pooled.pools))
+        sizes.append(sum(x.numpy().nbytes for x in cache.pooled.pools))
     assert sizes[-1] == sizes[5]
     assert_close(logits, model(text).logits[:, -1:], TOLERANCE)
 

@@ -1,7 +1,8 @@
 """What a batch of texts has computed so far.
 
 Keys and values lie in pools of slots, one slot for each token, and a row is a list of slot numbers.
-So rows share their prefixes, and selecting or cropping them copies nothing.
+So rows share their prefixes, and selecting or cropping them copies nothing. On a GPU the pools stay
+there, and pass through the host only to grow or to be filled from it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 
 from stridewise.dtypes import BY_NAME, Array
 from stridewise.generation.layout import CacheLayout, PoolLayout, StateLayout
-from stridewise.runtime.allocation import allocate
+from stridewise.runtime.gpu.arrays import DeviceArray
 
 PADDING = 0
 """The slot that a table is padded with. It holds zeros."""
@@ -77,7 +78,7 @@ class Cache:
         slots = self.take(table, math.prod(shape)).reshape(shape)
         pools = (x for x, layout in zip(self.pools, self.layout.pools) if layout.table == table)
         for pool, block in zip(pools, blocks, strict=True):
-            pool[:, :, slots] = block
+            pool.numpy()[:, :, slots] = block
         return slots
 
     def _collect(self, table: int, needed: int) -> None:
@@ -94,7 +95,7 @@ class Cache:
             for i, layout in enumerate(self.layout.pools):
                 if layout.table == table:
                     pools[i] = _pool(layout, new)
-                    pools[i][:, :, :old] = self.pools[i]
+                    pools[i].numpy()[:, :, :old] = self.pools[i].numpy()
             free = np.concatenate([free, np.arange(old, new)])
             self.pools, self._capacities[table] = pools, new
         self._free[table] = free
@@ -130,6 +131,6 @@ def stacked_states(rows: Sequence[Row], layouts: Sequence[StateLayout], length: 
     return stacked
 
 
-def _pool(layout: PoolLayout, slots: int) -> Array:
-    shape, dtype = (layout.planes, layout.heads, slots, layout.features), BY_NAME[layout.dtype]
-    return allocate(math.prod(shape) * dtype.itemsize).view(dtype.numpy).reshape(shape)
+def _pool(layout: PoolLayout, slots: int) -> DeviceArray:
+    shape = layout.planes, layout.heads, slots, layout.features
+    return DeviceArray.zeros(shape, BY_NAME[layout.dtype].numpy)

@@ -30,6 +30,8 @@ _GRAIN = 32
 """Widths are padded to a multiple of this, so that a call's sizes stay the same for many steps."""
 _CHUNK = 512
 """The most tokens of a row in one step, which bounds the memory that a long prompt takes."""
+_STEP_TOKENS = 2048
+"""The most tokens of all the rows in one step, so that a GPU can bind each activation."""
 
 
 class ContextError(SizeError, IndexError):
@@ -68,7 +70,8 @@ class Engine:
         if not all(x.ndim and x.size for x in arrays):
             raise InputError("A source is empty.")
         dtype = BY_NAME[self.form.source_dtype].numpy
-        for group in _grouped(range(len(arrays)), lambda i: arrays[i].shape):
+        groups = _grouped(range(len(arrays)), lambda i: arrays[i].shape)
+        for group in (x for y in groups for x in _batches(y, arrays[y[0]].shape[-1])):
             batch = np.stack([arrays[i] for i in group])
             if not np.can_cast(batch.dtype, dtype, "same_kind"):
                 raise InputError(f"The model takes sources of {dtype}, not {batch.dtype}.")
@@ -96,7 +99,7 @@ class Engine:
         positions: Array,
         mask: Array,
         kept: Array,
-        sources: Sequence[Array] = (),
+        sources: Sequence[Any] = (),
         fed: int = 0,
     ) -> list[Array]:
         """Append `ids` to the rows `which`. Gives the logits of the tokens `kept`, and any extras.
@@ -179,7 +182,8 @@ class Rows:
         cache.reserve(sum(map(len, tokens)))
         while waiting:
             count = min(most, *(len(tokens[i]) - fed for i in waiting))
-            for which in _grouped(waiting, lambda i: form.takes_padding or cache.rows[i].length):
+            groups = _grouped(waiting, lambda i: form.takes_padding or cache.rows[i].length)
+            for which in (x for group in groups for x in _batches(group, count)):
                 found = self._step(which, [tokens[i][fed : fed + count] for i in which], fed)
                 if len(which) == len(tokens):
                     logits = found
@@ -196,7 +200,7 @@ class Rows:
         lengths, count = [self._cache.rows[i].length for i in which], ids.shape[1]
         past, longest = np.array(lengths)[:, None], max(lengths)
         mask = (np.arange(longest, -count, -1) <= past).astype(np.int64)
-        sources: list[Array] = []
+        sources: list[Any] = []
         if self._cross:
             sources = source_arguments(self._cross, which)
             if engine.form.masks_sources:
@@ -224,7 +228,7 @@ class Rows:
         return self.lengths
 
 
-def source_arguments(cross: Cache, which: Sequence[int]) -> list[Array]:
+def source_arguments(cross: Cache, which: Sequence[int]) -> list[Any]:
     """The table and the pools of cross-attention. Sources are padded on the right."""
     rows = [cross.rows[i] for i in which]
     table = np.zeros((len(rows), max(x.length for x in rows)), np.int64)
@@ -246,3 +250,8 @@ def _grouped(items: Iterable[int], key: Callable[[int], Hashable]) -> Iterable[l
     for item in items:
         groups[key(item)].append(item)
     return groups.values()
+
+
+def _batches(rows: list[int], length: int) -> list[list[int]]:
+    size = max(_STEP_TOKENS // length, 1)
+    return [rows[i : i + size] for i in range(0, len(rows), size)]

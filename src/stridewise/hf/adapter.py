@@ -30,7 +30,8 @@ def compile_adapter(
     model: Any, forward: Callable[..., Any], source: Source | None, options: Mapping[str, Any]
 ) -> Adapter:
     """`forward` is the model's original one, which runs in eager."""
-    functions, settings = StepFunctions(model, forward, source), Settings.of(options)
+    settings = Settings.of(options)
+    functions = StepFunctions(model, forward, source, settings.target)
     known = {"logits", "cache", _HIDDEN, *functions.mask_fields}
     functions.extras = extras = [name for name in functions.probe if name not in known]
     refusal = UnsupportedError(f"it returns {', '.join(extras)} with its logits.")
@@ -129,7 +130,7 @@ class Adapter:
         positions: Array,
         mask: Array,
         first: int,
-        sources: list[Array],
+        sources: list[Any],
         fed: int,
     ) -> list[Array]:
         """The logits from token `first` on, and the extras."""
@@ -147,7 +148,7 @@ class Adapter:
                 cache.rows[row] = cache.rows[row]._replace(states=cache.empty.states, position=0)
         return [np.concatenate(logits, 1), *found[1:]]
 
-    def _sources(self, cache: Any, source: Source) -> list[Array]:
+    def _sources(self, cache: Any, source: Source) -> list[Any]:
         assert self.functions.cross
         rows = range(len(source.hidden))
         cross = PooledCache.of(cache.cross_attention_cache, self.functions.cross, len(rows))

@@ -71,32 +71,35 @@ class Places(NamedTuple):
     """The class and the window of each layer."""
 
     @staticmethod
-    def of(cache: Any, length: int | None, groups: Mapping[StatePlace, int]) -> Places:
+    def of(
+        cache: Any, length: int | None, groups: Mapping[StatePlace, int], shares_pools: bool
+    ) -> Places:
         """For a cache that has seen one text of `length` tokens, or for None, one source.
 
-        `groups` has the number of tokens in each entry of a stream.
+        `groups` has the number of tokens in each entry of a stream. Unless the cache
+        `shares_pools`, each layer has its own.
         """
         if type(cache) is not caches.DynamicCache:
             raise UnsupportedError(f"its state is a {type(cache).__name__}.")
         for layer in (x for x in cache.layers if type(x) not in _LAYERS):
             raise UnsupportedError(f"its cache has a {type(layer).__name__}.")
         windows: dict[int | None, int] = {}
-        pools: dict[PoolLayout, list[Plane]] = {}
+        pools: dict[tuple[PoolLayout, int | None], list[Plane]] = {}
         tables, planes = {}, {}
 
-        def place(table: int, x: Any) -> Plane:
+        def place(layer: int, x: Any) -> Plane:
             if x.dim() != 4 or len(x) != 1 or length not in (None, x.shape[2]):
                 raise UnsupportedError("it caches more than one key and value for each token.")
-            kind = PoolLayout(table, _name(x.dtype), 0, x.shape[1], x.shape[3])
-            pool = pools.setdefault(kind, [])
-            pool.append(Plane([*pools].index(kind), len(pool)))
+            kind = PoolLayout(tables[layer], _name(x.dtype), 0, x.shape[1], x.shape[3])
+            pool = pools.setdefault(key := (kind, None if shares_pools else layer), [])
+            pool.append(Plane([*pools].index(key), len(pool)))
             return pool[-1]
 
         for i, layer in enumerate(cache.layers):
             if isinstance(layer, caches.DynamicLayer):
-                tables[i] = table = windows.setdefault(_window(layer), len(windows))
+                tables[i] = windows.setdefault(_window(layer), len(windows))
                 if layer.is_initialized:
-                    planes[i] = place(table, layer.keys), place(table, layer.values)
+                    planes[i] = place(i, layer.keys), place(i, layer.values)
         if length is None and [*windows] != [None]:
             raise UnsupportedError("its cross-attention has a window, or no cache.")
         states = [*_states(cache.layers)]
@@ -107,7 +110,7 @@ class Places(NamedTuple):
             raise UnsupportedError("a recurrent state does not have a row for each text.")
         layout = CacheLayout(
             tuple(windows),
-            tuple(kind._replace(planes=len(pool)) for kind, pool in pools.items()),
+            tuple(kind._replace(planes=len(pool)) for (kind, _), pool in pools.items()),
             tuple(
                 StateLayout(_name(x.dtype), tuple(x.shape[1:]), groups.get(place, 0))
                 for place, x in zip(states, tensors)

@@ -157,7 +157,7 @@ def _fill(layers: Sequence[Any], places: Places, cache: Cache) -> None:
             layers[i].is_initialized = False
             layers[i].reset()
         return
-    pools = [*map(tensor, cache.pools)]
+    pools = [tensor(x.numpy()) for x in cache.pools]
     tables = [tensor(np.stack(x)) for x in zip(*(row.slots for row in cache.rows))]
     for i, planes in places.planes.items():
         layer, table = layers[i], tables[places.tables[i]]

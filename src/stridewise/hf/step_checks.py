@@ -98,7 +98,7 @@ def takes_padding(functions: StepFunctions) -> bool:
     """Whether a token's logits stay the same with any number of masked columns to its left."""
     layout = functions.layout
     engine, cache = eager_engine(functions, layout), Cache(layout.cache, 1)
-    sources: list[Array] = []
+    sources: list[Any] = []
 
     def step(position: int, padding: int) -> dict[str, Array]:
         mask = (np.arange(padding + position + 1) >= padding).astype(np.int64)[None]
@@ -174,13 +174,13 @@ def eager_engine(functions: StepFunctions, layout: Layout) -> Engine:
     """An engine whose entry points run in PyTorch."""
 
     def on_arrays(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
-        return function(*map(torch_framework().from_array, arrays))
+        return function(*(torch_framework().from_array(np.asarray(x)) for x in arrays))
 
-    def step(*arrays: Array) -> list[Array]:
+    def step(*arrays: Any) -> list[Array]:
         results = [*map(to_array, on_arrays(functions.step, arrays))]
         first, count = 4 + 2 * len(layout.cache.windows), len(results) - len(layout.cache.pools)
         for pool, new in zip(arrays[first:], results[count:]):
-            pool[...] = new
+            pool.numpy()[...] = new
         return results[:count]
 
     module: Any = types.SimpleNamespace(

@@ -17,6 +17,7 @@ from stridewise.generation.layout import Layout
 from stridewise.hf.cache_places import Places, gathered, groups_noted
 from stridewise.runtime.tensors import to_array
 from stridewise.support.forking import cached_property
+from stridewise.targets.families import find_target
 from stridewise.torch_private import pytree, require_of_sizes
 from stridewise.verification.comparison import default_tolerance, relative_l2
 from stridewise.verification.sandbox import Sandbox
@@ -76,7 +77,9 @@ class Source(NamedTuple):
 
 
 class StepFunctions:
-    def __init__(self, model: Any, forward: Callable[..., Any], source: Source | None) -> None:
+    def __init__(
+        self, model: Any, forward: Callable[..., Any], source: Source | None, target: str = "cpu"
+    ) -> None:
         """`forward` runs in eager. `source` is an example, for an encoder-decoder."""
         self.model, self._forward, self.source = model, forward, source and source.as_example()
         self.prefix = "decoder_" if source else ""
@@ -98,8 +101,10 @@ class StepFunctions:
         self.mask_fields = [name for name, x in self.probe.items() if x is one]
         if self.probe.get("cache") is not cache:
             raise UnsupportedError("it does not return the cache that it is given.")
-        self.places = Places.of(cache.self_attention_cache if source else cache, 1, groups)
-        self.cross = Places.of(cache.cross_attention_cache, None, {}) if source else None
+        # A GPU limits a tensor's size, and layers with their own pools can share their kernels.
+        shares = not find_target(target).has_workgroups
+        self.places = Places.of(cache.self_attention_cache if source else cache, 1, groups, shares)
+        self.cross = Places.of(cache.cross_attention_cache, None, {}, shares) if source else None
         names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
         self.layout = Layout(
             vocabulary=self.probe.logits.shape[-1],

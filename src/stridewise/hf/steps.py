@@ -68,7 +68,8 @@ def compile_engine(model: Any, **options: Any) -> Engine:
     try:
         with setting(uncompiled, True):
             sources = step_checks.example_sources(model) if model.config.is_encoder_decoder else []
-            functions = StepFunctions(model, model, _source(model, sources[0]) if sources else None)
+            source = _source(model, sources[0]) if sources else None
+            functions = StepFunctions(model, model, source, settings.target)
             script = step_checks.RaggedRows(functions, sources, settings)
             return compile_steps(functions, script, settings, sources[0] if sources else None)
     except UnsupportedError as error:
