@@ -20,3 +20,12 @@ def test_stacks_on_each_chip(chip: str, weights: str | None) -> None:
         on_cpu = sw.compile(model, tuple(arguments), weights=weights)
         device = Simulated(model, tuple(arguments), chip, weights=weights)
         assert_close(device.compiled(*arguments), on_cpu(*arguments))
+
+
+def test_a_reduction_in_vectors_may_have_no_terms() -> None:
+    """Checking the experts that dynamic rows have chosen is one."""
+    x, rows = torch.randn(3, 2), {0: torch.export.Dim("rows")}
+    compiled = Simulated(lambda x: x.sum(), (x,), "webgpu", dynamic_shapes=[rows]).compiled
+
+    for count in 3, 0:
+        assert_close(compiled(x[:count]), x[:count].sum())

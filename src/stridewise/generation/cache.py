@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,12 +24,14 @@ _SLACK = 32
 """A window keeps this many more tokens than it needs, so that a short tail can be cropped."""
 _NO_SLOTS = np.zeros(0, np.int64)
 
+State: TypeAlias = Array | DeviceArray
+
 
 class Row(NamedTuple):
     length: int
     slots: tuple[Array, ...]
     """For each window, the slots of the latest tokens, in order."""
-    states: Sequence[Array]
+    states: Sequence[State]
     """The recurrent states of some batch."""
     position: int
     """Where this row is in that batch."""
@@ -81,6 +83,13 @@ class Cache:
             pool.numpy()[:, :, slots] = block
         return slots
 
+    def writable_states(self, which: Sequence[int], length: int, may_reuse: bool) -> list[State]:
+        """The states of the rows `which` as one batch, which no other row has."""
+        rows = [self.rows[i] for i in which]
+        is_own = may_reuse and sum(x.states is rows[0].states for x in self.rows) == len(rows)
+        stacked = stacked_states(rows, self.layout.states, length)
+        return [x if is_own and isinstance(x, DeviceArray) else DeviceArray(x) for x in stacked]
+
     def _collect(self, table: int, needed: int) -> None:
         """Find the free slots by marking the others, and grow the pools unless plenty are free."""
         old = self._capacities[table]
@@ -107,27 +116,27 @@ class Cache:
                 self._collect(table, count)
 
 
-def stacked_states(rows: Sequence[Row], layouts: Sequence[StateLayout], length: int) -> list[Array]:
+def stacked_states(rows: Sequence[Row], layouts: Sequence[StateLayout], length: int) -> list[State]:
     """The states of `rows` as one batch, with room for `length` tokens."""
     batch, positions = rows[0].states, [x.position for x in rows]
     is_one_batch = all(x.states is batch for x in rows)
-    stacked = []
+    stacked: list[State] = []
     for i, layout in enumerate(layouts):
         shape = layout.shape
         if layout.group:
             entries = max(shape[0], layout.entries(length))
             shape = entries + -entries % _SPARE_SLOTS, *shape[1:]
         if is_one_batch and batch[i].shape[1:] == shape:
-            is_whole = positions == [*range(len(batch[i]))]
-            stacked.append(batch[i] if is_whole else batch[i][positions])
+            is_whole = positions == [*range(batch[i].shape[0])]
+            stacked.append(batch[i] if is_whole else np.asarray(batch[i])[positions])
             continue
-        stacked.append(np.zeros((len(rows), *shape), batch[i].dtype))
+        stacked.append(joined := np.zeros((len(rows), *shape), batch[i].dtype))
         for j, row in enumerate(rows):
-            own = row.states[i][row.position]
+            own = np.asarray(row.states[i])[row.position]
             if layout.group:
-                stacked[i][j, : len(own)] = own[: shape[0]]
+                joined[j, : len(own)] = own[: shape[0]]
             else:
-                stacked[i][j] = own
+                joined[j] = own
     return stacked
 
 

@@ -8,7 +8,8 @@ The module's entry points are:
     project(hidden) -> the keys and values of cross-attention
 
 A step sees its rows as `transformers` sees a batch that is padded on the left: `mask` and each
-table have a column for each token, and end with the new ones.
+table have a column for each token, and end with the new ones. It writes to the pools. A step that
+`writes_states` writes to those too, and does not return them.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.dtypes import BY_NAME, Array
-from stridewise.errors import BadIndexError, InputError, SizeError
+from stridewise.errors import BadIndexError, InputError, SizeError, UnsupportedError
 from stridewise.generation.cache import PADDING, Cache, Row, stacked_states
 from stridewise.generation.layout import Layout
 from stridewise.saving import Module
@@ -101,10 +102,12 @@ class Engine:
         kept: Array,
         sources: Sequence[Any] = (),
         fed: int = 0,
+        keeps_states: bool = True,
     ) -> list[Array]:
         """Append `ids` to the rows `which`. Gives the logits of the tokens `kept`, and any extras.
 
         `fed` tokens of the same text went before. The windows count from the first of those.
+        Unless it `keeps_states`, the rows as they were before a step cannot be put back after it.
         """
         (batch, count), width = ids.shape, mask.shape[1]
         rows, windows = [cache.rows[i] for i in which], cache.layout.windows
@@ -113,7 +116,10 @@ class Engine:
             [np.concatenate((row.slots[i], y)) for row, y in zip(rows, x)]
             for i, x in enumerate(new)
         ]
-        states = stacked_states(rows, self.form.cache.states, width)
+        if self.form.writes_states:
+            states = cache.writable_states(which, width, may_reuse=not keeps_states)
+        else:
+            states = stacked_states(rows, self.form.cache.states, width)
         others = *new, *cache.pools, *states, *sources
 
         def run(mask: Array) -> Any:
@@ -125,12 +131,18 @@ class Engine:
             )
 
         try:
-            logits, *rest = self._padded(run, mask) if count == 1 else run(mask)
+            logits, *extras = self._padded(run, mask) if count == 1 else run(mask)
         except (BadIndexError, SizeError):
             if ids.min() >= 0 and ids.max() < self.vocabulary:
                 check_context(self.context, width)
             raise
-        states, extras = rest[: len(states)], rest[len(states) :]
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"The device cannot take a batch of {batch} with up to {width} tokens in each "
+                f"text. Use fewer texts at a time, or shorter ones.\n{error}"
+            ) from None
+        if not self.form.writes_states:
+            states, extras = extras[: len(states)], extras[len(states) :]
         for position, (i, row) in enumerate(zip(which, rows)):
             own = tuple(x[position] for x in slots)
             cache.rows[i] = Row(row.length + count, own, states, position)
@@ -179,12 +191,15 @@ class Rows:
         most, fed = 1 if form.takes_one_token else _CHUNK, 0
         waiting = [*range(len(tokens))]
         logits = np.empty((len(tokens), form.vocabulary), np.float32)
-        cache.reserve(sum(map(len, tokens)))
+        cache.reserve(total := sum(map(len, tokens)))
         while waiting:
             count = min(most, *(len(tokens[i]) - fed for i in waiting))
             groups = _grouped(waiting, lambda i: form.takes_padding or cache.rows[i].length)
             for which in (x for group in groups for x in _batches(group, count)):
-                found = self._step(which, [tokens[i][fed : fed + count] for i in which], fed)
+                # If a later step fails, `extend` goes back to the states that it started from.
+                keeps_states = not fed and len(which) * count < total
+                new = [tokens[i][fed : fed + count] for i in which]
+                found = self._step(which, new, fed, keeps_states)
                 if len(which) == len(tokens):
                     logits = found
                 else:
@@ -193,7 +208,9 @@ class Rows:
             waiting = [i for i in waiting if len(tokens[i]) > fed]
         return logits
 
-    def _step(self, which: Sequence[int], tokens: Sequence[Sequence[int]], fed: int) -> Array:
+    def _step(
+        self, which: Sequence[int], tokens: Sequence[Sequence[int]], fed: int, keeps_states: bool
+    ) -> Array:
         engine, ids = self._engine, np.array(tokens)
         if ids.dtype.kind not in "iu" or ids.ndim != 2:
             raise InputError("Tokens must be integers, in a list for each row.")
@@ -206,7 +223,8 @@ class Rows:
             if engine.form.masks_sources:
                 sources.append((sources[0] != PADDING).astype(np.int64))
         given = ids.astype(np.int64, copy=False), past + np.arange(count), mask
-        return engine.step(self._cache, which, *given, np.array([count - 1]), sources, fed)[0][:, 0]
+        last = np.array([count - 1])
+        return engine.step(self._cache, which, *given, last, sources, fed, keeps_states)[0][:, 0]
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep the rows at `indices`, which may drop, repeat and reorder them."""

@@ -64,10 +64,15 @@ class Layout(NamedTuple):
     """Whether masked columns to the left of a text leave its logits as they are."""
     takes_one_token: bool = False
     """Whether a step takes only one token of each row."""
+    writes_states: bool = False
+    """Whether a step overwrites its states, so that they stay on a GPU, or returns new ones."""
 
     def to_json(self) -> dict[str, Any]:
         cross = self.cross.to_json() if self.cross else None
-        return self._asdict() | {"cache": self.cache.to_json(), "cross": cross}
+        json = self._asdict() | {"cache": self.cache.to_json(), "cross": cross}
+        if not self.writes_states:  # Earlier releases refuse the key.
+            del json["writes_states"]
+        return json
 
     @staticmethod
     def from_json(json: Mapping[str, Any]) -> Layout:

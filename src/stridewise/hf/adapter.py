@@ -142,7 +142,9 @@ class Adapter:
         cache.reserve(ids.size)
         for i in range(count):
             given = ids[:, i : i + 1], positions[:, i : i + 1], mask[:, : past + i + 1]
-            found = step(cache, rows, *given, only, sources, fed + i)
+            # If a later token fails, the cache goes back to the states that it started from.
+            is_first = i == 0 and count > 1
+            found = step(cache, rows, *given, only, sources, fed + i, keeps_states=is_first)
             logits += found[:1] * (i >= first)
             for row in np.flatnonzero(mask[:, past + i] == 0):
                 cache.rows[row] = cache.rows[row]._replace(states=cache.empty.states, position=0)

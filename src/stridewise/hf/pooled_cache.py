@@ -170,6 +170,6 @@ def _fill(layers: Sequence[Any], places: Places, cache: Cache) -> None:
         layer.device, layer.is_initialized = layer.keys.device, True
     kinds = places.layout.states
     for place, kind, state in zip(places.states, kinds, stacked_states(cache.rows, kinds, length)):
-        state = state[:, : kind.entries(length)] if kind.group else state
-        place.write(layers, tensor(np.array(state)))
+        values = np.asarray(state)[:, : kind.entries(length)] if kind.group else state
+        place.write(layers, tensor(np.array(values)))
         layers[place.layer].cumulative_length_linear = torch.tensor(length)

@@ -188,4 +188,4 @@ def eager_engine(functions: StepFunctions, layout: Layout) -> Engine:
         project=lambda *x: [*map(to_array, on_arrays(functions.project, x))],
         encode=lambda *x: to_array(on_arrays(functions.encode, x)),
     )
-    return Engine(module, layout.to_json())
+    return Engine(module, layout._replace(writes_states=False).to_json())

@@ -102,7 +102,8 @@ class StepFunctions:
         if self.probe.get("cache") is not cache:
             raise UnsupportedError("it does not return the cache that it is given.")
         # A GPU limits a tensor's size, and layers with their own pools can share their kernels.
-        shares = not find_target(target).has_workgroups
+        is_for_gpu = find_target(target).has_workgroups
+        shares = not is_for_gpu
         self.places = Places.of(cache.self_attention_cache if source else cache, 1, groups, shares)
         self.cross = Places.of(cache.cross_attention_cache, None, {}, shares) if source else None
         names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
@@ -113,6 +114,7 @@ class StepFunctions:
             cross=self.cross.layout if self.cross else None,
             masks_sources=bool(source and source.mask is not None),
             takes_one_token=bool(self.places.states),
+            writes_states=is_for_gpu and bool(self.places.states),
         )
 
     @cached_property
@@ -206,7 +208,7 @@ class StepFunctions:
         return self.cross.stacked(cache.cross_attention_cache.layers, 0)
 
     def step(self, ids: Any, positions: Any, mask: Any, kept: Any, *rest: Any) -> tuple[Any, ...]:
-        """The engine's `step`, but it returns the new pools last instead of writing to them."""
+        """The engine's `step`, but it writes to no argument, and returns the new pools last."""
         layout, others = self.places.layout, iter(rest)
         tables, slots, pools, states = (
             [*itertools.islice(others, len(x))]

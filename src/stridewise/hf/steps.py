@@ -164,9 +164,13 @@ def _step_program(functions: StepFunctions, captures: Captures, count: int) -> P
     program = _trace(functions, captures, functions.step, inputs)
     returns: Any = program.signature.returns
     pools = [i for i, x in enumerate(inputs) if x.name.startswith("pool")]
-    results = returns.children[: len(returns.children) - len(pools)]
+    states = [i for i, x in enumerate(inputs) if x.name.startswith("state")]
     # The new pools overwrite the old. Declaring that here saves the functionalization trace.
-    writes = [(x.position, i) for x, i in zip(returns.children[len(results) :], pools)]
+    homes = dict(enumerate(pools, len(returns.children) - len(pools)))
+    if functions.layout.writes_states:
+        homes |= enumerate(states, 1)
+    results = tuple(x for i, x in enumerate(returns.children) if i not in homes)
+    writes = [(returns.children[i].position, home) for i, home in homes.items()]
     signature = replace(
         program.signature,
         returns=Branch(tuple, (*range(len(results)),), results),

@@ -1,0 +1,225 @@
+"""The generation engine and the tasks on GPUs: on WebGPU's device, and with each stand-in."""
+
+import copy
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from families import models
+from oracle import assert_close
+from speech.whisper import Oracle, babble, save_tiny
+from tasks import sentence_models
+from tasks.writers import eager, expected, exported
+from webgpu.conftest import native  # noqa: F401
+
+import stridewise as sw
+from stridewise import hf
+from stridewise.cli import main
+from stridewise.hf.steps import compile_engine
+from vendors.conftest import EMULATED
+from vendors.test_state import gpu  # noqa: F401
+
+TOLERANCE = 1e-4
+TEXTS = ["the rest, a bent vase", "a", "ab é 東!"]
+KINDS = {
+    "attention": ("llama", {"num_hidden_layers": 2}),
+    "window": ("mistral", {"num_hidden_layers": 1}),
+    "state space": ("mamba", {"num_hidden_layers": 1}),
+    "convolution and attention": ("lfm2", {}),
+    "experts": ("mixtral", {"num_hidden_layers": 1}),
+}
+
+slow = pytest.mark.slow
+on_webgpu = pytest.mark.usefixtures("native")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def build(kind):
+    name, changes = KINDS[kind]
+    return models.build(f"causal/{name}", **changes)
+
+
+def assert_follows(model, logits, texts):
+    last = [model(torch.tensor([x]), use_cache=False).logits[0, -1] for x in texts]
+    assert_close(torch.from_numpy(logits), torch.stack(last), TOLERANCE)
+
+
+def export(name, folder, **options):
+    model, words = eager(name)
+    return hf.export(model, folder / "a.sw", task="generate", tokenizer=words, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "gpu"),
+    [
+        pytest.param(kind, target, marks=[slow] * ((kind, target) != ("attention", "webgpu")))
+        for kind in KINDS
+        for target in ("webgpu", *EMULATED)
+    ],
+    indirect=["gpu"],
+)
+def test_rows_branch_and_go_on_and_a_step_moves_only_tokens_and_logits(kind, gpu):  # noqa: F811
+    model, long, short = build(kind), models.tokens(1, 9)[0].tolist(), [7, 8]
+    engine = compile_engine(model, target=gpu.target, strict=True)
+    rows = engine.start(2)
+    assert_follows(model, rows.extend([long, short]), [long, short])
+
+    rows.select([1, 0, 0])
+    texts = [[*short, 7, 8], [*long, 9], [*long, 10]]
+    assert_follows(model, rows.extend([[7, 8], [9], [10]]), texts)
+    with pytest.raises(IndexError):  # With recurrent states, the first tokens have run by then.
+        rows.extend([[7, 8], [7, 8], [7, engine.vocabulary]])
+    rows.select([2])
+    rows.extend([[11]]), gpu.moved()
+
+    with mock.patch.object(type(engine.module.step.executable.parts[-1].run), "_prepare") as again:
+        logits = rows.extend([[12]])
+    assert_follows(model, logits, [[*long, 10, 11, 12]])
+    assert gpu.moved() < logits.nbytes + 1024 and not again.called
+    writes = [x for x in engine.module.step.report.kernels if x.ops[-1:] == ("index_put",)]
+    pools = [x.schedule for x in writes if x.kind == "scatter" and "in place" in x.schedule]
+    assert len(pools) >= sum(x.planes for x in engine.form.cache.pools)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["attention", "convolution and attention"])
+def test_a_token_makes_no_pipeline_and_no_bind_group(kind, native):  # noqa: F811
+    rows = compile_engine(build(kind), target="webgpu").start(1)
+    rows.extend([[7, 8, 9]]), rows.extend([[10]])
+
+    with (
+        mock.patch.object(native, "pipeline", wraps=native.pipeline) as pipeline,
+        mock.patch.object(native, "bind", wraps=native.bind) as bind,
+    ):
+        for token in range(24):
+            rows.extend([[token]])
+        assert not pipeline.called and not bind.called
+        rows.extend([[7] * 40])
+        assert bind.called
+
+
+@slow
+def test_a_cache_that_outgrows_a_binding_is_refused_and_left_as_it_was(native):  # noqa: F811
+    model = build("attention")
+    rows = compile_engine(model, target="webgpu").start(1)
+    rows.extend([[7, 8, 9]])
+
+    with (
+        mock.patch.object(native, "most_bytes", 1 << 14),
+        pytest.raises(sw.UnsupportedError, match=r"(?s)batch of 1 with up to 203.*can bind only"),
+    ):
+        rows.extend([[7] * 200])
+
+    assert_follows(model, rows.extend([[10]]), [[7, 8, 9, 10]])
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_file_gives_the_texts_of_transformers(name, gpu, tmp_path):  # noqa: F811
+    assert gpu.target in export(name, tmp_path, target=gpu.target).report["step"].unchecked
+    task = sw.load(tmp_path / "a.sw")
+
+    for how in {"num_beams": 1}, {"num_beams": 2, "num_return_sequences": 2}:
+        texts = [expected(name, x, max_new_tokens=4, **how) for x in TEXTS]
+        assert task.generate(TEXTS, max_new_tokens=4, **how) == texts
+    assert gpu.moved()
+
+
+@slow
+def test_a_file_for_the_cpu_is_loaded_for_a_gpu(gpu):  # noqa: F811
+    task = sw.load(exported("llama"), target=gpu.target)
+
+    assert task.generate("ab", max_new_tokens=4) == expected("llama", "ab", max_new_tokens=4)
+    assert gpu.moved()
+
+
+@slow
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_rounded_weights_give_the_logits_of_the_cpu(weights, gpu):  # noqa: F811
+    model = models.build("causal/llama", num_hidden_layers=1, hidden_size=64, intermediate_size=64)
+    engines = [compile_engine(model, target=x, weights=weights) for x in (gpu.target, "cpu")]
+    rows = [x.start(1) for x in engines]
+
+    for tokens in [7, 8, 9], [10]:
+        assert_close(*(torch.from_numpy(x.extend([tokens])) for x in rows), TOLERANCE)
+    assert engines[0].module.step.report.weight_bytes < 2 * model.num_parameters()
+
+
+@slow
+@on_webgpu
+def test_the_commands_need_no_gpu_to_compile_and_no_torch_to_generate(tmp_path, capsys):
+    for part in eager("llama"):
+        part.save_pretrained(tmp_path / "model")
+    file, turn = str(tmp_path / "chat.sw"), [{"role": "user", "content": "12"}]
+    words = [str(tmp_path / "model"), "--task", "generate", "--target", "webgpu", "-o", file]
+    with mock.patch("stridewise.runtime.gpu.adapter._open", side_effect=AssertionError):
+        assert main(["compile", *words]) == 0
+    script = "import sys; sys.modules.update(torch=None); import stridewise.cli.__main__"
+    command = [sys.executable, "-c", script, "generate", file, "12", "-n", "5", "--json"]
+
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+    assert json.loads(printed)["text"] == expected("llama", turn, max_new_tokens=5)
+    assert "Not checked" in capsys.readouterr().out
+
+
+@slow
+@pytest.mark.parametrize("model", [exported, lambda name: None], ids=["file", "folder"])
+def test_the_command_takes_a_target(model, native, tmp_path, capsys):  # noqa: F811
+    for part in eager("llama"):
+        part.save_pretrained(tmp_path)
+    words = ["generate", model("llama") or str(tmp_path), "ab", "--raw", "-n", "5", "--target"]
+
+    for target in "cpu", "webgpu":
+        with mock.patch.object(native, "run", wraps=native.run) as run:
+            assert main([*words, target]) == 0
+        assert capsys.readouterr().out == expected("llama", "ab", max_new_tokens=5) + "\n"
+        assert run.called == (target == "webgpu")
+
+
+@slow
+@pytest.mark.parametrize("family", ["causal/llama", "causal/lfm2", "seq2seq/t5"])
+def test_an_accelerated_model_generates_through_the_engine(family, gpu):  # noqa: F811
+    model = models.build(family)
+    fast = hf.accelerate(copy.deepcopy(model), target=gpu.target, strict=True)
+    how = models.arguments(family, model, 2, 6) | {"max_new_tokens": 3, "num_beams": 2}
+    how |= {"output_logits": True, "return_dict_in_generate": True}
+
+    found, wanted = fast.generate(**how), model.generate(**how)
+
+    assert_close(found.logits, wanted.logits, TOLERANCE)
+    assert "generate" in {x.entry for x in hf.report(fast).builds} and gpu.moved()
+    if not model.config.is_encoder_decoder:
+        ids = models.tokens(4, 1)
+        assert_close(*(model(ids, cache=x.cache).logits for x in (found, wanted)), TOLERANCE)
+
+
+@slow
+def test_speech_is_transcribed(gpu, tmp_path):  # noqa: F811
+    save_tiny(tmp_path)
+    hf.export(tmp_path, tmp_path / "a.sw", task="transcribe", target=gpu.target)
+
+    found = sw.load(tmp_path / "a.sw").transcribe(babble(1.5), max_new_tokens=6)
+
+    assert found.text == Oracle(tmp_path).transcribe(babble(1.5), max_new_tokens=6)[0] != ""
+    assert gpu.moved()
+
+
+@slow
+def test_texts_are_embedded(gpu, tmp_path):  # noqa: F811
+    model, texts = sentence_models.everything(tmp_path), sentence_models.texts(4)
+    hf.export(model, tmp_path / "a.sw", task="embed", target=gpu.target)
+
+    found = sw.load(tmp_path / "a.sw").embed(texts)
+
+    np.testing.assert_allclose(found, model.encode(texts), atol=2e-5, rtol=1e-4)
+    assert gpu.moved()
