@@ -199,8 +199,9 @@ def test_an_accelerated_model_generates_through_the_engine(family, gpu):  # noqa
     assert_close(found.logits, wanted.logits, TOLERANCE)
     assert "generate" in {x.entry for x in hf.report(fast).builds} and gpu.moved()
     if not model.config.is_encoder_decoder:
-        ids = models.tokens(4, 1)
-        assert_close(*(model(ids, cache=x.cache).logits for x in (found, wanted)), TOLERANCE)
+        mask = torch.nn.functional.pad(how["attention_mask"], (0, 3), value=1)
+        step = {"input_ids": models.tokens(4, 1), "attention_mask": mask.repeat_interleave(2, 0)}
+        assert_close(*(model(**step, cache=x.cache).logits for x in (found, wanted)), TOLERANCE)
 
 
 @slow

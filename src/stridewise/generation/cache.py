@@ -88,7 +88,10 @@ class Cache:
         rows = [self.rows[i] for i in which]
         is_own = may_reuse and sum(x.states is rows[0].states for x in self.rows) == len(rows)
         stacked = stacked_states(rows, self.layout.states, length)
-        return [x if is_own and isinstance(x, DeviceArray) else DeviceArray(x) for x in stacked]
+        return [
+            x if is_own and isinstance(x, DeviceArray) else DeviceArray(np.asarray(x))
+            for x in stacked
+        ]
 
     def _collect(self, table: int, needed: int) -> None:
         """Find the free slots by marking the others, and grow the pools unless plenty are free."""

@@ -120,9 +120,9 @@ def lengths_to_check(shortest: int, longest: int) -> list[int]:
 
 
 def size_refusal(entry: Compiled, *shapes: tuple[int, ...]) -> SizeError | None:
-    """The error that a call with arguments of these shapes would raise, if any."""
+    """Why the trace does not serve arguments of these shapes, whatever the target's limits."""
     try:
-        entry.signature.solve(entry.inputs, shapes, ())
+        entry.portable.signature.solve(entry.inputs, shapes, ())
     except SizeError as error:
         return error
     return None
