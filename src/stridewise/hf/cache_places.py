@@ -85,7 +85,8 @@ class Places(NamedTuple):
             raise UnsupportedError(f"its cache has a {type(layer).__name__}.")
         windows: dict[int | None, int] = {}
         pools: dict[tuple[PoolLayout, int | None], list[Plane]] = {}
-        tables, planes = {}, {}
+        tables: dict[int, int] = {}
+        planes = {}
 
         def place(layer: int, x: Any) -> Plane:
             if x.dim() != 4 or len(x) != 1 or length not in (None, x.shape[2]):
