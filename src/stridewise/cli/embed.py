@@ -19,6 +19,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from stridewise.cli import options, output
 from stridewise.cli.exporting import exported
+from stridewise.cli.progress import can_redraw
 from stridewise.cli.tasks import MODEL_HELP, add_compiling, open_task
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
@@ -118,7 +119,7 @@ def _write_npy(file: BinaryIO, chunks: Iterable[Array]) -> tuple[int, int]:
 def _progress(is_quiet: bool) -> Progress:
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.completed:,} lines"), TimeElapsedColumn()
-    is_hidden = is_quiet or not console.is_terminal
+    is_hidden = is_quiet or not can_redraw(console)
     return Progress(
         *columns, console=console, refresh_per_second=4, transient=True, disable=is_hidden
     )

@@ -45,10 +45,13 @@ def _lines_shown(console: Console) -> Iterator[None]:
         yield
 
 
+def can_redraw(console: Console) -> bool:
+    """With FORCE_COLOR, which many CI systems set, `rich` takes a log for a terminal."""
+    return console.is_interactive and console.file.isatty()
+
+
 def stages_shown(console: Console) -> contextlib.AbstractContextManager[None]:
-    # With FORCE_COLOR, as many CI systems have it, `rich` takes a log for a terminal.
-    can_redraw = console.is_interactive and console.file.isatty()
-    return checklist(console) if can_redraw else _lines_shown(console)
+    return checklist(console) if can_redraw(console) else _lines_shown(console)
 
 
 def shown(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
