@@ -8,8 +8,8 @@ TOSA := .venv/tosa
 export STRIDEWISE_PROGRESS := 0
 export PATH := $(PATH):$(CURDIR)/$(TOSA)/bin
 
-BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu hugging-face memory \
-	mlir ops overheads scaling serving startup training tuning watch webgpu)
+BENCHMARKS := $(addprefix bench-,ablation dynamic fp8-gemm fp8-training gpu gpu-generation \
+	hugging-face memory mlir ops overheads scaling serving startup training tuning watch webgpu)
 BENCHMARKS_WITH_PEERS := $(addprefix bench-,embedding flows generation precision recurrent \
 	saved-generation transcription)
 
