@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -23,6 +24,18 @@ def pytest_collection_finish() -> None:
     """Otherwise every full collection walks all that torch and transformers are made of."""
     gc.collect()
     gc.freeze()
+    # At the default of 700, what a compile still holds is walked again in each generation.
+    gc.set_threshold(50_000)
+
+
+def pytest_configure() -> None:
+    """PyTorch describes every trace to this logger if it has a handler.
+
+    Pytest gives one to each logger that does not propagate.
+    """
+    log = logging.getLogger("torch.__trace")
+    log.handlers.clear()
+    log.propagate = True
 
 
 @pytest.fixture(scope="session")

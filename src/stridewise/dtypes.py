@@ -38,6 +38,10 @@ class DType:
     bits: int
     variant: str = ""
 
+    def __hash__(self) -> int:
+        """Every scalar node is interned by its type, and hashing an enum runs Python code."""
+        return hash(self.name)
+
     @cached_property
     def name(self) -> str:
         """The name that torch, NumPy and ml_dtypes all use."""

@@ -437,6 +437,7 @@ def test_a_model_may_ask_autograd_what_it_records():
     assert_close(fast.requires_grad_(False)(x), eager.requires_grad_(False)(x))
 
 
+@pytest.mark.slow
 def test_a_step_is_not_used_in_a_mode_that_changes_it():
     fast, eager = twins(llama())
     for norm in fast.model.norm, eager.model.norm:
