@@ -58,6 +58,13 @@ def gpu(request, monkeypatch):
     return Gpu(request.param, copies)
 
 
+@pytest.fixture(params=[*slow_after(1, EMULATED), pytest.param("real", marks=pytest.mark.gpu)])
+def machine(request):
+    if request.param == "real":
+        return request.getfixturevalue("real")
+    return request.getfixturevalue("plug_in")(request.param)
+
+
 class Memory(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -241,3 +248,19 @@ def test_buffers_on_the_gpu_stay_there_and_can_be_saved(machine, tmp_path):
     with machine.capture(), pytest.raises(sw.Error, match="state of a loaded model"):
         loaded.store(given)
     assert loaded.state["count"] == 9
+
+
+@pytest.mark.parametrize("target", slow_after(1, ["webgpu", "cpu"]))
+@pytest.mark.usefixtures("native")
+def test_an_array_may_be_given_twice(target):
+    fast = sw.compile(lambda a, b: a.add_(1) * b, (torch.ones(3), torch.ones(3)), target=target)
+    x = sw.DeviceArray(torch.ones(3))
+    fast(x, np.ones(3, "f4"))
+    assert fast(x, x)[0] == 9 and fast(x, x.numpy())[0] == 16 and x.numpy()[0] == 4
+
+
+def test_an_array_that_no_call_could_take_is_refused():
+    with pytest.raises(sw.InputError, match="cannot hold object"):
+        sw.DeviceArray(np.array([None]))
+    with pytest.raises(sw.InputError, match="shape"):
+        sw.DeviceArray.zeros((-1, 2), "f4")

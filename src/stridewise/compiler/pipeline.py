@@ -213,7 +213,7 @@ def _refuse_copies(program: Program, executable: Executable) -> None:
             raise UnsupportedError(
                 f"The state '{program.inputs[position].name}' would be copied whole for {write}. "
                 "A part of it is updated in place only through indices and slices, if it is not "
-                "read before the write, and with no fallback, cond or loop. That is not done for "
-                "TOSA, for a narrowed 64-bit buffer, or under narrow= on the CPU. To add to a "
-                "part, use index_add_."
+                "read before the write, and with no fallback, cond or loop. It never is on TOSA, "
+                "under narrow= on the CPU, or if it is 64-bit and narrowed. To add to a part, "
+                "use index_add_."
             )

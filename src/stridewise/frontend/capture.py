@@ -17,7 +17,7 @@ from stridewise.frontend.eager_layout import check_strides, layout_dependence
 from stridewise.frontend.exported import Interface, import_exported, user_tensors, weights_read
 from stridewise.frontend.modes import Modes
 from stridewise.frontend.size_guards import traced_sizes
-from stridewise.frontend.state.arguments import examples, tensors_in
+from stridewise.frontend.state.arguments import examples, tensors_in, with_host_arrays
 from stridewise.frontend.state.entry_points import EntryPoint
 from stridewise.frontend.tracing import Layout, Trace
 from stridewise.ir.program import Program
@@ -118,7 +118,7 @@ def _with_variants(
 
     def recapture(args: Any, kwargs: Any) -> Program:
         with modes.applied():
-            variant, again = capture_again(args, kwargs)
+            variant, again = capture_again(*with_host_arrays((args, kwargs)))
         if not _fingerprint(again, variant.signature) >= fingerprint:
             raise InputError(
                 "These arguments overlap, or have other strides or another order, so the model "

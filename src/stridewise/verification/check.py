@@ -14,7 +14,7 @@ from stridewise import dtypes
 from stridewise.compiler.settings import Settings
 from stridewise.errors import Error, MismatchError
 from stridewise.frontend.modes import Modes
-from stridewise.frontend.state.arguments import tensors_in
+from stridewise.frontend.state.arguments import tensors_in, with_host_arrays
 from stridewise.frontend.state.snapshot import is_traced
 from stridewise.ir.program import Origin
 from stridewise.runtime.calling import Caller
@@ -79,7 +79,7 @@ def _check_variant(
     def call(*args: Any, **kwargs: Any) -> Any:
         return variant(args, kwargs)
 
-    calls = [Arguments(args, dict(kwargs))] * 2
+    calls = [Arguments(*with_host_arrays((args, dict(kwargs))))] * 2
     with modes.applied():
         compare_calls(
             call, model, calls, settings, state=[x.tensor for x in variant.signature.state]

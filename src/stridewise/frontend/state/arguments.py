@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 from collections.abc import (
     Callable,
@@ -23,6 +24,7 @@ from stridewise.dtypes import Array
 from stridewise.errors import InputError, UnsupportedError
 from stridewise.frontend import trees
 from stridewise.frontend.state.snapshot import is_traced, parts
+from stridewise.runtime.gpu.arrays import DeviceArray
 from stridewise.runtime.tensors import own_behaviour, torch_framework
 from stridewise.signature import Edit
 from stridewise.torch_private import (
@@ -39,6 +41,11 @@ Probe = Callable[[Callable[[Any], Any], Sequence[int], Sequence[int]], bool]
 
 The two sequences say which argument each tensor stands for, before and after.
 """
+
+
+def with_host_arrays(arguments: Any) -> Any:
+    """`arguments` with each `DeviceArray` as its array. One that is given twice stays one."""
+    return pytree.tree_map_only(DeviceArray, functools.cache(DeviceArray.numpy), arguments)
 
 
 def tensors_in(arguments: Any) -> list[Any]:

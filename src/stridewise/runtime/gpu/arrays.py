@@ -11,7 +11,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
-from stridewise.dtypes import Array
+from stridewise.dtypes import BY_NAME, Array
+from stridewise.errors import InputError
 from stridewise.runtime.allocation import allocate, lend
 from stridewise.runtime.tensors import to_host
 
@@ -36,7 +37,7 @@ class DeviceArray:
 
     def __init__(self, values: Any) -> None:
         """Copy an array or a tensor."""
-        array = to_host(values, "values")
+        array = to_host(unwrapped(values), "values")
         self._start(array.shape, array.dtype)
         self.numpy()[...] = array
 
@@ -48,6 +49,10 @@ class DeviceArray:
         return array
 
     def _start(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if dtype.name not in BY_NAME:
+            raise InputError(f"A DeviceArray cannot hold {dtype}, which no model takes.")
+        if min(shape, default=0) < 0:
+            raise InputError(f"A DeviceArray cannot have the shape {list(shape)}.")
         self.shape, self.dtype = shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         self._bytes = allocate(self.nbytes)
