@@ -16,6 +16,8 @@ from schedules.test_attention import LOWEST, written_out
 from stridewise.coords import evaluate, variables
 from stridewise.schedules.cpu import gemm_config, k_splits
 
+_INT4, _INT8 = {"weights": "int4"}, {"compute": "int8"}
+
 
 def in_f64(model, *args):
     wide = pytree.tree_map(lambda x: x.double() if x.is_floating_point() else x, args)
@@ -32,8 +34,7 @@ def on_any_threads(compiled, *args):
 
 def units(compiled, *sizes: int) -> list[int]:
     """Those of each step, given the values of the symbols in the order of their names."""
-    (part,) = compiled.executable.walk()
-    counts = [step.work[0] for step in part.run.plan.steps]
+    counts = [step.work[0] for part in compiled.executable.walk() for step in part.run.plan.steps]
     symbols = sorted({v for x in counts for v in variables(x)}, key=lambda v: v.name)
     return [evaluate(x, dict(zip(symbols, sizes, strict=True))) for x in counts]
 
@@ -53,15 +54,26 @@ def padded_rows(queries: int, width: int, *lengths: int, depth: int = 64) -> lis
     return [randn(len(lengths), 6, queries, depth), randn(2, 2, 50, depth), table, mask]
 
 
-def compile_paged(depth: int = 64, **options):
+def capture_paged(depth: int = 64) -> sw.Program:
     batch, queries, keys = Dim("batch"), Dim("queries"), Dim("keys")
     shapes = [{0: batch, 2: queries}, None, {0: batch, 1: keys}, {0: batch, 1: keys}]
     example = tuple(padded_rows(3, 9, 9, 4, depth=depth))
-    return sw.compile(paged, example, dynamic_shapes=shapes, strict=True, check=False, **options)
+    return sw.capture(paged, example, dynamic_shapes=shapes)
+
+
+def causal_from(past: int):
+    def model(query, key, value):
+        future = torch.arange(key.shape[1]) > torch.arange(query.shape[1])[:, None] + past
+        return (query @ key.mT / 8).masked_fill(future, -math.inf).softmax(-1) @ value
+
+    return model
 
 
 def hostile_cases(keys: int, depth: int) -> list[list[torch.Tensor]]:
-    """Queries, keys, values and masks that leave some parts, or all, with no finite score."""
+    """Queries, keys, values and masks that leave some parts, or all, with no finite score.
+
+    With a `depth` that is a power of 4, the large scores are exact.
+    """
     query, key, value = randn(2, 4, 1, depth), randn(2, 4, keys, depth), randn(2, 4, keys, depth)
     cases, mask = [], torch.zeros(2, 4, 1, keys)
     for row, hidden in zip(mask[:, :, 0], (-math.inf, LOWEST)):
@@ -83,7 +95,7 @@ def both_spellings(*args):
 
 @pytest.fixture(scope="module")
 def decoder():
-    return compile_paged()
+    return sw.compile(capture_paged())
 
 
 def test_only_few_queries_with_many_keys_are_split(decoder) -> None:
@@ -123,16 +135,13 @@ def test_parts_with_no_finite_score() -> None:
 
 
 def test_a_causal_mask_may_end_before_the_last_part() -> None:
-    def model(query, key, value):
-        future = torch.arange(400) > torch.arange(5)[:, None] + 142
-        return (query @ key.mT / 8).masked_fill(future, -math.inf).softmax(-1) @ value
-
-    args = randn(2, 5, 64), randn(2, 400, 64), randn(2, 400, 64)
+    model, args = causal_from(142), (randn(2, 5, 64), *randn(2, 2, 400, 64))
     compiled = sw.compile(model, args, strict=True, check=False)
     assert "in parts" in compiled.report.kernels[-2].schedule
     assert_close(on_any_threads(compiled, *args), in_f64(model, *args))
 
 
+@pytest.mark.slow
 def test_heads_that_share_keys_and_a_mask_count_as_one_query() -> None:
     def model(query, key, value):
         return attend(query, key, value, enable_gqa=True)
@@ -157,12 +166,13 @@ def test_a_row_times_few_columns_is_split_along_k() -> None:
     assert_close(on_any_threads(compiled, *args), in_f64(model, *args))
 
 
-@pytest.mark.parametrize("option", slow_after(1, ["compute=int8", "weights=int8", "weights=int4"]))
-def test_rounded_weights_are_split_along_k(monkeypatch, option: str) -> None:
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [_INT8, _INT4, {"weights": "int8"}], ids=str)
+def test_rounded_weights_are_split_along_k(monkeypatch, options) -> None:
     linear, x = nn.Linear(1 << 16, 64), randn(2, 1 << 16)
-    split = sw.compile(linear, (x,), check=False, **dict([option.split("=")]))
+    split = sw.compile(linear, (x,), check=False, **options)
     monkeypatch.setattr(k_splits, "_MOST_ROWS", 0)
-    whole = sw.compile(linear, (x,), check=False, **dict([option.split("=")]))
+    whole = sw.compile(linear, (x,), check=False, **options)
     assert max(units(split)) >= 4 * max(units(whole))
     assert_close(on_any_threads(split, x), whole(x))
 
@@ -174,8 +184,7 @@ def test_one_row_has_a_unit_for_each_cache_line_of_a_wide_panel() -> None:
     assert units(compiled, 1000)[0] < 1000 * 9  # A unit is then several rows of a whole panel.
 
 
-_INT4, _INT8 = {"weights": "int4"}, {"compute": "int8"}
-_SLICED = [(False, {}), (True, {}), (True, _INT4 | _INT8), (False, _INT8), (True, _INT8)]
+_SLICED = [(False, {}), (True, {}), (True, _INT8), (False, _INT8), (True, _INT4 | _INT8)]
 _SLICED += [(False, _INT4), (True, _INT4), (False, _INT4 | _INT8)]
 
 

@@ -81,6 +81,8 @@ class _Runner(PlanRunner):
             return rest[: sized.value(size)]
 
         for step, addresses in zip(plan.steps, sized.arguments):
+            if not sized.value(step.work[0]):
+                continue
             lengths = device.parameter_bytes[step.function]
             arguments = [memory(*x, size) for x, size in zip(addresses, lengths, strict=True)]
             simulate(device.kernels[step.function], arguments, sizes, device.chip, device.traffic)

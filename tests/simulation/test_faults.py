@@ -32,6 +32,12 @@ REAL = {
 }
 
 
+@pytest.fixture(autouse=True)
+def whole_keys(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A part of the keys has too few blocks to need every barrier of a deep pipeline."""
+    monkeypatch.setattr(Simulated, "key_split", lambda *_: None)
+
+
 def faulty(kind: str) -> Callable[[Body], None]:
     return lambda body: FAULTY.update({body: kind})
 

@@ -157,6 +157,8 @@ class AttendToPart(Attend):
 
     part: Var
     length: int
+    final_dtype: DType
+    """The type that the merged result is stored in."""
 
     @property
     def indices(self) -> tuple[Index, ...]:

@@ -103,7 +103,7 @@ def _in_two_nests(nest: Nest, length: int) -> tuple[Value, Nest, Nest]:
     shape = *extents(heads), part.extent, rows, round_up(feature.extent + 2, _LINE)
 
     fields = attend.axes, attend.score, attend.value, attend.masked_is_zero, attend.may_round
-    each = AttendToPart(attend.dtype, *fields, part, length)
+    each = AttendToPart(attend.dtype, *fields, part, length, nest.value.dtype)
     each_row = scalar.substitute(each, dict(zip(queries, unflatten(row, extents(queries)))))
     at = *heads, part, row, feature
     axes = tuple(v for v in at if isinstance(v, Var))

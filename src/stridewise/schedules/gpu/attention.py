@@ -9,6 +9,8 @@
 
 Where there is room, the queries stay in workgroup memory, and the loop over blocks is pipelined.
 Otherwise each contraction is a pipelined loop over K blocks, so that heads of any size fit.
+
+Where the keys are split, a workgroup takes only the blocks of one part, and divides by no total.
 """
 
 from __future__ import annotations
@@ -19,12 +21,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stridewise.coords import Chain, Index, ceil_div, product, round_up
+from stridewise.coords import Chain, Check, Index, ceil_div, clamp, product, round_up, unproved
 from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import f32
 from stridewise.ir.nests import Buffer, Nest, load
 from stridewise.ir.scalar import Node, const, select, substitute
-from stridewise.ir.stages import inside
+from stridewise.ir.stages import AttendToPart, inside
 from stridewise.kernel.gpu.builder import GpuBuilder
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
@@ -82,6 +84,7 @@ class _Attention(Heads):
         self.b = GpuBuilder(nest.buffers, gpu)
         super().__init__(self.b, nest)
         self.outer = self.heads + self.repeats
+        self.part = self.attend if isinstance(self.attend, AttendToPart) else None
         scoring, summing = self._instructions()
         self.operands = (
             GemmOperand(widened(self.query, scoring.a.dtype), self.row, self.head_dim),
@@ -89,7 +92,8 @@ class _Attention(Heads):
             GemmOperand(widened(self.value, summing.b.dtype), self.feature, self.position),
         )
         self.feeds = [operand.feed() for operand in self.operands]
-        self.sizes = [estimate(v.extent) for v in (self.row, self.position, self.feature)]
+        keys = self.part.length if self.part else self.position.extent
+        self.sizes = [*map(estimate, (self.row.extent, keys, self.feature.extent))]
         usages = ((plan, self._usage(plan)) for plan in self._plans(scoring, summing))
         self.plan, _ = min((x for x in usages if x[1].fits(gpu)), key=lambda x: self._cycles(*x))
         self.scoring, self.summing, _ = self.plan
@@ -99,7 +103,8 @@ class _Attention(Heads):
     def _instructions(self) -> tuple[MatrixInstruction, MatrixInstruction]:
         # Weights are rounded to the values' 16 bits only if the result will be, as in eager.
         stored = unwidened(self.value).dtype
-        is_rounded = stored.is_float and stored.bits == 16 and self.nest.value.dtype == stored
+        final = self.part.final_dtype if self.part else self.nest.value.dtype
+        is_rounded = stored.is_float and stored.bits == 16 and final == stored
         weight = load(Buffer("weights", stored if is_rounded else f32), 0).to(f32)
         scoring = best_instruction(self.query, self.key, self.b.gpu)
         summing = best_instruction(weight, self.value, self.b.gpu)
@@ -188,25 +193,43 @@ class _Attention(Heads):
         self.totals = [b.cell(const(0, f32)) for _ in sums.rows]  # Over the thread's own columns.
         visible = self.visible_keys(self.at, top * height + height - 1)
         count = b.bind(ceil_div(visible, width), high=self.blocks.shape[0])
+        self.first_block: Index = 0
+        if self.part:
+            most = self.part.length // width
+            self.first_block = self.at[self.part.part] * most
+            count = b.bind(clamp(count - self.first_block, 0, most), 0, most)
         emit_loop = self._by_key_blocks if self.plan.is_resident else self._by_k_blocks
         emit_loop(count)
 
         totals = self._across_peers(Node.__add__, [*map(b.get, self.totals)])
-        hidden = 0 if self.attend.masked_is_zero else math.nan
-        sums.scale([select(total.eq(0), hidden, 1 / total) for total in totals])
+        if self.part:
+            self._store_statistics(totals, first)
+        else:
+            hidden = 0 if self.attend.masked_is_zero else math.nan
+            sums.scale([select(total.eq(0), hidden, 1 / total) for total in totals])
         tile = {self.row: self.rows, self.feature: self.features}
         sums.store(self.nest, self.attend, self.at, tile)
-        sizes = " x ".join(str(v.extent) for v in (self.row, self.position, self.head_dim))
+        sizes = f"{self}, in parts of {self.part.length} keys" if self.part else str(self)
         loop = "blocks" if self.plan.is_resident else "slabs"  # The manual shows these words.
         words = f"{sizes}, {scoring} and {summing}, depth {b.gpu.pipeline_stages} over {loop}"
         return b.finish("attention", words)
+
+    def _store_statistics(self, totals: Sequence[Node], feature_tile: Index) -> None:
+        """All the threads that share a row have its peak and its total. The first stores them."""
+        b = self.b
+        is_first = unproved([Check(b.thread % self.plan.peers, 1), Check(feature_tile, 1)])
+        for own, peak, total in zip(self.sums.rows, self.peaks, totals):
+            (row,), exists = self.rows.apply((own,))
+            offsets = self.statistics({**self.at, self.row: row})
+            for offset, value in zip(offsets, (b.get(peak), total)):
+                b.store(self.nest.buffers[0], offset, value, exists + is_first)
 
     def _by_key_blocks(self, count: Index) -> None:
         b, time = self.b, Times.of(self.b.gpu).shared_read
         k = in_tiles(self.head_dim.extent, self.scoring.kc).const_dim(0, 0)
         self.queries.store(self.queries.fetch(self.rows, k))
         with b.pipeline(count, INTERVAL) as i:
-            block = self.blocks.const_dim(0, i)
+            block = self.blocks.const_dim(0, self.first_block + i)
             bring(b, Staged(self.keys, block, k), Staged(self.values, self.features, block))
             with b.phase(time):
                 dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
@@ -225,7 +248,7 @@ class _Attention(Heads):
         b, kc = self.b, self.summing.kc
         k = in_tiles(self.head_dim.extent, self.scoring.kc)
         with b.loop(count) as i:
-            block = self.blocks.const_dim(0, i)
+            block = self.blocks.const_dim(0, self.first_block + i)
             dots = Sums(b, self.scoring, self.queries.tile.run, self.keys.tile.run)
             multiply(dots, Staged(self.queries, self.rows, k), Staged(self.keys, block, k))
             weights = self._shared(dots, self._weights(dots, block))

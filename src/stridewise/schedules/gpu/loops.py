@@ -18,7 +18,7 @@ from stridewise.ir.stages import Reduce, find, inside, reduce
 from stridewise.kernel.gpu.builder import GpuBuilder, segments
 from stridewise.kernel.gpu.chip import VECTOR_BYTES, Gpu
 from stridewise.kernel.ir import Kernel, Lane
-from stridewise.schedules.gpu.teams import LONG_SIZE, Formation, Team, combined
+from stridewise.schedules.gpu.teams import FEW_STEPS, LONG_SIZE, Formation, Team, combined
 from stridewise.schedules.operands import memory_order, with_weights_along
 from stridewise.schedules.reductions import with_reductions_done
 
@@ -66,6 +66,10 @@ def schedule_loops(nest: Nest, gpu: Gpu) -> Kernel:
     walks = [elements, *map(_walk_of, totals)]
     steps = max(estimate(product(walk.shape), LONG_SIZE) for walk in walks)
     is_interleaved = bool(totals) and _rows_are_adjacent(rows, totals)
+    if any(not total.variables.isdisjoint(elements.loops) for total in totals):
+        # Each element has a reduction of its own, so a member should take only one vector.
+        steps = max(steps, estimate(product(elements.shape), LONG_SIZE) * FEW_STEPS)
+        is_interleaved = False
     formation = Formation.choose(product(extents(rows)), steps, is_interleaved)
 
     across = _Walk(rows)

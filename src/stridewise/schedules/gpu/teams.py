@@ -17,7 +17,9 @@ LONG_SIZE = 2048
 _THREADS = 256
 _RADIX = 16
 """How many values a thread combines after each barrier."""
-_FEW_STEPS, _WINDOW, _MANY_STEPS = 8, 64, 4096
+FEW_STEPS = 8
+"""A team is large enough if each member takes this many steps."""
+_WINDOW, _MANY_STEPS = 64, 4096
 _BUSY_THREADS = 1 << 15
 """About this many threads keep a large GPU busy."""
 _COALESCED = 16
@@ -39,7 +41,7 @@ class Formation(NamedTuple):
     def choose(rows: Index, steps: int, is_interleaved: bool) -> Formation:
         """The formation for rows that would each take one thread `steps` steps."""
         count = _power_of_two(estimate(rows)) if isinstance(rows, int) else _THREADS
-        size = min(_power_of_two(steps // _FEW_STEPS), _THREADS)
+        size = min(_power_of_two(steps // FEW_STEPS), _THREADS)
         if is_interleaved:
             threads_a_row = _BUSY_THREADS // max(estimate(rows), 1)
             wanted = _power_of_two(threads_a_row) if steps > _WINDOW else 0

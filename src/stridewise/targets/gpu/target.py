@@ -11,18 +11,20 @@ from typing import Self
 from stridewise.coords import Index, product, substitute, variables
 from stridewise.coords.arithmetic import unwrapped_parts
 from stridewise.coords.loops import estimate, extents, loop_variables
-from stridewise.ir.nests import Launch, Nests
+from stridewise.ir.nests import Launch, Nest, Nests
 from stridewise.ir.program import Value
 from stridewise.ir.scalar import Apply, IndexValue, Node, walk
 from stridewise.kernel.gpu.chip import Gpu
 from stridewise.kernel.ir import Kernel
 from stridewise.kernel.math.f32 import expand_in_f32
+from stridewise.passes.nests.split_keys import KeySplit
 from stridewise.passes.stages.split_reductions import KSplitter
 from stridewise.runtime.executable import Part, Runner
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.plan import Plan
 from stridewise.schedules.gpu import schedule
 from stridewise.schedules.gpu.gemm import best_k_split
+from stridewise.schedules.gpu.key_splits import best_key_split
 from stridewise.support.debug_hooks import record
 from stridewise.targets.gpu.chips import find_gpu
 from stridewise.targets.options import PassOptions
@@ -44,6 +46,9 @@ class GpuTarget(Target):
 
     def k_splitter(self, options: PassOptions) -> KSplitter:
         return functools.partial(best_k_split, gpu=self.chip)
+
+    def key_split(self, nest: Nest) -> KeySplit | None:
+        return best_key_split(nest, self.chip)
 
     @property
     def loop_budget(self) -> int | None:

@@ -58,7 +58,8 @@ def _bundled(launch: Launch, members: list[Value]) -> tuple[Launch, Launch]:
     joined: Node = const(0, word)
     for source, member, start in zip(sources[1:], members, starts):
         joined |= _recast(load(source, i - start, unproved([Check(i - start, member.size)])), word)
-    joining = Launch(Nest(tuple(sources), (i,), i, joined), (bundle, *members), launch.origins)
+    copy = Nest(tuple(sources), (i,), i, joined)
+    joining = Launch(copy, (bundle, *members), launch.origins, runs=launch.runs)
 
     buffers = dict(zip(launch.tensors, launch.nest.buffers))
     moved = {buffers.pop(member): start for member, start in zip(members, starts)}
@@ -72,7 +73,7 @@ def _bundled(launch: Launch, members: list[Value]) -> tuple[Launch, Launch]:
 
     value = rewrite(launch.nest.value, redirect)
     nest = replace(launch.nest, buffers=tuple(buffers.values()), value=value)
-    return joining, Launch(nest, tuple(buffers), launch.origins)
+    return joining, replace(launch, nest=nest, tensors=tuple(buffers))
 
 
 def _recast(x: Node, dtype: DType) -> Node:
