@@ -126,6 +126,18 @@ def test_a_text_has_the_same_bits_beside_any_other(decoder, length: int) -> None
     assert_same_bits(results[1:], results[:1] * 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [4, 6, 16])
+def test_so_has_a_text_whose_step_takes_one_token(heads: int) -> None:
+    query, (_, pools, table, mask) = randn(2, heads, 1, 64), padded_rows(1, 700, 40, 700)
+    shapes = [None, None, *[{1: Dim("keys")}] * 2]
+    compiled = sw.compile(paged, (query, pools, table, mask), dynamic_shapes=shapes, check=False)
+    narrow = query, pools, table[:, -64:].clone(), mask[:, -64:].clone()
+
+    assert_close(on_any_threads(compiled, *narrow), in_f64(paged, *narrow))
+    assert_same_bits(compiled(query, pools, table, mask)[0], compiled(*narrow)[0])
+
+
 def test_parts_with_no_finite_score() -> None:
     cases = hostile_cases(keys=300, depth=64)
     compiled = sw.compile(both_spellings, tuple(cases[0]), strict=True, check=False)

@@ -41,8 +41,7 @@ def schedule_attention(nest: Nest, chip: Chip) -> Kernel:
         at, top = dict(zip(heads.heads + heads.repeats, place)), block * packed.block_rows
         if are_few is not const(False, boolean):
             with b.when(are_few):
-                repeat = (heads.repeats or [b.placeholder(1)])[-1]
-                InPlace(b, heads, chip, repeat).task(at, top, packed.block_rows)
+                InPlace(b, heads, chip).task(at, top, packed.block_rows)
         if are_few is not const(True, boolean):
             with b.when(~are_few):
                 with b.once_for(task // product(per_head)):

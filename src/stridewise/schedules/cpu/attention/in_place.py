@@ -6,7 +6,7 @@ import math
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, minimum
-from stridewise.coords.loops import estimate
+from stridewise.coords.loops import estimate, static_factor
 from stridewise.dtypes import boolean, f32
 from stridewise.ir.nests import Load, load
 from stridewise.ir.scalar import Node, const, fma, index_value, select, substitute
@@ -26,7 +26,8 @@ from stridewise.schedules.cpu.microkernel import store_accumulators, with_checks
 from stridewise.schedules.heads import Heads
 from stridewise.schedules.operands import contiguous_reads, pack_rows, sums_of_lanes
 
-FEW_QUERIES = 2
+FEWEST_KEYS_A_PART = 128
+_FEW_QUERIES, _LARGEST_GROUP = 2, 8
 _MOST_HEADS = 7
 _MOST_VECTORS = 8
 _UNROLLED = 16
@@ -35,8 +36,19 @@ _KEYS_AHEAD = 16
 
 def has_few_queries(heads: Heads, chip: Chip) -> Node:
     if can_read_in_place(heads, chip):
-        return index_value(heads.row.extent) <= FEW_QUERIES
+        return index_value(heads.row.extent) <= most_rows_in_place(heads)
     return const(False, boolean)
+
+
+def most_rows_in_place(heads: Heads) -> int:
+    """The heads that share keys may have been merged into the rows, and still count as one query.
+
+    That holds wherever the keys may be split, so that a text rounds alike whether they are or not.
+    """
+    rows, keys = heads.row.extent, heads.position.extent
+    has_few_keys = coords.at_most(keys, FEWEST_KEYS_A_PART) or coords.at_most(keys, rows)
+    group = 1 if heads.repeats or has_few_keys else static_factor(rows)
+    return _FEW_QUERIES * (group if group <= _LARGEST_GROUP else 1)
 
 
 def can_read_in_place(heads: Heads, chip: Chip) -> bool:
@@ -52,9 +64,8 @@ def can_read_in_place(heads: Heads, chip: Chip) -> bool:
 
 
 class InPlace(OnlineSoftmax):
-    def __init__(self, b: KernelBuilder, heads: Heads, chip: Chip, repeat: Var) -> None:
-        """Neighbours along `repeat` make a group."""
-        lanes, self.repeat = chip.lanes(f32), repeat
+    def __init__(self, b: KernelBuilder, heads: Heads, chip: Chip) -> None:
+        lanes, self.repeat = chip.lanes(f32), (heads.repeats or [heads.row])[-1]
         self.group = max(n for n in range(1, _MOST_HEADS + 1) if self.repeat.extent % n == 0)
         """How many heads read the keys together."""
         vectors = estimate(heads.feature.extent) // lanes
@@ -67,13 +78,12 @@ class InPlace(OnlineSoftmax):
 
     def task(self, at: Place, top: Index, most_rows: int) -> None:
         """The task of a group's first head does the work of the others too."""
-        b, heads, head = self.b, self.heads, at.get(self.repeat, 0)
-        with (
-            b.when(index_value(head % self.group) <= 0),
-            b.loop(minimum(top + most_rows, heads.row.extent), top) as row,
-        ):
-            first = head // self.group * self.group
-            self.attend_together({**at, heads.row: row}, first, self.all_keys)
+        b, heads = self.b, self.heads
+        with b.loop(minimum(top + most_rows, heads.row.extent), top) as row:
+            place = {**at, heads.row: row}
+            head = place[self.repeat]
+            with b.when(index_value(head % self.group) <= 0):
+                self.attend_together(place, head // self.group * self.group, self.all_keys)
 
     def attend_together(self, at: Place, first: Index, keys: Keys) -> None:
         """The group that begins at `first`."""

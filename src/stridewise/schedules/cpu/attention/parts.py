@@ -7,21 +7,25 @@ parts however long its neighbours are.
 from __future__ import annotations
 
 from stridewise.coords import at_most, minimum, product, round_up
-from stridewise.coords.loops import estimate, extents, static_factor
+from stridewise.coords.loops import estimate, extents
 from stridewise.ir.nests import Nest
 from stridewise.ir.stages import AttendToPart
 from stridewise.kernel.builder import KernelBuilder
 from stridewise.kernel.ir import Kernel
 from stridewise.passes.nests.split_keys import KeySplit
-from stridewise.schedules.cpu.attention.in_place import FEW_QUERIES, InPlace, can_read_in_place
+from stridewise.schedules.cpu.attention.in_place import (
+    FEWEST_KEYS_A_PART,
+    InPlace,
+    can_read_in_place,
+    most_rows_in_place,
+)
 from stridewise.schedules.cpu.attention.softmax import Keys
 from stridewise.schedules.cpu.chip import Chip
 from stridewise.schedules.heads import Heads
 
-_FEWEST_KEYS, _PART_ELEMENTS = 128, 1 << 14
+_PART_ELEMENTS = 1 << 14
 """A part takes a few microseconds, which pays for a barrier and for its partial results."""
 _ENOUGH_HEADS = 64
-_LARGEST_GROUP = 8
 
 
 def best_key_split(nest: Nest, chip: Chip) -> KeySplit | None:
@@ -30,16 +34,14 @@ def best_key_split(nest: Nest, chip: Chip) -> KeySplit | None:
     if has_enough or heads.sees_no_key_past_its_row or not can_read_in_place(heads, chip):
         return None
     elements = estimate(heads.head_dim.extent + heads.feature.extent)
-    length = estimate(round_up(max(_PART_ELEMENTS // elements, 1), _FEWEST_KEYS))
-    # The heads that share keys may have been merged into the rows.
-    group = 1 if heads.repeats else static_factor(heads.row.extent)
-    return KeySplit(length, heads.row, FEW_QUERIES * (group if group <= _LARGEST_GROUP else 1))
+    length = estimate(round_up(max(_PART_ELEMENTS // elements, 1), FEWEST_KEYS_A_PART))
+    return KeySplit(length, heads.row, most_rows_in_place(heads))
 
 
 def schedule_parts(nest: Nest, attend: AttendToPart, chip: Chip) -> Kernel:
     b = KernelBuilder(nest.buffers, chip.expand)
     heads = Heads(b, nest)
-    in_place, keys = InPlace(b, heads, chip, heads.row), heads.position.extent
+    in_place, keys = InPlace(b, heads, chip), heads.position.extent
     outer = [v for v in heads.heads if v is not attend.part]
     tasks = *extents(outer), attend.part.extent, heads.row.extent // in_place.group
     steps = in_place.group * attend.length * heads.head_dim.extent
