@@ -153,7 +153,7 @@ class Operands:
         b, weights, width = self.b, self.weights, self.layout.nr
         assert weights
         stream = weights.stream.buffer
-        ahead = self.chip.prefetch_bytes // stream.dtype.itemsize
+        ahead = weights.rows_in(self.chip.prefetch_bytes) * width
         start = b.bind(weights.start(self.in_panel(task, k_block)) + task.left + ahead)
 
         def prefetch(strip: Index, length: int) -> None:

@@ -85,9 +85,12 @@ def gemv(
         """Add `count` steps of the inner axis from `first` on, to the chains by turns."""
         corner = {**place, inner: first, weights.column: left}
         start = coords.substitute(coords.substitute(stream.offset, at), corner)
-        runs, run = (1, count * width) if tile.nr == width else (count, tile.nr)
-        for i in range(runs):
-            prefetch(stream.buffer, start + i * width, run, chip.prefetch_bytes)
+        if tile.nr == width:
+            prefetch(stream.buffer, start, count * width, chip.prefetch_bytes)
+        else:  # A slice has one line in each row, and the others are not its to fetch.
+            ahead = weights.rows_in(chip.prefetch_bytes)
+            for i in range(ahead, ahead + count):
+                b.prefetch(stream.buffer, start + i * width)
         steps = [{**place, inner: first + i, **part} for i in range(count) for part in in_word]
         codes = paired_codes(start, count) if in_pairs else plain_codes(steps)
         if len(rows) == 1 and not word_axes:  # There are registers to load them all first.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from stridewise import coords
 from stridewise.coords import Index, Var, ceil_div, flatten, product
-from stridewise.coords.loops import extents, trip_count
+from stridewise.coords.loops import estimate, extents, trip_count
 from stridewise.dtypes import f32
 from stridewise.ir.nests import Load, load
 from stridewise.ir.quantized import QuantizedOperand
@@ -84,6 +84,10 @@ class Panels:
     """The packed form of other reads that go with the operand, such as its groups' scales."""
     steps_per_read: int
     """How many steps of K an element of the stream serves."""
+
+    def rows_in(self, size: int) -> int:
+        """How many whole rows of a panel the stream has in `size` bytes."""
+        return size // (estimate(self.column.extent) * self.stream.dtype.itemsize)
 
     def start(self, at: Mapping[Var, Index]) -> Index:
         """The stream's offset where the variables that `at` leaves open are zero."""
