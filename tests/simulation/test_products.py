@@ -11,6 +11,7 @@ import stridewise as sw
 from simulation.device import Simulated
 from simulation.programs import CHIPS, DEPTHS, Case, convolution, linear
 from simulation.sweep import trial
+from stridewise.coords import evaluate
 from stridewise.kernel import ir
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -206,3 +207,18 @@ def test_tf32_is_only_used_on_request() -> None:
 def test_a_bad_option_is_refused_with_the_good_ones(target: str) -> None:
     with pytest.raises(sw.UnsupportedError, match="depth1, depth2, depth3, depth4"):
         sw.compile(ODD["gemm"].program, target=target)
+
+
+@pytest.mark.parametrize("weights", [None, pytest.param("int4", marks=pytest.mark.slow)])
+def test_a_single_dynamic_row_has_a_kernel_of_its_own(weights: str | None) -> None:
+    model, x = torch.nn.Linear(1024, 64), torch.randn(2, 1024)
+    options = {"dynamic_shapes": [{0: torch.export.Dim("rows")}], "weights": weights}
+    device, on_cpu = Simulated(model, (x,), "webgpu", **options), sw.compile(model, (x,), **options)
+    plan = device.compiled.executable.parts[0].run.plan
+
+    assert kinds(device.compiled) == ["gemm", "reduce"]
+    assert device.compiled.report.weight_bytes < 1.2 * on_cpu.report.weight_bytes
+    for rows, running in (2, [True, False]), (1, [False, True]), (0, [False, False]):
+        assert_close(device.compiled(x[:rows]), on_cpu(x[:rows]))
+        sizes = device.compiled.caller.latest_sizes
+        assert [evaluate(step.work[0], sizes) > 0 for step in plan.steps] == running

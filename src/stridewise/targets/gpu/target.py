@@ -25,6 +25,7 @@ from stridewise.runtime.plan import Plan
 from stridewise.schedules.gpu import schedule
 from stridewise.schedules.gpu.gemm import best_k_split
 from stridewise.schedules.gpu.key_splits import best_key_split
+from stridewise.schedules.gpu.single_rows import with_single_row
 from stridewise.support.debug_hooks import record
 from stridewise.targets.gpu.chips import find_gpu
 from stridewise.targets.options import PassOptions
@@ -72,6 +73,8 @@ class GpuTarget(Target):
     def generate(self, nests: Nests, options: PassOptions, prefix: str) -> Part:
         gpu = replace(self.chip, expand=self.expand)
         kernel_of = functools.cache(lambda nest: schedule(nest, gpu))
+        launches = (x for launch in nests.launches for x in with_single_row(launch, kernel_of))
+        nests = replace(nests, launches=tuple(launches))
         functions: list[GpuFunction] = []
 
         @functools.cache
