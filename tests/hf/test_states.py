@@ -77,6 +77,18 @@ def test_a_copy_of_the_cache_passes_to_eager_and_back(kind):
     assert_close(torch.cat(logits, 1), model(ids, use_cache=False).logits[:, 6:], TOLERANCE)
 
 
+def test_a_step_has_a_bounded_number_of_tokens(monkeypatch):
+    model, adapter = stepped("window")
+    texts, step = models.tokens(5, 4).tolist(), mock.Mock(wraps=adapter.engine.module.step)
+    monkeypatch.setattr("stridewise.generation.engine._STEP_TOKENS", 9)
+    monkeypatch.setattr(adapter.engine.module, "step", step)
+
+    found = adapter.engine.start(5).extend(texts)
+
+    assert_close(torch.tensor(found), last_logits(model, texts), TOLERANCE)
+    assert [x.args[0].shape for x in step.call_args_list] == [(2, 4), (2, 4), (1, 4)]
+
+
 def test_a_window_keeps_only_its_window():
     model, adapter = stepped("window")
     text, cache, sizes = models.tokens(1, 600), adapter.functions.new_cache(), []

@@ -19,6 +19,7 @@ from webgpu.conftest import native  # noqa: F401
 import stridewise as sw
 from stridewise import hf
 from stridewise.cli import main
+from stridewise.generation.engine import Engine
 from stridewise.hf.steps import compile_engine
 from vendors.conftest import EMULATED
 from vendors.test_state import gpu  # noqa: F401
@@ -140,6 +141,19 @@ def test_a_file_for_the_cpu_is_loaded_for_a_gpu(gpu):  # noqa: F811
 
     assert task.generate("ab", max_new_tokens=4) == expected("llama", "ab", max_new_tokens=4)
     assert gpu.moved()
+
+
+@slow
+def test_steps_that_write_their_states_are_loaded_for_the_cpu(tmp_path):
+    model = build("convolution and attention")
+    engine = compile_engine(model, target="cuda")
+    engine.module.save(tmp_path / "a.sw")
+    rows = Engine(sw.load(tmp_path / "a.sw", target="cpu"), engine.layout).start(1)
+
+    rows.extend([[7, 8, 9]]), rows.select([0, 0]), rows.extend([[10], [11]])
+
+    assert_follows(model, rows.extend([[5], [6]]), [[7, 8, 9, 10, 5], [7, 8, 9, 11, 6]])
+    assert engine.form.writes_states
 
 
 @slow
