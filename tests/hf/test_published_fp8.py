@@ -315,6 +315,9 @@ def test_a_plain_checkpoint_that_is_not_whole(tmp_path):
     as_bin(tmp_path, {key: x for key, x in tensors.items() if key != DOWN})
     with pytest.warns(UserWarning, match=f"lacks '{DOWN}': random values"):
         hf.load(tmp_path)
+    for task in ("generate", "embed"):
+        with pytest.raises(sw.InputError, match=f"lacks the tensor '.*{DOWN[6:]}'"):
+            hf.export(tmp_path, tmp_path / "task.sw", task=task)
     whole = (path := tmp_path / "pytorch_model.bin").read_bytes()
     for content in (b"", b"version of a Git LFS pointer", whole[:999], whole[:-999]):
         path.write_bytes(content)

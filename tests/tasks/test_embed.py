@@ -21,7 +21,8 @@ from sentence_transformers.sentence_transformer import modules
 import stridewise as sw
 from stridewise import hf
 from stridewise.cli import main
-from stridewise.hf.exporters.sentence_model import preprocessing
+from stridewise.hf.exporters.sentence_model import preprocessing, read_sentence_model
+from stridewise.hf.exporters.source import Source
 from stridewise.saving import container
 from stridewise.tasks import embed
 from stridewise.tasks.preprocessor import Preprocessor
@@ -179,6 +180,14 @@ def test_a_plain_model_gets_what_sentence_transformers_give_it(decoder):
     assert task.report["forward"].error < 1e-5
     with pytest.raises(sw.InputError, match="Text 1, counting from 0, has no tokens"):
         task.embed(["fox", ""])
+
+
+def test_a_checkpoint_may_lack_the_pooler_which_no_vector_depends_on(tmp_path):
+    sentence_models.network(transformers.BertForMaskedLM).save_pretrained(tmp_path)
+    sentence_models.tokenizer(frames=True).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="lacks 'pooler"):
+        model = read_sentence_model(Source(tmp_path))
+    assert_near(model.encode(texts(3)), SentenceTransformer(str(tmp_path)).encode(texts(3)))
 
 
 @pytest.mark.parametrize(

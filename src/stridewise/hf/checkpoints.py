@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
 import json
 import os
@@ -40,29 +41,33 @@ from stridewise.torch_private import parameter_dict
 from stridewise.weights import nibbles
 from stridewise.weights.formats import LINEAR_INT4, SHORTEST_ROW, Quantized, Storage
 
+UNUSED_BY_TASKS = "pooler.*"
+"""What a masked language model's checkpoint lacks when it is read as a plain encoder."""
+
 
 def read_model(
-    name_or_path: str | os.PathLike[str], options: Mapping[str, Any] = {}
+    name_or_path: str | os.PathLike[str], options: Mapping[str, Any] = {}, may_lack: str = "*"
 ) -> tuple[Any, torch.dtype | None]:
     """The model, which computes in f32, and a type that holds its other matrices exactly.
 
     The type is None unless the checkpoint is quantized and has all the rest in one of 16 bits.
     Matrices that a compile with `options` will round stay in the file, and are widened when read.
+    `may_lack` is a pattern of the tensors that may be drawn at random if they are missing.
     """
-    model, exact_type = read_for_rounding(name_or_path, options)
+    model, exact_type = read_for_rounding(name_or_path, options, may_lack)
     if _types_to_keep(options):
         widen_when_read(model)
     return model, exact_type
 
 
 def read_for_rounding(
-    name_or_path: str | os.PathLike[str], options: Mapping[str, Any]
+    name_or_path: str | os.PathLike[str], options: Mapping[str, Any], may_lack: str = "*"
 ) -> tuple[Any, torch.dtype | None]:
     """As `read_model`, but those matrices are parameters in 16 bits: the model cannot run yet."""
     name = os.fspath(name_or_path)
     try:
         with _matrices_kept_in(_types_to_keep(options)):
-            return _read(name)
+            return _read(name, may_lack)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the checkpoint {name}: {error}") from error
 
@@ -80,7 +85,7 @@ def reading_for_others() -> Iterator[None]:
         # `_read` comes back here, and asks for the loading info.
         if threading.get_ident() != thread or how.get("output_loading_info"):
             return original.__func__(kind, name, *args, **how)
-        return _read(os.fspath(name), kind, **how)[0]
+        return _read(os.fspath(name), UNUSED_BY_TASKS, kind, **how)[0]
 
     with tracing:
         base = transformers.PreTrainedModel
@@ -146,7 +151,7 @@ def _save_widened(model: Any, *args: Any, state_dict: Tensors | None = None, **h
     return type(model).save_pretrained(model, *args, state_dict=tensors, **how)
 
 
-def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | None]:
+def _read(name: str, may_lack: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | None]:
     """`how` holds options of `from_pretrained`."""
     folder = how.get("subfolder") or ""
     file = functools.partial(
@@ -164,7 +169,7 @@ def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | N
     how |= {"dtype": torch.float32, "output_loading_info": True}
     declarations, tensors = _take_declarations(config), _tensors(name, config, file)
     if not declarations and not any(map(is_coded, tensors, tensors.values())):
-        return _read_plain(name, kind, how), None
+        return _read_plain(name, may_lack, kind, how), None
     schemes = declared_schemes(declarations)
     if file(ADAPTER_CONFIG_NAME) or (how.get("adapter_kwargs") or {}).get("_adapter_model_path"):
         raise UnsupportedError(f"{name} is quantized, and cannot be loaded with an adapter.")
@@ -181,7 +186,7 @@ def _read(name: str, kind: Any = None, **how: Any) -> tuple[Any, torch.dtype | N
     return model.eval(), others.pop() if others in ({torch.bfloat16}, {torch.float16}) else None
 
 
-def _read_plain(name: str, kind: Any, how: Mapping[str, Any]) -> Any:
+def _read_plain(name: str, may_lack: str, kind: Any, how: Mapping[str, Any]) -> Any:
     try:
         with only_plain_tensors():
             model, outcome = kind.from_pretrained(name, **how)
@@ -189,7 +194,10 @@ def _read_plain(name: str, kind: Any, how: Mapping[str, Any]) -> Any:
         # PyTorch's message goes on to advise loading the file unsafely.
         cause = str(error).partition(". ")[0] or "a file is empty"
         raise InputError(f"Cannot read the weights of {name}: {cause}. Are they whole?") from error
-    if missing := sorted(outcome["missing_keys"]):  # The commands silence `transformers`' report.
+    missing = sorted(outcome["missing_keys"])
+    if needed := [key for key in missing if not fnmatch.fnmatchcase(key, may_lack)]:
+        raise InputError(f"The checkpoint {name} lacks the tensor '{needed[0]}'.")
+    if missing:  # The commands silence `transformers`' report.
         others = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
         warnings.warn(f"{name} lacks '{missing[0]}'{others}: random values stand in.", stacklevel=1)
     return model.eval()

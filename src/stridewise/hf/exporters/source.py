@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from stridewise.errors import InputError, SizeError, UnsupportedError
-from stridewise.hf.checkpoints import read_model
+from stridewise.hf.checkpoints import UNUSED_BY_TASKS, read_model
 from stridewise.saving import Compiled
 from stridewise.support.debug_hooks import log
 from stridewise.tasks.text import checked_text, load_tokenizer
@@ -58,7 +58,7 @@ class Source:
         """The `transformers` model. One that is read here computes in f32, as from `hf.load`."""
         if self.given is None:
             log.info("loading the model")
-            model, self.exact_type = read_model(self.name, self._options)
+            model, self.exact_type = read_model(self.name, self._options, UNUSED_BY_TASKS)
             return model
         if not isinstance(self.given, transformers.PreTrainedModel):
             raise InputError(
