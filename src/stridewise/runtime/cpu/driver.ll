@@ -163,12 +163,13 @@ define internal i1 @calls_on(i64 %ticket, i64 %thread, i64 %seen) {
   ret i1 %both
 }
 
-; Spin for the next ticket that calls on a thread. Returns %seen if %patience runs out first.
-define internal i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 %patience) {
+; Spin for the next ticket that calls on a thread. Returns %seen if none has come when its spins,
+; which count on from %spun, reach %patience.
+define internal i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 %spun, i64 %patience) {
 entry:
   br label %look
 look:
-  %spins = phi i64 [0, %entry], [%next, %wait]
+  %spins = phi i64 [%spun, %entry], [%next, %wait]
   %ticket = load atomic i64, ptr %pool seq_cst, align 8
   %is_called = call i1 @calls_on(i64 %ticket, i64 %thread, i64 %seen)
   br i1 %is_called, label %called, label %wait
@@ -314,7 +315,8 @@ done:
 }
 
 ; Do a member's part of a phase: its own share, then its neighbours'. It lingers after each that has
-; nothing left, so a balanced phase is over after a few visits, and yet every share is reached.
+; nothing left, so a balanced phase is over after a few visits, and yet every share is reached. Its
+; spins add up over the visits, so that it yields in time to a preempted holder of a slice.
 define internal void @take_part(ptr %pool, i64 %ticket, i64 %thread) {
 entry:
   %latest = alloca ptr
@@ -324,6 +326,7 @@ entry:
   br label %visit
 visit:
   %owner = phi i64 [%thread, %entry], [%neighbour, %move_on]
+  %spun = phi i64 [0, %entry], [%spins, %move_on]
   %count = call i64 @drain(ptr %pool, i64 %ticket, i64 %owner, i64 %thread, ptr %latest)
   %found_none = icmp eq i64 %count, 0
   br i1 %found_none, label %linger, label %report
@@ -333,10 +336,12 @@ report:
   %is_last = icmp eq i64 %before, %count
   br i1 %is_last, label %finish, label %move_on
 linger:
-  %newest = call i64 @next_ticket(ptr %pool, i64 0, i64 %ticket, i64 16)
+  %patience = add i64 %spun, 16
+  %newest = call i64 @next_ticket(ptr %pool, i64 0, i64 %ticket, i64 %spun, i64 %patience)
   %is_open = icmp eq i64 %newest, %ticket
   br i1 %is_open, label %move_on, label %done
 move_on:
+  %spins = phi i64 [%spun, %report], [%patience, %linger]
   %following = add i64 %owner, 1
   %wraps = icmp eq i64 %following, %team
   %neighbour = select i1 %wraps, i64 0, i64 %following
@@ -357,7 +362,7 @@ entry:
   br label %wait
 wait:
   %seen = phi i64 [0, %entry], [%seen, %sleep], [%ticket, %work]
-  %ticket = call i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 20000)
+  %ticket = call i64 @next_ticket(ptr %pool, i64 %thread, i64 %seen, i64 0, i64 20000)
   %is_idle = icmp eq i64 %ticket, %seen
   br i1 %is_idle, label %sleep, label %work
 sleep:
@@ -379,7 +384,7 @@ entry:
   br label %wait
 wait:
   %seen = phi i64 [%idle, %entry], [%ticket, %work]
-  %ticket = call i64 @next_ticket(ptr %pool, i64 0, i64 %seen, i64 -1)
+  %ticket = call i64 @next_ticket(ptr %pool, i64 0, i64 %seen, i64 0, i64 -1)
   %team = call i64 @team_of(i64 %ticket)
   %has_ended = icmp eq i64 %team, 0
   br i1 %has_ended, label %done, label %work
