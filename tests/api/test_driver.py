@@ -1,5 +1,6 @@
 """How steps are dealt out to threads. The kernels here are Python's, so a test can hold them up."""
 
+import _thread
 import collections
 import ctypes
 import mmap
@@ -16,6 +17,8 @@ from stridewise.runtime.plan import IMMEDIATE
 PATIENCE = 300
 WORDS = 4
 """Of a step with one argument, which is its number."""
+TICKET, UNREPORTED = 0, 16
+"""Words of the driver's `%Pool`."""
 Word = ctypes.c_int64
 Kernel = ctypes.CFUNCTYPE(None, ctypes.POINTER(Word), ctypes.POINTER(Word), Word, Word)
 
@@ -119,6 +122,46 @@ def test_a_worker_that_is_preempted_with_no_work_delays_nobody():
     resumed.set()  # It wakes into a job that is gone, and must still join the next.
     run(team, [step(2)], 2, body)
     assert not arrived.broken
+
+
+def test_threads_that_find_nothing_to_steal_yield_to_the_one_with_work():
+    """It matters where there are more threads than cores. Here no worker ever starts."""
+    team, threads, yields = pool.Pool(), 200, []
+    team._size = threads
+
+    @ctypes.CFUNCTYPE(ctypes.c_int)
+    def yield_core():
+        yields.append(None)
+        return 0
+
+    def take_all_but_the_last_share(number, scratch, begin, end):
+        if begin == 0:
+            words, others = np.ctypeslib.as_array(team._words), np.arange(1, threads - 1)
+            words[pool._MEMBERS + pool._MEMBER_WORDS * others] = words[TICKET] | 31
+            words[UNREPORTED] -= others.size
+
+    team._words[pool._FUNCTIONS] = ctypes.cast(yield_core, ctypes.c_void_p).value
+    run(team, [step(threads)], threads, take_all_but_the_last_share)
+    assert len(yields) >= threads // 10
+
+
+def test_workers_need_none_of_the_threads_that_gevent_replaces(monkeypatch):
+    monkeypatch.delattr(threading, "Thread")
+    monkeypatch.delattr(_thread, "start_new_thread")
+    both = threading.Barrier(2)
+    run(pool.Pool(), [step(2)], 2, lambda *_: both.wait(PATIENCE))
+    assert not both.broken
+
+
+def test_a_second_thread_for_a_member_leaves():
+    """A Ctrl-C can come after a thread has started, and before it is counted."""
+    team, both = pool.Pool(), threading.Barrier(2)
+    run(team, [step(2)], 2, lambda *_: both.wait(PATIENCE))
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool._driver().address("become_member"))
+    second = threading.Thread(target=start, args=[team._member(1)], daemon=True)
+    second.start()
+    second.join(PATIENCE)
+    assert not second.is_alive()
 
 
 def test_every_member_of_a_large_team_is_woken():

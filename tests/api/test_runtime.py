@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -16,8 +15,7 @@ from oracle import assert_close, assert_same_bits, every_thread_working
 from torch import nn, randn
 
 import stridewise as sw
-from stridewise.runtime.cpu import runner
-from stridewise.runtime.cpu.pool import Pool
+from stridewise.runtime.cpu import pool, runner
 
 SHAPE = 3, 3, 20, 20
 
@@ -138,8 +136,8 @@ def test_a_forked_child_can_call(compiled: sw.Compiled) -> None:
 
 @pytest.fixture
 def new_pool(monkeypatch) -> None:
-    pool = Pool()
-    monkeypatch.setattr(runner, "shared_pool", lambda: pool)
+    team = pool.Pool()
+    monkeypatch.setattr(runner, "shared_pool", lambda: team)
     monkeypatch.setattr(runner, "quota_cores", lambda: 2)
 
 
@@ -147,30 +145,10 @@ def new_pool(monkeypatch) -> None:
 def test_a_system_that_refuses_threads_only_slows_a_call() -> None:
     x = randn(1 << 20)
     compiled = sw.compile(torch.neg, (x,), threads=2, check=False)  # Checking starts workers.
-    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError) as start:
+    with mock.patch.object(pool, "_start_thread", return_value=False) as start:
         assert_same_bits(compiled(x), -x)
     assert start.called
     assert_same_bits(compiled(x), -x)
-
-
-@pytest.mark.usefixtures("new_pool")
-def test_an_interrupt_never_puts_two_workers_in_one_slot() -> None:
-    x, start, workers = randn(1 << 20), threading.Thread.start, []
-    compiled = sw.compile(torch.neg, (x,), threads=2, check=False)  # Checking starts workers.
-
-    def interrupted(thread: threading.Thread) -> None:
-        workers.append(thread)
-        start(thread)
-        if len(workers) == 1:
-            raise KeyboardInterrupt
-
-    with mock.patch.object(threading.Thread, "start", interrupted):
-        with pytest.raises(KeyboardInterrupt):
-            compiled(x)
-        assert_same_bits(compiled(x), -x)
-    while all(worker.is_alive() for worker in workers):  # The one that came second leaves.
-        workers[0].join(0.01)
-    assert sum(worker.is_alive() for worker in workers) == 1
 
 
 def test_an_interrupt_while_the_arena_grows_leaves_no_stale_address() -> None:

@@ -19,8 +19,9 @@
 ; The first phase is the whole job, for one thread. A team's follow, up to one with no team.
 %Slice = type { i64, i64, i64 }
 ;           step, first unit, the unit after the last. One that only pads a share has no units.
-%Member = type { i64, [15 x i64], i64, ptr, [14 x i64] }
-;           claims on its share; whether it is asleep, the lock that it sleeps on
+%Member = type { i64, [15 x i64], i64, ptr, ptr, i64, i64, [11 x i64] }
+;           claims on its share; whether it is asleep, the lock that it sleeps on, its pool, its
+;           number there, whether a thread has become it
 %Pool = type { i64, ptr, ptr, i64, [12 x i64], i64, [15 x i64], i64, [15 x i64], [16 x ptr], [0 x %Member] }
 ;           ticket, job, open phase, the caller's floating-point mode (such as flushing subnormals,
 ;           which would make bits depend on who ran what); unreported slices; whether a caller has
@@ -357,7 +358,7 @@ done:
 }
 
 ; A worker takes part in each phase whose team it is in, and sleeps if none has come for a while.
-define void @worker_loop(ptr %pool, i64 %thread) {
+define internal void @worker_loop(ptr %pool, i64 %thread) {
 entry:
   br label %wait
 wait:
@@ -371,6 +372,23 @@ sleep:
 work:
   call void @take_part(ptr %pool, i64 %ticket, i64 %thread)
   br label %wait
+}
+
+; Where a new thread starts. After a Ctrl-C, a second may be started for a member. That one leaves.
+define void @become_member(ptr %member) {
+entry:
+  %taken = getelementptr %Member, ptr %member, i64 0, i32 6
+  %before = atomicrmw xchg ptr %taken, i64 1 monotonic
+  %was_free = icmp eq i64 %before, 0
+  br i1 %was_free, label %stay, label %leave
+stay:
+  %identity = getelementptr %Member, ptr %member, i64 0, i32 4
+  %pool = call ptr @pointer(ptr %identity, i64 0)
+  %thread = call i64 @word(ptr %identity, i64 1)
+  call void @worker_loop(ptr %pool, i64 %thread)
+  unreachable
+leave:
+  ret void
 }
 
 define internal void @run_as_team(ptr %pool, ptr %job, ptr %phases) {

@@ -1,8 +1,9 @@
 """The threads that all compiled models share.
 
-Workers are daemon threads that enter `driver.ll` and never return to Python. After a job they spin
-for about half a millisecond, in case another follows, and then sleep on a lock. The locks are the
-interpreter's own C ones, which need no GIL and exist on every system.
+Workers live in `driver.ll` and never run Python. After a job they spin for about half a
+millisecond, in case another follows, and then sleep on a lock. The threads and the locks come from
+the interpreter's C API, which exists on every system. Those of `threading` would not do: gevent and
+eventlet make them coroutines, and a worker would never give control back.
 """
 
 from __future__ import annotations
@@ -83,6 +84,12 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Callable[..., A
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
+def _start_thread(member: int) -> bool:
+    """Whether the system had a thread to give."""
+    start = _python_function("PyThread_start_new_thread", ctypes.c_long, _pointer, _pointer)
+    return bool(start(_driver().address("become_member"), member) != -1)
+
+
 class Pool:
     def __init__(self) -> None:
         self._run: Callable[[int, int], int] = ctypes.CFUNCTYPE(_word, _pointer, _pointer)(
@@ -92,12 +99,11 @@ class Pool:
             _word, _pointer, _pointer, _word, _word, _pointer, _pointer
         )(_driver().address("perform"))
         self._spawning = threading.RLock()
-        self._workers: dict[int, threading.Thread] = {}
         self._size = 1
         # Never freed: the workers outlive everything that Python could tie it to.
         allocate = _python_function("PyMem_RawCalloc", _pointer, ctypes.c_size_t, ctypes.c_size_t)
         words = _MEMBERS + MAX_THREADS * _MEMBER_WORDS
-        self._address = -(-allocate(words + 16, 8) // 128) * 128
+        self._address: int = -(-allocate(words + 16, 8) // 128) * 128
         self._words = (_word * words).from_address(self._address)
         if sys.platform == "win32":
             yield_core = ctypes.windll.kernel32.SwitchToThread
@@ -127,31 +133,17 @@ class Pool:
     def _grow(self, threads: int) -> None:
         """Start workers. If the system refuses one, the others steal its share."""
         with self._spawning:
-            while self._size < threads and self._spawn():
-                pass
+            while self._size < threads and _start_thread(self._member(self._size)):
+                self._size += 1
 
-    def _spawn(self) -> bool:
-        """Start a worker for the next slot, unless the system has no more threads to give."""
-        number = self._size
-        lock_word = _MEMBERS + number * _MEMBER_WORDS + _LOCK
-        if not self._words[lock_word]:
+    def _member(self, number: int) -> int:
+        """The address of a member, filled in for a thread to become it."""
+        start = _MEMBERS + number * _MEMBER_WORDS
+        if not self._words[lock_word := start + _LOCK]:
             lock = _python_function("PyThread_allocate_lock", _pointer)()
             _python_function("PyThread_acquire_lock", ctypes.c_int, _pointer, ctypes.c_int)(lock, 1)
-            self._words[lock_word] = lock
-        worker_loop = ctypes.CFUNCTYPE(None, _pointer, _word)(_driver().address("worker_loop"))
-
-        def work() -> None:
-            # After a Ctrl-C in `start`, a second worker is spawned for the slot. Only one may stay.
-            if self._workers.setdefault(number, worker) is worker:
-                worker_loop(self._address, number)
-
-        worker = threading.Thread(target=work, name=f"stridewise-{number}", daemon=True)
-        try:
-            worker.start()
-        except RuntimeError:
-            return False
-        self._size = number + 1
-        return True
+            self._words[lock_word : lock_word + 3] = [lock, self._address, number]
+        return self._address + 8 * start
 
 
 @functools.cache
