@@ -2,18 +2,18 @@
 
 One core runs the very slices that the driver would deal out, and times each. The driver's claims
 and thefts are then replayed on those times. Cores are taken not to slow each other: memory never
-saturates, and the clock never drops.
+saturates, and the clock never drops. Calls follow each other at the same sizes, so no worker has to
+be woken, and no table is made for new sizes.
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import heapq
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from unittest import mock
 
 import numpy as np
@@ -57,17 +57,18 @@ define i64 @now() {
 }
 """
 
+_Seconds: TypeAlias = Sequence[Sequence[float]]
+"""Of each slice of a phase, by member."""
+
 
 class _Phase(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("steps", "slices", "team", "length"))
 
 
 class Costs(NamedTuple):
-    """The seconds of each slice of a phase, by member."""
-
-    in_turn: Sequence[Sequence[float]]
+    in_turn: _Seconds
     """When one thread runs the whole share."""
-    stolen: Sequence[Sequence[float]]
+    stolen: _Seconds
     """When the thread has packed and cached nothing for it."""
 
 
@@ -105,35 +106,41 @@ class Simulator:
         self._ballast[:] = 1
 
     def phases(self, call: Callable[[], object]) -> list[Costs]:
-        """The costs of a call's phases. Its model must be set to the number of threads."""
-        found: list[Costs] = []
+        """The costs of a call's phases. Its model must be set to the number of threads.
+
+        Each cost has a call of its own. A phase that ran twice would find its weights cached.
+        """
+        return [*map(Costs, self._call(call, are_stolen=False), self._call(call, are_stolen=True))]
+
+    def _call(self, call: Callable[[], object], are_stolen: bool) -> list[_Seconds]:
+        found: list[_Seconds] = []
 
         def run(job: int, threads: int) -> int:
-            found.extend(self._job(job))
+            found.extend(self._phase(job, phase, are_stolen) for phase in _phases_of(job))
             return (ctypes.c_int64 * 5).from_address(job)[4]  # No assertion has failed.
 
         with mock.patch.object(shared_pool(), "run", run):
             call()
         return found
 
-    def _job(self, job: int) -> list[Costs]:
-        table = ctypes.cast((ctypes.c_int64 * 2).from_address(job)[1], ctypes.POINTER(_Phase))
-        together = itertools.takewhile(lambda x: x.team, (table[i] for i in itertools.count(1)))
-        return [self._phase(job, phase) for phase in [*together] or [table[0]]]
+    def _phase(self, job: int, phase: _Phase, are_stolen: bool) -> _Seconds:
+        ticks = np.zeros((phase.team, phase.length), np.int64)
+        length = 1 if are_stolen and phase.team > 1 else phase.length
+        # Backwards, and after emptying the core's own caches: a member gets its operands from
+        # other cores, and no share prefetches for the next.
+        for begin in reversed(range(0, ticks.size, length)):
+            self._ballast.sum()
+            end = begin + length
+            self._time_slices(job, ctypes.addressof(phase), begin, end, ticks.ctypes.data)
+        seconds: _Seconds = (ticks * self._tick).tolist()
+        return seconds
 
-    def _phase(self, job: int, phase: _Phase) -> Costs:
-        """The phase runs twice, so a model's writes in place must not build on themselves."""
-        time_slices = functools.partial(self._time_slices, job, ctypes.addressof(phase))
-        passes = []
-        for length in (phase.length, 1) if phase.team > 1 else (phase.length,):
-            ticks = np.zeros((phase.team, phase.length), np.int64)
-            # Backwards, and after emptying the core's own caches: a member gets its operands from
-            # other cores, and no share prefetches for the next.
-            for begin in reversed(range(0, ticks.size, length)):
-                self._ballast.sum()
-                time_slices(begin, begin + length, ticks.ctypes.data)
-            passes.append((ticks * self._tick).tolist())
-        return Costs(passes[0], passes[-1])
+
+def _phases_of(job: int) -> list[_Phase]:
+    """A team's, or else the one for working alone."""
+    table = ctypes.cast((ctypes.c_int64 * 2).from_address(job)[1], ctypes.POINTER(_Phase))
+    together = itertools.takewhile(lambda x: x.team, (table[i] for i in itertools.count(1)))
+    return [*together] or [table[0]]
 
 
 def python_seconds(call: Callable[[], object]) -> float:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+import stridewise as sw
 from benchmarks import ops, precision, samples
 from benchmarks.contender import EngineError
 from benchmarks.race import Result, relative_error
 from benchmarks.report import BASELINES, mean_speedup, speedup
-from benchmarks.simulator import BARRIER, VISIT, Costs, replay
+from benchmarks.simulator import BARRIER, VISIT, Costs, Simulator, replay
 
 PEERS = BASELINES["fastest peer"]
 
@@ -98,3 +99,11 @@ def test_the_simulator_steals_as_the_driver_does():
     found = replay(Costs(uneven, [[9, 5, 3], [9, 9, 9]]))
     assert found == pytest.approx(max(1 + VISIT + 5, 4 + 3) + BARRIER, abs=1e-9)
     assert replay(Costs([[1, 2]], [[9, 9]])) == 3
+
+
+def test_the_simulator_runs_each_slice_once_in_a_call():
+    """A slice that ran again would find its operands in a cache, and seem cheap to steal."""
+    x, calls = torch.zeros(1 << 18), []
+    count = sw.compile(lambda x: x.add_(1), (x.clone(),), threads=4, check=False)
+    Simulator().phases(lambda: calls.append(count(x)))
+    assert calls and (x == len(calls)).all()
