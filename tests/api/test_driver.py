@@ -7,11 +7,15 @@ import mmap
 import random
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
-from stridewise.runtime.cpu import phases, pool
+import stridewise as sw
+from stridewise.runtime.cpu import phases, pool, timing
+from stridewise.runtime.cpu.runner import CpuRunner
 from stridewise.runtime.plan import IMMEDIATE
 
 PATIENCE = 300
@@ -173,3 +177,14 @@ def test_every_member_of_a_large_team_is_woken():
         assert not everyone.broken
         while not all(team._words[first :: pool._MEMBER_WORDS][: threads - 1]):  # Asleep.
             time.sleep(0.001)
+
+
+def test_a_clock_that_stands_still_or_goes_back_gives_no_kernel_zero_time():
+    """Apple's ticks every 42 ns, and a profile divides by each kernel's time."""
+    x = np.ones(4, np.float32)
+    (part,) = sw.compile(torch.neg, (torch.ones(4),), check=False).executable.parts
+    profiler = timing.Profiler(part.run.plan)
+    with mock.patch.object(CpuRunner, "__call__"):
+        for profiler._stamps[:] in ([0, 5], [100, 100], [201, 200]):
+            profiler.run([x], {}, 2)
+    assert (profiler.seconds() > 0).all()

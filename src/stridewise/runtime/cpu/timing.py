@@ -48,7 +48,8 @@ class Profiler:
         inputs = [x.copy() if i in written else x for i, x in enumerate(inputs)]
         self._runner(inputs, sizes, NUMPY, threads)
         self._clock.append((time.perf_counter(), int(self._stamps[-1])))
-        self._ticks.append(np.diff(self._stamps))
+        # A step with no units may fall within one tick, and its two stamps may be two cores'.
+        self._ticks.append(np.maximum(np.diff(self._stamps), 1))
 
     def seconds(self) -> Array:
         """For each run but the first, which warms the caches, the time of each step."""
