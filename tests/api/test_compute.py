@@ -201,7 +201,7 @@ def test_a_rotated_matrix_serves_its_other_readers() -> None:
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(37, 37, 32), (5, 300, 80), (50, 17, 6)])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(37, 37, 32), (9, 300, 80), (50, 17, 6)])
 def test_attention_in_pairs(queries, keys, depth, is_causal) -> None:
     def model(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
