@@ -64,6 +64,27 @@ def test_the_arena_is_reused() -> None:
     assert arena(12) == arena(4)
 
 
+def test_an_index_is_checked_once_for_each_range() -> None:
+    def model(short, long, at):
+        same = [x.index_select(0, at[:4].view(-1)) for x in (long, long * 2, long + 1)]
+        return *same, long.index_select(0, at[2:]), short.index_select(0, at[:4].view(-1))
+
+    tables, at = (randn(5), randn(9)), torch.arange(6).flip(0).clamp(max=4)
+    compiled = check(model, *tables, at)
+    assert len(compiled.executable.parts[0].run.plan.error_slots) == 3
+    for position, bad in (0, 9), (0, 5), (5, 9):
+        with pytest.raises(IndexError, match=f"{bad}"):
+            compiled(*tables, at.index_fill(0, torch.tensor(position), bad))
+
+
+def test_a_scatter_in_place_costs_only_its_updates() -> None:
+    def model(table, at, rows):
+        table.index_copy_(0, at, rows)
+
+    compiled = sw.compile(model, (randn(50_000, 8), torch.tensor([3, 7]), randn(2, 8)))
+    assert sum(x.flops + x.bytes for x in compiled.executable.parts[0].run.plan.steps) < 1000
+
+
 def test_what_depends_only_on_weights_is_folded() -> None:
     a, b = randn(20, 30), randn(30, 40)
     compiled = check(lambda x: x @ (a @ b).tanh(), randn(5, 20))

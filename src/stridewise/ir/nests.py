@@ -20,6 +20,7 @@ from stridewise.ir.stages import (
     AttendToPart,
     Element,
     Lookup,
+    Scattered,
     Stage,
     Stores,
     find,
@@ -82,6 +83,11 @@ class Nest:
         """The buffers that are read at data-dependent positions."""
         return frozenset(x.buffer for at in find(Lookup, self.value) for x in find(Load, at.body))
 
+    @property
+    def scatters_in_place(self) -> bool:
+        own = load(self.buffers[0], self.offset)
+        return isinstance(self.value, Scattered) and self.value.base is own
+
     def in_stored_order(self, axes: Iterable[Var]) -> list[Var]:
         """`axes` from the one with the longest steps in the result to that with the shortest."""
         return sorted(axes, key=lambda v: -step_length(self.offset, v))
@@ -133,8 +139,11 @@ class Launch:
         parts = {x.part for x in find(AttendToPart, nest.value)}
         loops = ((*x.variables - parts, *x.axes) for x in find(Aggregate, nest.value))
         inner = sum(map(points, loops))
-        steps = points(nest.axes) + inner
-        sparse = nest.buffers if is_map(nest.value) else nest.gathered
+        visited: Iterable[Var] = nest.axes
+        if nest.scatters_in_place:  # It goes through the updates, and not through their target.
+            visited = *(v for v in nest.axes if v not in nest.value.indices), *nest.value.binds
+        steps = points(visited) + inner
+        sparse = nest.buffers if is_map(nest.value) or nest.scatters_in_place else nest.gathered
         sizes = (
             (minimum(x.size, steps) if buffer in sparse else x.size) * x.dtype.itemsize
             for buffer, x in zip(nest.buffers, self.tensors)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from stridewise import coords
-from stridewise.coords import Index, Var
+from stridewise.coords import Index, Shape, Var
 from stridewise.coords.transforms import Transform
 from stridewise.dtypes import DType, Kind, boolean, i64
 from stridewise.errors import UnsupportedError
@@ -100,6 +100,9 @@ class _Lowering:
         self._used = {x for op in program.operations for x in op.operands} | set(program.results)
         self._views: dict[Value, View] = {}
         self._readers: dict[Value, Reader] = {}
+        self._claims: set[Hashable] = set()
+        self._places: dict[Shape, tuple[Index, ...]] = {}
+        """Coordinates for each shape, in which the operands of checks are compared."""
 
     def read(self, tensor: Value, at: Sequence[Index]) -> Node:
         """The expression for an element of `tensor`, through any number of views."""
@@ -159,16 +162,25 @@ class _Lowering:
                 period = twister.period(result.size, stream.extent)
                 value = Drawn(boolean, stream, word, state, at[0], period, probability)
                 self._stage(Stage(result, axes, at, value, (operation.origin,)))
-            case Assert((source,)):
-                axes, at = Stage.over(source)
-                slot = Value(self._word, ())
-                self.error_slots[slot] = operation
-                worst = _failure(operation, axes, self.read(source, at).to(self._word))
-                self.stages.append(Stage(slot, (), (), worst, (operation.origin,)))
+            case Assert():
+                self._check(operation)
             case _:
                 raise UnsupportedError(
                     f"{type(operation).__name__} ({operation.origin}) has no kernel."
                 )
+
+    def _check(self, check: Assert) -> None:
+        """Only the first failure is reported, so a check is not repeated, as in every layer."""
+        (source,) = check.operands
+        anywhere = self._places.setdefault(source.shape, Stage.over(source)[1])
+        claim = self.read(source, anywhere), anywhere, check.low, check.high
+        if claim in self._claims:
+            return
+        self._claims.add(claim)
+        (axes, at), slot = Stage.over(source), Value(self._word, ())
+        self.error_slots[slot] = check
+        worst = _failure(check, axes, self.read(source, at).to(self._word))
+        self.stages.append(Stage(slot, (), (), worst, (check.origin,)))
 
     def _copy_if_too_complex(self, view: View) -> None:
         (source,), (result,) = view.operands, view.results

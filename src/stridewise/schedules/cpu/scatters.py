@@ -51,7 +51,7 @@ class _Emitter:
         chunk = held or _CHUNK
         tasks = tuple(ceil_div(v.extent, chunk) if v is inner else v.extent for v in rows)
         size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
-        is_in_place = scatter.base is load(self.output, self.nest.offset)
+        is_in_place = self.nest.scatters_in_place
         cost = steps if is_in_place else size + steps
         with b.parallel(product(tasks), cost) as task, b.when(index_value(size) > 0):
             row = dict(zip(rows, unflatten(task, tasks)))

@@ -111,7 +111,7 @@ def schedule_scatter(nest: Nest, scatter: Scattered, gpu: Gpu) -> Kernel:
     targets = [v for v in axes if v in scatter.along]
     rows = [v for v in axes if v not in targets]
     size, steps = (product(extents(loops)) for loops in (targets, scatter.steps))
-    if is_in_place := scatter.base is load(output, nest.offset):
+    if is_in_place := nest.scatters_in_place:
         # The work must not grow with the tensor, so there are only enough owners for a workgroup.
         spare = _SCATTER_THREADS // max(estimate(product(extents(rows))), 1)
         owner = b.placeholder(max(min(spare, estimate(steps), estimate(size)), 1))
