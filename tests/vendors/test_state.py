@@ -1,7 +1,9 @@
 """State that stays on a GPU: on WebGPU's device, and with each stand-in driver."""
 
 import copy
+import itertools
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -98,6 +100,7 @@ def test_a_loaded_module_keeps_its_state_on_the_device_and_never_shows_old_value
     step(module)
     assert gpu.moved() > model.keys.nbytes
     step(module), step(module)
+    assert "keys" in module.state and "values" not in module.state
     assert module.state["count"] == 12 and gpu.moved() < LITTLE
 
     held = module.state["keys"][4:]
@@ -259,7 +262,69 @@ def test_an_array_may_be_given_twice(target):
     assert fast(x, x)[0] == 9 and fast(x, x.numpy())[0] == 16 and x.numpy()[0] == 4
 
 
+def test_a_view_of_an_argument_on_the_host_stays_there(machine):
+    def add(x, total):
+        return total.add_(x), total.view(torch.int32)[1:]
+
+    fast, x = machine.compile(add, torch.ones(3), torch.ones(3)), machine.put(torch.ones(3))
+    for total in np.ones(3, "f4"), sw.DeviceArray(torch.ones(3)):
+        whole, bits = fast(x, total)
+        bits[0] = 0
+        assert whole.tolist() == np.asarray(total).tolist() == [2, 0, 2]
+
+
+def test_torch_compile_does_not_look_into_a_call(gpu):
+    fast = gpu.compile(lambda x, total: total.add_(x) * 2, torch.ones(3), torch.ones(3))
+    graphs, total = [], sw.DeviceArray.zeros(3, "f4")
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def outer(x):
+        return fast(x.abs(), total).neg(), total.numpy()
+
+    for count in 1, 2:
+        result, held = outer(torch.ones(3))
+        assert result[0] == -2 * count and held[0] == count
+    fast(torch.ones(3), total)
+    ops = [x.target for graph in graphs for x in graph.graph.nodes if x.op.startswith("call")]
+    assert held[0] == 3 and ops == ["abs", "neg"]
+
+
+def test_an_interrupted_call_leaves_no_old_values_behind(gpu):
+    fast = gpu.compile(lambda total: total.add_(1) * 2, torch.ones(3))
+    total = sw.DeviceArray.zeros(3, "f4")
+    fast(total)
+    files = "contextlib.py", "arrays.py", "launcher.py", "webgpu.py"
+    for point in itertools.count():
+        calls, kept = itertools.count(), None
+
+        def interrupt(frame, *_, calls=calls, point=point):
+            if frame.f_code.co_filename.endswith(files) and next(calls) == point:
+                raise KeyboardInterrupt
+
+        previous = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            fast(total)
+            break
+        except KeyboardInterrupt as error:
+            kept = error  # As a prompt does, and with it the call's frames.
+        finally:
+            sys.settrace(previous)
+        before = total.numpy()[0]
+        assert fast(total)[0] == 2 * before + 2
+        total.numpy()[:] = 10
+        del kept
+        assert fast(total)[0] == 22
+    assert point > 20
+
+
 def test_an_array_that_no_call_could_take_is_refused():
+    with pytest.raises(sw.InputError, match="NumPy dtype"):
+        sw.DeviceArray.zeros((2,), torch.float32)
+    with pytest.raises(sw.InputError, match="shape of integers"):
+        sw.DeviceArray.zeros((2.5,), "f4")
+    with pytest.raises(sw.InputError, match="example cannot be a DeviceArray"):
+        sw.compile(torch.neg, (sw.DeviceArray.zeros(2, "f4"),))
     with pytest.raises(sw.InputError, match="cannot hold object"):
         sw.DeviceArray(np.array([None]))
     with pytest.raises(sw.InputError, match="shape"):

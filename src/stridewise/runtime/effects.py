@@ -44,6 +44,8 @@ def alias(
         if source.dtype != copy.dtype:
             source = source.view(-1).view(copy.dtype)
         return _strided_view(source, chain, sizes, otherwise=copy) if chain.maps else source
+    if is_on_gpu(copy):  # The view stays on the host with its source, and needs only the dtype.
+        copy, framework = copy.new_empty(0).cpu(), torch_framework()
     if source.dtype == copy.dtype and source.ndim == len(chain.source):
         if not chain.maps:
             return source

@@ -7,8 +7,8 @@ import math
 import operator
 import sys
 import types
-from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ _BOILERPLATE = {
 """What a subclass of `Tensor` can define without changing any result."""
 _SHARED_TYPES = frozenset(x.numpy for x in dtypes.BY_NAME.values() if not x.variant)
 """The types that NumPy has by itself, and that torch therefore takes from it."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @functools.cache
@@ -94,6 +96,18 @@ def refuse_tracers(tensors: Sequence[Any]) -> None:
                     "A compiled model cannot run under vmap, grad or forward-mode derivatives. "
                     "Apply them to the original model, and compile the result."
                 )
+
+
+def outside_dynamo(function: _Function) -> _Function:
+    """`function`, hidden from `torch.compile` if that is running. Call the result at once.
+
+    Dynamo would turn our arrays into tensors and back, and the addresses taken would dangle.
+    """
+    torch = sys.modules.get("torch")
+    # Dynamo either traces this frame, or skips it and waits for the next.
+    if torch and (torch.compiler.is_dynamo_compiling() or _torch_private().dynamo_callback()):
+        function = torch.compiler.disable(function)
+    return function
 
 
 def to_array(tensor: Any, name: str = "") -> Array:

@@ -15,6 +15,7 @@ from stridewise.runtime.cpu.cores import default_threads
 from stridewise.runtime.cpu.pool import MAX_THREADS, check_threads
 from stridewise.runtime.executable import Choice, Executable, Fallback, Repeat
 from stridewise.runtime.report import Checked, Report
+from stridewise.runtime.tensors import outside_dynamo
 from stridewise.saving.model_file import UNNAMED, file_name, read_bytes, write_entries
 from stridewise.signature import Signature, State
 from stridewise.support.files import replacing
@@ -30,7 +31,7 @@ class Compiled:
         self.checked = Checked(unchecked="There is no eager form to compare it with.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.caller(args, kwargs, self.threads)
+        return outside_dynamo(self.caller.__call__)(args, kwargs, self.threads)
 
     @property
     def threads(self) -> int:

@@ -70,6 +70,9 @@ class _Tensors(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return unwrapped(self._state[name].tensor)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._state
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._state)
 

@@ -11,6 +11,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._C._dynamo.guards import dict_version
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
@@ -94,6 +95,7 @@ DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
 DISABLED_TORCH_FUNCTION = _C._disabled_torch_function_impl
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
+dynamo_callback = get_eval_frame_callback
 is_jit_tracing = _C._is_tracing
 forward_ad_level = partial(attrgetter("_current_level"), torch.autograd.forward_ad)
 is_functorch_active = _C._are_functorch_transforms_active

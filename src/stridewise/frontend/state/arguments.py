@@ -68,6 +68,11 @@ def examples(arguments: Any, held: Iterable[Any] = (), classes: Collection[str] 
     Tracing would specialize on any aliasing. Tensors that need no copy stay the same objects, since
     a `ShapesCollection` knows them by identity.
     """
+    if leaves_of(DeviceArray, arguments):
+        raise InputError(
+            "An example cannot be a DeviceArray. Compile with a tensor or an array of its shape "
+            "and dtype, and call with the DeviceArray."
+        )
     seen = {storage_id(x) for x in held}
 
     def example(x: torch.Tensor | Array) -> torch.Tensor:

@@ -31,7 +31,7 @@ class WebGpuDevice:
     def __init__(self, wgpu: Any) -> None:
         self._wgpu = wgpu
         self._is_inherited = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Ctrl-C can leave `held` unfinished in a traceback.
         try:
             adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
             self.native = adapter.request_device_sync()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from stridewise.dtypes import BY_NAME, Array
 from stridewise.errors import InputError
 from stridewise.runtime.allocation import allocate, lend
-from stridewise.runtime.tensors import to_host
+from stridewise.runtime.tensors import outside_dynamo, to_host
 
 
 class Mirror(Protocol):
@@ -38,14 +38,22 @@ class DeviceArray:
     def __init__(self, values: Any) -> None:
         """Copy an array or a tensor."""
         array = to_host(unwrapped(values), "values")
-        self._start(array.shape, array.dtype)
+        outside_dynamo(self._start)(array.shape, array.dtype)
         self.numpy()[...] = array
 
     @classmethod
-    def zeros(cls, shape: Sequence[int], dtype: Any) -> DeviceArray:
-        """`dtype` is one of NumPy's."""
+    def zeros(cls, shape: int | Sequence[int], dtype: Any) -> DeviceArray:
+        """The arguments are those of `np.zeros`."""
+        try:
+            sizes = tuple(map(operator.index, np.atleast_1d(shape)))
+            dtype = np.dtype(dtype)
+        except (TypeError, ValueError):
+            raise InputError(
+                "DeviceArray.zeros takes a shape of integers and a NumPy dtype, such as 'float32', "
+                f"not {shape!r} and {dtype!r}."
+            ) from None
         array = cls.__new__(cls)
-        array._start(tuple(shape), np.dtype(dtype))
+        outside_dynamo(array._start)(sizes, dtype)
         return array
 
     def _start(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -64,6 +72,9 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """The array itself, to read or write. Let go of it, or it travels with every call."""
+        return outside_dynamo(self._lend)()
+
+    def _lend(self) -> Array:
         with self._lock:
             self._fetch()
             self._is_mirror_current = False
@@ -81,11 +92,8 @@ class DeviceArray:
         """The host's memory, for its address and its type. Its values may be old."""
         return self._bytes.view(self.dtype).reshape(self.shape)
 
-    @contextlib.contextmanager
-    def mirrored(
-        self, place: object, new_mirror: Callable[[], _Mirror], is_written: bool
-    ) -> Iterator[_Mirror]:
-        """The current values on a device, for one call.
+    def mirror(self, place: object, new_mirror: Callable[[], _Mirror]) -> _Mirror:
+        """The current values on a device, for one call. To change them it needs a `Writing`.
 
         There is one mirror at a time, so the array goes through the host to another `place`.
         """
@@ -94,16 +102,14 @@ class DeviceArray:
                 self._fetch()
                 self._mirror, self._is_mirror_current = None, False
                 self._mirror, self._place = new_mirror(), place
-            mirror = self._mirror
             if not self._is_mirror_current:
-                mirror.upload(self._bytes)
+                self._mirror.upload(self._bytes)
                 self._is_mirror_current = not self.is_lent
-        try:
-            yield cast(_Mirror, mirror)
-        finally:
-            if is_written:  # A call that fails may have written too.
-                with self._lock:
-                    self._is_host_current, self._is_mirror_current = False, True
+            return cast(_Mirror, self._mirror)
+
+    def _note_write(self) -> None:
+        with self._lock:
+            self._is_host_current, self._is_mirror_current = False, True
 
     def _fetch(self) -> None:
         if not self._is_host_current:
@@ -119,6 +125,24 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({list(self.shape)}, {self.dtype})"
+
+
+class Writing:
+    """Surrounds a call that writes the mirrors of the `DeviceArray`s among some tensors.
+
+    They are told at both ends: Ctrl-C can skip the last, and another thread can read in between.
+    This is no generator, since an interrupted one would tell them whenever it is collected.
+    """
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._arrays = [x for x in tensors if type(x) is DeviceArray]
+
+    def __enter__(self) -> None:
+        for array in self._arrays:
+            array._note_write()
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
 
 
 def unwrapped(tensor: Any) -> Any:

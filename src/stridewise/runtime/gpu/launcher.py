@@ -17,7 +17,7 @@ from stridewise.coords import Var
 from stridewise.dtypes import Array
 from stridewise.errors import Error, InputError
 from stridewise.runtime.allocation import aligned
-from stridewise.runtime.gpu.arrays import DeviceArray
+from stridewise.runtime.gpu.arrays import DeviceArray, Writing
 from stridewise.runtime.gpu.code import GpuCode, GpuFunction
 from stridewise.runtime.gpu.driver import DEFAULT_STREAM, Device
 from stridewise.runtime.gpu.graphs import Kernels, Replayer
@@ -91,7 +91,7 @@ class Launcher(PlanRunner[GpuCode, Launches]):
             scratch = torch.scratch(launches.arena_bytes)
             resident.record(launches, scratch, [*map(_address, tensors)], stream)
             return _NO_ERRORS
-        with self._mirrored(tensors, gpu, stream) as memories, gpu.turn(stream):
+        with _mirrored(tensors, gpu, stream) as memories, gpu.turn(stream), self._writing(tensors):
             arena = resident.arena(stream, launches.arena_bytes, torch.scratch)
             with gpu.device.current():
                 return resident.run(launches, arena, [*map(_address, memories)])
@@ -108,8 +108,9 @@ class Launcher(PlanRunner[GpuCode, Launches]):
         lengths = [launches.arena_bytes, *(array.nbytes for array in arrays.values())]
         *starts, total = itertools.accumulate(map(aligned, lengths))
         with (
-            self._mirrored(tensors, gpu, DEFAULT_STREAM) as memories,
+            _mirrored(tensors, gpu, DEFAULT_STREAM) as memories,
             gpu.turn(DEFAULT_STREAM),
+            self._writing(tensors),
             device.current(),
         ):
             arena = resident.arena(DEFAULT_STREAM, total, gpu.allocate)
@@ -127,17 +128,8 @@ class Launcher(PlanRunner[GpuCode, Launches]):
                 device.synchronize(DEFAULT_STREAM)  # No copy may outlive its array.
         return errors
 
-    @contextlib.contextmanager
-    def _mirrored(self, tensors: list[Any], gpu: Gpu, stream: int) -> Iterator[list[Any]]:
-        """`tensors`, with each `DeviceArray` replaced by its mirror on `gpu`."""
-        with contextlib.ExitStack() as stack:
-            memories = [*tensors]
-            for i, x in enumerate(tensors):
-                if type(x) is DeviceArray:
-                    new_mirror = functools.partial(Mirror, gpu, x.nbytes)
-                    mirror = stack.enter_context(x.mirrored(gpu, new_mirror, i in self._written))
-                    memories[i] = stack.enter_context(mirror.used_by(stream))
-            yield memories
+    def _writing(self, tensors: list[Any]) -> Writing:
+        return Writing(tensors[i] for i in self._written)
 
     def _resident(self, ordinal: int) -> _Resident:
         refuse_forked()
@@ -150,6 +142,18 @@ class Launcher(PlanRunner[GpuCode, Launches]):
     def _prepare(self, sized: SizedPlan) -> Launches:
         self.plan.code.check_sizes(sized.sizes)
         return Launches(self.plan, sized)
+
+
+@contextlib.contextmanager
+def _mirrored(tensors: list[Any], gpu: Gpu, stream: int) -> Iterator[list[Any]]:
+    """`tensors`, with each `DeviceArray` replaced by its mirror on `gpu`."""
+    with contextlib.ExitStack() as stack:
+        memories = [*tensors]
+        for i, x in enumerate(tensors):
+            if type(x) is DeviceArray:
+                mirror = x.mirror(gpu, functools.partial(Mirror, gpu, x.nbytes))
+                memories[i] = stack.enter_context(mirror.used_by(stream))
+        yield memories
 
 
 def _address(memory: Memory | None) -> int:

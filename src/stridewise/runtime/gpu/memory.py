@@ -147,10 +147,11 @@ class Mirror:
             with self._device.current():
                 self._device.drain()
             self._streams -= others
+        self._streams.add(stream)  # Ctrl-C can skip the end.
         try:
             yield self
         finally:
-            self._streams.add(stream)
+            self._streams.add(stream)  # Another thread may have waited before the work was queued.
 
     def upload(self, data: Array) -> None:
         self._copy(data, lambda: self._device.upload(self._address, data, DEFAULT_STREAM))

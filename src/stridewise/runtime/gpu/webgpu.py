@@ -6,7 +6,6 @@ and slot of the arena has a buffer of its own, or several if its shaders bind it
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from stridewise.coords import Index, Var
 from stridewise.dtypes import Array, DType
 from stridewise.errors import UnsupportedError
 from stridewise.runtime.gpu.adapter import LOOP_BUDGET, WebGpuDevice, shared_device
-from stridewise.runtime.gpu.arrays import DeviceArray
+from stridewise.runtime.gpu.arrays import DeviceArray, Writing
 from stridewise.runtime.gpu.code import GpuCode
 from stridewise.runtime.gpu.shaders import MOST_GROUPS, Shader
 from stridewise.runtime.plan import ARENA, ERROR_SLOT_BYTES, FIRST_TENSOR, WEIGHTS, Address, Plan
@@ -100,32 +99,33 @@ class WebGpuRunner(PlanRunner[GpuCode, _Launches]):
         }
         errors = np.empty(len(plan.error_slots) * ERROR_SLOT_BYTES, np.uint8)
         mirrored: dict[_BufferKey, Any] = {}
-        uploads, downloads = [], []
+        mirrors = []  # Another thread's call could replace one, and so free its buffers.
+        written, uploads, downloads = [], [], []
         for i, slot in enumerate(plan.error_slots):
             offset = i * ERROR_SLOT_BYTES
             data = errors[offset : offset + slot.dtype.itemsize]
             downloads.append((_BufferKey(Address(ARENA, offset), 0), data))
-        with contextlib.ExitStack() as stack:
-            for position, pieces in launches.pieces.items():
-                is_input = position < plan.input_count
-                is_written = not is_input or position in homes.values()
-                tensor = inputs[position] if is_input else made[position - plan.input_count]
-                if type(tensor) is DeviceArray:
-                    keys, spans = zip(*pieces)
-                    new_mirror = functools.partial(_Mirror, device, spans)
-                    mirror = tensor.mirrored((device, spans), new_mirror, is_written)
-                    mirrored.update(zip(keys, stack.enter_context(mirror).buffers))
-                else:
-                    data = as_bytes(to_array(tensor))
-                    copies = [(key, data[span]) for key, span in pieces if data.size]
-                    uploads += copies * is_input
-                    downloads += copies * is_written
-            with device.held():
-                buffers = self._bind(device, launches, mirrored)
-                for key, data in uploads:
-                    device.write(buffers[key], data)
-                dispatches = [(x.pipeline, x.group, x.grid) for x in launches.dispatches]
-                device.run(dispatches, [(buffers[key], data) for key, data in downloads])
+        for position, pieces in launches.pieces.items():
+            is_input = position < plan.input_count
+            is_written = not is_input or position in homes.values()
+            tensor = inputs[position] if is_input else made[position - plan.input_count]
+            if type(tensor) is DeviceArray:
+                keys, spans = zip(*pieces)
+                mirror = tensor.mirror((device, spans), functools.partial(_Mirror, device, spans))
+                mirrors.append(mirror)
+                mirrored.update(zip(keys, mirror.buffers))
+                written += [tensor] * is_written
+            else:
+                data = as_bytes(to_array(tensor))
+                copies = [(key, data[span]) for key, span in pieces if data.size]
+                uploads += copies * is_input
+                downloads += copies * is_written
+        with Writing(written), device.held():
+            buffers = self._bind(device, launches, mirrored)
+            for key, data in uploads:
+                device.write(buffers[key], data)
+            dispatches = [(x.pipeline, x.group, x.grid) for x in launches.dispatches]
+            device.run(dispatches, [(buffers[key], data) for key, data in downloads])
         plan.check_errors(errors, sizes)
         return [
             inputs[homes[i]] if i in homes else framework.from_array(made[i])
