@@ -187,11 +187,12 @@ def test_the_commands_need_no_gpu_to_compile_and_no_torch_to_generate(tmp_path, 
 
 
 @slow
-@pytest.mark.parametrize("model", [exported, lambda name: None], ids=["file", "folder"])
-def test_the_command_takes_a_target(model, native, tmp_path, capsys):  # noqa: F811
+@pytest.mark.parametrize("is_file", [True, False])
+def test_the_command_takes_a_target(is_file, native, tmp_path, capsys):  # noqa: F811
     for part in eager("llama"):
         part.save_pretrained(tmp_path)
-    words = ["generate", model("llama") or str(tmp_path), "ab", "--raw", "-n", "5", "--target"]
+    model = exported("llama") if is_file else str(tmp_path)
+    words = ["generate", model, "ab", "--raw", "-n", "5", "--target"]
 
     for target in "cpu", "webgpu":
         with mock.patch.object(native, "run", wraps=native.run) as run:
