@@ -318,6 +318,20 @@ def test_an_interrupted_call_leaves_no_old_values_behind(gpu):
     assert point > 20
 
 
+def test_calls_with_no_results_do_not_pile_up_on_webgpu(native, monkeypatch):  # noqa: F811
+    def add(x, total):
+        total.add_(x)
+
+    fast = sw.compile(add, (torch.ones(3), torch.ones(3)), target="webgpu", check=False)
+    total, queue, events = sw.DeviceArray.zeros(3, "f4"), native.native.queue, []
+    submit, wait = queue.submit, queue.on_submitted_work_done_sync
+    monkeypatch.setattr(queue, "submit", lambda x: (events.append("submit"), submit(x)))
+    monkeypatch.setattr(queue, wait.__name__, lambda: (events.append("wait"), wait()))
+    for _ in range(3):
+        fast(torch.ones(3), total)
+    assert events == ["wait", "submit"] * 3 and total.numpy()[0] == 3
+
+
 def test_an_array_that_no_call_could_take_is_refused():
     with pytest.raises(sw.InputError, match="NumPy dtype"):
         sw.DeviceArray.zeros((2,), torch.float32)

@@ -120,6 +120,8 @@ class WebGpuDevice:
             size = -(-data.size // 4) * 4
             copies.append(self.native.create_buffer(size=size, usage="MAP_READ|COPY_DST"))
             encoder.copy_buffer_to_buffer(buffer, 0, copies[-1], 0, size)
+        if not results:  # Nothing waits for such calls, so their uploads could pile up.
+            self.native.queue.on_submitted_work_done_sync()
         self.native.queue.submit([encoder.finish()])
         # Plain "READ" would make a submission of its own for each.
         for mapping in [copy.map_async("READ_NOSYNC") for copy in copies]:
