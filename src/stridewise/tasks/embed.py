@@ -12,6 +12,7 @@ import numpy as np
 from stridewise.dtypes import Array
 from stridewise.errors import InputError
 from stridewise.runtime.cpu.cores import quota_cores
+from stridewise.runtime.tensors import outside_dynamo
 from stridewise.saving import Module
 from stridewise.tasks.preprocessor import Preprocessor
 from stridewise.tasks.task import Task
@@ -112,7 +113,8 @@ class Embedder(Task):
             filled = batch + batch[-1:] * (self._min_rows - len(batch))
             ids = np.array([rows[i] for i in filled], np.int64)
             entry = self._single_token if ids.shape[1] == 1 else self._forward
-            vectors[batch] = entry.caller((ids, prompt_length), {}, threads)[: len(batch)]
+            call = outside_dynamo(entry.caller.__call__)
+            vectors[batch] = call((ids, prompt_length), {}, threads)[: len(batch)]
 
         # With a batch of its own, a core waits for no other and keeps the activations in its cache.
         # One that is too long for that, beside the rest of the work, is shared by all the cores.
