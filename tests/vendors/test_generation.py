@@ -1,7 +1,9 @@
 """The generation engine and the tasks on GPUs: on WebGPU's device, and with each stand-in."""
 
 import copy
+import functools
 import json
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -126,8 +128,8 @@ def test_a_cache_that_outgrows_a_binding_is_refused_and_left_as_it_was(native): 
 @slow
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_a_file_gives_the_texts_of_transformers(name, gpu, tmp_path):  # noqa: F811
-    assert gpu.target in export(name, tmp_path, target=gpu.target).report["step"].unchecked
-    task = sw.load(tmp_path / "a.sw")
+    assert export(name, tmp_path, target=gpu.target).report["step"].error < TOLERANCE
+    task, _ = sw.load(tmp_path / "a.sw"), gpu.moved()
 
     for how in {"num_beams": 1}, {"num_beams": 2, "num_return_sequences": 2}:
         texts = [expected(name, x, max_new_tokens=4, **how) for x in TEXTS]
@@ -175,7 +177,7 @@ def test_the_commands_need_no_gpu_to_compile_and_no_torch_to_generate(tmp_path, 
         part.save_pretrained(tmp_path / "model")
     file, turn = str(tmp_path / "chat.sw"), [{"role": "user", "content": "12"}]
     words = [str(tmp_path / "model"), "--task", "generate", "--target", "webgpu", "-o", file]
-    with mock.patch("stridewise.runtime.gpu.adapter._open", side_effect=AssertionError):
+    with mock.patch("stridewise.runtime.gpu.adapter._open", side_effect=sw.Error("No device.")):
         assert main(["compile", *words]) == 0
     script = "import sys; sys.modules.update(torch=None); import stridewise.cli.__main__"
     command = [sys.executable, "-c", script, "generate", file, "12", "-n", "5", "--json"]
@@ -183,7 +185,7 @@ def test_the_commands_need_no_gpu_to_compile_and_no_torch_to_generate(tmp_path, 
     printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
 
     assert json.loads(printed)["text"] == expected("llama", turn, max_new_tokens=5)
-    assert "Not checked" in capsys.readouterr().out
+    assert re.search("Not checked.*No device", capsys.readouterr().out)
 
 
 @slow
@@ -212,7 +214,8 @@ def test_an_accelerated_model_generates_through_the_engine(family, gpu):  # noqa
     found, wanted = fast.generate(**how), model.generate(**how)
 
     assert_close(found.logits, wanted.logits, TOLERANCE)
-    assert "generate" in {x.entry for x in hf.report(fast).builds} and gpu.moved()
+    (steps,) = (x for x in hf.report(fast).builds if x.entry == "generate")
+    assert steps.report.error < TOLERANCE and gpu.moved()
     if not model.config.is_encoder_decoder:
         mask = torch.nn.functional.pad(how["attention_mask"], (0, 3), value=1)
         step = {"input_ids": models.tokens(4, 1), "attention_mask": mask.repeat_interleave(2, 0)}
@@ -222,7 +225,8 @@ def test_an_accelerated_model_generates_through_the_engine(family, gpu):  # noqa
 @slow
 def test_speech_is_transcribed(gpu, tmp_path):  # noqa: F811
     save_tiny(tmp_path)
-    hf.export(tmp_path, tmp_path / "a.sw", task="transcribe", target=gpu.target)
+    task = hf.export(tmp_path, tmp_path / "a.sw", task="transcribe", target=gpu.target)
+    assert task.report["step"].error < TOLERANCE and gpu.moved()
 
     found = sw.load(tmp_path / "a.sw").transcribe(babble(1.5), max_new_tokens=6)
 
@@ -233,9 +237,52 @@ def test_speech_is_transcribed(gpu, tmp_path):  # noqa: F811
 @slow
 def test_texts_are_embedded(gpu, tmp_path):  # noqa: F811
     model, texts = sentence_models.everything(tmp_path), sentence_models.texts(4)
-    hf.export(model, tmp_path / "a.sw", task="embed", target=gpu.target)
+    task = hf.export(model, tmp_path / "a.sw", task="embed", target=gpu.target)
+    assert task.report["forward"].error < TOLERANCE and gpu.moved()
 
     found = sw.load(tmp_path / "a.sw").embed(texts)
 
     np.testing.assert_allclose(found, model.encode(texts), atol=2e-5, rtol=1e-4)
     assert gpu.moved()
+
+
+@slow
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_an_export_is_refused_if_the_device_is_wrong_but_not_if_it_is_missing(
+    task,
+    native,  # noqa: F811
+    tmp_path,
+):
+    model, words = (
+        eager("llama") if task == "generate" else (sentence_models.everything(tmp_path), None)
+    )
+    write = functools.partial(
+        hf.export, model, tmp_path / "a.sw", task=task, tokenizer=words, target="webgpu"
+    )
+    run = native.run
+
+    def spoil(dispatches, results):
+        run(dispatches, results)
+        max((x for _, x in results), key=len).view(np.float32)[0] += 0.5
+
+    write()  # Its verdict must not be kept.
+    with mock.patch.object(native, "run", spoil), pytest.raises(sw.MismatchError):
+        write()
+    with mock.patch("stridewise.runtime.gpu.adapter._open", side_effect=sw.Error("No device.")):
+        assert any("No device" in x.unchecked for x in write().report.values())
+    with mock.patch("stridewise.runtime.gpu.adapter._open", side_effect=AssertionError):
+        assert all(x.error is None for x in write(check=False).report.values())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "option"), [(torch.float32, "+tf32"), (torch.bfloat16, ""), (torch.float16, "")]
+)
+def test_the_check_allows_for_the_rounding_of_matrix_instructions(dtype, option, plug_in):
+    plug_in("cuda:sm_90")
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64}
+    model = models.build("causal/llama", **sizes).to(dtype)
+
+    engine = compile_engine(model, target=f"cuda:sm_90{option}")
+
+    assert TOLERANCE < engine.module.step.report.error < 0.05

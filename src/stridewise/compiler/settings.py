@@ -20,7 +20,7 @@ from stridewise.runtime.calling import Caller
 from stridewise.runtime.cpu.pool import check_threads
 from stridewise.runtime.tensors import Framework, to_array
 from stridewise.support.collector import collector_paused
-from stridewise.targets.families import check_compute, narrowing_for
+from stridewise.targets.families import check_compute, find_target, narrowing_for
 from stridewise.targets.options import PassOptions
 from stridewise.weights.formats import Storage, find_compute, find_format
 from stridewise.weights.wide import read_patterns
@@ -100,7 +100,7 @@ class Settings(NamedTuple):
     def is_lossy(self) -> bool:
         """Whether the options allow results that differ from eager's by more than rounding."""
         policies = vars(narrowing_for(self.target, self.narrow)).values()
-        return any(self.storage) or "force" in policies
+        return any(self.storage) or "force" in policies or find_target(self.target).is_lossy
 
 
 ROUNDING_OPTIONS: dict[str, Any] = {"calibration": None, "keep_wide": (), "max_error": None}

@@ -161,7 +161,7 @@ def check_engine(
 def _compare(
     engine: Engine, functions: StepFunctions, script: Script, settings: Settings
 ) -> Checked:
-    if reason := why_unchecked(settings, ()):
+    if reason := why_unchecked(settings, (), may_use_gpu=True):
         return Checked(unchecked=reason)
     fast, eager = torch.nn.Module(), torch.nn.Module()
     fast.forward = lambda *arguments: script.by_engine(engine, *arguments)

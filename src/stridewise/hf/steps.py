@@ -34,6 +34,7 @@ from stridewise.saving import Compiled, Module
 from stridewise.signature import Branch
 from stridewise.support.collector import collector_paused
 from stridewise.support.contexts import setting
+from stridewise.targets.families import find_target
 from stridewise.verification.sandbox import Sandbox
 from stridewise.weights import wide
 
@@ -121,7 +122,9 @@ def compile_steps(
     engine = Engine(Module(entries), layout.to_json())
     if not verdict:
         verdict = layout, step_checks.check_engine(engine, functions, script, settings)
-        if verdict[1].error is not None or not settings.check:  # Else the next try may succeed.
+        # A check that could not run may succeed next time, and a GPU or its driver may change.
+        is_for_gpu = find_target(settings.target).has_workgroups
+        if not settings.check or (verdict[1].error is not None and not is_for_gpu):
             captures.keep_verdict(verdict, settings)
     for entry in entries.values():
         entry.checked = verdict[1]

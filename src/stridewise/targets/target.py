@@ -49,6 +49,11 @@ class Target(ABC):
         return None
 
     @property
+    def is_lossy(self) -> bool:
+        """Whether an option in its name lets it round the operands of products."""
+        return False
+
+    @property
     def loop_budget(self) -> int | None:
         """How many iterations a GPU's thread may spend on one stage, if that is limited."""
         return None

@@ -86,11 +86,18 @@ def _check_variant(
         )
 
 
-def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:
-    """Why a build with these settings is not checked on these arguments here, or None."""
+def why_unchecked(
+    settings: Settings, tensors: Sequence[Any], *, may_use_gpu: bool = False
+) -> str | None:
+    """Why a build with these settings is not checked on these arguments here, or None.
+
+    `compile` may not use a GPU, because it may come before a fork, which no driver survives.
+    """
     if not settings.check:
         return "The check was turned off."
     target = find_target(settings.target)
+    if may_use_gpu and target.has_workgroups:
+        return None
     if not isinstance(target, CpuTarget):
         return f'The target "{settings.target}" does not run on the CPU.'
     if missing := target.cpu.machine.missing_here():
@@ -131,7 +138,7 @@ def compare_calls(
     if failure and not isinstance(failure, Error | MemoryError):
         raise MismatchError(f"The build fails where eager does not: {failure}") from failure
     if not found:
-        return Checked(unchecked=f"The build refuses the examples: {failure}")
+        return not_run(failure)
     for i, (ours, theirs) in enumerate(zip(found, expected)):
         if not settings.is_lossy and (wrong := _differences(ours, theirs)):
             so_far, worst = calls[: i + 1], max(wrong, key=_is_of_another_type)
@@ -140,6 +147,11 @@ def compare_calls(
                     _diagnose(worst, model, so_far, dynamic_shapes, settings)
             break  # From here on, the two have different state.
     return Checked(error=relative_l2(found[0].results, expected[0].results))
+
+
+def not_run(failure: Exception | None) -> Checked:
+    """The verdict on a build that refuses its examples, or finds no device."""
+    return Checked(unchecked=f"The build cannot run the examples here: {failure}")
 
 
 def _differences(found: Outcome, expected: Outcome) -> list[Comparison]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.export import Dim
 from stridewise import api
 from stridewise.compiler.settings import Settings
 from stridewise.dtypes import Array
-from stridewise.errors import InputError, MismatchError, UnsupportedError
+from stridewise.errors import Error, InputError, MismatchError, UnsupportedError
 from stridewise.hf.exporters import sentence_model
 from stridewise.hf.exporters.source import (
     PROBES,
@@ -25,11 +25,14 @@ from stridewise.hf.forward_capture import attention_for_any_length
 from stridewise.runtime.report import Checked
 from stridewise.saving import Module
 from stridewise.support.debug_hooks import log
+from stridewise.targets.families import find_target
 from stridewise.tasks.embed import BATCH_TOKENS, Embedder
 from stridewise.tasks.preprocessor import Preprocessor
-from stridewise.verification.check import why_unchecked
+from stridewise.verification.check import not_run, why_unchecked
 
 _TOLERANCE = 1e-3
+
+_Reference: TypeAlias = tuple[list[str], str | None, Array]
 
 
 def export(source: Source, calibration: Any = None, **options: Any) -> Embedder:
@@ -48,16 +51,28 @@ def export(source: Source, calibration: Any = None, **options: Any) -> Embedder:
     settings["min_rows"] = _min_rows(module, settings["max_length"])
     settings["truncate_dim"] = model.truncate_dim
     embedder = Embedder(module, settings, {"tokenizer": tokenizer})
-    if not why_unchecked(parsed := Settings.of({**options, "calibration": calls}), ()):
-        is_exact = not parsed.is_lossy and all(x.itemsize >= 4 for x in model.parameters())
+    parsed = Settings.of({**options, "calibration": calls})
+    if not why_unchecked(parsed, (), may_use_gpu=True):
+        module.forward.checked = _checked(embedder, model, references, parsed)
+    return embedder
+
+
+def _checked(
+    embedder: Embedder, model: Any, references: Sequence[_Reference], settings: Settings
+) -> Checked:
+    is_exact = not settings.is_lossy and all(x.itemsize >= 4 for x in model.parameters())
+    try:
         error = _compare(
             references,
             lambda texts, prompt: embedder.embed(texts, prompt=prompt),
             _TOLERANCE if is_exact else np.inf,
         )
-        note = "The error is against SentenceTransformer.encode, on real texts."
-        module.forward.checked = Checked(error, error_note=note)
-    return embedder
+    except Error as failure:
+        if isinstance(failure, MismatchError) or not find_target(settings.target).has_workgroups:
+            raise
+        return not_run(failure)  # The file may be for another machine's GPU.
+    note = "The error is against SentenceTransformer.encode, on real texts."
+    return Checked(error, error_note=note)
 
 
 def _calls(
@@ -110,7 +125,7 @@ def _min_rows(module: Module, longest: int | None) -> int:
     return 2 if any(size_refusal(entry, (1, length), (1,)) for entry, length in calls) else 1
 
 
-def _references(model: Any) -> list[tuple[list[str], str | None, Array]]:
+def _references(model: Any) -> list[_Reference]:
     """Texts, a prompt and their vectors. Each text is alone in its batch, and so has no padding."""
     log.info("encoding texts in eager")
     cases: list[tuple[list[str], str | None]] = [([*PROBES, " ".join(PROBES * 6)], None)]
@@ -121,7 +136,7 @@ def _references(model: Any) -> list[tuple[list[str], str | None, Array]]:
 
 
 def _compare(
-    references: Sequence[tuple[list[str], str | None, Array]],
+    references: Sequence[_Reference],
     embed: Callable[[list[str], str | None], Array],
     tolerance: float,
 ) -> float:

@@ -19,7 +19,7 @@ _LEGACY_STREAM = 1
 """The stream that torch calls 0. The bindings can be set to read 0 as a per-thread stream."""
 _ADVICE = {
     "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": " Install the driver of CUDA 12.4 or later.",
-    "CUDA_ERROR_NO_DEVICE": ' No NVIDIA GPU is visible. Compile with target="cpu".',
+    "CUDA_ERROR_NO_DEVICE": ' No NVIDIA GPU is visible. Compile or load with target="cpu".',
     "CUDA_ERROR_OUT_OF_MEMORY": " torch.cuda.empty_cache() frees what torch holds in reserve.",
     "CUDA_ERROR_NOT_INITIALIZED": ' CUDA does not survive a fork: start workers with "spawn".',
     "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": " Call the model once before you capture it.",
@@ -180,7 +180,7 @@ def _open(ordinal: int) -> CudaDevice:
     except RuntimeError as error:  # The bindings could not load the driver's library.
         raise Error(
             'The model was compiled for "cuda", but this machine has no NVIDIA driver. '
-            'Compile with target="cpu".'
+            'To run it here, compile or load it with target="cpu".'
         ) from error
     _result("cuInit", started)
     return CudaDevice(driver, ordinal)

@@ -74,7 +74,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 """The parameters of the functions used. Each returns a `hipError_t`."""
 _ADVICE = {
-    "hipInit": ' No AMD GPU can be used. Compile with target="cpu".',
+    "hipInit": ' No AMD GPU can be used. Compile or load with target="cpu".',
     "hipModuleLoadData": ' Code runs only on the chip that it is for, as in "amdgpu:gfx942".',
     "hipErrorOutOfMemory": " torch.cuda.empty_cache() frees what torch holds in reserve.",
     "hipErrorStreamCaptureUnsupported": " Call the model once before you capture it.",
@@ -233,7 +233,7 @@ def _runtime() -> ctypes.CDLL:
     else:
         raise Error(
             'The model was compiled for "amdgpu", but ROCm\'s libamdhip64.so was not found. '
-            'Set ROCM_PATH, or compile with target="cpu".'
+            'Set ROCM_PATH, or compile or load it with target="cpu".'
         )
     for name, parameters in SIGNATURES.items():
         getattr(library, name).argtypes = parameters

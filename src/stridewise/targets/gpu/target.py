@@ -52,6 +52,10 @@ class GpuTarget(Target):
         return best_key_split(nest, self.chip)
 
     @property
+    def is_lossy(self) -> bool:
+        return any(x.is_tf32 for x in self.chip.matrices)
+
+    @property
     def loop_budget(self) -> int | None:
         return self.chip.loop_budget and self.chip.loop_budget * 3 // 4
 
