@@ -286,3 +286,13 @@ def test_the_check_allows_for_the_rounding_of_matrix_instructions(dtype, option,
     engine = compile_engine(model, target=f"cuda:sm_90{option}")
 
     assert TOLERANCE < engine.module.step.report.error < 0.05
+
+
+@slow
+def test_a_software_driver_checks_no_large_model(native, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("stridewise.verification.check._MOST_PARAMETERS_IN_SOFTWARE", 1000)
+    assert native.is_software or "llvmpipe" not in native.name
+
+    report = compile_engine(eager("llama")[0], target="webgpu").module.step.report
+
+    assert ("software driver" in (report.unchecked or "")) == native.is_software

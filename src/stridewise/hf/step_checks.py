@@ -20,7 +20,7 @@ from stridewise.hf.step_functions import Source, StepFunctions
 from stridewise.runtime.report import Checked
 from stridewise.runtime.tensors import to_array, torch_framework
 from stridewise.verification.arrays import Arguments
-from stridewise.verification.check import compare_calls, why_unchecked
+from stridewise.verification.check import compare_calls, why_task_is_unchecked
 from stridewise.verification.comparison import relative_l2
 
 _MOST_PADDING = 1 << 14
@@ -161,7 +161,7 @@ def check_engine(
 def _compare(
     engine: Engine, functions: StepFunctions, script: Script, settings: Settings
 ) -> Checked:
-    if reason := why_unchecked(settings, (), may_use_gpu=True):
+    if reason := why_task_is_unchecked(settings, functions.model):
         return Checked(unchecked=reason)
     fast, eager = torch.nn.Module(), torch.nn.Module()
     fast.forward = lambda *arguments: script.by_engine(engine, *arguments)

@@ -53,6 +53,10 @@ class Target(ABC):
         """Whether an option in its name lets it round the operands of products."""
         return False
 
+    def runs_in_software(self) -> bool:
+        """Whether this machine's device for it is only a driver on the CPU. This starts that."""
+        return False
+
     @property
     def loop_budget(self) -> int | None:
         """How many iterations a GPU's thread may spend on one stage, if that is limited."""

@@ -35,6 +35,8 @@ from stridewise.verification.search import search
 _MARGIN = 10
 """A whole model's error may be this many times the error that rounding explains."""
 _PERTURBED_RUNS = 3
+_MOST_PARAMETERS_IN_SOFTWARE = 4_000_000
+"""On lavapipe, a decoder's check takes about a second for each million."""
 _WAY_OUT = "To use the build as it is, pass check=False."
 
 
@@ -86,18 +88,22 @@ def _check_variant(
         )
 
 
-def why_unchecked(
-    settings: Settings, tensors: Sequence[Any], *, may_use_gpu: bool = False
-) -> str | None:
-    """Why a build with these settings is not checked on these arguments here, or None.
+def why_task_is_unchecked(settings: Settings, model: torch.nn.Module) -> str | None:
+    """A task is checked on a GPU too. `compile` may come before a fork, so it starts no driver."""
+    target = find_target(settings.target)
+    if not (settings.check and target.has_workgroups):
+        return why_unchecked(settings, ())
+    is_large = sum(x.numel() for x in model.parameters()) > _MOST_PARAMETERS_IN_SOFTWARE
+    if is_large and target.runs_in_software():
+        return "This machine has only a software driver, which is too slow for so large a model."
+    return None
 
-    `compile` may not use a GPU, because it may come before a fork, which no driver survives.
-    """
+
+def why_unchecked(settings: Settings, tensors: Sequence[Any]) -> str | None:
+    """Why a build with these settings is not checked on these arguments here, or None."""
     if not settings.check:
         return "The check was turned off."
     target = find_target(settings.target)
-    if may_use_gpu and target.has_workgroups:
-        return None
     if not isinstance(target, CpuTarget):
         return f'The target "{settings.target}" does not run on the CPU.'
     if missing := target.cpu.machine.missing_here():

@@ -28,7 +28,7 @@ from stridewise.support.debug_hooks import log
 from stridewise.targets.families import find_target
 from stridewise.tasks.embed import BATCH_TOKENS, Embedder
 from stridewise.tasks.preprocessor import Preprocessor
-from stridewise.verification.check import not_run, why_unchecked
+from stridewise.verification.check import not_run, why_task_is_unchecked
 
 _TOLERANCE = 1e-3
 
@@ -52,7 +52,9 @@ def export(source: Source, calibration: Any = None, **options: Any) -> Embedder:
     settings["truncate_dim"] = model.truncate_dim
     embedder = Embedder(module, settings, {"tokenizer": tokenizer})
     parsed = Settings.of({**options, "calibration": calls})
-    if not why_unchecked(parsed, (), may_use_gpu=True):
+    if reason := why_task_is_unchecked(parsed, model):
+        module.forward.checked = Checked(unchecked=reason)
+    else:
         module.forward.checked = _checked(embedder, model, references, parsed)
     return embedder
 

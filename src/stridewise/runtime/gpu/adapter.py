@@ -41,6 +41,7 @@ class WebGpuDevice:
                 "driver. Mesa's lavapipe is one that needs no GPU."
             ) from None
         self.name: str = adapter.info["device"]
+        self.is_software: bool = adapter.info["adapter_type"] == "CPU"
         limits = self.native.limits
         self.most_bindings: int = limits["max-storage-buffers-per-shader-stage"]
         self.most_bytes: int = min(
