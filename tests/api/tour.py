@@ -5,13 +5,13 @@ Run it in an empty folder, on any system. At the end it prints "ok" and its coun
 
 import pickle
 import sys
-import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
 
 import stridewise as sw
+from stridewise.runtime.cpu.pool import shared_pool
 
 PROGRAM = """
 func.func @f(%x: tensor<?x512xf32>, %c: tensor<?x640xf32>, %d: tensor<9xf64>)
@@ -44,7 +44,7 @@ def main() -> None:
         np.testing.assert_equal(pool.submit(compiled, x, c, d).result(), expected)
 
     assert "torch" not in sys.modules
-    print("ok", sum(thread.name.startswith("stridewise") for thread in threading.enumerate()))
+    print("ok", shared_pool()._size - 1)
 
 
 if __name__ == "__main__":

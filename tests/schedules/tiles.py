@@ -1,5 +1,6 @@
 """AMX's tile registers in NumPy, with the rules whose breach would be a fault on the chip."""
 
+import collections
 import ctypes
 import struct
 import threading
@@ -8,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 
-class Tiles(threading.local):
+class Tiles:
     """One thread's registers. Each public method stands in for the intrinsic of its name."""
 
     _tiles = None
@@ -55,7 +56,8 @@ class Emulator:
     def __init__(self) -> None:
         self.faults: list[str] = []
         self.calls: set[str] = set()
-        self._tiles, self._callbacks = Tiles(), {}
+        # A `threading.local` would not do: on a native thread, it lasts for one callback.
+        self._tiles, self._callbacks = collections.defaultdict(Tiles), {}
 
     def call(self, intrinsic: str, *arguments: str) -> str:
         """The LLVM instruction to put in the place of the intrinsic's."""
@@ -65,7 +67,7 @@ class Emulator:
             def run(*values: int) -> None:
                 self.calls.add(intrinsic)
                 try:
-                    getattr(self._tiles, intrinsic)(*values)
+                    getattr(self._tiles[threading.get_ident()], intrinsic)(*values)
                 except Exception as error:
                     self.faults.append(f"{intrinsic}{values}: {error!r}")
 
