@@ -41,13 +41,17 @@ def test_a_small_write_touches_little_and_has_no_race(write, target):
     x, at = torch.randn(2, 3, 8), torch.tensor([5, 0, 4])
     count, slots = Dim("count", max=16), Dim("slots", min=32)
     shapes = [{1: slots}, {1: count}, {0: count}] if write is at_a_dynamic_place else None
-    example = torch.randn(2, 4096, 8), x, at
-    device = Simulated(write, example, target, check=False, dynamic_shapes=shapes)
-    device.traffic = Traffic()
-    ours, theirs = example[0].clone(), example[0].clone()
-    for _ in range(2):
-        assert_close((device.compiled(ours, x, at), ours), (write(theirs, x, at), theirs))
-    assert device.traffic.bytes_read + device.traffic.bytes_written < ours.nbytes / 20
+    moved = []
+    for length in 64, 4096:
+        example = torch.randn(2, length, 8), x, at
+        device = Simulated(write, example, target, check=False, dynamic_shapes=shapes)
+        device.traffic = Traffic()
+        ours, theirs = example[0].clone(), example[0].clone()
+        for _ in range(2):
+            assert_close((device.compiled(ours, x, at), ours), (write(theirs, x, at), theirs))
+        moved.append((device.traffic.bytes_read, device.traffic.bytes_written))
+    # Threads that read the same bytes are each counted, so only the growth of that says anything.
+    assert moved[0] == moved[1] and device.traffic.distinct_bytes < ours.nbytes / 20
 
 
 def test_a_scatter_in_place_has_as_many_threads_for_any_size():
