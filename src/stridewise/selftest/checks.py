@@ -49,6 +49,7 @@ _EVERYWHERE: dict[str, Writer] = {
     "convolution": programs.convolution,
     "depthwise": programs.depthwise,
     "attention": programs.attention,
+    "decoding-attention": partial(programs.attention, queries=1, keys=601),
     "scan": programs.scan,
     "sort": programs.sort,
     "scatter": programs.scatter,

@@ -138,11 +138,13 @@ def depthwise(b: Sketch) -> list[Value]:
     return _convolution(b, "depthwise_conv_2d_nchw_chw", image, filters, 1, 3, 37, 41)
 
 
-def attention(b: Sketch, keeps_statistics: bool = False) -> list[Value]:
-    query, key, value = b.floats(2, 37, 16), b.floats(2, 75, 16), b.floats(2, 75, 24)
-    scores = b.contract("h q d, h k d -> h q k", query, key, (2, 37, 75))
+def attention(
+    b: Sketch, queries: int = 37, keys: int = 75, keeps_statistics: bool = False
+) -> list[Value]:
+    query, key, value = b.floats(2, queries, 16), b.floats(2, keys, 16), b.floats(2, keys, 24)
+    scores = b.contract("h q d, h k d -> h q k", query, key, (2, queries, keys))
     weights, *statistics = _softmax(b, scores)
-    result = b.contract("h q k, h k d -> h q d", weights, value, (2, 37, 24))
+    result = b.contract("h q k, h k d -> h q d", weights, value, (2, queries, 24))
     return [result, *statistics] if keeps_statistics else [result]
 
 
