@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Collection, Iterator
 from typing import Any
-from unittest import mock
 
 from transformers import modeling_utils
 
 from stridewise.errors import InputError, UnsupportedError
-from stridewise.frontend.threads import tracing
 from stridewise.hf.checkpoint_layouts import is_coded, scales_weights
+from stridewise.hf.patching import wrapping
 from stridewise.hf.stored import stored_weights
 from stridewise.torch_private import buffer_dict
 
@@ -23,11 +21,8 @@ def only_plain_tensors() -> Iterator[None]:
 
     Its report would not do: that names no types, and an adapter's replaces the base model's.
     """
-    thread = threading.get_ident()
 
-    def load(model: Any, state_dict: dict[str, Any], *args: Any, **how: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(model, state_dict, *args, **how)
+    def load(original: Any, model: Any, state_dict: dict[str, Any], *args: Any, **how: Any) -> Any:
         for name, tensor in sorted(state_dict.items()):
             if is_coded(name, tensor[...]):
                 raise UnsupportedError(
@@ -39,10 +34,8 @@ def only_plain_tensors() -> Iterator[None]:
         refuse_unused(model, outcome.unexpected_keys)
         return outcome, *rest
 
-    with tracing:
-        original = modeling_utils.convert_and_load_state_dict_in_model
-        with mock.patch.object(modeling_utils, original.__name__, load):
-            yield
+    with wrapping(modeling_utils, "convert_and_load_state_dict_in_model", load):
+        yield
 
 
 def refuse_mismatched(mismatched: Collection[tuple[str, Any, Any]]) -> None:

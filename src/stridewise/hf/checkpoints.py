@@ -35,6 +35,7 @@ from stridewise.hf.checkpoint_layouts import Coded, Tensors, is_coded, take_matr
 from stridewise.hf.checkpoint_schemes import declared_schemes
 from stridewise.hf.checkpoint_stacks import Stack, stacked
 from stridewise.hf.codes import buffer_names
+from stridewise.hf.patching import wrapping
 from stridewise.hf.stored import store, stored_weights
 from stridewise.hf.stored_layers import HALF_TYPES, widen_when_read
 from stridewise.torch_private import parameter_dict
@@ -114,19 +115,18 @@ def _matrices_kept_in(types: Collection[torch.dtype]) -> Iterator[None]:
     if not types:
         yield
         return
-    thread = threading.get_ident()
 
-    def spawn(pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **how: Any) -> Any:
-        if threading.get_ident() == thread and dtype is torch.float32:
+    def spawn(
+        original: Any, pool: Any, tensor: Any, device: Any = None, dtype: Any = None, **how: Any
+    ) -> Any:
+        if dtype is torch.float32:
             tensor = tensor[...]
             if tensor.dtype in types and tensor.shape[1:].numel() >= SHORTEST_ROW:
                 dtype = None
         return original(pool, tensor, device, dtype, **how)
 
-    with tracing:
-        original = core_model_loading.spawn_materialize
-        with mock.patch.object(core_model_loading, "spawn_materialize", spawn):
-            yield
+    with wrapping(core_model_loading, "spawn_materialize", spawn):
+        yield
 
 
 def keep_savable(model: Any) -> None:

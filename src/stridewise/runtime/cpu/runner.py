@@ -157,18 +157,18 @@ class CpuRunner(PlanRunner[MachineCode, _Launches]):
             )
         functions, weights = self._functions, self._weight_addresses
         words: list[int] = []
-        steps = []
+        steps, amount = [], 0
         for step, arguments in zip(plan.steps, sized.arguments):
             start = len(words)
             words += functions[step.function], len(arguments)
             for region, offset in arguments:
                 words += (IMMEDIATE, weights[offset]) if region == WEIGHTS else (region, offset)
-            units, grain, least = map(value, step.work)
-            cost = (value(step.flops) + _COST_OF_A_BYTE * value(step.bytes)) / _COST_FOR_A_MEMBER
+            units, grain, least, flops, moved = map(value, (*step.work, step.flops, step.bytes))
+            amount += flops + moved
+            cost = (flops + _COST_OF_A_BYTE * moved) / _COST_FOR_A_MEMBER
             work = units, max(grain, 1), max(least, 1)
             steps.append(phases.SizedStep(step.waits, *work, cost, len(words) - start))
         argument_words = max(map(len, sized.arguments), default=1)
-        amount = sum(value(step.flops) + value(step.bytes) for step in plan.steps)
         outputs, in_place = [], dict(plan.in_place)
         for i, ((shape, dtype), recycler) in enumerate(zip(sized.outputs, self._recyclers)):
             is_large = math.prod(shape) * dtype.itemsize >= HUGE_PAGE
